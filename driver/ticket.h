@@ -1,0 +1,22 @@
+/* The ioctl by which an open file on a mount introduces its holder to the daemon. */
+#ifndef DRIVER_TICKET_H
+#define DRIVER_TICKET_H
+
+#include <stdint.h>
+#include <sys/ioctl.h>
+
+#define TICKET_MAGIC UINT64_C(0x31656d766e757067) /* "gpunvme1" */
+
+struct ticket_token {
+	uint8_t bytes[16];
+};
+
+struct ticket {
+	uint64_t magic;
+	struct ticket_token token; /* good for one use; stands for the inode and the access mode */
+	char socket[48];           /* a name in the abstract namespace, with a final NUL */
+};
+
+#define TICKET_IOCTL _IOR('G', 0xb7, struct ticket)
+
+#endif

@@ -1,0 +1,32 @@
+/* The daemon's service to libgpunvme: its socket, connections, leases and queue pairs. */
+#ifndef FS_FUSE_CLIENTS_H
+#define FS_FUSE_CLIENTS_H
+
+#include <stdint.h>
+#include <sys/types.h>
+
+#include "driver/diag.h"
+#include "driver/ticket.h"
+
+struct clients;
+struct fs;
+
+struct clients_config {
+	struct fs *fs;
+	gid_t direct_group; /* may use the SSD's own queues; (gid_t)-1 for none */
+};
+
+/* Starts threads, so call it in the process that will serve. */
+int clients_start(const struct clients_config *config, struct clients **out, struct diag *diag);
+
+/* Drains every queue and returns every lease. Call it before closing the file system. */
+void clients_stop(struct clients *clients);
+
+/* Answers TICKET_IOCTL on a regular file. `oflags` are the ones saved when it was opened. */
+void clients_issue_ticket(struct clients *clients, uint64_t ino, int oflags, struct ticket *out);
+
+/* Counts the handles that are open for writing, whose mapped pages may be dirty: +1 before the
+ * reply to open or create, -1 at release. */
+void clients_count_writer(struct clients *clients, uint64_t ino, int delta);
+
+#endif
