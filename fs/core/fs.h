@@ -1,0 +1,268 @@
+/* The file system, as a library.
+ *
+ * - Calls are thread-safe, may block on I/O, and return 0, a count or -errno.
+ * - Permissions are the caller's business: nothing here checks access, the sticky bit, or who may
+ *   change an owner, and nothing clears setuid. Reads do not update atime.
+ * - A change is durable after fs_fsync(), fs_sync(), fs_close() or the commit timer.
+ * - After a failed commit, or damage met halfway through a change, the volume keeps its last commit
+ *   on disk. Changes then get -EROFS, and syncs -EIO.
+ * - A name is 1 to FS_NAME_MAX bytes (else -ENAMETOOLONG), has no '/', and is not "." or "..".
+ * - An inode number that does not exist gets -ENOENT, and damage gets -EIO.
+ * - Calls marked "+1" take a reference on the inode that they return, for fs_forget() to drop. An
+ *   inode lives while it has a name, a reference or a lease. Numbers are never reused. */
+#ifndef FS_CORE_FS_H
+#define FS_CORE_FS_H
+
+#include <stdbool.h>
+#include <stdint.h>
+#include <sys/stat.h>
+#include <sys/statvfs.h>
+#include <sys/types.h>
+
+#include "driver/block.h"
+#include "driver/diag.h"
+
+#define FS_ROOT_INO 1
+#define FS_NAME_MAX 255
+#define FS_SYMLINK_MAX 4095
+#define FS_XATTR_VALUE_MAX 65536
+#define FS_XATTR_LIST_MAX 65536 /* all of one inode's names, with their NULs */
+#define FS_LINK_MAX INT32_MAX
+#define FS_FILE_BYTES_MAX INT64_MAX
+#define FS_LABEL_MAX 63
+#define FS_MAX_MEMBERS 64
+#define FS_MAX_DEVICES (FS_MAX_MEMBERS + 1)
+
+#define FS_MIN_DEVICE_BYTES (UINT64_C(16) << 20)
+#define FS_MAX_VOLUME_BYTES (UINT64_C(1) << 52) /* 4 PiB */
+#define FS_MIN_STRIPE_BYTES (UINT64_C(4) << 10)
+#define FS_MAX_STRIPE_BYTES (UINT64_C(1) << 30)
+#define FS_DEFAULT_STRIPE_BYTES (UINT64_C(512) << 10)
+#define FS_MIN_CACHE_BYTES (UINT64_C(4) << 20)
+#define FS_DEFAULT_CACHE_BYTES (UINT64_C(256) << 20)
+#define FS_DEFAULT_COMMIT_MS 5000
+
+struct fs;
+
+/* ---- Devices, formatting, opening ---- */
+
+struct fs_devices {
+	unsigned count;
+	struct block_dev *devs[FS_MAX_DEVICES];
+};
+
+/* Opens every name with block_open(`flags`), or none. Two names for one file get an error. */
+int fs_devices_open(const char *const *names, size_t nnames, unsigned flags, struct fs_devices *out,
+		    struct diag *diag);
+void fs_devices_close(struct fs_devices *devices);
+
+struct fs_info {
+	uint8_t uuid[16];
+	char label[FS_LABEL_MAX + 1];
+	uint32_t nmembers; /* not counting the metadata device */
+	bool has_meta_device;
+	uint64_t stripe_bytes;
+	uint64_t size_bytes; /* what statfs calls the total */
+};
+
+struct fs_format_options {
+	const char *label;      /* NULL for none */
+	uint64_t stripe_bytes;  /* a power of two; 0 for the default */
+	struct block_dev *meta; /* a device for the metadata alone, or NULL */
+	uid_t root_uid;
+	gid_t root_gid;
+	bool no_discard; /* don't discard the devices' old contents first */
+};
+
+/* Makes an empty volume, using as much of each member as the smallest has. It overwrites whatever
+ * is there, but writes nothing if it refuses its arguments. `info` may be NULL. */
+int fs_format(struct block_dev *const *members, size_t nmembers,
+	      const struct fs_format_options *options, struct fs_info *info, struct diag *diag);
+
+/* Reads one device's label: 0 if it is part of a volume, -EMEDIUMTYPE if not, or another error
+ * (such as a version that is too new). Leaves info->size_bytes 0. `info` may be NULL. */
+int fs_probe(struct block_dev *dev, struct fs_info *info, struct diag *diag);
+
+/* Extends a closed volume over all that its devices now hold. Does nothing if none grew. */
+int fs_grow(struct block_dev *const *devs, size_t ndevs, struct fs_info *info, struct diag *diag);
+
+/* One line, with control characters escaped. Any thread calls it; it must not call back in. */
+typedef void fs_log_fn(void *ctx, const char *line);
+
+/* Zero is the default for each. */
+struct fs_options {
+	bool read_only;  /* nothing is ever written; changes get -EROFS */
+	bool no_discard; /* don't discard freed space */
+	uint64_t
+		cache_bytes; /* bounds nodes, checksums, bitmaps, idle inodes and gathered writes */
+	uint32_t commit_ms;  /* how long a change may wait for its commit */
+	fs_log_fn *log;
+	void *log_ctx;
+};
+
+/* Opens the volume on `devs`: every member and the metadata device, in any order. They stay the
+ * caller's, and must outlive the volume. A failure has changed nothing. It starts a thread, so call
+ * it in the process that will serve. */
+int fs_open(struct block_dev *const *devs, size_t ndevs, const struct fs_options *options,
+	    struct fs **out, struct diag *diag);
+
+/* Drops all references, commits and frees. No call, read or lease may be outstanding. */
+int fs_close(struct fs *fs);
+
+void fs_get_info(struct fs *fs, struct fs_info *out);
+int fs_statfs(struct fs *fs, struct statvfs *out);
+
+/* Makes every change that has been acknowledged durable. Callers share one commit. */
+int fs_sync(struct fs *fs);
+
+/* The same for one inode, at once if it has not changed. Reports, once, a device error that lost
+ * one of its gathered writes. */
+int fs_fsync(struct fs *fs, uint64_t ino);
+
+/* ---- Inodes ---- */
+
+int fs_getattr(struct fs *fs, uint64_t ino, struct stat *st);
+
+enum {
+	FS_SET_MODE = 1 << 0, /* the low 12 bits of st_mode */
+	FS_SET_UID = 1 << 1,
+	FS_SET_GID = 1 << 2,
+	FS_SET_SIZE = 1 << 3,  /* also sets mtime to now, unless FS_SET_MTIME is given */
+	FS_SET_ATIME = 1 << 4, /* tv_nsec may be UTIME_NOW */
+	FS_SET_MTIME = 1 << 5,
+};
+
+/* Takes the fields that `mask` names from `to`, and sets ctime. `st` may be NULL. */
+int fs_setattr(struct fs *fs, uint64_t ino, const struct stat *to, unsigned mask, struct stat *st);
+
+/* Drops `count` references. The root needs none. */
+void fs_forget(struct fs *fs, uint64_t ino, uint64_t count);
+
+/* ---- Names ---- */
+
+/* +1. Also takes "." and "..". */
+int fs_lookup(struct fs *fs, uint64_t dir, const char *name, struct stat *st);
+
+struct fs_new {
+	mode_t mode; /* any S_IFMT kind, and permissions with the umask already applied */
+	uid_t uid;
+	gid_t gid;          /* a setgid directory overrides it, and passes its bit to directories */
+	dev_t rdev;         /* for S_IFCHR and S_IFBLK */
+	const char *target; /* for S_IFLNK */
+};
+
+/* +1. Makes an inode of any kind, or fails with -EEXIST. A NULL `name` makes a regular file with no
+ * name, as O_TMPFILE does. */
+int fs_create(struct fs *fs, uint64_t dir, const char *name, const struct fs_new *what,
+	      struct stat *st);
+
+/* +1. Directories get -EPERM. */
+int fs_link(struct fs *fs, uint64_t ino, uint64_t dir, const char *name, struct stat *st);
+
+int fs_unlink(struct fs *fs, uint64_t dir, const char *name);
+int fs_rmdir(struct fs *fs, uint64_t dir, const char *name);
+
+/* `flags` is 0, RENAME_NOREPLACE or RENAME_EXCHANGE; anything else is -EINVAL. */
+int fs_rename(struct fs *fs, uint64_t old_dir, const char *old_name, uint64_t new_dir,
+	      const char *new_name, unsigned flags);
+
+/* Copies the target and a NUL, and returns its length. */
+int fs_readlink(struct fs *fs, uint64_t ino, char target[FS_SYMLINK_MAX + 1]);
+
+struct fs_dirent {
+	const char *name;
+	uint64_t next_cookie; /* resumes after this entry; from 1 to INT64_MAX */
+	struct stat st;       /* without FS_READDIR_PLUS, only st_ino and st_mode's kind */
+};
+
+/* Returns true if it took the entry, or false to refuse it and stop. It must not call back in. */
+typedef bool fs_dirent_fn(void *ctx, const struct fs_dirent *entry);
+
+enum {
+	FS_READDIR_PLUS =
+		1 << 0, /* full attributes, and +1 for each entry taken but "." and ".." */
+};
+
+/* Lists from `cookie` (0 at first), starting with "." and "..". An entry that exists throughout is
+ * listed once, whatever else changes between calls. An error that follows entries that were taken
+ * is left for the next call. */
+int fs_readdir(struct fs *fs, uint64_t dir, uint64_t cookie, unsigned flags, fs_dirent_fn *fn,
+	       void *ctx);
+
+/* ---- File data. A directory gets -EISDIR, and other kinds -EINVAL. ---- */
+
+/* Any offset, length and alignment. Short only at the end of the file. */
+ssize_t fs_read(struct fs *fs, uint64_t ino, void *buf, size_t len_bytes, uint64_t off_bytes);
+
+/* A read that a block queue finishes. It works in whole blocks, so that nothing is copied. */
+struct fs_read {
+	uint64_t ino;
+	uint64_t off_bytes;
+	size_t len_bytes;
+	void *buf; /* aligned to BLOCK_BYTES, with room for fs_read_span() bytes */
+	/* `result` is as fs_read()'s, and the bytes start at buf + off_bytes % BLOCK_BYTES. */
+	void (*done)(struct fs_read *read, ssize_t result);
+	void *ctx;
+};
+
+static inline size_t fs_read_span(uint64_t off_bytes, size_t len_bytes)
+{
+	return (off_bytes % BLOCK_BYTES + len_bytes + BLOCK_BYTES - 1) / BLOCK_BYTES * BLOCK_BYTES;
+}
+
+/* Call it from the thread that drives `queue`. `done` runs once: before this returns (an error, a
+ * hole, the end of the file), or from block_queue_poll(). It may wait for metadata or for the
+ * file's gathered writes, but not for the data; and no other call waits for the queue to be polled.
+ */
+void fs_read_start(struct fs *fs, struct block_queue *queue, struct fs_read *read);
+
+/* Any offset, length and alignment; large writes from a buffer whose address is congruent to
+ * `off_bytes` modulo BLOCK_BYTES are not copied. Space is reserved before it returns. Short only if
+ * the volume fills or fails partway. */
+ssize_t fs_write(struct fs *fs, uint64_t ino, const void *buf, size_t len_bytes,
+		 uint64_t off_bytes);
+
+/* `mode` is as fallocate(2)'s: 0, KEEP_SIZE, PUNCH_HOLE | KEEP_SIZE, or ZERO_RANGE with or without
+ * KEEP_SIZE. Anything else is -EOPNOTSUPP. */
+int fs_fallocate(struct fs *fs, uint64_t ino, int mode, uint64_t off_bytes, uint64_t len_bytes);
+
+/* `whence` is SEEK_DATA or SEEK_HOLE. Returns the offset, or -ENXIO as lseek(2) does. */
+int64_t fs_seek(struct fs *fs, uint64_t ino, int64_t off_bytes, int whence);
+
+/* ---- Extended attributes, as in xattr(7): a size of 0 asks for the length. ---- */
+
+int fs_setxattr(struct fs *fs, uint64_t ino, const char *name, const void *value, size_t len_bytes,
+		int flags);
+ssize_t fs_getxattr(struct fs *fs, uint64_t ino, const char *name, void *value, size_t size_bytes);
+ssize_t fs_listxattr(struct fs *fs, uint64_t ino, char *names, size_t size_bytes);
+int fs_removexattr(struct fs *fs, uint64_t ino, const char *name);
+
+/* ---- Scrubbing ---- */
+
+/* Where a scrub stands. Start from zeros, or set `ino` to start at that inode. */
+struct fs_scrub {
+	uint64_t ino;
+	uint64_t position; /* within the inode; opaque */
+	uint64_t last_ino; /* stop after this one; 0 for no limit */
+	bool done;
+
+	/* Running totals. */
+	uint64_t ninodes;
+	uint64_t data_bytes;
+	uint64_t ndamaged;
+
+	/* Set by a step that returned 1. */
+	uint64_t damaged_ino; /* the first inode affected, or 0 for the volume's own records */
+	uint64_t damaged_off_bytes; /* for file data */
+	uint64_t damaged_len_bytes; /* 0 if the damage is to metadata */
+};
+
+/* Verifies, from the devices, the next few megabytes of metadata and file data, while the volume is
+ * in use. Returns 0, 1 if it met damage (the next step goes on past it), or -errno. */
+int fs_scrub_step(struct fs *fs, struct fs_scrub *scrub);
+
+/* A path for messages, from the volume's root: "/a/b", or "inode 12" if it has no name to be found.
+ * It is not escaped. One too long for `out` loses its start. Returns `out`. */
+char *fs_inode_path(struct fs *fs, uint64_t ino, char *out, size_t out_bytes);
+
+#endif
