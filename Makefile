@@ -59,7 +59,7 @@ TEST_PROGRAMS := # what the tests need besides
 TEST_SUITES :=   # the targets that `make test` runs, one after another
 
 include $(wildcard $(addsuffix /build.mk,driver fs/core fs/fuse mkfs gpu tools \
-	tests/simt examples tests/unit tests/mount tests/lib tests/crash tests/model tests/fuzz \
+	tests/simt examples tests/unit tests/ssd tests/mount tests/lib tests/crash tests/model tests/fuzz \
 	tests/vm tests/bench))
 
 $(B)/obj/%.o: %.c

@@ -1,0 +1,56 @@
+/* The accesses that CUDA C has no plain spelling for. All the assembly is here. */
+#ifndef GPUNVME_ARCH_PTX_H
+#define GPUNVME_ARCH_PTX_H
+
+GNV_INLINE uint32_t gnv_load_relaxed(const uint32_t *word)
+{
+	uint32_t value;
+
+	asm volatile("ld.relaxed.gpu.u32 %0, [%1];" : "=r"(value) : "l"(word) : "memory");
+	return value;
+}
+
+GNV_INLINE uint32_t gnv_load_acquire(const uint32_t *word)
+{
+	uint32_t value;
+
+	asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(value) : "l"(word) : "memory");
+	return value;
+}
+
+GNV_INLINE uint32_t gnv_load_acquire_system(const uint32_t *word)
+{
+	uint32_t value;
+
+	asm volatile("ld.acquire.sys.u32 %0, [%1];" : "=r"(value) : "l"(word) : "memory");
+	return value;
+}
+
+GNV_INLINE void gnv_store_relaxed(uint32_t *word, uint32_t value)
+{
+	asm volatile("st.relaxed.gpu.u32 [%0], %1;" ::"l"(word), "r"(value) : "memory");
+}
+
+GNV_INLINE void gnv_store_release(uint32_t *word, uint32_t value)
+{
+	asm volatile("st.release.gpu.u32 [%0], %1;" ::"l"(word), "r"(value) : "memory");
+}
+
+/* Exactly one store, never merged with another or replayed. */
+GNV_INLINE void gnv_store_doorbell(uint32_t *doorbell, uint32_t value)
+{
+	size_t address = __cvta_generic_to_global(doorbell);
+
+	asm volatile("st.mmio.relaxed.sys.global.u32 [%0], %1;" ::"l"(address), "r"(value)
+		     : "memory");
+}
+
+GNV_INLINE uint64_t gnv_now_ns(void)
+{
+	uint64_t ns;
+
+	asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(ns));
+	return ns;
+}
+
+#endif
