@@ -1,0 +1,167 @@
+"""Formats, mounts and checks a volume with the programs in $GPUNVME_BUILD (default: build)."""
+
+import os
+import re
+import select
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+BUILD = ROOT / os.environ.get("GPUNVME_BUILD", "build")
+MKFS = BUILD / "bin/mkfs.gpunvme"
+MOUNT = BUILD / "bin/mount.gpunvme"
+FSCK = BUILD / "bin/fsck.gpunvme"
+
+KIB, MIB, GIB, TIB = 1 << 10, 1 << 20, 1 << 30, 1 << 40
+
+
+def run(*command, check=True, timeout=100, **kwargs):
+    """Runs a command and captures its output as text. With `check`, a failure shows that output."""
+    result = subprocess.run(
+        [str(word) for word in command],
+        capture_output=True,
+        text=True,
+        errors="backslashreplace",
+        timeout=timeout,
+        **kwargs,
+    )
+    if check:
+        assert result.returncode == 0, (
+            f"{result.args} exited with {result.returncode}:\n{result.stdout}{result.stderr}"
+        )
+    return result
+
+
+def wait_until(condition, what, timeout=30):
+    deadline = time.monotonic() + timeout
+    while not condition():
+        assert time.monotonic() < deadline, f"timed out waiting until {what}"
+        time.sleep(0.002)
+
+
+def mount_entry(path):
+    """The (source, type, options) of what is mounted on `path`, or None. Never touches `path`."""
+
+    def unescape(field):
+        return os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda code: bytes([int(code[1], 8)]), field))
+
+    for line in reversed(Path("/proc/self/mounts").read_bytes().splitlines()):
+        source, target, kind, options = map(unescape, line.split(b" ")[:4])
+        if target == str(path):
+            return source, kind, options.split(",")
+    return None
+
+
+class Volume:
+    """A volume and its mount point, both in `folder`. As a context manager it cleans up.
+
+    The daemon runs in the foreground as a child, so every unmount checks its exit status.
+    """
+
+    def __init__(self, folder, members=1, meta=False, devices=None):
+        self.folder = Path(folder).resolve()
+        self.path = self.folder / "mnt"
+        self.path.mkdir(parents=True)
+        self.members = devices or [self.folder / f"member{i}.img" for i in range(members)]
+        self.meta = self.folder / "meta.img" if meta else None
+        self.options = ()
+        self.daemon = None
+        self._log = self.folder / "daemon.log"
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.close()
+
+    def __truediv__(self, name):
+        return self.path / name
+
+    @property
+    def devices(self):
+        return [*([self.meta] if self.meta else []), *self.members]
+
+    @property
+    def source(self):
+        """The devices as mount.gpunvme takes them."""
+        return ",".join(map(str, self.devices))
+
+    @property
+    def pid(self):
+        return self.daemon.pid
+
+    @property
+    def log(self):
+        """What the daemon has logged, over all its runs."""
+        return self._log.read_text(errors="backslashreplace")
+
+    def format(self, *args, size="256M"):
+        """Runs mkfs. Pass size=None for devices that exist."""
+        sizing = ["--size", size] if size else []
+        meta = ["--meta", self.meta] if self.meta else []
+        run(MKFS, *sizing, *meta, *args, *self.members)
+        return self
+
+    def mount(self, *options, **popen_args):
+        assert not self.daemon
+        self.options = options
+        command = [MOUNT, self.source, self.path, "--foreground"]
+        if options:
+            command += ["-o", ",".join(options)]
+        with self._log.open("ab") as log:
+            self.daemon = subprocess.Popen(command, stdout=log, stderr=log, **popen_args)
+        wait_until(lambda: mount_entry(self.path) or self.daemon.poll() is not None, "it mounts")
+        if self.daemon.returncode is not None:
+            self.wait()
+        os.statvfs(self.path)  # answered only once the daemon serves
+        return self
+
+    def wait(self, status=0):
+        """Waits for the daemon to exit with `status`."""
+        if self.daemon.returncode is None:
+            pidfd = os.pidfd_open(self.pid)
+            select.select([pidfd], [], [], 60)
+            os.close(pidfd)
+        self.daemon.wait(1)
+        daemon, self.daemon = self.daemon, None
+        assert daemon.returncode == status, f"the daemon's status: {daemon.returncode}\n{self.log}"
+
+    def unmount(self):
+        run("fusermount3", "-u", self.path)
+        self.wait()
+
+    def remount(self, *options):
+        """Empties every cache. Keeps the options, unless new ones are given."""
+        self.unmount()
+        return self.mount(*(options or self.options))
+
+    def kill(self):
+        """Ends the daemon with no chance to commit, and clears the dead mount away."""
+        self.daemon.kill()
+        self.wait(-signal.SIGKILL)
+        run("fusermount3", "-u", "-z", self.path)
+
+    def check(self):
+        """Asserts that fsck finds nothing wrong, in metadata or data."""
+        if FSCK.exists():
+            run(FSCK, "-n", "--data", *self.devices)
+
+    def close(self):
+        """Leaves nothing mounted or running, whatever state a failed test left."""
+        if self.daemon:
+            self.daemon.kill()
+            self.daemon.wait()
+            self.daemon = None
+        if mount_entry(self.path):
+            run("fusermount3", "-u", "-z", self.path)
+
+    def status(self, field):
+        """A number from the daemon's /proc status, such as VmHWM (in KiB) or Threads."""
+        text = Path(f"/proc/{self.pid}/status").read_text()
+        return int(re.search(rf"^{field}:\s+(\d+)", text, re.MULTILINE)[1])
+
+    def free_bytes(self):
+        usage = os.statvfs(self.path)
+        return usage.f_bfree * usage.f_frsize
