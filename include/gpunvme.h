@@ -10,6 +10,7 @@
 #ifndef GPUNVME_H
 #define GPUNVME_H
 
+#include <fcntl.h>
 #include <stddef.h>
 #include <stdint.h>
 #include <sys/types.h>

@@ -1,0 +1,31 @@
+/* Memory that a controller reads and writes, and that two processes can share. */
+#ifndef DRIVER_DMA_H
+#define DRIVER_DMA_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+struct dma_region {
+	uint8_t *ptr;
+	size_t len_bytes;
+	int fd; /* -1 once it is no longer needed for sharing */
+};
+
+/* Makes zeroed shared memory that cannot shrink, and that fork() does not copy. `bulk` asks for
+ * huge pages, and commits the memory now. `name` shows in /proc/PID/maps. */
+int dma_create(struct dma_region *region, const char *name, size_t len_bytes, bool bulk);
+
+/* Maps what another process made. Refuses memory that could shrink under us, since touching it
+ * would then be SIGBUS. `fd` stays the caller's. */
+int dma_attach(struct dma_region *region, int fd, size_t len_bytes, bool writable);
+
+/* Maps a device's memory: a BAR, or a dma-buf. `fd` stays the caller's. */
+int dma_attach_device(struct dma_region *region, int fd, uint64_t off_bytes, size_t len_bytes);
+
+void dma_close_fd(struct dma_region *region);
+
+/* A zeroed or already released region is allowed. */
+void dma_release(struct dma_region *region);
+
+#endif

@@ -1,0 +1,222 @@
+/* Turns a checked read command into block requests, and their results into a status. */
+#include "driver/soft/command.h"
+
+#include <errno.h>
+#include <nvme/types.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "driver/util.h"
+
+#define MEDIA_STATUS(code) (NVME_SCT_MEDIA << 8 | (code))
+
+/* For a destination that is scattered, or too ill-aligned for the device. */
+struct soft_bounce {
+	uint8_t *data;
+	uint64_t nblocks;
+	unsigned nspans;
+	struct prp_span spans[];
+};
+
+static void part_done(struct block_req *req)
+{
+	struct soft_engine *engine = req->ctx;
+
+	STAILQ_INSERT_TAIL(&engine->ended, container_of(req, struct soft_part, req), link);
+}
+
+static uint16_t check_command(const struct soft_engine *engine, const struct gnv_sqe *sqe,
+			      struct soft_run *all, struct soft_namespace **ns)
+{
+	uint64_t ns_blocks;
+
+	if (sqe->opcode != GNV_OP_READ)
+		return NVME_SC_INVALID_OPCODE;
+	*ns = sqe->nsid <= SOFT_MAX_NSID ? engine->namespaces[sqe->nsid] : NULL;
+	if (!*ns)
+		return NVME_SC_INVALID_NS;
+	all->block = (uint64_t)sqe->cdw11 << 32 | sqe->cdw10;
+	all->nblocks = (sqe->cdw12 & 0xffff) + 1;
+	if (sqe->flags || all->nblocks > SOFT_MAX_BLOCKS) /* flags: fused commands, SGLs */
+		return NVME_SC_INVALID_FIELD;
+	ns_blocks = div_round_up((*ns)->size_bytes, BLOCK_BYTES);
+	if (all->block >= ns_blocks || all->nblocks > ns_blocks - all->block)
+		return NVME_SC_LBA_RANGE;
+	return NVME_SC_SUCCESS;
+}
+
+/* Returns the number of runs, and the alignment that their devices need. */
+static unsigned locate_all(struct soft_namespace *ns, struct soft_run all, struct soft_run *runs,
+			   uint32_t *align)
+{
+	struct soft_run *run = runs;
+
+	for (*align = 1; all.nblocks; run++) {
+		*run = all;
+		ns->locate(ns, run);
+		if (run->dev)
+			*align = MAX(*align, run->dev->mem_align);
+		all.block += run->nblocks;
+		all.nblocks -= run->nblocks;
+	}
+	return (unsigned)(run - runs);
+}
+
+static struct soft_bounce *bounce_create(const struct prp_span *spans, unsigned nspans,
+					 uint64_t nblocks)
+{
+	struct soft_bounce *bounce = malloc(sizeof(*bounce) + nspans * sizeof(*spans));
+
+	if (!bounce)
+		return NULL;
+	bounce->data = aligned_alloc(BLOCK_BYTES, nblocks * BLOCK_BYTES);
+	if (!bounce->data) {
+		free(bounce);
+		return NULL;
+	}
+	bounce->nblocks = nblocks;
+	bounce->nspans = nspans;
+	memcpy(bounce->spans, spans, nspans * sizeof(*spans));
+	return bounce;
+}
+
+/* Finds where the devices are to put the data, or sets the command's status and returns NULL. */
+static uint8_t *take_memory(struct soft_engine *engine, struct soft_command *command,
+			    const struct gnv_sqe *sqe, uint64_t nblocks, uint32_t align)
+{
+	struct prp_span spans[PRP_MAX_SPANS(SOFT_MAX_BLOCKS * BLOCK_BYTES)];
+	unsigned nspans;
+
+	command->status = prp_walk(&engine->space, sqe, nblocks * BLOCK_BYTES, spans, &nspans);
+	if (command->status)
+		return NULL;
+	if (nspans == 1 && spans->iova % align == 0)
+		command->region = space_find(&engine->space, spans->iova, spans->len_bytes);
+	if (command->region) {
+		command->region->ncommands++;
+		return space_region_ptr(command->region, spans->iova);
+	}
+	command->bounce = bounce_create(spans, nspans, nblocks);
+	if (!command->bounce) {
+		command->status = NVME_SC_INTERNAL;
+		return NULL;
+	}
+	engine->load += nblocks;
+	return command->bounce->data;
+}
+
+static void start_part(struct soft_engine *engine, struct soft_command *command,
+		       const struct soft_run *run, uint8_t *data)
+{
+	struct soft_part *part = command->nparts ? malloc(sizeof(*part)) : &command->first;
+
+	if (!part) {
+		command->status = NVME_SC_INTERNAL;
+		return;
+	}
+	part->command = command;
+	part->run = *run;
+	part->req = (struct block_req){
+		.dev = run->dev,
+		.op = BLOCK_READ,
+		.off_bytes = run->off_bytes,
+		.len_bytes = run->nblocks * BLOCK_BYTES,
+		.buf = data,
+		.done = part_done,
+		.ctx = engine,
+	};
+	command->nparts++;
+	engine->load++;
+	block_queue_add(engine->io, &part->req);
+}
+
+static void end_command(struct soft_engine *engine, struct soft_command *command)
+{
+	struct soft_bounce *bounce = command->bounce;
+
+	command->ns->ncommands--;
+	if (!bounce) {
+		command->region->ncommands--;
+		return;
+	}
+	if (!command->status)
+		command->status =
+			prp_scatter(&engine->space, bounce->spans, bounce->nspans, bounce->data);
+	engine->load -= bounce->nblocks;
+	free(bounce->data);
+	free(bounce);
+}
+
+bool soft_command_start(struct soft_engine *engine, struct soft_command *command,
+			const struct gnv_sqe *sqe)
+{
+	struct soft_run all = { 0 }, runs[SOFT_MAX_BLOCKS];
+	unsigned nruns;
+	uint32_t align;
+	uint8_t *data;
+
+	command->cid = sqe->cid;
+	command->nparts = 0;
+	command->region = NULL;
+	command->bounce = NULL;
+	command->status = check_command(engine, sqe, &all, &command->ns);
+	if (command->status)
+		return true;
+	nruns = locate_all(command->ns, all, runs, &align);
+	data = take_memory(engine, command, sqe, all.nblocks, align);
+	if (!data)
+		return true;
+	command->ns->ncommands++;
+	for (unsigned i = 0; i < nruns; data += runs[i++].nblocks * BLOCK_BYTES) {
+		if (runs[i].dev)
+			start_part(engine, command, &runs[i], data);
+		else
+			memset(data, 0, runs[i].nblocks * BLOCK_BYTES);
+	}
+	if (command->nparts)
+		return false;
+	end_command(engine, command);
+	return true;
+}
+
+static uint16_t part_status(struct soft_namespace *ns, const struct soft_part *part)
+{
+	const struct block_req *req = &part->req;
+
+	if (req->result == -ENODATA) {
+		if (part->run.block * BLOCK_BYTES + req->moved_bytes < ns->size_bytes)
+			return NVME_SC_LBA_RANGE; /* the file behind the namespace has shrunk */
+		memset((char *)req->buf + req->moved_bytes, 0, req->len_bytes - req->moved_bytes);
+	} else if (req->result) {
+		return req->result == -EFAULT ? NVME_SC_DATA_XFER_ERROR
+					      : MEDIA_STATUS(NVME_SC_READ_ERROR);
+	}
+	if (ns->verify && ns->verify(ns, &part->run, req->buf)) {
+		/* A misdirected write may have left another file's bytes there. */
+		memset(req->buf, 0, req->len_bytes);
+		return MEDIA_STATUS(NVME_SC_GUARD_CHECK);
+	}
+	return NVME_SC_SUCCESS;
+}
+
+struct soft_command *soft_command_next_ended(struct soft_engine *engine)
+{
+	struct soft_part *part;
+
+	while ((part = STAILQ_FIRST(&engine->ended))) {
+		struct soft_command *command = part->command;
+		uint16_t status = part_status(command->ns, part);
+
+		STAILQ_REMOVE_HEAD(&engine->ended, link);
+		engine->load--;
+		if (!command->status)
+			command->status = status;
+		if (part != &command->first)
+			free(part);
+		if (!--command->nparts) {
+			end_command(engine, command);
+			return command;
+		}
+	}
+	return NULL;
+}

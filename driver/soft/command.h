@@ -1,0 +1,50 @@
+/* One command of the software controller, from its SQE to its status. */
+#ifndef DRIVER_SOFT_COMMAND_H
+#define DRIVER_SOFT_COMMAND_H
+
+#include <sys/queue.h>
+
+#include "driver/soft/controller.h"
+#include "driver/soft/prp.h"
+
+struct soft_command;
+struct soft_queue;
+
+struct soft_part {
+	struct block_req req;
+	struct soft_run run;
+	struct soft_command *command;
+	STAILQ_ENTRY(soft_part) link;
+};
+
+struct soft_command {
+	struct soft_queue *queue;
+	STAILQ_ENTRY(soft_command) link;
+	uint16_t cid;
+	uint16_t status;
+
+	unsigned nparts; /* in flight */
+	struct soft_namespace *ns;
+	struct space_region *region; /* that the device fills; NULL when bounced */
+	struct soft_bounce *bounce;
+	struct soft_part first; /* most commands have no other */
+};
+
+/* What commands run on. The controller's lock guards it, except as noted. */
+struct soft_engine {
+	struct space space;
+	struct block_queue *io;
+	struct soft_namespace **namespaces; /* by NSID, up to SOFT_MAX_NSID */
+	uint64_t load;                      /* parts and bounced blocks: a measure of memory held */
+	STAILQ_HEAD(, soft_part) ended;     /* the controller's thread's alone */
+};
+
+/* Checks and starts a command. Returns true if it has already ended. */
+bool soft_command_start(struct soft_engine *engine, struct soft_command *command,
+			const struct gnv_sqe *sqe);
+
+/* Deals with the parts whose I/O is over, up to one that ends its command, and returns that
+ * command; or NULL. */
+struct soft_command *soft_command_next_ended(struct soft_engine *engine);
+
+#endif

@@ -1,0 +1,25 @@
+/* Reads a command's PRP entries as a controller does. */
+#ifndef DRIVER_SOFT_PRP_H
+#define DRIVER_SOFT_PRP_H
+
+#include "driver/soft/space.h"
+#include "gpunvme/nvme.h"
+
+struct prp_span {
+	uint64_t iova;
+	uint64_t len_bytes;
+};
+
+/* Enough spans for any transfer of that length. */
+#define PRP_MAX_SPANS(len_bytes) ((len_bytes) / GNV_PAGE_BYTES + 2)
+
+/* Lists the memory that a transfer names, with adjacent pages joined. Each list entry is read
+ * once, so the submitter may scribble on it meanwhile. Returns an NVMe status. */
+uint16_t prp_walk(const struct space *space, const struct gnv_sqe *sqe, uint64_t len_bytes,
+		  struct prp_span *spans, unsigned *nspans);
+
+/* Copies between `data` and the spans, in order. Returns an NVMe status. */
+uint16_t prp_scatter(const struct space *space, const struct prp_span *spans, unsigned nspans,
+		     const void *data);
+
+#endif

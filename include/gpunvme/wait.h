@@ -1,0 +1,154 @@
+/* How a group of GPU lanes waits on a queue.
+ *
+ * There is no service kernel: every wait rings and reaps for everyone. Only the leader polls; the
+ * other lanes sleep in a shuffle until there are slots to deal or CQEs to read. */
+#ifndef GPUNVME_WAIT_H
+#define GPUNVME_WAIT_H
+
+#include "queue.h"
+
+#define GNV_NAP_MIN_NS 128U
+#define GNV_NAP_COMMAND_NS 2048U /* the longest between polls, with a command out */
+#define GNV_NAP_SLOT_NS 32768U   /* and in line for a slot, where thousands of warps may be */
+
+/* What the leader saw; anything lower is a count of slots. */
+#define GNV_SAW_HEAD_MOVE 0x100U
+#define GNV_SAW_CQES 0x101U
+#define GNV_SAW_FAILURE 0x102U
+
+/* The leader's own. The deadline measures time in which the queue completed nothing. */
+struct gnv_wait {
+	uint64_t deadline_ns;
+	uint32_t head;
+	uint32_t credit; /* completions that may still renew the deadline */
+};
+
+GNV_INLINE struct gnv_wait gnv_wait_begin(struct gnv_queue *q, uint32_t credit)
+{
+	struct gnv_wait wait = { 0, gnv_load_acquire(&q->head), credit };
+
+	return wait;
+}
+
+/* A group takes fewer slots than it wants, but not crumbs: each grant costs a doorbell. */
+GNV_INLINE uint32_t gnv_least_grant(const struct gnv_queue *q, uint32_t want)
+{
+	return (uint32_t)gnv_min(want, q->depth / 2);
+}
+
+/* Polls until it has reserved slots (if `want`), the head has moved (if not), it holds head_lock
+ * with CQEs to reap, or the queue has failed. */
+GNV_INLINE uint32_t gnv_wait_poll(struct gnv_queue *q, struct gnv_wait *wait, uint32_t want,
+				  uint64_t timeout_ns)
+{
+	for (uint32_t nap_ns = GNV_NAP_MIN_NS; !gnv_load_relaxed(&q->failed);) {
+		uint32_t got = want ? gnv_slots_reserve(q, want, gnv_least_grant(q, want)) : 0;
+		uint32_t moved;
+
+		if (got)
+			return got;
+		gnv_sq_publish(q);
+		moved = gnv_load_acquire(&q->head) - wait->head;
+		wait->head += moved;
+		if (!wait->deadline_ns || (moved && moved <= wait->credit))
+			wait->deadline_ns = gnv_now_ns() + timeout_ns;
+		else if (gnv_now_ns() > wait->deadline_ns)
+			gnv_store_relaxed(&q->failed, 1);
+		if (moved && !want) {
+			wait->credit -= (uint32_t)gnv_min(moved, wait->credit);
+			return GNV_SAW_HEAD_MOVE;
+		}
+		if (gnv_cq_lock(q))
+			return GNV_SAW_CQES;
+		__nanosleep(nap_ns);
+		nap_ns = (uint32_t)gnv_min(2 * nap_ns, want ? GNV_NAP_SLOT_NS : GNV_NAP_COMMAND_NS);
+	}
+	return GNV_SAW_FAILURE;
+}
+
+GNV_INLINE uint32_t gnv_wait_step(uint32_t group, struct gnv_queue *q, struct gnv_wait *wait,
+				  uint32_t want, uint64_t timeout_ns)
+{
+	uint32_t saw = gnv_group_rank(group) ? 0 : gnv_wait_poll(q, wait, want, timeout_ns);
+
+	saw = gnv_group_broadcast(group, saw);
+	if (saw == GNV_SAW_CQES)
+		gnv_cq_reap(group, q);
+	return saw;
+}
+
+/* Deals `count` reserved slots to the group's lowest lanes. The others get GNV_NONE. */
+GNV_INLINE uint32_t gnv_slots_deal(uint32_t group, struct gnv_queue *q, uint32_t count)
+{
+	uint32_t rank = gnv_group_rank(group), word = gnv_warp_number(), slot = GNV_NONE;
+
+	for (uint32_t ndealt = 0; ndealt < count;) {
+		uint32_t bits = rank ? 0 : gnv_slots_grab(q, &word, count - ndealt);
+
+		bits = gnv_group_broadcast(group, bits);
+		word = gnv_group_broadcast(group, word);
+		if (rank >= ndealt && rank - ndealt < gnv_popcount(bits)) {
+			uint32_t mine = bits;
+
+			for (uint32_t i = ndealt; i < rank; i++)
+				mine &= mine - 1;
+			slot = word * 32 + gnv_bit_index(gnv_lowest_bit(mine));
+		}
+		ndealt += gnv_popcount(bits);
+	}
+	gnv_group_sync(group); /* the leader's grabs before the lanes' use of the slots */
+	return slot;
+}
+
+/* Waits, holding nothing, until at least one lane has a slot. False if the queue has failed. */
+GNV_INLINE bool gnv_wait_for_slots(uint32_t group, struct gnv_queue *q, uint64_t timeout_ns,
+				   uint32_t *slot)
+{
+	struct gnv_wait wait = gnv_wait_begin(q, UINT32_MAX);
+	uint32_t saw;
+
+	do
+		saw = gnv_wait_step(group, q, &wait, gnv_popcount(group), timeout_ns);
+	while (saw == GNV_SAW_CQES);
+	if (saw == GNV_SAW_FAILURE)
+		return false;
+	*slot = gnv_slots_deal(group, q, saw);
+	return true;
+}
+
+/* Submits a command for each lane, with one doorbell. */
+GNV_INLINE void gnv_group_submit(uint32_t group, struct gnv_queue *q, const struct gnv_sqe *sqe)
+{
+	uint32_t rank = gnv_group_rank(group), count = gnv_popcount(group);
+	uint32_t first = gnv_group_broadcast(group, rank ? 0 : gnv_sq_take_tickets(q, count));
+
+	gnv_group_sync(group); /* the tickets before the entries */
+	gnv_sq_write(q, first + rank, sqe);
+	gnv_group_sync(group); /* the entries before the mark */
+	if (rank)
+		return;
+	gnv_sq_mark_ready(q, first, count);
+	gnv_sq_publish(q);
+}
+
+/* Waits for every lane's command, and returns this lane's status; or 0 in every lane, if the
+ * queue has failed. The slots are then lost: a timeout frees nothing. */
+GNV_INLINE uint32_t gnv_wait_for_commands(uint32_t group, struct gnv_queue *q, uint32_t slot,
+					  uint64_t timeout_ns)
+{
+	/* A command that this many others have overtaken is lost, however busy the queue is. */
+	struct gnv_wait wait = gnv_wait_begin(q, 16 * q->depth);
+
+	for (;;) {
+		uint32_t status;
+
+		gnv_group_sync(group); /* the leader's sight of the head before the lanes' looks */
+		status = gnv_slot_status(q, slot);
+		if (!gnv_group_ballot(group, !status))
+			return status;
+		if (gnv_wait_step(group, q, &wait, 0, timeout_ns) == GNV_SAW_FAILURE)
+			return 0;
+	}
+}
+
+#endif
