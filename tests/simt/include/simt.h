@@ -1,0 +1,53 @@
+/* What a test can set and count in the SIMT simulator and the CUDA test double.
+ * None of these is a CUDA call: any thread may use them at any time. */
+#ifndef SIMT_H
+#define SIMT_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* A launch keeps the options that were in force when it was enqueued. */
+struct simt_options {
+	uint64_t seed;
+	unsigned divergence;      /* percent: how often the scheduler splits a warp */
+	unsigned resident_blocks; /* the most blocks of a launch that run at once */
+	bool virtual_clock;       /* gnv_now_ns() follows the schedule, not the wall */
+	/* Called between scheduling steps, on the thread that runs the kernel. Like a PCIe peer, it
+	 * can reach device memory, and must make no CUDA call. */
+	void (*hook)(void *arg);
+	void *hook_arg;
+};
+
+/* The options start as the environment's. Setting them restarts the seed's sequence. */
+struct simt_options simt_get_options(void);
+void simt_set_options(const struct simt_options *options);
+
+struct simt_counters {
+	uint64_t calls; /* of the driver API */
+	uint64_t launches;
+	uint64_t copies;
+	uint64_t switches;      /* to a lane, in the kernels that have ended */
+	uint64_t allocations;   /* live: device, managed and pinned */
+	uint64_t registrations; /* live */
+	uint64_t streams;       /* live */
+	uint64_t events;        /* live */
+	uint64_t modules;       /* live */
+};
+
+struct simt_counters simt_get_counters(void);
+
+/* Makes the nth driver call from now (1 is the next, 0 none) do nothing and return `error`. */
+void simt_fail_call(uint64_t nth, int error);
+
+/* The clock of the kernel that this thread runs, in a lane or a hook; else CLOCK_MONOTONIC. */
+uint64_t simt_now_ns(void);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
