@@ -7,7 +7,8 @@ SIMT_LDFLAGS = -Wl,--push-state,--no-as-needed $(SIMT_LIB) -Wl,--pop-state -lstd
 SIMT_CXXFLAGS = -std=gnu++17 -pthread -fPIC $(WARNINGS) $(SANITIZERS) $(INCLUDES) $(CPPFLAGS) \
 	$(CXXFLAGS)
 SIMT_TIDY_FLAGS = -std=gnu++17 -x cuda --cuda-host-only -nocudainc -nocudalib \
-	--cuda-path=/nonexistent $(INCLUDES) -Itests/simt/include -DGNV_SIMULATED \
+	--cuda-path=/nonexistent -Xclang -fcuda-allow-variadic-functions $(INCLUDES) \
+	-Itests/simt/include -DGNV_SIMULATED \
 	-DGNV_ARCH_PRIMITIVES=<simt_arch.h> -include cuda_runtime.h
 SIMT_SOURCES := $(wildcard tests/simt/*.cc)
 

@@ -2,6 +2,18 @@
 #ifndef SIMT_DEVICE_H
 #define SIMT_DEVICE_H
 
+/* simtcc.py rewrites __global__ and __shared__. Only clang-tidy sees these definitions of them;
+ * it parses the source as CUDA, in which everything may then call everything. */
+#ifdef __CUDA__
+/* But for the operators new and delete, which clang has already declared for the host. */
+#include <exception>
+#include <new>
+#define __CLANG_CUDA_WRAPPERS_NEW
+#pragma clang force_cuda_host_device begin
+#define __global__ __attribute__((global))
+#define __shared__ __attribute__((shared))
+#endif
+
 #include <math.h>
 #include <stddef.h>
 #include <stdint.h>
@@ -10,13 +22,6 @@
 #include <string.h>
 #include <type_traits>
 
-/* simtcc.py rewrites __global__ and __shared__. Only clang-tidy sees these definitions of them;
- * it parses the source as CUDA, in which everything may then call everything. */
-#ifdef __CUDA__
-#pragma clang force_cuda_host_device begin
-#define __global__ __attribute__((global))
-#define __shared__ __attribute__((shared))
-#endif
 #define __host__
 #define __device__
 #define __constant__
