@@ -43,6 +43,7 @@ struct block_req {
 struct block_ops {
 	/* Starts `req`, from any thread. Calls block_complete() once, now or later. */
 	void (*submit)(struct block_dev *dev, struct block_req *req);
+	void (*announce_closing)(struct block_dev *dev); /* may be NULL */
 	void (*close)(struct block_dev *dev);
 };
 
@@ -62,8 +63,9 @@ enum {
 	BLOCK_OPEN_WRITE = 1 << 0, /* locks out everyone else; readers lock out only writers */
 };
 
-/* Opens and locks what a user named. If another program holds it, waits for one that is closing,
- * and otherwise fails with -EBUSY after two seconds. */
+/* Opens and locks what a user named: an image file, a block device, or the PCI address of an NVMe
+ * controller, which is opened after any fork(). If another program holds it, waits for one that is
+ * closing, and otherwise fails with -EBUSY after two seconds. */
 int block_open(const char *name, unsigned flags, struct block_dev **out, struct diag *diag);
 
 /* Tells block_open() in other processes that this holder is on its way out, and worth a wait. */

@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "driver/block_file.h"
+#include "driver/nvme/open.h"
 #include "driver/util.h"
 
 /* A holder locks both bytes, and lets go of the second when it starts to close. That tells a
@@ -63,6 +64,8 @@ void block_announce_closing(struct block_dev *dev)
 {
 	if (dev->fd >= 0)
 		block_file_announce_closing(dev->fd);
+	else if (dev->ops->announce_closing)
+		dev->ops->announce_closing(dev);
 }
 
 void block_file_go_direct(struct block_dev *dev)
@@ -158,11 +161,14 @@ int block_open(const char *name, unsigned flags, struct block_dev **out, struct 
 {
 	static const struct block_ops ops = { .close = file_close };
 	size_t name_bytes = strlen(name) + 1;
+	struct pci_address address;
 	struct file_dev *file;
 	int err;
 
 	if (!*name)
 		return diag_set(diag, -EINVAL, "a device's name is empty");
+	if (pci_parse_address(name, &address))
+		return nvme_open(name, &address, flags, out, diag);
 	file = calloc(1, sizeof(*file) + name_bytes);
 	if (!file)
 		return diag_set(diag, -ENOMEM, "%s: out of memory", name);

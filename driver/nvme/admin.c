@@ -1,0 +1,157 @@
+/* Admin commands. */
+#include <errno.h>
+#include <nvme/types.h>
+#include <string.h>
+
+#include "driver/nvme/ctrl.h"
+#include "driver/util.h"
+
+#define QUEUE_CONTIGUOUS 1U /* always so in IOVA space, which satisfies CAP.CQR */
+#define CQ_INTERRUPTS 2U
+#define POISON 0xa5
+#define SMART_UNIT_BYTES 512000U
+#define ZERO_CELSIUS_KELVIN 273
+
+static int run(struct ssd *ssd, struct gnv_sqe sqe)
+{
+	return nvme_ring_run(ssd, &ssd->admin, &sqe);
+}
+
+int nvme_explain(const struct ssd *ssd, int result, const char *what, struct diag *diag)
+{
+	const char *why = "it reported a fatal status; see its SMART log, or replace it";
+
+	if (result > 0)
+		return diag_set(diag, -EIO, "%s: the SSD refused to %s (NVMe status 0x%03x)",
+				ssd->name, what, (unsigned)result);
+	if (result == -ENODEV)
+		why = "its registers read as all ones, so it was pulled or has no power";
+	else if (result == -ETIMEDOUT)
+		why = "it did not answer in time; look in dmesg for IOMMU faults";
+	else if (result == -EFAULT)
+		why = "it reported success, but its DMA did not arrive; look in dmesg for IOMMU "
+		      "faults";
+	return diag_set(diag, result == -EFAULT ? -EIO : result, "%s: the SSD failed to %s: %s",
+			ssd->name, what, why);
+}
+
+int nvme_admin_create_pair(struct ssd *ssd, uint16_t qid, uint32_t depth, uint64_t sq_iova,
+			   uint64_t cq_iova)
+{
+	bool interrupts = qid == NVME_OWN_QID && ssd->bus->irq_fd >= 0;
+	struct gnv_sqe sqe = {
+		.opcode = nvme_admin_create_cq,
+		.prp1 = cq_iova,
+		.cdw10 = (depth - 1) << 16 | qid,
+		.cdw11 = QUEUE_CONTIGUOUS | (interrupts ? CQ_INTERRUPTS : 0),
+	};
+	int result = run(ssd, sqe);
+
+	if (result)
+		return result;
+	sqe.opcode = nvme_admin_create_sq;
+	sqe.prp1 = sq_iova;
+	sqe.cdw11 = (uint32_t)qid << 16 | QUEUE_CONTIGUOUS;
+	result = run(ssd, sqe);
+	if (result > 0 &&
+	    run(ssd, (struct gnv_sqe){ .opcode = nvme_admin_delete_cq, .cdw10 = qid }))
+		return -EIO; /* it keeps half a pair, which only a reset clears */
+	return result;
+}
+
+/* By the time an SQ's deletion completes, so has each of its commands, with a CQE or without. */
+int nvme_admin_delete_pair(struct ssd *ssd, uint16_t qid)
+{
+	int result = run(ssd, (struct gnv_sqe){ .opcode = nvme_admin_delete_sq, .cdw10 = qid });
+
+	return result ? result
+		      : run(ssd, (struct gnv_sqe){ .opcode = nvme_admin_delete_cq, .cdw10 = qid });
+}
+
+int nvme_admin_ask_for_queues(struct ssd *ssd, uint32_t *ngranted)
+{
+	const struct gnv_queue *q = &ssd->admin.q;
+	struct gnv_sqe sqe = {
+		.opcode = nvme_admin_set_features,
+		.cdw10 = NVME_FEAT_FID_NUM_QUEUES,
+		.cdw11 = (NVME_MAX_IO_QUEUES - 1) << 16 | (NVME_MAX_IO_QUEUES - 1),
+	};
+	int result = run(ssd, sqe);
+	uint32_t counts; /* of CQs and of SQs, each less one */
+
+	if (result)
+		return result;
+	counts = q->cq[(q->head - 1) & (q->depth - 1)].result;
+	*ngranted = MIN(MIN(counts >> 16, counts & 0xffff) + 1, NVME_MAX_IO_QUEUES);
+	return 0;
+}
+
+int nvme_admin_ping(struct ssd *ssd)
+{
+	return run(ssd, (struct gnv_sqe){ .opcode = nvme_admin_get_features,
+					  .cdw10 = NVME_FEAT_FID_NUM_QUEUES });
+}
+
+int nvme_admin_fetch(struct ssd *ssd, struct gnv_sqe *sqe, uint32_t len_bytes, const void **data)
+{
+	struct gnv_dma page = gnv_staging(&ssd->admin.q, 0, GNV_NONE);
+	int result;
+
+	memset(page.ptr, POISON, len_bytes);
+	sqe->prp1 = page.iova;
+	result = run(ssd, *sqe);
+	*data = page.ptr;
+	if (!result && page.ptr[0] == POISON && !memcmp(page.ptr, page.ptr + 1, len_bytes - 1))
+		return -EFAULT;
+	return result;
+}
+
+/* A 128-bit count, times `unit`. */
+static uint64_t smart_count(const uint8_t bytes[16], uint64_t unit)
+{
+	uint64_t halves[2], product;
+
+	memcpy(halves, bytes, sizeof(halves));
+	return halves[1] || __builtin_mul_overflow(halves[0], unit, &product) ? UINT64_MAX
+									      : product;
+}
+
+static struct ssd_smart smart_decode(const struct nvme_smart_log *log)
+{
+	return (struct ssd_smart){
+		.critical_warning = log->critical_warning,
+		.spare_percent = log->avail_spare,
+		.used_percent = log->percent_used,
+		.temperature_celsius =
+			(log->temperature[0] | log->temperature[1] << 8) - ZERO_CELSIUS_KELVIN,
+		.read_bytes = smart_count(log->data_units_read, SMART_UNIT_BYTES),
+		.written_bytes = smart_count(log->data_units_written, SMART_UNIT_BYTES),
+		.power_on_hours = smart_count(log->power_on_hours, 1),
+		.unsafe_shutdowns = smart_count(log->unsafe_shutdowns, 1),
+		.media_errors = smart_count(log->media_errors, 1),
+	};
+}
+
+int ssd_smart(struct ssd *ssd, struct ssd_smart *out)
+{
+	struct gnv_sqe sqe = {
+		.opcode = nvme_admin_get_log_page,
+		.nsid = NVME_NSID_ALL,
+		.cdw10 = (sizeof(struct nvme_smart_log) / 4 - 1) << 16 | NVME_LOG_LID_SMART,
+	};
+	const void *log;
+	int result;
+
+	pthread_mutex_lock(&ssd->admin_lock);
+	result = ssd->status.lost
+			 ? -ENODEV
+			 : nvme_admin_fetch(ssd, &sqe, sizeof(struct nvme_smart_log), &log);
+	if (!result)
+		*out = smart_decode(log);
+	else if (result > 0 || result == -EFAULT)
+		result = -EIO;
+	else if (nvme_ctrl_reset(ssd, false))
+		result = -ENODEV;
+	pthread_mutex_unlock(&ssd->admin_lock);
+	return result;
+}

@@ -1,0 +1,162 @@
+/* The NVMe driver's state, and what its files call in each other.
+ *
+ * Lock order: admin_lock, lock, then a block queue's own. Nothing waits for the controller while
+ * it holds `lock`. */
+#ifndef DRIVER_NVME_CTRL_H
+#define DRIVER_NVME_CTRL_H
+
+#include <pthread.h>
+
+#include "driver/nvme/iova.h"
+#include "gpunvme/queue.h"
+
+enum {
+	NVME_ADMIN_QID,
+	NVME_OWN_QID,
+	NVME_FIRST_CLIENT_QID,
+};
+
+#define NVME_MAX_IO_QUEUES 1024U
+#define NVME_RING_DEPTH 64U /* fills a page; some SSDs take no shorter admin queue */
+
+/* A queue pair in the driver's own memory. */
+struct nvme_ring {
+	struct gnv_queue q;
+	struct nvme_dma memory;
+	uint64_t sq_iova;
+	uint64_t cq_iova;
+};
+
+/* A block request that has been started. It goes out as one piece or more. */
+struct nvme_job {
+	struct block_req *req; /* NULL when unused */
+	uint64_t issued_bytes;
+	uint32_t nrefs; /* its pieces, and one while it is being cut */
+	int result;
+};
+
+/* One command. Its index is its slot. */
+struct nvme_piece {
+	struct gnv_sqe sqe;
+	struct nvme_job *job; /* NULL when unused */
+	uint64_t off_bytes;   /* in the request */
+	uint32_t len_bytes;
+	uint32_t buffer;
+	uint32_t nstalls; /* resets that it was in flight for, and may have caused */
+	uint64_t sent_ns;
+};
+
+/* The block back end. ssd->lock guards all but `thread` and `wake_fd`. */
+struct nvme_io {
+	struct nvme_ring ring;
+	struct nvme_piece pieces[NVME_RING_DEPTH];
+	struct nvme_job jobs[NVME_RING_DEPTH];
+	struct nvme_job *cutting;
+	struct block_req *waiting, *last_waiting;
+	uint32_t npieces;
+	bool running; /* false during a reset, when the ring belongs to admin_lock's holder */
+	bool asleep;  /* the thread has no timer running */
+	bool stopping;
+	bool has_thread;
+	pthread_t thread;
+	int wake_fd;
+};
+
+struct nvme_client_queue {
+	struct ssd_queue queue;
+	bool live; /* changed under both locks, and read atomically */
+};
+
+/* What Identify says. A controller that comes back from a reset must say the same. */
+struct nvme_identity {
+	struct ssd_facts facts;
+	uint64_t size_bytes;
+	bool has_write_cache;
+	bool has_deallocate;
+	bool write_protected;
+};
+
+struct ssd {
+	struct nvme_ring admin; /* admin_lock */
+	struct nvme_io io;
+
+	/* Constant once open. */
+	struct block_dev dev;
+	struct nvme_bus *bus;
+	struct nvme_identity id;
+	uint32_t doorbell_stride_bytes;
+	uint64_t ready_timeout_ns;
+	int event_fd;
+
+	pthread_mutex_t admin_lock; /* the registers too; held for the whole of a reset */
+	bool enabled;               /* admin_lock */
+
+	pthread_mutex_t lock;                                      /* the rest */
+	struct nvme_client_queue *clients[NVME_MAX_IO_QUEUES + 1]; /* by ID */
+	uint32_t next_client;
+	struct ssd_status status; /* `lost` changes under both locks */
+	uint64_t generation;      /* the same, and read atomically */
+
+	char name[];
+};
+
+/* ring.c. The buffers are the larger staging of gnv_queue. */
+int nvme_ring_alloc(struct ssd *ssd, struct nvme_ring *ring, uint16_t qid, uint32_t depth,
+		    uint32_t nbuffers, uint32_t buffer_blocks, struct diag *diag);
+/* Empties the rings of a queue that the controller does not have. Slots stay taken. */
+void nvme_ring_rewind(struct nvme_ring *ring);
+void nvme_ring_post(struct nvme_ring *ring, const struct gnv_sqe *sqe);
+void nvme_ring_reap(struct nvme_ring *ring);
+/* Runs one command on an idle ring, in slot 0. Returns its NVMe status; or -errno, after which
+ * the command may still be running and only a reset makes the ring usable. */
+int nvme_ring_run(struct ssd *ssd, struct nvme_ring *ring, const struct gnv_sqe *sqe);
+/* From the start of the BAR. A queue's CQ doorbell is one stride further. */
+uint64_t nvme_doorbell_off(const struct ssd *ssd, uint32_t qid);
+
+/* admin.c. All need admin_lock, and return as nvme_ring_run() does. */
+int nvme_admin_create_pair(struct ssd *ssd, uint16_t qid, uint32_t depth, uint64_t sq_iova,
+			   uint64_t cq_iova);
+int nvme_admin_delete_pair(struct ssd *ssd, uint16_t qid);
+int nvme_admin_ask_for_queues(struct ssd *ssd, uint32_t *ngranted);
+int nvme_admin_ping(struct ssd *ssd);
+/* Runs a command that returns a page at most, and points *data at it until the next command.
+ * -EFAULT means that it succeeded and nothing arrived. */
+int nvme_admin_fetch(struct ssd *ssd, struct gnv_sqe *sqe, uint32_t len_bytes, const void **data);
+/* Turns such a result into -errno and a message. `what` is "identify itself", say. */
+int nvme_explain(const struct ssd *ssd, int result, const char *what, struct diag *diag);
+
+/* identify.c. Both fail with -errno and a message. */
+int nvme_read_capabilities(struct ssd *ssd, struct diag *diag);
+/* Fills in all but the facts that come from elsewhere: address, max_depth and nqueues. */
+int nvme_identify(struct ssd *ssd, struct nvme_identity *id, struct diag *diag);
+
+/* ctrl.c. All but the first need admin_lock. */
+/* -ENODEV if the controller is gone, -EIO if it reports a fatal status. */
+int nvme_ctrl_health(struct ssd *ssd);
+/* From any state to an empty admin queue. */
+int nvme_ctrl_start(struct ssd *ssd, struct diag *diag);
+int nvme_ctrl_create_own_queue(struct ssd *ssd, struct diag *diag);
+/* ssd_reset(). `stalled` says that the driver's own commands may be the cause. */
+int nvme_ctrl_reset(struct ssd *ssd, bool stalled);
+/* Gives the SSD time to empty its cache, and ends its DMA. */
+void nvme_ctrl_shut_down(struct ssd *ssd);
+
+/* io.c */
+int nvme_io_alloc(struct ssd *ssd, struct diag *diag);
+/* Reads a block through the new queue, before nvme_io_start(), and checks that it arrives. */
+int nvme_io_probe(struct ssd *ssd, struct diag *diag);
+void nvme_io_submit(struct block_dev *dev, struct block_req *req);
+/* These need `lock`. Ends the requests that the controller has finished, and starts others. */
+void nvme_io_advance(struct ssd *ssd);
+bool nvme_io_is_overdue(const struct ssd *ssd);
+/* After a reset: sends the pieces again, or if the controller is lost, fails everything. */
+void nvme_io_resume(struct ssd *ssd, bool stalled);
+
+/* service.c: the thread that takes interrupts and watches for stalls. */
+int nvme_service_start(struct ssd *ssd, struct diag *diag);
+void nvme_service_stop(struct ssd *ssd);
+
+/* clients.c. Needs both locks, and that no queue can do DMA any more. */
+void nvme_clients_kill(struct ssd *ssd);
+
+#endif

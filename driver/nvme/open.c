@@ -1,0 +1,138 @@
+/* Opens and closes a controller as a block device. */
+#include "driver/nvme/open.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#include "driver/block_file.h"
+#include "driver/nvme/ctrl.h"
+#include "driver/util.h"
+
+static void announce_closing(struct block_dev *dev)
+{
+	const struct nvme_lock *lock = &ssd_from_block(dev)->bus->lock;
+
+	if (lock->owner_fd >= 0)
+		block_file_announce_closing(lock->owner_fd);
+}
+
+static void destroy(struct ssd *ssd)
+{
+	if (ssd->bus) {
+		nvme_service_stop(ssd);
+		nvme_ctrl_shut_down(ssd);
+		nvme_dma_free(ssd, &ssd->io.ring.memory);
+		nvme_dma_free(ssd, &ssd->admin.memory);
+		ssd->bus->ops->close(ssd->bus);
+	}
+	if (ssd->event_fd >= 0)
+		close(ssd->event_fd);
+	if (ssd->io.wake_fd >= 0)
+		close(ssd->io.wake_fd);
+	pthread_mutex_destroy(&ssd->lock);
+	pthread_mutex_destroy(&ssd->admin_lock);
+	free(ssd);
+}
+
+static void close_dev(struct block_dev *dev)
+{
+	announce_closing(dev); /* an SSD can take seconds to shut down */
+	destroy(ssd_from_block(dev));
+}
+
+static const struct block_ops ssd_ops = {
+	.submit = nvme_io_submit,
+	.announce_closing = announce_closing,
+	.close = close_dev,
+};
+
+struct ssd *ssd_from_block(struct block_dev *dev)
+{
+	return dev->ops == &ssd_ops ? container_of(dev, struct ssd, dev) : NULL;
+}
+
+const struct ssd_facts *ssd_facts(const struct ssd *ssd)
+{
+	return &ssd->id.facts;
+}
+
+static int count_queues(struct ssd *ssd, struct diag *diag)
+{
+	uint64_t pair_bytes = 2 * (uint64_t)ssd->doorbell_stride_bytes;
+	uint64_t nio_doorbells = (ssd->bus->bar_bytes - NVME_DOORBELLS_OFF_BYTES) / pair_bytes - 1;
+	uint32_t ngranted;
+	int result = nvme_admin_ask_for_queues(ssd, &ngranted);
+
+	if (result)
+		return nvme_explain(ssd, result, "grant queues", diag);
+	ssd->id.facts.nqueues = (uint32_t)MIN(ngranted, nio_doorbells) - 1;
+	return 0;
+}
+
+/* No other thread knows of `ssd` until the last step, so this takes no lock. */
+static int bring_up(struct ssd *ssd, struct diag *diag)
+{
+	int err = nvme_read_capabilities(ssd, diag);
+
+	if (!err)
+		err = nvme_ring_alloc(ssd, &ssd->admin, NVME_ADMIN_QID, NVME_RING_DEPTH, 0, 0,
+				      diag);
+	if (!err)
+		err = nvme_ctrl_start(ssd, diag);
+	if (!err)
+		err = nvme_identify(ssd, &ssd->id, diag);
+	if (!err && ssd->id.write_protected && ssd->dev.writable)
+		err = diag_set(diag, -EROFS, "%s: its namespace is write-protected", ssd->name);
+	if (!err)
+		err = count_queues(ssd, diag);
+	if (!err)
+		err = nvme_io_alloc(ssd, diag);
+	if (!err)
+		err = nvme_ctrl_create_own_queue(ssd, diag);
+	if (!err)
+		err = nvme_io_probe(ssd, diag);
+	ssd->dev.size_bytes = ssd->id.size_bytes;
+	return err ? err : nvme_service_start(ssd, diag);
+}
+
+int nvme_open(const char *name, const struct pci_address *address, unsigned flags,
+	      struct block_dev **out, struct diag *diag)
+{
+	size_t name_bytes = strlen(name) + 1;
+	size_t size_bytes = round_up(sizeof(struct ssd) + name_bytes, _Alignof(struct ssd));
+	struct ssd *ssd = aligned_alloc(_Alignof(struct ssd), size_bytes);
+	int err;
+
+	if (!ssd)
+		return diag_set(diag, -ENOMEM, "%s: out of memory", name);
+	memset(ssd, 0, size_bytes);
+	memcpy(ssd->name, name, name_bytes);
+	memcpy(ssd->id.facts.address, address->text, sizeof(address->text));
+	ssd->dev = (struct block_dev){
+		.ops = &ssd_ops,
+		.name = ssd->name,
+		.mem_align = 1,
+		.fd = -1,
+		.writable = flags & BLOCK_OPEN_WRITE,
+	};
+	pthread_mutex_init(&ssd->admin_lock, NULL);
+	pthread_mutex_init(&ssd->lock, NULL);
+	ssd->event_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+	ssd->io.wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+	if (ssd->event_fd < 0 || ssd->io.wake_fd < 0)
+		err = diag_set(diag, -errno, "%s: %s", name, strerror(errno));
+	else
+		err = nvme_bus_open(address->text, &ssd->bus, diag);
+	if (!err)
+		err = bring_up(ssd, diag);
+	if (err) {
+		destroy(ssd);
+		return err;
+	}
+	*out = &ssd->dev;
+	return 0;
+}
