@@ -1,0 +1,166 @@
+/* The emulated SSD's admin commands. */
+#include <stdio.h>
+#include <string.h>
+
+#include "driver/util.h"
+#include "tests/ssd/emulator.h"
+
+#define ROOM_KELVIN 300U
+#define SMART_UNIT_BYTES 512000U
+
+static uint16_t reply(struct emulator *ssd, const struct gnv_sqe *sqe, const void *data,
+		      uint32_t len_bytes)
+{
+	struct prp_span spans[PRP_MAX_SPANS(GNV_PAGE_BYTES)];
+	unsigned nspans;
+	uint16_t status = prp_walk(&emulator_machine.space, sqe, len_bytes, spans, &nspans);
+
+	if (status || (emulator_is_faulty(ssd, 0) && ssd->control->misdirect_dma))
+		return status;
+	return prp_scatter(&emulator_machine.space, spans, nspans, data);
+}
+
+static void pad(char *field, size_t field_bytes, const char *text)
+{
+	for (size_t i = 0; i < field_bytes; i++)
+		field[i] = *text ? *text++ : ' ';
+}
+
+static void describe_controller(const struct ssd_control *control, struct nvme_id_ctrl *ctrl)
+{
+	char serial[sizeof(ctrl->sn) + 1];
+
+	snprintf(serial, sizeof(serial), "%llu", (unsigned long long)control->serial);
+	pad(ctrl->sn, sizeof(ctrl->sn), serial);
+	pad(ctrl->mn, sizeof(ctrl->mn), "Emulated SSD");
+	pad(ctrl->fr, sizeof(ctrl->fr), "1.0\033"); /* firmware can put anything in these */
+	ctrl->mdts = (uint8_t)control->mdts;
+	ctrl->sqes = 0x66;
+	ctrl->cqes = 0x44;
+	ctrl->nn = (uint32_t)MAX(control->nsid, 1);
+	ctrl->oncs = control->deallocate ? NVME_CTRL_ONCS_DSM : 0;
+	ctrl->vwc = control->write_cache ? NVME_CTRL_VWC_PRESENT : 0;
+}
+
+/* The format in use is the last of 18, so its index needs both of FLBAS's fields. */
+static void describe_namespace(const struct emulator *ssd, struct nvme_id_ns *ns)
+{
+	const struct ssd_control *control = ssd->control;
+
+	ns->nsze = ns->ncap = ssd->image_bytes >> control->lba_shift;
+	ns->nlbaf = 17;
+	ns->flbas = 1 << 5 | 1;
+	ns->lbaf[17].ds = (uint8_t)control->lba_shift;
+	ns->lbaf[17].ms = (uint16_t)control->metadata_bytes;
+	ns->dps = (uint8_t)control->protection;
+	ns->nsattr = (uint8_t)control->write_protected;
+}
+
+static uint16_t identify(struct emulator *ssd, const struct gnv_sqe *sqe)
+{
+	union {
+		struct nvme_ns_list list;
+		struct nvme_id_ctrl ctrl;
+		struct nvme_id_ns ns;
+	} data = { 0 };
+
+	if (sqe->cdw10 == NVME_IDENTIFY_CNS_CTRL)
+		describe_controller(ssd->control, &data.ctrl);
+	else if (sqe->cdw10 == NVME_IDENTIFY_CNS_NS_ACTIVE_LIST)
+		data.list.ns[0] = (uint32_t)ssd->control->nsid;
+	else if (sqe->cdw10 != NVME_IDENTIFY_CNS_NS)
+		return NVME_SC_INVALID_FIELD;
+	else if (sqe->nsid == ssd->control->nsid)
+		describe_namespace(ssd, &data.ns);
+	else
+		return NVME_SC_INVALID_NS;
+	return reply(ssd, sqe, &data, sizeof(data));
+}
+
+static uint16_t get_log(struct emulator *ssd, const struct gnv_sqe *sqe)
+{
+	uint64_t read_units = div_round_up(ssd->control->read_bytes, SMART_UNIT_BYTES);
+	uint64_t written_units = div_round_up(ssd->control->written_bytes, SMART_UNIT_BYTES);
+	uint32_t len_bytes = ((sqe->cdw10 >> 16) + 1) * 4;
+	struct nvme_smart_log log = {
+		.temperature = { ROOM_KELVIN & 0xff, ROOM_KELVIN >> 8 },
+		.avail_spare = 100,
+		.percent_used = 3,
+		.power_on_hours = { [15] = 1 }, /* more than 64 bits hold */
+	};
+
+	if ((sqe->cdw10 & 0xff) != NVME_LOG_LID_SMART || len_bytes > sizeof(log))
+		return STATUS_SPECIFIC(NVME_SC_INVALID_LOG_PAGE);
+	memcpy(log.data_units_read, &read_units, sizeof(read_units));
+	memcpy(log.data_units_written, &written_units, sizeof(written_units));
+	return reply(ssd, sqe, &log, len_bytes);
+}
+
+static uint16_t create(struct emulator *ssd, const struct gnv_sqe *sqe)
+{
+	bool is_cq = sqe->opcode == nvme_admin_create_cq;
+	uint16_t id = (uint16_t)sqe->cdw10, cq_id = (uint16_t)(sqe->cdw11 >> 16);
+	uint32_t depth = (sqe->cdw10 >> 16) + 1;
+
+	if (!id || id > ssd->nqueues || (is_cq ? ssd->cqs[id].ring.depth : ssd->sqs[id].ring.depth))
+		return STATUS_SPECIFIC(NVME_SC_QID_INVALID);
+	if (depth < 2 || depth > ssd->control->depth_limit)
+		return STATUS_SPECIFIC(NVME_SC_QUEUE_SIZE);
+	if (!(sqe->cdw11 & 1)) /* a ring in pieces is not emulated, whatever CQR says */
+		return NVME_SC_INVALID_FIELD;
+	if (sqe->prp1 % GNV_PAGE_BYTES)
+		return NVME_SC_PRP_INVALID_OFFSET;
+	if (is_cq)
+		emulator_add_cq(ssd, id, sqe->prp1, depth, sqe->cdw11 & 2);
+	else if (cq_id && cq_id <= ssd->nqueues && ssd->cqs[cq_id].ring.depth)
+		emulator_add_sq(ssd, id, sqe->prp1, depth, cq_id);
+	else
+		return STATUS_SPECIFIC(NVME_SC_CQ_INVALID);
+	return NVME_SC_SUCCESS;
+}
+
+static uint16_t delete_sq(struct emulator *ssd, uint16_t id)
+{
+	if (!id || id > ssd->nqueues || !ssd->sqs[id].ring.depth)
+		return STATUS_SPECIFIC(NVME_SC_QID_INVALID);
+	emulator_remove_sq(ssd, id);
+	return NVME_SC_SUCCESS;
+}
+
+static uint16_t delete_cq(struct emulator *ssd, uint16_t id)
+{
+	if (!id || id > ssd->nqueues || !ssd->cqs[id].ring.depth)
+		return STATUS_SPECIFIC(NVME_SC_QID_INVALID);
+	for (uint32_t i = 1; i <= ssd->nqueues; i++)
+		if (ssd->sqs[i].ring.depth && ssd->sqs[i].cq_id == id)
+			return STATUS_SPECIFIC(NVME_SC_INVALID_QUEUE);
+	ssd->cqs[id].ring.depth = 0;
+	return NVME_SC_SUCCESS;
+}
+
+uint16_t emulator_run_admin(struct emulator *ssd, struct emulator_command *command)
+{
+	const struct gnv_sqe *sqe = &command->sqe;
+
+	if (sqe->opcode == ssd->control->refused_admin_opcode)
+		return NVME_SC_INTERNAL;
+	switch (sqe->opcode) {
+	case nvme_admin_identify:
+		return identify(ssd, sqe);
+	case nvme_admin_get_log_page:
+		return get_log(ssd, sqe);
+	case nvme_admin_get_features:
+	case nvme_admin_set_features:
+		command->result = (ssd->nqueues - 1) << 16 | (ssd->nqueues - 1);
+		return sqe->cdw10 == NVME_FEAT_FID_NUM_QUEUES ? 0 : NVME_SC_INVALID_FIELD;
+	case nvme_admin_create_cq:
+	case nvme_admin_create_sq:
+		return create(ssd, sqe);
+	case nvme_admin_delete_sq:
+		return delete_sq(ssd, (uint16_t)sqe->cdw10);
+	case nvme_admin_delete_cq:
+		return delete_cq(ssd, (uint16_t)sqe->cdw10);
+	default:
+		return NVME_SC_INVALID_OPCODE;
+	}
+}
