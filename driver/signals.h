@@ -23,6 +23,24 @@ struct signals {
 	alignas(64) uint32_t npostings; /* a futex; moves after each batch of CQEs */
 };
 
+#define SIGNALS_SPIN_NS (100 * NS_PER_US) /* about one read of an SSD */
+#define SIGNALS_NAP_NS (20 * NS_PER_US)
+
+enum signals_rest {
+	SIGNALS_YIELD,
+	SIGNALS_NAP,
+	SIGNALS_SLEEP,
+};
+
+/* What a watcher does when it has found no work for `idle_ns`. It never spins without yielding:
+ * the submitter may be on the same core. With `polling` it cannot sleep, for a GPU wakes nobody. */
+static inline enum signals_rest signals_rest(uint64_t idle_ns, bool polling)
+{
+	if (idle_ns < (polling ? 10 * NS_PER_MS : SIGNALS_SPIN_NS))
+		return SIGNALS_YIELD;
+	return polling ? SIGNALS_NAP : SIGNALS_SLEEP;
+}
+
 /* A sleeper names the commands that it waits for, so most postings leave it asleep. */
 static inline uint32_t signals_cid_bit(uint32_t cid)
 {

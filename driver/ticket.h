@@ -15,6 +15,8 @@ struct ticket {
 	uint64_t magic;
 	struct ticket_token token; /* good for one use; stands for the inode and the access mode */
 	char socket[48];           /* a name in the abstract namespace, with a final NUL */
+	uint32_t writers_index;    /* the file's word in the table of writers */
+	uint32_t reserved;
 };
 
 #define TICKET_IOCTL _IOR('G', 0xb7, struct ticket)

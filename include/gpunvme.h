@@ -86,10 +86,16 @@ enum gnv_memory {
  * A view fills in place only the buffers that were allocated before it was taken. */
 int gnv_mem_alloc(gnv_file *file, size_t n, enum gnv_memory memory, void **out);
 
+/* Makes a buffer of memory that the caller allocated. That helps device memory on `direct` and
+ * `relay`, where its whole 64 KiB pages are then filled in place; elsewhere it changes nothing.
+ * Before freeing the memory, put the views that were taken since. */
+int gnv_mem_register(gnv_file *file, void *buf, size_t n);
+
 /* The address by which kernels of the current CUDA context reach `ptr`, which is in a buffer. */
 int gnv_mem_device_pointer(void *ptr, void **out);
 
-/* No call or kernel may be using the buffer. NULL is allowed. */
+/* Undoes gnv_mem_alloc() or gnv_mem_register(), and frees only what the first allocated. No call
+ * or kernel may be using the buffer. NULL is allowed. */
 int gnv_mem_free(void *buf);
 
 /* Views, for reads from CUDA kernels: see gpunvme_device.cuh */
@@ -104,7 +110,7 @@ typedef struct gnv_view {
 /* Zero means the default. Structs that begin with `size` may grow: set it to their sizeof. */
 struct gnv_view_options {
 	uint32_t size;
-	uint32_t nqueues;     /* for each SSD; 1 to 16, default 4 */
+	uint32_t nqueues;     /* for each SSD; 1 to 16; by default 4 among them all */
 	uint32_t queue_depth; /* a power of two, 2 to 1024, default 256; lowered to the SSD's limit
 			       */
 	uint32_t timeout_ms;  /* how long a thread waits with no progress; default 30,000 */
@@ -137,6 +143,23 @@ struct gnv_stats {
 
 /* Counts the file's host calls, and the views of it that have been put. */
 int gnv_get_stats(const gnv_file *file, struct gnv_stats *stats);
+
+struct gnv_volume_stats {
+	uint32_t size;
+	uint32_t reserved;
+	/* Held now, by every process. */
+	uint64_t connections;
+	uint64_t leases;
+	uint64_t queues;
+	uint64_t mappings;
+	/* Since the mount. */
+	uint64_t proxy_blocks;    /* read for clients by the software controller */
+	uint64_t daemon_commands; /* sent by the daemon itself to SSDs that it drives */
+	uint64_t resets;          /* of those SSDs */
+};
+
+/* Asks the daemon of the file's volume. -ENOTSUP on the `local` path. */
+int gnv_get_volume_stats(gnv_file *file, struct gnv_volume_stats *stats);
 
 #ifdef __cplusplus
 }

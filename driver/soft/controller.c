@@ -12,11 +12,8 @@
 #include "driver/thread.h"
 #include "gpunvme/queue.h"
 
-#define MAX_LOAD 4096             /* no more is fetched above this */
-#define FETCH_BATCH 32            /* from one queue in one round, so that none starves the rest */
-#define SPIN_NS (100 * NS_PER_US) /* before sleeping; about one read of an SSD */
-#define POLL_HARD_NS (10 * NS_PER_MS) /* before napping between polls for an idle GPU */
-#define POLL_NAP_NS (20 * NS_PER_US)
+#define MAX_LOAD 4096  /* no more is fetched above this */
+#define FETCH_BATCH 32 /* from one queue in one round, so that none starves the rest */
 
 enum {
 	PIN_SQ,
@@ -193,7 +190,7 @@ static void give_way(struct soft_controller *ctl, bool nap)
 {
 	pthread_mutex_unlock(&ctl->lock);
 	if (nap)
-		sleep_ns(POLL_NAP_NS);
+		sleep_ns(SIGNALS_NAP_NS);
 	else
 		sched_yield();
 	pthread_mutex_lock(&ctl->lock);
@@ -206,7 +203,7 @@ static void *serve(void *arg)
 
 	pthread_mutex_lock(&ctl->lock);
 	while (!ctl->stopping) {
-		uint64_t idle_ns;
+		enum signals_rest rest;
 
 		if (step(ctl)) {
 			busy_ns = now_ns();
@@ -214,11 +211,11 @@ static void *serve(void *arg)
 				give_way(ctl, true);
 			continue;
 		}
-		idle_ns = now_ns() - busy_ns;
-		if (idle_ns < SPIN_NS || ctl->polling)
-			give_way(ctl, idle_ns > POLL_HARD_NS || ctl->ncallers);
-		else
+		rest = signals_rest(now_ns() - busy_ns, ctl->polling);
+		if (rest == SIGNALS_SLEEP)
 			sleep_until_woken(ctl);
+		else
+			give_way(ctl, rest == SIGNALS_NAP || ctl->ncallers);
 	}
 	pthread_mutex_unlock(&ctl->lock);
 	return NULL;

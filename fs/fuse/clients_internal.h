@@ -1,0 +1,155 @@
+/* What the files behind clients.h share.
+ *
+ * One thread accepts; each connection then has a thread that alone touches its mappings, queues
+ * and leases. Lock order: the file system's locks, then a connection's stale_lock. clients.lock
+ * and tickets' lock are leaves. */
+#ifndef FS_FUSE_CLIENTS_INTERNAL_H
+#define FS_FUSE_CLIENTS_INTERNAL_H
+
+#include <pthread.h>
+#include <stdatomic.h>
+#include <sys/queue.h>
+
+#include "driver/dma.h"
+#include "driver/proto.h"
+#include "driver/soft/controller.h"
+#include "fs/core/lease.h"
+#include "fs/fuse/clients.h"
+
+/* What one client may hold. The totals keep the daemon clear of the kernel's own limits. */
+#define CLIENTS_MAX 1024U
+#define CLIENTS_MAX_PER_USER 256U /* but for root and the mount's owner */
+#define CLIENT_MAX_MAPPINGS 4096U
+#define CLIENTS_MAX_MAPPINGS 32768U
+#define CLIENT_MAX_MAPPED_BYTES (UINT64_C(1) << 38) /* on the software controller */
+#define CLIENT_MAX_EXTENTS (1U << 20)               /* before its newest lease */
+
+#define TICKETS 4096U
+
+/* The newest tickets. One that was pushed out is refused, and its holder asks again. */
+struct tickets {
+	pthread_mutex_t lock;
+	uint32_t next;
+	struct {
+		struct ticket_token token;
+		uint64_t ino; /* 0 once used */
+		int oflags;
+	} issued[TICKETS];
+};
+
+struct clients {
+	struct clients_config config;
+	char socket_name[sizeof(((struct ticket *)NULL)->socket)];
+	int listen_fd;
+	int stop_fd; /* readable once clients_stop() has begun */
+	int reap_fd; /* added to when a connection's thread ends */
+	pthread_t thread;
+	struct dma_region writers;
+	struct tickets tickets;
+
+	atomic_uint nleases;
+	atomic_uint nqueues;
+	atomic_uint nmappings;
+
+	pthread_mutex_t lock; /* guards the two below */
+	LIST_HEAD(, connection) connections;
+	uint64_t past_proxy_blocks;
+};
+
+struct client_lease {
+	struct connection *conn;
+	struct lease *lease; /* NULL once recalled */
+	uint32_t id;
+	bool snapshot;
+	bool verify;
+	struct soft_namespace ns;
+	uint32_t nsid;
+	bool listed; /* stale_lock: on the connection's stale list */
+	LIST_ENTRY(client_lease) link;
+};
+
+struct client_mapping {
+	struct dma_region region;
+	uint64_t iova;
+	LIST_ENTRY(client_mapping) link;
+};
+
+/* A way to serve queue pairs. Requests have been checked no further than their size. */
+struct route_ops {
+	/* Sets mapping->iova, which arrives as the client's own address. */
+	int (*map)(struct connection *conn, struct client_mapping *mapping, struct diag *diag);
+	int (*unmap)(struct connection *conn, struct client_mapping *mapping);
+	int (*queue_create)(struct connection *conn, const struct proto_queue_spec *spec,
+			    struct proto_queue *out, struct diag *diag);
+	int (*queue_stop)(struct connection *conn, uint32_t id);
+	int (*queue_delete)(struct connection *conn, uint32_t id);
+	void (*set_polling)(struct connection *conn, bool polling);
+	/* Optional. After detach, no command of ours reads the lease's blocks. */
+	int (*attach)(struct connection *conn, struct client_lease *lease);
+	void (*detach)(struct connection *conn, struct client_lease *lease);
+	/* Ends all DMA, so that mappings and leases can go; then close follows. */
+	void (*fence)(struct connection *conn);
+	void (*close)(struct connection *conn);
+};
+
+struct connection {
+	struct clients *clients;
+	LIST_ENTRY(connection) link;
+	pthread_t thread;
+	atomic_bool ended;
+	int sock;
+	int pidfd; /* -1 if the client's process cannot be watched */
+	struct ucred peer;
+
+	const struct route_ops *route; /* NULL before the hello */
+	struct soft_controller *soft;
+	struct ssd_route *ssd;
+	struct dma_region shared_region;
+	struct proto_shared *shared; /* set and cleared under clients.lock */
+	_Atomic uint64_t proxy_blocks;
+
+	LIST_HEAD(, client_mapping) mappings;
+	unsigned nmappings;
+	uint64_t mapped_bytes;
+	unsigned nqueues;
+
+	struct client_lease **leases; /* by ID, up to PROTO_MAX_LEASES */
+	uint32_t lease_ids_used;      /* no ID from here on is taken */
+	uint32_t lowest_free_lease;
+	uint64_t nextents;
+	int stale_fd; /* added to when the list below grows */
+	pthread_mutex_t stale_lock;
+	LIST_HEAD(, client_lease) stale;
+};
+
+/* clients.c */
+void clients_get_stats(struct clients *clients, struct gnv_volume_stats *stats);
+
+/* clients_ticket.c. Redeeming gives -ESTALE for a token that is unknown or used. */
+int tickets_init(struct clients *clients);
+int tickets_redeem(struct clients *clients, const struct ticket_token *token, uint64_t *ino,
+		   int *oflags);
+
+/* clients_connection.c: a connection's thread. */
+void *connection_run(void *conn);
+
+/* clients_lease.c */
+int leases_take(struct connection *conn, const struct proto_request *request,
+		struct proto_reply *reply);
+int leases_fetch_extents(struct connection *conn, const struct proto_request *request);
+int leases_fetch_checksums(struct connection *conn, const struct proto_request *request);
+int leases_put(struct connection *conn, uint32_t id);
+void leases_recall_stale(struct connection *conn);
+void leases_put_all(struct connection *conn);
+
+/* clients_proxy.c and clients_ssd.c. Opening sets conn->route, fills in the hello and the shared
+ * members, and returns the eventfd that wakes whoever watches the doorbells. */
+int proxy_route_open(struct connection *conn, struct proto_hello *hello);
+int ssd_route_open(struct connection *conn, struct proto_hello *hello, struct diag *diag);
+
+/* Whether this client may have the SSDs' own queues. If not, `why` has the fix. */
+bool ssd_route_allowed(const struct connection *conn, struct diag *why);
+int ssd_route_doorbells(struct connection *conn, uint32_t member, struct proto_reply *reply,
+			struct proto_fds *fds);
+
+#endif

@@ -1,0 +1,154 @@
+/* The `proxy` route: a software controller for each client, on which a lease is a namespace whose
+ * LBAs are the file's blocks. So a client cannot name a block that is not its own. */
+#include <errno.h>
+
+#include "driver/util.h"
+#include "fs/fuse/clients_internal.h"
+
+/* The first extent that ends after `file_block`, or NULL. */
+static const struct lease_extent *find_extent(const struct lease *lease, uint64_t file_block)
+{
+	uint64_t low = 0, high = lease->nextents;
+
+	while (low < high) {
+		uint64_t middle = (low + high) / 2;
+
+		if (lease->extents[middle].file_block + lease->extents[middle].nblocks <=
+		    file_block)
+			low = middle + 1;
+		else
+			high = middle;
+	}
+	return low < lease->nextents ? &lease->extents[low] : NULL;
+}
+
+static void locate(struct soft_namespace *ns, struct soft_run *run)
+{
+	struct client_lease *held = container_of(ns, struct client_lease, ns);
+	const struct lease_extent *extent = find_extent(held->lease, run->block);
+	uint64_t into, adjacent;
+
+	if (!extent || extent->file_block > run->block) {
+		run->dev = NULL;
+		if (extent)
+			run->nblocks = MIN(run->nblocks, extent->file_block - run->block);
+		return;
+	}
+	into = run->block - extent->file_block;
+	run->tag = extent->block + into;
+	adjacent = lease_locate(lease_layout(held->conn->clients->config.fs), run->tag, &run->dev,
+				&run->off_bytes);
+	run->nblocks = MIN(run->nblocks, MIN(adjacent, extent->nblocks - into));
+	atomic_fetch_add_explicit(&held->conn->proxy_blocks, run->nblocks, memory_order_relaxed);
+}
+
+static int verify(struct soft_namespace *ns, const struct soft_run *run, const void *data)
+{
+	struct client_lease *held = container_of(ns, struct client_lease, ns);
+	struct lease_extent extent = { run->block, run->tag, run->nblocks };
+
+	return lease_verify(held->conn->clients->config.fs, held->lease, &extent, data);
+}
+
+static int attach(struct connection *conn, struct client_lease *held)
+{
+	int nsid;
+
+	held->ns = (struct soft_namespace){
+		.size_bytes = held->lease->size_bytes,
+		.locate = locate,
+		.verify = held->verify ? verify : NULL,
+	};
+	nsid = soft_attach(conn->soft, &held->ns);
+	if (nsid < 0)
+		return nsid;
+	held->nsid = (uint32_t)nsid;
+	return 0;
+}
+
+static void detach(struct connection *conn, struct client_lease *held)
+{
+	soft_detach(conn->soft, held->nsid);
+}
+
+static int map(struct connection *conn, struct client_mapping *mapping, struct diag *diag)
+{
+	(void)diag;
+	return soft_map(conn->soft, mapping->iova, mapping->region.ptr, mapping->region.len_bytes);
+}
+
+static int unmap(struct connection *conn, struct client_mapping *mapping)
+{
+	return soft_unmap(conn->soft, mapping->iova);
+}
+
+static int queue_create(struct connection *conn, const struct proto_queue_spec *spec,
+			struct proto_queue *out, struct diag *diag)
+{
+	struct soft_queue_spec soft = { spec->sq_iova, spec->cq_iova, spec->signals_iova,
+					spec->depth };
+	int id = soft_queue_create(conn->soft, &soft);
+
+	if (id == -EBUSY)
+		return diag_set(diag, id, "a process may have %u queues at most", SOFT_MAX_QUEUES);
+	if (id < 0)
+		return id;
+	out->id = (uint32_t)id;
+	return 0;
+}
+
+static int queue_stop(struct connection *conn, uint32_t id)
+{
+	return soft_queue_stop(conn->soft, id);
+}
+
+static int queue_delete(struct connection *conn, uint32_t id)
+{
+	return soft_queue_delete(conn->soft, id);
+}
+
+static void set_polling(struct connection *conn, bool polling)
+{
+	soft_set_polling(conn->soft, polling);
+}
+
+static void fence(struct connection *conn)
+{
+	for (uint32_t id = 1; id <= SOFT_MAX_QUEUES; id++)
+		soft_queue_delete(conn->soft, id);
+}
+
+static void close_route(struct connection *conn)
+{
+	soft_destroy(conn->soft);
+}
+
+int proxy_route_open(struct connection *conn, struct proto_hello *hello)
+{
+	static const struct route_ops ops = {
+		.map = map,
+		.unmap = unmap,
+		.queue_create = queue_create,
+		.queue_stop = queue_stop,
+		.queue_delete = queue_delete,
+		.set_polling = set_polling,
+		.attach = attach,
+		.detach = detach,
+		.fence = fence,
+		.close = close_route,
+	};
+	const struct lease_layout *layout = lease_layout(conn->clients->config.fs);
+	int err = soft_create(0, &conn->soft);
+
+	if (err)
+		return err;
+	conn->route = &ops;
+	*hello = (struct proto_hello){ .nmembers = 1, .dma_align = sizeof(uint32_t) };
+	hello->no_uring = !soft_has_uring(conn->soft);
+	for (uint32_t i = 0; i < layout->nmembers; i++) {
+		hello->dma_align = MAX(hello->dma_align, layout->members[i]->mem_align);
+		hello->buffered |= layout->members[i]->buffered;
+	}
+	conn->shared->transfer.members[0] = PROTO_SOFT_MEMBER;
+	return soft_wake_fd(conn->soft);
+}
