@@ -13,8 +13,7 @@
 #define CQ_OFF (128 * KIB)
 #define CHAIN_OFF (192 * KIB)
 #define LISTS_OFF (256 * KIB)
-#define DATA_OFF (2 * MIB)
-#define CLIENT_BYTES (DATA_OFF + CLIENT_DATA_BYTES)
+#define DATA_OFF (CLIENT_BYTES - CLIENT_DATA_BYTES)
 
 void rig_make(struct rig *rig, const char *address)
 {
@@ -113,6 +112,15 @@ static struct gnv_dma part(const struct client *client, uint64_t off_bytes)
 	return (struct gnv_dma){ client->memory.ptr + off_bytes, client->memory.iova + off_bytes };
 }
 
+void client_adopt(struct client *client, struct rig *rig, void *ptr)
+{
+	*client = (struct client){ .rig = rig, .memory.ptr = ptr };
+	ck_assert_int_eq(ssd_map(rig->ssd, ptr, CLIENT_BYTES, &client->memory.iova, NULL), 0);
+	client->data = part(client, DATA_OFF);
+	client->chain = part(client, CHAIN_OFF);
+	memset(client->data.ptr, RIG_GUARD, CLIENT_DATA_BYTES);
+}
+
 void client_map(struct client *client, struct rig *rig)
 {
 	uint8_t *ptr = mmap(NULL, CLIENT_BYTES, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -125,11 +133,7 @@ void client_map(struct client *client, struct rig *rig)
 				      (off_t)(CLIENT_BYTES - CLIENT_PAGE_BYTES - off)),
 				 ptr + off);
 	close(fd);
-	*client = (struct client){ .rig = rig, .memory.ptr = ptr };
-	ck_assert_int_eq(ssd_map(rig->ssd, ptr, CLIENT_BYTES, &client->memory.iova, NULL), 0);
-	client->data = part(client, DATA_OFF);
-	client->chain = part(client, CHAIN_OFF);
-	memset(client->data.ptr, RIG_GUARD, CLIENT_DATA_BYTES);
+	client_adopt(client, rig, ptr);
 }
 
 int client_try_create(struct client *client, uint32_t depth)

@@ -45,20 +45,24 @@ void rig_expect_readable(struct rig *rig);
 void rig_expect_message(const struct rig *rig, const char *words);
 
 #define CLIENT_PAGE_BYTES (64 * KIB)
+#define CLIENT_BYTES (5 * MIB)
 #define CLIENT_DATA_BYTES (3 * MIB)
 
 struct client {
 	struct gnv_queue q;
 	struct rig *rig;
 	struct ssd_queue *queue;
-	struct gnv_dma memory; /* pages of CLIENT_PAGE_BYTES, in reverse order, as a GPU's may be */
-	struct gnv_dma data;   /* CLIENT_DATA_BYTES of it, at first all RIG_GUARD */
-	struct gnv_dma chain;  /* two pages for a long PRP list */
+	struct gnv_dma memory;
+	struct gnv_dma data;  /* CLIENT_DATA_BYTES of it, at first all RIG_GUARD */
+	struct gnv_dma chain; /* two pages for a long PRP list */
 };
 
+/* Takes CLIENT_BYTES from mmap(). */
+void client_adopt(struct client *client, struct rig *rig, void *ptr);
+/* The same, with pages of CLIENT_PAGE_BYTES that lie in reverse order, as a GPU's may. */
 void client_map(struct client *client, struct rig *rig);
 int client_try_create(struct client *client, uint32_t depth);
-/* Both of the above. */
+/* The last two in one. */
 void client_open(struct client *client, struct rig *rig, uint32_t depth);
 void client_close(struct client *client);
 
