@@ -247,6 +247,14 @@ GNV_INLINE bool gnv_cq_peek(const struct gnv_queue *q, uint32_t position, uint32
 	return (*outcome & GNV_CQE_PHASE) == phase;
 }
 
+/* A look with no lock, for a CQ on this side of the bus. */
+GNV_INLINE bool gnv_cq_has_entries(const struct gnv_queue *q)
+{
+	uint32_t outcome;
+
+	return gnv_cq_peek(q, gnv_load_acquire(&q->head), &outcome);
+}
+
 /* Takes head_lock if it is free and there is something to reap. The CQ may be across the bus,
  * so only the lock's holder looks at it. */
 GNV_INLINE bool gnv_cq_lock(struct gnv_queue *q)

@@ -22,13 +22,13 @@ GNV_INLINE void gnv_request_advance(struct gnv_request *request, uint64_t len_by
 	request->len_bytes -= len_bytes;
 }
 
+/* As gnv_region_iova(), for the destination. Less than a block never goes in place. */
 GNV_INLINE uint64_t gnv_request_iova(const struct gnv_view_state *view,
-				     const struct gnv_request *request)
+				     const struct gnv_request *request, uint64_t *len_bytes)
 {
-	if (request->len_bytes < GNV_BLOCK_BYTES)
+	if (*len_bytes < GNV_BLOCK_BYTES)
 		return 0;
-	return gnv_region_iova(view->regions, view->nregions, (uintptr_t)request->dst,
-			       request->len_bytes);
+	return gnv_region_iova(view->regions, view->nregions, (uintptr_t)request->dst, len_bytes);
 }
 
 /* Fills holes up to the next piece that needs a command. Returns its queue, or NULL at the end. */
@@ -36,8 +36,10 @@ GNV_INLINE struct gnv_queue *gnv_request_next(const struct gnv_view_state *view,
 					      struct gnv_request *request, struct gnv_piece *piece)
 {
 	while (request->len_bytes) {
-		*piece = gnv_piece_plan(&view->map, request->off_bytes, request->len_bytes,
-					gnv_request_iova(view, request));
+		uint64_t len_bytes = request->len_bytes;
+		uint64_t iova = gnv_request_iova(view, request, &len_bytes);
+
+		*piece = gnv_piece_plan(&view->map, request->off_bytes, len_bytes, iova);
 		if (piece->kind != GNV_PIECE_HOLE) {
 			const struct gnv_member *member = &view->map.members[piece->member];
 
@@ -97,7 +99,7 @@ GNV_INLINE int gnv_piece_deliver(struct gnv_view_state *view, const struct gnv_p
 GNV_INLINE int gnv_group_round(struct gnv_view_state *view, uint32_t group, struct gnv_queue *q,
 			       struct gnv_request *request, struct gnv_piece *piece)
 {
-	uint32_t slot, buffer, status;
+	uint32_t slot = GNV_NONE, buffer, status;
 	struct gnv_dma data;
 	int err;
 
@@ -110,7 +112,7 @@ GNV_INLINE int gnv_group_round(struct gnv_view_state *view, uint32_t group, stru
 	data = gnv_staging(q, slot, buffer);
 	if (piece->kind == GNV_PIECE_IN_PLACE) {
 		data.ptr = request->dst;
-		data.iova = gnv_request_iova(view, request);
+		data.iova = gnv_request_iova(view, request, &piece->len_bytes);
 	}
 	atomicAdd(&view->ncommands, 1ULL);
 	status = gnv_group_execute(view, group, q, piece, slot, data.iova);

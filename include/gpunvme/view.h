@@ -32,9 +32,10 @@ struct gnv_view_state {
 	unsigned long long bytes_staged;
 };
 
-/* The controller's name for a range, or 0 if no one region holds it. */
+/* The controller's name for `address`, or 0 if it has none. Then *len_bytes is left alone, and
+ * otherwise cut at the region's end. */
 GNV_INLINE uint64_t gnv_region_iova(const struct gnv_region *regions, uint32_t nregions,
-				    uint64_t address, uint64_t len_bytes)
+				    uint64_t address, uint64_t *len_bytes)
 {
 	uint32_t low = 0, high = nregions;
 
@@ -42,14 +43,14 @@ GNV_INLINE uint64_t gnv_region_iova(const struct gnv_region *regions, uint32_t n
 		uint32_t middle = (low + high) / 2;
 		uint64_t into = address - regions[middle].address;
 
-		if (address < regions[middle].address)
+		if (address < regions[middle].address) {
 			high = middle;
-		else if (into >= regions[middle].len_bytes)
+		} else if (into >= regions[middle].len_bytes) {
 			low = middle + 1;
-		else
-			return len_bytes <= regions[middle].len_bytes - into
-				       ? regions[middle].iova + into
-				       : 0;
+		} else {
+			*len_bytes = gnv_min(*len_bytes, regions[middle].len_bytes - into);
+			return regions[middle].iova + into;
+		}
 	}
 	return 0;
 }

@@ -1,0 +1,28 @@
+/* The buffers that the program has allocated or registered, by address. */
+#ifndef GPU_BUFFERS_H
+#define GPU_BUFFERS_H
+
+#include "gpu/channel.h"
+#include "gpunvme/view.h"
+
+/* A destination of a host call. Zeroed, it is host memory that must be staged. */
+struct target {
+	cuda_context context;     /* NULL for host memory */
+	struct gpu *gpu;          /* if it is device memory with a region */
+	struct gnv_region region; /* that the controller can fill; may be empty */
+};
+
+struct target buffers_identify(const struct session *session, const void *ptr);
+
+/* The buffers that one view fills in place. They last until it is put, even if they are freed. */
+struct buffer_set {
+	struct gnv_region *regions;
+	struct buffer **buffers;
+	uint32_t count;
+};
+
+/* Needs the channel's context current. */
+int buffers_collect(const struct channel *channel, struct buffer_set *set);
+void buffers_release(struct buffer_set *set);
+
+#endif

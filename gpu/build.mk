@@ -1,0 +1,40 @@
+GPU_LIB := $(B)/lib/libgpunvme.so
+GPU_LDFLAGS = -L$(B)/lib -lgpunvme '-Wl,-rpath,$$ORIGIN/../lib:$$ORIGIN/../../lib'
+PRODUCTS += $(GPU_LIB)
+
+NVCC ?= $(firstword $(shell command -v nvcc) $(wildcard /usr/local/cuda/bin/nvcc \
+	.venv/lib/python*/site-packages/nvidia/cu*/bin/nvcc))
+# Machine code for each of these that nvcc knows, and PTX for the oldest and the newest.
+CUDA_ARCHS ?= $(filter $(shell $(NVCC) --list-gpu-arch | sed s/compute_//),80 90 100 120)
+NVCC_FLAGS = -std=c++17 -O2 -Iinclude $(if $(WERROR),-Werror all-warnings) \
+	$(foreach arch,$(CUDA_ARCHS),-gencode arch=compute_$(arch),code=sm_$(arch)) \
+	$(foreach arch,$(sort $(firstword $(CUDA_ARCHS)) $(lastword $(CUDA_ARCHS))), \
+		-gencode arch=compute_$(arch),code=compute_$(arch))
+DEVICE_HEADERS := $(wildcard include/*.*h include/gpunvme/*.h)
+
+ifneq ($(NVCC),)
+GPU_KERNELS := $(B)/obj/gpu/kernels.fatbin
+
+$(GPU_KERNELS): gpu/kernels.cu $(DEVICE_HEADERS)
+	$(call say,NVCC,$<)
+	@mkdir -p $(@D)
+	$(Q)$(NVCC) $(NVCC_FLAGS) --fatbin -o $@ $<
+else
+PRODUCTS += no-nvcc
+.PHONY: no-nvcc
+no-nvcc:
+	@echo "note: nvcc was not found, so no GPU kernels are built; host calls and the simulator work"
+endif
+
+$(B)/obj/gpu/kernels_image.o: gpu/kernels_image.S $(GPU_KERNELS)
+	@mkdir -p $(@D)
+	$(Q)$(CC) $(if $(GPU_KERNELS),-DKERNELS='"$(GPU_KERNELS)"') -c -o $@ $<
+
+# nodelete: the software controller's thread outlives a dlclose().
+$(GPU_LIB).0: $(call objects,$(wildcard gpu/*.c)) $(B)/obj/gpu/kernels_image.o $(DRIVER_LIB) \
+		gpu/exports.map
+	$(call link,-shared -Xlinker -soname=$(@F) -Xlinker --version-script=gpu/exports.map \
+		-z nodelete $(if $(SANITIZE),,-z defs) $(DRIVER_LIBS) -ldl)
+
+$(GPU_LIB): $(GPU_LIB).0
+	$(Q)ln -sf $(<F) $@

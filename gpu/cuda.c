@@ -1,0 +1,168 @@
+/* Loads libcuda, and wraps the calls that take more than one step. */
+#include "gpu/cuda.h"
+
+#include <dlfcn.h>
+#include <errno.h>
+#include <link.h>
+#include <pthread.h>
+#include <stdatomic.h>
+
+#include "driver/util.h"
+#include "gpu/error.h"
+
+#define LIBCUDA "libcuda.so.1"
+
+struct cuda_driver cuda_driver;
+
+static pthread_once_t load_once = PTHREAD_ONCE_INIT;
+static struct diag load_failure;
+static atomic_bool loaded;
+
+static void load(void)
+{
+	void *library = dlopen(LIBCUDA, RTLD_NOW | RTLD_LOCAL);
+
+	if (!library) {
+		diag_format(&load_failure, "no NVIDIA driver: %s", dlerror());
+		return;
+	}
+#define LOOK_UP(symbol, parameters) *(void **)&cuda_driver.symbol = dlsym(library, #symbol);
+#define REQUIRE(symbol, parameters)                                                                \
+	if (!cuda_driver.symbol)                                                                   \
+		diag_format(&load_failure, "the NVIDIA driver lacks " #symbol "; upgrade it");
+	CUDA_FUNCTIONS(LOOK_UP)
+	CUDA_OPTIONAL_FUNCTIONS(LOOK_UP)
+	CUDA_FUNCTIONS(REQUIRE)
+	loaded = !*load_failure.text;
+}
+
+int cuda_check(int result, const char *call)
+{
+	const char *text = NULL;
+	int err = -EIO;
+
+	if (!result)
+		return 0;
+	if (result == CUDA_OUT_OF_MEMORY || result == CUDA_INVALID_VALUE)
+		err = result == CUDA_OUT_OF_MEMORY ? -ENOMEM : -EINVAL;
+	cuda_driver.cuGetErrorString(result, &text);
+	return fail(err, "%s: %s (CUDA error %d)", call, text ? text : "unknown error", result);
+}
+
+/* Retained for good, as the runtime does: the program may go on using what we made current. */
+static int primary_context(int ordinal, cuda_context *context)
+{
+	int device, err = CUDA(cuDeviceGet, &device, ordinal);
+
+	return err ? err : CUDA(cuDevicePrimaryCtxRetain, context, device);
+}
+
+int cuda_current(cuda_context *context)
+{
+	int err;
+
+	pthread_once(&load_once, load);
+	if (!loaded)
+		return fail(-ENODEV, "%s", load_failure.text);
+	if (CUDA(cuInit, 0))
+		return fail(-ENODEV, "no usable GPU: %s", error_diag()->text);
+	err = CUDA(cuCtxGetCurrent, context);
+	if (err || *context)
+		return err;
+	err = primary_context(0, context);
+	return err ? err : CUDA(cuCtxSetCurrent, *context);
+}
+
+int cuda_enter(cuda_context context)
+{
+	return CUDA(cuCtxPushCurrent_v2, context);
+}
+
+void cuda_leave(void)
+{
+	cuda_context context;
+
+	cuda_driver.cuCtxPopCurrent_v2(&context);
+}
+
+static int count_loads(struct dl_phdr_info *info, size_t size, void *nloads)
+{
+	(void)size;
+	*(unsigned long long *)nloads = info->dlpi_adds;
+	return 1;
+}
+
+bool cuda_in_use(void)
+{
+	static atomic_ullong nloads_without;
+	unsigned long long nloads = 0;
+	void *library;
+
+	if (loaded)
+		return true;
+	/* Asking for the driver searches the disk, so ask only when some library has been loaded.
+	 */
+	dl_iterate_phdr(count_loads, &nloads);
+	if (nloads == nloads_without)
+		return false;
+	library = dlopen(LIBCUDA, RTLD_LAZY | RTLD_NOLOAD);
+	if (library) {
+		pthread_once(&load_once, load);
+		dlclose(library);
+	}
+	if (!loaded)
+		nloads_without = nloads;
+	return loaded;
+}
+
+struct cuda_memory cuda_identify(const void *ptr)
+{
+	int attributes[] = { CUDA_POINTER_CONTEXT, CUDA_POINTER_MEMORY_TYPE,
+			     CUDA_POINTER_IS_MANAGED, CUDA_POINTER_DEVICE, CUDA_POINTER_BUFFER_ID };
+	struct cuda_memory memory = { 0 }, host = { 0 };
+	unsigned type = 0, managed = 0;
+	int ordinal = 0;
+	void *values[] = { &memory.context, &type, &managed, &ordinal, &memory.id };
+
+	/* This fails before cuInit(), and in the child of a fork: then there is no device memory.
+	 */
+	if (!cuda_in_use() ||
+	    cuda_driver.cuPointerGetAttributes(ARRAY_SIZE(attributes), attributes, values,
+					       (uintptr_t)ptr) ||
+	    (type != CUDA_TYPE_DEVICE && !managed))
+		return host;
+	memory.managed = managed;
+	/* Memory from a pool, or from cuMemMap(), belongs to a device but to no context. */
+	if (!memory.context && primary_context(ordinal, &memory.context))
+		return host;
+	return memory;
+}
+
+int cuda_pin(struct cuda_pin *pin, void *ptr, size_t len_bytes, unsigned flags, uint8_t **address)
+{
+	cuda_address found = 0;
+	cuda_context context;
+	int result, err = 0;
+
+	/* Ask each time: the registration ends with its context, as in cudaDeviceReset(). */
+	if (!pin->context || cuda_driver.cuMemHostGetDevicePointer_v2(&found, ptr, 0)) {
+		result = cuda_driver.cuMemHostRegister_v2(
+			ptr, len_bytes, flags | CUDA_REGISTER_PORTABLE | CUDA_REGISTER_DEVICEMAP);
+		if (result && result != CUDA_ALREADY_REGISTERED)
+			return cuda_check(result, "cuMemHostRegister");
+		if (!result && !cuda_driver.cuCtxGetCurrent(&context))
+			pin->context = context;
+		err = CUDA(cuMemHostGetDevicePointer_v2, &found, ptr, 0);
+	}
+	*address = (uint8_t *)(uintptr_t)found;
+	return err;
+}
+
+void cuda_unpin(struct cuda_pin *pin, void *ptr)
+{
+	if (!pin->context || cuda_driver.cuCtxPushCurrent_v2(pin->context))
+		return;
+	cuda_driver.cuMemHostUnregister(ptr);
+	cuda_leave();
+	pin->context = NULL;
+}

@@ -1,0 +1,48 @@
+/* The CUDA driver, loaded at run time. Failures are -errno, with a message for gnv_last_error(). */
+#ifndef GPU_CUDA_H
+#define GPU_CUDA_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "gpu/cuda_api.h"
+
+struct cuda_driver {
+#define CUDA_MEMBER(symbol, parameters) int(*symbol) parameters; /* NOLINT(bugprone-macro-*) */
+	CUDA_FUNCTIONS(CUDA_MEMBER)
+	CUDA_OPTIONAL_FUNCTIONS(CUDA_MEMBER)
+};
+
+/* Filled in once cuda_current() has succeeded, or cuda_identify() has found device memory. */
+extern struct cuda_driver cuda_driver;
+
+int cuda_check(int result, const char *call);
+#define CUDA(symbol, ...) cuda_check(cuda_driver.symbol(__VA_ARGS__), #symbol)
+
+/* This thread's context. If it has none, device 0's becomes current, as with the runtime. */
+int cuda_current(cuda_context *context);
+
+int cuda_enter(cuda_context context);
+void cuda_leave(void);
+
+/* Whether any pointer can be device memory: the program has loaded the driver. */
+bool cuda_in_use(void);
+
+struct cuda_memory {
+	cuda_context context; /* NULL for memory that the CPU should write */
+	bool managed;
+	unsigned long long id; /* never the same for two allocations */
+};
+
+struct cuda_memory cuda_identify(const void *ptr);
+
+/* A range of host memory or registers that GPUs may have been given. */
+struct cuda_pin {
+	cuda_context _Atomic context; /* that registered it, or NULL */
+};
+
+/* Registers the range if it is not, and gives its address in the current context. */
+int cuda_pin(struct cuda_pin *pin, void *ptr, size_t len_bytes, unsigned flags, uint8_t **address);
+void cuda_unpin(struct cuda_pin *pin, void *ptr);
+
+#endif

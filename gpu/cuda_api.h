@@ -1,0 +1,75 @@
+/* The part of the CUDA driver API that the library uses, declared here so that it builds with no
+ * toolkit. A test compiles this file against the real cuda.h. */
+#ifndef GPU_CUDA_API_H
+#define GPU_CUDA_API_H
+
+#include <stddef.h>
+
+typedef struct CUctx_st *cuda_context;
+typedef struct CUstream_st *cuda_stream;
+typedef struct CUmod_st *cuda_module;
+typedef struct CUfunc_st *cuda_function;
+typedef unsigned long long cuda_address;
+
+/* X(our name, NVIDIA's, value) */
+#define CUDA_CONSTANTS(X)                                                                          \
+	X(CUDA_OUT_OF_MEMORY, CUDA_ERROR_OUT_OF_MEMORY, 2)                                         \
+	X(CUDA_INVALID_VALUE, CUDA_ERROR_INVALID_VALUE, 1)                                         \
+	X(CUDA_ALREADY_REGISTERED, CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED, 712)                 \
+	X(CUDA_POINTER_CONTEXT, CU_POINTER_ATTRIBUTE_CONTEXT, 1)                                   \
+	X(CUDA_POINTER_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_MEMORY_TYPE, 2)                           \
+	X(CUDA_POINTER_BUFFER_ID, CU_POINTER_ATTRIBUTE_BUFFER_ID, 7)                               \
+	X(CUDA_POINTER_IS_MANAGED, CU_POINTER_ATTRIBUTE_IS_MANAGED, 8)                             \
+	X(CUDA_POINTER_DEVICE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, 9)                             \
+	X(CUDA_TYPE_DEVICE, CU_MEMORYTYPE_DEVICE, 2)                                               \
+	X(CUDA_REGISTER_PORTABLE, CU_MEMHOSTREGISTER_PORTABLE, 1)                                  \
+	X(CUDA_REGISTER_DEVICEMAP, CU_MEMHOSTREGISTER_DEVICEMAP, 2)                                \
+	X(CUDA_REGISTER_IOMEMORY, CU_MEMHOSTREGISTER_IOMEMORY, 4)                                  \
+	X(CUDA_NON_BLOCKING, CU_STREAM_NON_BLOCKING, 1)                                            \
+	X(CUDA_HANDLE_DMA_BUF, CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, 1)                             \
+	X(CUDA_WRITES_ORDERING, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING, 118)          \
+	X(CUDA_ORDERED_FOR_OWNER, CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER, 100)
+
+#define CUDA_ENUMERATOR(ours, theirs, value) ours = (value),
+enum {
+	CUDA_CONSTANTS(CUDA_ENUMERATOR)
+};
+
+#define CUDA_LEGACY_STREAM ((cuda_stream)1)
+#define CUDA_THREAD_STREAM ((cuda_stream)2)
+
+/* X(symbol, parameters). Each returns a CUresult, and enumerations are passed as int. */
+#define CUDA_FUNCTIONS(X)                                                                          \
+	X(cuInit, (unsigned))                                                                      \
+	X(cuGetErrorString, (int, const char **))                                                  \
+	X(cuDeviceGet, (int *, int))                                                               \
+	X(cuDeviceGetAttribute, (int *, int, int))                                                 \
+	X(cuDevicePrimaryCtxRetain, (cuda_context *, int))                                         \
+	X(cuCtxGetCurrent, (cuda_context *))                                                       \
+	X(cuCtxSetCurrent, (cuda_context))                                                         \
+	X(cuCtxGetDevice, (int *))                                                                 \
+	X(cuCtxPushCurrent_v2, (cuda_context))                                                     \
+	X(cuCtxPopCurrent_v2, (cuda_context *))                                                    \
+	X(cuPointerGetAttributes, (unsigned, int *, void **, cuda_address))                        \
+	X(cuMemAlloc_v2, (cuda_address *, size_t))                                                 \
+	X(cuMemFree_v2, (cuda_address))                                                            \
+	X(cuMemHostRegister_v2, (void *, size_t, unsigned))                                        \
+	X(cuMemHostUnregister, (void *))                                                           \
+	X(cuMemHostGetDevicePointer_v2, (cuda_address *, void *, unsigned))                        \
+	X(cuMemcpyHtoDAsync_v2, (cuda_address, const void *, size_t, cuda_stream))                 \
+	X(cuMemcpyDtoHAsync_v2, (void *, cuda_address, size_t, cuda_stream))                       \
+	X(cuMemsetD8Async, (cuda_address, unsigned char, size_t, cuda_stream))                     \
+	X(cuStreamCreate, (cuda_stream *, unsigned))                                               \
+	X(cuStreamDestroy_v2, (cuda_stream))                                                       \
+	X(cuStreamSynchronize, (cuda_stream))                                                      \
+	X(cuModuleLoadData, (cuda_module *, const void *))                                         \
+	X(cuModuleUnload, (cuda_module))                                                           \
+	X(cuModuleGetFunction, (cuda_function *, cuda_module, const char *))                       \
+	X(cuLaunchKernel, (cuda_function, unsigned, unsigned, unsigned, unsigned, unsigned,        \
+			   unsigned, unsigned, cuda_stream, void **, void **))
+
+/* Missing from drivers before 11.7. */
+#define CUDA_OPTIONAL_FUNCTIONS(X)                                                                 \
+	X(cuMemGetHandleForAddressRange, (void *, cuda_address, size_t, int, unsigned long long))
+
+#endif

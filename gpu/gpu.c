@@ -1,0 +1,277 @@
+/* A session's state in one CUDA context. */
+#include "gpu/gpu.h"
+
+#include <errno.h>
+#include <stdlib.h>
+
+#include "gpu/error.h"
+#include "gpu/probe.h"
+#include "gpunvme/view.h"
+
+#define DEFAULT_QUEUES 4U
+#define DEFAULT_DEPTH 256U
+#define BUFFER_BLOCKS 32U
+#define ALL_BUFFERS 64U /* over a channel's queues */
+#define SPARE_BYTES (16 * KIB)
+
+/* From kernels_image.S. Empty if the library was built without nvcc. */
+extern const char gpu_kernels[], gpu_kernels_end[];
+
+static int finish(struct gpu *gpu, int err)
+{
+	return err ? err : CUDA(cuStreamSynchronize, gpu->stream);
+}
+
+int gpu_upload(struct gpu *gpu, void *dst, const void *src, size_t len_bytes)
+{
+	return finish(gpu, CUDA(cuMemcpyHtoDAsync_v2, (uintptr_t)dst, src, len_bytes, gpu->stream));
+}
+
+int gpu_download(struct gpu *gpu, void *dst, const void *src, size_t len_bytes)
+{
+	return finish(gpu, CUDA(cuMemcpyDtoHAsync_v2, dst, (uintptr_t)src, len_bytes, gpu->stream));
+}
+
+int gpu_zero(struct gpu *gpu, void *dst, size_t len_bytes)
+{
+	return finish(gpu, CUDA(cuMemsetD8Async, (uintptr_t)dst, 0, len_bytes, gpu->stream));
+}
+
+int gpu_scratch_take(struct gpu *gpu, size_t len_bytes, struct gpu_scratch **out)
+{
+	int err;
+
+	*out = len_bytes <= SPARE_BYTES ? SLIST_FIRST(&gpu->spare) : NULL;
+	if (*out) {
+		SLIST_REMOVE_HEAD(&gpu->spare, link);
+		return 0;
+	}
+	*out = calloc(1, sizeof(**out));
+	if (!*out)
+		return fail_errno(-ENOMEM, "cannot make a view");
+	err = memory_device_create(&(*out)->memory, MAX(len_bytes, SPARE_BYTES), false);
+	if (err) {
+		free(*out);
+		*out = NULL;
+	}
+	return err;
+}
+
+static void scratch_destroy(struct gpu_scratch *scratch)
+{
+	memory_destroy(&scratch->memory);
+	free(scratch);
+}
+
+void gpu_scratch_put(struct gpu *gpu, struct gpu_scratch *scratch)
+{
+	if (scratch && scratch->memory.len_bytes == SPARE_BYTES)
+		SLIST_INSERT_HEAD(&gpu->spare, scratch, link);
+	else if (scratch)
+		scratch_destroy(scratch);
+}
+
+static void drop_idle_channels(struct gpu *gpu)
+{
+	struct channel *channel, *next;
+
+	for (channel = LIST_FIRST(&gpu->channels); channel; channel = next) {
+		next = LIST_NEXT(channel, link);
+		if (!channel->nusers) {
+			LIST_REMOVE(channel, link);
+			channel_destroy(channel);
+		}
+	}
+}
+
+static void gpu_destroy(struct gpu *gpu)
+{
+	struct gpu_scratch *scratch;
+
+	drop_idle_channels(gpu);
+	while ((scratch = SLIST_FIRST(&gpu->spare))) {
+		SLIST_REMOVE_HEAD(&gpu->spare, link);
+		scratch_destroy(scratch);
+	}
+	if (gpu->crc_table.ptr && memory_is_intact(&gpu->crc_table) &&
+	    !cuda_driver.cuCtxPushCurrent_v2(gpu->crc_table.device.context)) {
+		if (gpu->module)
+			cuda_driver.cuModuleUnload(gpu->module);
+		if (gpu->stream)
+			cuda_driver.cuStreamDestroy_v2(gpu->stream);
+		cuda_leave();
+	}
+	memory_destroy(&gpu->crc_table);
+	free(gpu);
+}
+
+void gpu_destroy_all(struct session *session)
+{
+	struct gpu *gpu, *next;
+
+	for (gpu = LIST_FIRST(&session->gpus); gpu; gpu = next) {
+		next = LIST_NEXT(gpu, link);
+		gpu_destroy(gpu);
+	}
+	LIST_INIT(&session->gpus);
+}
+
+/* Now, and not at their first launch: loading lazily waits for kernels that are running. */
+static int load_kernels(struct gpu *gpu)
+{
+	int err = CUDA(cuModuleLoadData, &gpu->module, gpu_kernels);
+
+	if (err && gpu_kernels_end - gpu_kernels <= 1)
+		return fail(err,
+			    "libgpunvme was built without nvcc, so it has no kernels; rebuild it");
+	if (!err)
+		err = CUDA(cuModuleGetFunction, &gpu->probe_kernel, gpu->module,
+			   "gnv_kernel_probe");
+	if (!err)
+		err = CUDA(cuModuleGetFunction, &gpu->checksum_kernel, gpu->module,
+			   "gnv_kernel_checksum");
+	return err;
+}
+
+static void explore_ssd_routes(struct gpu *gpu)
+{
+	int device, ordering = 0;
+
+	if (load_kernels(gpu)) {
+		gpu->path = PATH_PROXY;
+		gpu->reason = gpu->why_no_peer_dma = *error_diag();
+		return;
+	}
+	gpu->peer_dma = !probe_peer_dma(gpu);
+	if (!gpu->peer_dma)
+		gpu->why_no_peer_dma = *error_diag();
+	if (!cuda_driver.cuCtxGetDevice(&device))
+		cuda_driver.cuDeviceGetAttribute(&ordering, CUDA_WRITES_ORDERING, device);
+	gpu->ordered = ordering >= CUDA_ORDERED_FOR_OWNER;
+}
+
+static int gpu_create(struct session *session, struct gpu **out)
+{
+	struct gpu *gpu = calloc(1, sizeof(*gpu));
+	uint32_t table[GNV_CRC_TABLE_WORDS];
+	int err;
+
+	if (!gpu)
+		return fail_errno(-ENOMEM, "cannot set the GPU up");
+	gpu->session = session;
+	gpu->path = session->path;
+	gnv_crc_table_init(table);
+	err = memory_device_create(&gpu->crc_table, sizeof(table), false);
+	if (!err)
+		err = CUDA(cuStreamCreate, &gpu->stream, CUDA_NON_BLOCKING);
+	if (!err)
+		err = gpu_upload(gpu, gpu->crc_table.ptr, table, sizeof(table));
+	if (err) {
+		gpu_destroy(gpu);
+		return err;
+	}
+	if (session->hello.is_ssd)
+		explore_ssd_routes(gpu);
+	LIST_INSERT_HEAD(&session->gpus, gpu, link);
+	*out = gpu;
+	return 0;
+}
+
+int gpu_get(struct session *session, cuda_context context, struct gpu **out)
+{
+	struct gpu *gpu;
+
+	LIST_FOREACH(gpu, &session->gpus, link) {
+		if (gpu->crc_table.device.context != context)
+			continue;
+		if (memory_is_intact(&gpu->crc_table)) {
+			*out = gpu;
+			return 0;
+		}
+		drop_idle_channels(gpu); /* the context was reset; a buffer may still point here */
+	}
+	return gpu_create(session, out);
+}
+
+static int make_channel(struct gpu *gpu, uint32_t nqueues, uint32_t depth, struct channel **out)
+{
+	uint32_t nall = nqueues * gpu->session->hello.nmembers;
+	struct channel_shape shape = {
+		.nqueues = nqueues,
+		.depth = depth,
+		.nbuffers = MIN(MIN(depth - 1, GNV_MAX_BUFFERS), div_round_up(ALL_BUFFERS, nall)),
+		.buffer_blocks = BUFFER_BLOCKS,
+		.rings_ssd = gpu->path == PATH_DIRECT,
+		.data_in_gpu = gpu->peer_dma,
+		.sq_in_gpu = gpu->peer_dma && !gpu->ordered,
+	};
+	int err = channel_create(gpu->session, gpu, &shape, out);
+
+	if (err && err != -EBUSY && err != -EPERM && shape.data_in_gpu) { /* BAR1 may be full */
+		shape.data_in_gpu = shape.sq_in_gpu = false;
+		err = channel_create(gpu->session, gpu, &shape, out);
+	}
+	if (err || !gpu->session->hello.is_ssd)
+		return err;
+	err = probe_kernel(*out);
+	if (err)
+		channel_destroy(*out);
+	return err;
+}
+
+/* A route that CUDA forbids, or that fails its probe, is not tried again. A lack may pass. */
+static int make_best_channel(struct gpu *gpu, uint32_t nqueues, uint32_t depth,
+			     struct channel **out)
+{
+	if (!gpu->session->hello.is_ssd)
+		return make_channel(gpu, nqueues, depth, out);
+	while (gpu->path < PATH_PROXY) {
+		int err = make_channel(gpu, nqueues, depth, out);
+
+		if (err == -EBUSY && nqueues > 1) {
+			nqueues /= 2;
+			continue;
+		}
+		if (err != -EPERM && err != -ENOTSUP)
+			return err;
+		gpu->reason = *error_diag();
+		gpu->path++;
+	}
+	return fail(-ENOTSUP, "%s", gpu->reason.text);
+}
+
+int gpu_enter_channel(struct gpu *gpu, uint32_t nqueues, uint32_t depth, struct channel **out)
+{
+	struct channel *channel;
+	int err;
+
+	nqueues = nqueues ? nqueues : MAX(DEFAULT_QUEUES / gpu->session->hello.nmembers, 1);
+	depth = depth ? depth : DEFAULT_DEPTH;
+	LIST_FOREACH(channel, &gpu->channels, link)
+		if (channel->nqueues_wanted == nqueues && channel->shape.depth == depth &&
+		    channel_is_usable(channel))
+			break;
+	if (!channel) {
+		drop_idle_channels(gpu);
+		err = make_best_channel(gpu, nqueues, depth, &channel);
+		if (err)
+			return err;
+		channel->nqueues_wanted = nqueues;
+		LIST_INSERT_HEAD(&gpu->channels, channel, link);
+	}
+	channel->nusers++;
+	if (!channel->shape.rings_ssd)
+		session_count_polling(gpu->session, 1);
+	*out = channel;
+	return 0;
+}
+
+void gpu_leave_channel(struct channel *channel)
+{
+	if (!channel->shape.rings_ssd)
+		session_count_polling(channel->session, -1);
+	if (--channel->nusers || channel_is_usable(channel))
+		return;
+	LIST_REMOVE(channel, link);
+	channel_destroy(channel);
+}

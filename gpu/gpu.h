@@ -1,0 +1,50 @@
+/* What a session keeps for each CUDA context: the library's kernels, what the probes found, and
+ * the queues of its views. Every call but gpu_destroy_all() needs that context current, and those
+ * that take or change something need the session's gpu_lock. */
+#ifndef GPU_GPU_H
+#define GPU_GPU_H
+
+#include "gpu/channel.h"
+
+struct gpu {
+	struct session *session;
+	LIST_ENTRY(gpu) link;
+	struct memory crc_table; /* also tells whether the context has been reset */
+	cuda_stream stream;      /* ours, so that setting a view up waits for no kernel */
+
+	/* On the SSDs' own queues only. */
+	cuda_module module;
+	cuda_function probe_kernel;
+	cuda_function checksum_kernel;
+	bool peer_dma;      /* the SSDs can write to its memory */
+	bool ordered;       /* and kernels see those writes in order */
+	enum path path;     /* the best that has not failed */
+	struct diag reason; /* for that path */
+	struct diag why_no_peer_dma;
+
+	LIST_HEAD(, channel) channels;
+	SLIST_HEAD(, gpu_scratch) spare;
+};
+
+/* Device memory for a view. cuMemFree() waits for every kernel, so small ones are kept. */
+struct gpu_scratch {
+	struct memory memory;
+	SLIST_ENTRY(gpu_scratch) link;
+};
+
+int gpu_get(struct session *session, cuda_context context, struct gpu **out);
+void gpu_destroy_all(struct session *session);
+
+/* Gives proven queues for a view, by the best path that works. 0 means the default. */
+int gpu_enter_channel(struct gpu *gpu, uint32_t nqueues, uint32_t depth, struct channel **out);
+void gpu_leave_channel(struct channel *channel);
+
+int gpu_scratch_take(struct gpu *gpu, size_t len_bytes, struct gpu_scratch **out);
+void gpu_scratch_put(struct gpu *gpu, struct gpu_scratch *scratch);
+
+/* All three return when it is done. */
+int gpu_upload(struct gpu *gpu, void *dst, const void *src, size_t len_bytes);
+int gpu_download(struct gpu *gpu, void *dst, const void *src, size_t len_bytes);
+int gpu_zero(struct gpu *gpu, void *dst, size_t len_bytes);
+
+#endif

@@ -1,0 +1,44 @@
+/* A client's copy of a lease: the map of a file at one moment. */
+#ifndef GPU_LEASE_H
+#define GPU_LEASE_H
+
+#include "gpu/session.h"
+
+/* A back end embeds it. */
+struct lease {
+	struct session *session;
+	atomic_uint nrefs;
+	struct gnv_map map; /* without members, which depend on who reads */
+	uint32_t nsid;      /* on a software controller */
+	uint64_t ncrcs;
+	/* Makes a range of map.crcs valid. NULL if it all is. */
+	int (*load_crcs)(struct lease *lease, uint64_t first, uint64_t count);
+	struct gnv_extent whole;
+};
+
+/* Sets a lease up as a namespace of a software controller, with one reference. */
+static inline void lease_init(struct lease *lease, struct session *session, uint64_t size_bytes)
+{
+	*lease = (struct lease){
+		.session = session,
+		.nrefs = 1,
+		.map = {
+			.size_bytes = size_bytes,
+			.extents = &lease->whole,
+			.nextents = 1,
+			.nmembers = session->hello.nmembers,
+			.stripe_shift = session->hello.stripe_shift,
+			.member_first_block = session->hello.member_first_block,
+			.dma_align = session->hello.dma_align,
+		},
+		.whole = { .nblocks = (size_bytes + GNV_BLOCK_BYTES - 1) / GNV_BLOCK_BYTES },
+	};
+}
+
+static inline void lease_release(struct lease *lease)
+{
+	if (lease && lease->nrefs-- == 1)
+		lease->session->ops->lease_put(lease);
+}
+
+#endif

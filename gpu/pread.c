@@ -1,0 +1,104 @@
+/* gnv_pread() and gnv_pread_ranges(): argument checks, the file's lease, and retries. */
+#include <limits.h>
+
+#include "gpu/error.h"
+#include "gpu/file.h"
+#include "gpu/host_read.h"
+
+#define MAX_TRIES 4
+
+/* Gives a reference to an entered lease that shows the latest data. */
+static int enter_lease(gnv_file *file, struct lease **out)
+{
+	const struct session_ops *ops = file->session->ops;
+	int err = 0;
+
+	pthread_mutex_lock(&file->lock);
+	if (!file->lease || !ops->lease_enter(file->lease, &file->source)) {
+		lease_release(file->lease);
+		file->lease = NULL;
+		err = ops->lease_take(file->session, &file->source, false, &file->lease);
+	}
+	*out = file->lease;
+	if (!err)
+		(*out)->nrefs++;
+	pthread_mutex_unlock(&file->lock);
+	return err;
+}
+
+/* The daemon cannot recall a lease that is in use, so one that went stale meanwhile goes now. */
+static void leave_lease(gnv_file *file, struct lease *lease)
+{
+	if (!file->session->ops->lease_leave(lease)) {
+		pthread_mutex_lock(&file->lock);
+		if (file->lease == lease) {
+			file->lease = NULL;
+			lease->nrefs--;
+		}
+		pthread_mutex_unlock(&file->lock);
+	}
+	lease_release(lease);
+}
+
+static int check_range(const struct gnv_range *range)
+{
+	if (range->off < 0)
+		return fail(-EINVAL, "the offset is negative");
+	if (range->n > SSIZE_MAX)
+		return fail(-EINVAL, "the length is above SSIZE_MAX");
+	if (!range->buf && range->n)
+		return fail(-EFAULT, "the buffer is NULL");
+	return HOST_READ_PENDING;
+}
+
+/* Gives each range that is unread, or worth another try, the result `result`. Returns if any was.
+ */
+static bool reset_unfinished(struct host_read *call, int result)
+{
+	bool any = false;
+
+	for (struct gnv_range *range = call->ranges; range < call->ranges + call->nranges;
+	     range++) {
+		if (range->result == HOST_READ_PENDING || range->result == -ECONNRESET ||
+		    range->result == -ESTALE) {
+			range->result = result;
+			any = true;
+		}
+	}
+	return any;
+}
+
+int gnv_pread_ranges(gnv_file *file, struct gnv_range *ranges, size_t nranges)
+{
+	struct host_read call = { .ranges = ranges, .nranges = nranges };
+	int err = file_attach_readable(file);
+
+	if (!ranges)
+		return nranges ? fail(-EFAULT, "the ranges are NULL") : err;
+	for (size_t i = 0; i < nranges; i++)
+		ranges[i].result = err ? err : check_range(&ranges[i]);
+	if (err)
+		return err;
+	call.timeout_ms = file->settings.timeout_ms;
+	for (int i = 0; i < MAX_TRIES && !err && reset_unfinished(&call, HOST_READ_PENDING); i++) {
+		err = enter_lease(file, &call.lease);
+		if (!err) {
+			host_read(&call);
+			leave_lease(file, call.lease);
+		}
+	}
+	reset_unfinished(&call, err ? err : -EIO);
+	file_count(file, &call.stats);
+	for (size_t i = 0; i < nranges; i++)
+		if (ranges[i].result < 0)
+			return (int)ranges[i].result;
+	return 0;
+}
+
+ssize_t gnv_pread(gnv_file *file, void *buf, size_t n, off_t off)
+{
+	struct gnv_range range = { buf, n, off, 0 };
+
+	gnv_pread_ranges(file, &range, 1);
+	return range.result;
+}

@@ -1,0 +1,47 @@
+/* Sessions with a daemon: the `proxy`, `relay` and `direct` paths. */
+#ifndef GPU_REMOTE_H
+#define GPU_REMOTE_H
+
+#include "driver/util.h"
+#include "gpu/session.h"
+
+struct remote {
+	struct session session;
+	struct dma_region shared_region;
+	struct dma_region writers_region;
+	struct proto_shared *shared;
+
+	pthread_mutex_t lock; /* one request at a time; also guards shared->transfer */
+	int sock;
+};
+
+static inline struct remote *remote_of(struct session *session)
+{
+	return container_of(session, struct remote, session);
+}
+
+/* Fails on a file of any other file system. */
+int remote_ticket(int fd, struct ticket *ticket);
+
+/* The session is `proxy`, or has hello.is_ssd and a route that is yet to be proved. */
+int remote_open(const struct source *source, const struct settings *settings, struct session **out);
+
+int remote_map_doorbells(struct session *session);
+void remote_unmap_doorbells(struct session *session);
+int remote_stats(struct session *session, struct gnv_volume_stats *stats);
+
+/* For remote_lease.c. `fd` is -1 or a descriptor to send, and `fds` may be NULL. */
+int remote_call_locked(struct remote *remote, const struct proto_request *request, int fd,
+		       struct proto_reply *reply, struct proto_fds *fds);
+int remote_call(struct remote *remote, const struct proto_request *request,
+		struct proto_reply *reply);
+void remote_tell(struct session *session, enum proto_op op, uint32_t id);
+
+/* From remote_lease.c: see struct session_ops. */
+int remote_lease_take(struct session *session, const struct source *source, bool snapshot,
+		      struct lease **out);
+bool remote_lease_enter(struct lease *lease, const struct source *source);
+bool remote_lease_leave(struct lease *lease);
+void remote_lease_put(struct lease *lease);
+
+#endif

@@ -1,0 +1,107 @@
+/* A session is this process's link to one controller side: its own software controller, or one
+ * connection to a daemon. Files on the same volume share it.
+ *
+ * Lock order: a file's lock, the list of sessions, a session's gpu_lock, its lock, the list of
+ * buffers, a lease's lock, and last the connection's. */
+#ifndef GPU_SESSION_H
+#define GPU_SESSION_H
+
+#include <pthread.h>
+#include <stdatomic.h>
+#include <sys/queue.h>
+
+#include "driver/dma.h"
+#include "driver/proto.h"
+#include "gpu/cuda.h"
+#include "gpu/settings.h"
+
+struct lease;
+struct session;
+
+/* An open file, as a session needs it. */
+struct source {
+	int fd;
+	bool shared_flags; /* fd is a dup() of the caller's, so its flags must be left alone */
+	bool verify;
+	uint32_t writers_index; /* from a ticket */
+	uint32_t mem_align;     /* on `local` */
+};
+
+/* Calls that can fail set the thread's message. */
+struct session_ops {
+	/* `address` is the memory's in this process, and `fd` a memfd or else a dma-buf. */
+	int (*map)(struct session *session, uintptr_t address, size_t len_bytes, int fd,
+		   bool is_device, uint64_t *iova);
+	void (*unmap)(struct session *session, uint64_t iova);
+	int (*queue_create)(struct session *session, const struct proto_queue_spec *spec,
+			    struct proto_queue *queue);
+	/* These two return only when no DMA of the queue can follow. */
+	void (*queue_stop)(struct session *session, uint32_t id);
+	void (*queue_delete)(struct session *session, uint32_t id);
+	void (*set_polling)(struct session *session, bool polling);
+
+	/* A new lease is entered. A snapshot stays so. */
+	int (*lease_take)(struct session *session, const struct source *source, bool snapshot,
+			  struct lease **out);
+	/* Enters a lease, if it still shows the latest data. */
+	bool (*lease_enter)(struct lease *lease, const struct source *source);
+	/* Returns whether the lease is worth keeping. */
+	bool (*lease_leave)(struct lease *lease);
+	void (*lease_put)(struct lease *lease);
+
+	bool (*is_alive)(struct session *session);
+	/* In the child of a fork: closes the descriptors, and touches nothing else. */
+	void (*abandon)(struct session *session);
+	void (*close)(struct session *session);
+};
+
+struct doorbells {
+	struct dma_region region;
+	struct cuda_pin pin;
+	int lock_fd;
+};
+
+/* A back end embeds it. */
+struct session {
+	/* Constant once it is open. */
+	const struct session_ops *ops;
+	enum path path; /* of host calls */
+	struct diag reason;
+	struct settings settings;
+	char socket[sizeof(((struct ticket *)NULL)->socket)]; /* empty for `local` */
+	struct proto_hello hello;
+	struct proto_member members[PROTO_MAX_MEMBERS];
+	struct doorbells *doorbells; /* for each member; NULL unless the path is `direct` */
+	int wake_fd;
+	const uint32_t *nresets; /* NULL on a software controller */
+	unsigned generation;
+
+	unsigned nrefs; /* the list's lock */
+	LIST_ENTRY(session) link;
+
+	pthread_mutex_t lock; /* guards the four below */
+	pthread_cond_t host_idle;
+	struct channel *host_channel;
+	unsigned npolling;
+
+	pthread_mutex_t gpu_lock; /* guards the GPUs, and all that hangs from them */
+	LIST_HEAD(, gpu) gpus;
+};
+
+/* Gives the best session for a file, no better than `settings` allows, and why it is no better. */
+int session_acquire(struct source *source, const struct settings *settings, struct session **out,
+		    struct diag *reason);
+void session_hold(struct session *session);
+void session_release(struct session *session);
+
+/* Moves in the child of each fork. What was made before is the parent's, and is left alone. */
+unsigned session_generation(void);
+
+/* Counts the views whose doorbells a thread must poll. */
+void session_count_polling(struct session *session, int delta);
+
+/* For back ends. */
+void session_init(struct session *session, const struct session_ops *ops,
+		  const struct settings *settings);
+
+#endif

@@ -1,0 +1,19 @@
+/* The subcommands of `gpunvme`. Each gets its own name as argv[0], and returns the exit status. */
+#ifndef TOOLS_COMMANDS_H
+#define TOOLS_COMMANDS_H
+
+#define EXIT_USAGE 2
+
+int command_cat(int argc, char **argv);
+int command_stat(int argc, char **argv);
+
+/* Prints "gpunvme: ..." as one line, with control characters escaped. Returns `status`. */
+__attribute__((format(printf, 2, 3))) int command_fail(int status, const char *format, ...);
+
+/* For getopt_long()'s '?' and ':', with an option string that starts with ':'. */
+int command_bad_option(int option, char **argv);
+
+/* Prints the subcommand's usage, and returns 0. */
+int command_help(const char *name);
+
+#endif

@@ -1,0 +1,14 @@
+/* Reports, as JSON or for people. */
+#ifndef TOOLS_JSON_H
+#define TOOLS_JSON_H
+
+#include <jansson.h>
+#include <stdbool.h>
+
+/* A string of any bytes. JSON is UTF-8, so in text that is not, bytes above 127 become \xNN. */
+json_t *json_text(const char *text);
+
+/* Prints an object of strings and integers, as JSON or as a line for each. */
+void json_print(json_t *report, bool as_json);
+
+#endif

@@ -1,0 +1,77 @@
+/* The gpunvme command: picks a subcommand. */
+#include <getopt.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "driver/diag.h"
+#include "driver/util.h"
+#include "gpunvme.h"
+#include "tools/commands.h"
+
+static const struct command {
+	const char *name;
+	int (*run)(int argc, char **argv);
+	const char *arguments;
+	const char *summary;
+} commands[] = {
+	{ "cat", command_cat, "[--offset N] [--length N] FILE",
+	  "read a file through a queue pair, to standard output" },
+	{ "stat", command_stat, "[--json] FILE",
+	  "show the path that a file is read by, and what its volume's clients hold" },
+};
+
+int command_fail(int status, const char *format, ...)
+{
+	struct diag raw, escaped;
+	va_list args;
+
+	va_start(args, format);
+	vsnprintf(raw.text, sizeof(raw.text), format, args);
+	va_end(args);
+	fprintf(stderr, "gpunvme: %s\n", diag_escape(escaped.text, sizeof(escaped.text), raw.text));
+	return status;
+}
+
+int command_bad_option(int option, char **argv)
+{
+	char letter[] = { '-', (char)optopt, '\0' };
+
+	return command_fail(EXIT_USAGE, "%s: %s '%s'; see `gpunvme %s --help`", argv[0],
+			    option == ':' ? "no value after" : "unknown option",
+			    option != ':' && optopt ? letter : argv[optind - 1], argv[0]);
+}
+
+int command_help(const char *name)
+{
+	for (const struct command *command = commands; command < commands + ARRAY_SIZE(commands);
+	     command++)
+		if (!name || !strcmp(name, command->name))
+			printf("usage: gpunvme %s %s\n         %s\n", command->name,
+			       command->arguments, command->summary);
+	return 0;
+}
+
+static int run(int argc, char **argv)
+{
+	if (argc < 1)
+		return command_fail(EXIT_USAGE, "name a command; see `gpunvme --help`");
+	if (!strcmp(*argv, "--help") || !strcmp(*argv, "-h") || !strcmp(*argv, "help"))
+		return command_help(NULL);
+	if (!strcmp(*argv, "--version") || !strcmp(*argv, "-V"))
+		return printf("gpunvme %s\n", gnv_version()) < 0;
+	for (size_t i = 0; i < ARRAY_SIZE(commands); i++)
+		if (!strcmp(*argv, commands[i].name))
+			return commands[i].run(argc, argv);
+	return command_fail(EXIT_USAGE, "unknown command '%s'; see `gpunvme --help`", *argv);
+}
+
+int main(int argc, char **argv)
+{
+	int status = run(argc - 1, argv + 1);
+
+	if (fflush(stdout) || ferror(stdout))
+		return command_fail(status ? status : EXIT_FAILURE, "standard output: %m");
+	return status;
+}
