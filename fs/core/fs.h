@@ -34,7 +34,7 @@
 #define FS_MAX_DEVICES (FS_MAX_MEMBERS + 1)
 
 #define FS_MIN_DEVICE_BYTES (UINT64_C(16) << 20)
-#define FS_MAX_VOLUME_BYTES (UINT64_C(1) << 52) /* 4 PiB */
+#define FS_MAX_VOLUME_BYTES (UINT64_C(1) << 50) /* 1 PiB */
 #define FS_MIN_STRIPE_BYTES (UINT64_C(4) << 10)
 #define FS_MAX_STRIPE_BYTES (UINT64_C(1) << 30)
 #define FS_DEFAULT_STRIPE_BYTES (UINT64_C(512) << 10)
@@ -115,8 +115,8 @@ int fs_statfs(struct fs *fs, struct statvfs *out);
 /* Makes every change that has been acknowledged durable. Callers share one commit. */
 int fs_sync(struct fs *fs);
 
-/* The same for one inode, at once if it has not changed. Reports, once, a device error that lost
- * one of its gathered writes. */
+/* The same for one inode, at once if it has not changed. A device error that loses a gathered write
+ * counts as a failed commit, so this reports it. */
 int fs_fsync(struct fs *fs, uint64_t ino);
 
 /* ---- Inodes ---- */
@@ -242,8 +242,8 @@ int fs_removexattr(struct fs *fs, uint64_t ino, const char *name);
 /* Where a scrub stands. Start from zeros, or set `ino` to start at that inode. */
 struct fs_scrub {
 	uint64_t ino;
-	uint64_t position; /* within the inode; opaque */
-	uint64_t last_ino; /* stop after this one; 0 for no limit */
+	uint64_t position[10]; /* opaque */
+	uint64_t last_ino;     /* stop after this one; 0 for no limit */
 	bool done;
 
 	/* Running totals. */

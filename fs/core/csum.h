@@ -1,0 +1,50 @@
+/* The table of data checksums, and its cache. Thread-safe, and needs no other lock.
+ *
+ * Each call takes a run of one file's blocks, and CRCs that are the plain crc32c() of each. */
+#ifndef FS_CORE_CSUM_H
+#define FS_CORE_CSUM_H
+
+#include <pthread.h>
+#include <sys/queue.h>
+
+#include "fs/core/table.h"
+#include "fs/core/volume.h"
+
+TAILQ_HEAD(csum_list, csum_page);
+
+struct csums {
+	struct volume *vol;
+	uint64_t max_pages;
+	pthread_mutex_t
+		write_lock; /* held across writes, so that a page has one in flight at most */
+
+	pthread_mutex_t lock; /* guards the rest; never held across I/O */
+	pthread_cond_t loaded;
+	struct table pages;
+	struct csum_list clean; /* least recently used first */
+	struct csum_list dirty; /* oldest first */
+	uint64_t ndirty;
+	int write_error;
+};
+
+int csum_init(struct csums *csums, struct volume *vol);
+void csum_destroy(struct csums *csums);
+
+int csum_load(struct csums *csums, uint64_t ino, const struct lease_extent *run, uint32_t *crcs);
+
+/* Only for blocks that nothing can be reading. csum_record() computes the CRCs from `data`. */
+int csum_store(struct csums *csums, uint64_t ino, const struct lease_extent *run,
+	       const uint32_t *crcs);
+int csum_record(struct csums *csums, uint64_t ino, const struct lease_extent *run,
+		const void *data);
+
+/* Writes every entry stored so far. Once it has failed, it always does. */
+int csum_write_back(struct csums *csums);
+
+/* Drops the clean pages that cover `run`, so that the next load comes from disk. */
+void csum_evict(struct csums *csums, struct run run);
+
+/* How many of the first `nblocks` of `data` match their CRC. */
+uint64_t csum_matching(const void *data, const uint32_t *crcs, uint64_t nblocks);
+
+#endif

@@ -1,0 +1,48 @@
+/* Opening a list of device names. */
+#include <errno.h>
+#include <string.h>
+
+#include "fs/core/fs.h"
+
+static bool same_device(const char *a, const char *b)
+{
+	struct stat st_a, st_b;
+
+	if (stat(a, &st_a) || stat(b, &st_b))
+		return strcmp(a, b) == 0;
+	if (S_ISBLK(st_a.st_mode) && S_ISBLK(st_b.st_mode))
+		return st_a.st_rdev == st_b.st_rdev;
+	return st_a.st_dev == st_b.st_dev && st_a.st_ino == st_b.st_ino;
+}
+
+int fs_devices_open(const char *const *names, size_t nnames, unsigned flags, struct fs_devices *out,
+		    struct diag *diag)
+{
+	out->count = 0;
+	if (!nnames || nnames > FS_MAX_DEVICES)
+		return diag_set(diag, -EINVAL,
+				"%zu devices given; a volume has 1 to %d members, and may have a "
+				"metadata device",
+				nnames, FS_MAX_MEMBERS);
+	for (size_t i = 0; i < nnames; i++)
+		for (size_t j = 0; j < i; j++)
+			if (same_device(names[j], names[i]))
+				return diag_set(diag, -EINVAL,
+						"%s and %s are the same device; list it once",
+						names[j], names[i]);
+	for (; out->count < nnames; out->count++) {
+		int err = block_open(names[out->count], flags, &out->devs[out->count], diag);
+
+		if (err) {
+			fs_devices_close(out);
+			return err;
+		}
+	}
+	return 0;
+}
+
+void fs_devices_close(struct fs_devices *devices)
+{
+	while (devices->count)
+		block_close(devices->devs[--devices->count]);
+}

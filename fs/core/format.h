@@ -1,0 +1,229 @@
+/* The on-disk format, version 1. docs/format.md describes it. */
+#ifndef FS_CORE_FORMAT_H
+#define FS_CORE_FORMAT_H
+
+#include <stdint.h>
+
+#include "driver/block.h"
+
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__,
+	       "the format is little-endian, and its structs are used in place");
+
+#define DISK_STRUCT __attribute__((packed))
+#define DISK_SIZE(name, bytes) _Static_assert(sizeof(struct name) == (bytes), #name)
+
+#define FORMAT_VERSION 1
+
+/* ---- The header of each device, which is outside the volume's address space ---- */
+
+#define HEADER_BLOCKS 256U
+#define HEADER_COPIES 2U
+#define HEADER_COPY_BLOCKS 128U /* a label, and at RECORD_BLOCKS and twice that, the records */
+#define RECORD_BLOCKS 16U
+
+#define LABEL_MAGIC "GPUNVME\0"
+#define LABEL_META_INDEX UINT32_MAX
+
+/* Bits that have a meaning. The *_SUPPORTED masks say which of them this code implements. */
+#define INCOMPAT_ENCRYPTION (UINT64_C(1) << 0)
+#define INCOMPAT_LOG (UINT64_C(1) << 1)
+#define INCOMPAT_SUPPORTED UINT64_C(0)
+#define RO_COMPAT_SUPPORTED UINT64_C(0)
+
+/* How a label and a commit record start. */
+struct disk_seal {
+	char magic[8];
+	uint32_t crc; /* of all that follows it, to the end of the last block */
+} DISK_STRUCT;
+
+struct disk_label {
+	struct disk_seal seal;
+	uint32_t version;
+	uint64_t compat;
+	uint64_t ro_compat;
+	uint64_t incompat;
+	uint64_t sequence; /* of two valid copies, the higher wins */
+	uint8_t uuid[16];
+	uint32_t index; /* from 0, or LABEL_META_INDEX */
+	uint32_t nmembers;
+	uint32_t stripe_blocks;
+	uint32_t reserved0;
+	uint64_t meta_blocks; /* 0 without a metadata device */
+	char name[64];
+	uint8_t key_wrap[512]; /* zeros without INCOMPAT_ENCRYPTION */
+	uint8_t reserved1[3432];
+} DISK_STRUCT;
+DISK_SIZE(disk_label, BLOCK_BYTES);
+
+/* ---- Groups, and the table that each one has ---- */
+
+#define GROUP_BLOCKS (UINT64_C(1) << 18)
+#define MAX_GROUPS (UINT64_C(1) << 20)
+#define MAX_VOLUME_BLOCKS (MAX_GROUPS * GROUP_BLOCKS)
+
+#define BITMAP_BLOCKS 8U
+#define BITMAP_BYTES (BITMAP_BLOCKS * BLOCK_BYTES)
+#define GROUPS_PER_SUMMARY 256U
+#define CSUMS_PER_PAGE 1024U
+
+#define TABLE_BITMAPS 0U    /* two slots */
+#define TABLE_SUMMARIES 16U /* two slots, used by every GROUPS_PER_SUMMARY-th group */
+#define TABLE_CSUMS 18U
+#define TABLE_BLOCKS 274U
+
+/* Where a bitmap or a summary page is. */
+struct disk_slot {
+	uint32_t crc;
+	uint32_t slot; /* 1 or 2; 0 if it was never written, and is all zeros */
+} DISK_STRUCT;
+
+struct disk_group {
+	struct disk_slot bitmap;
+	uint32_t nused;
+	uint32_t longest_free; /* the longest run of clear bits; 0 too if it was never written */
+} DISK_STRUCT;
+DISK_SIZE(disk_group, BLOCK_BYTES / GROUPS_PER_SUMMARY);
+
+/* Adjacent tables, for the groups that follow those of the area before. */
+struct disk_area {
+	uint64_t block;
+	uint64_t ngroups;
+} DISK_STRUCT;
+
+/* ---- The tree ---- */
+
+#define NODE_BLOCKS 4U
+#define NODE_BYTES (NODE_BLOCKS * BLOCK_BYTES)
+#define NODE_MAGIC 0x45444f4eU /* "NODE" */
+#define MAX_HEIGHT 8U
+#define MAX_VALUE_BYTES 4096U
+
+/* A node's blocks are adjacent if free space allows, so any four free blocks can hold one. */
+struct disk_child {
+	uint64_t blocks[NODE_BLOCKS];
+	uint64_t generation;
+	uint32_t crc;
+} DISK_STRUCT;
+DISK_SIZE(disk_child, 44);
+
+/* Its value ends where that of the item before starts, or at the end of the node. */
+struct disk_item {
+	uint64_t ino;
+	uint64_t offset;
+	uint16_t type;
+	uint16_t value_start;
+} DISK_STRUCT;
+DISK_SIZE(disk_item, 20);
+
+/* Above level 0, each value is a disk_child, and the first key is all zeros. */
+struct disk_node {
+	uint32_t magic;
+	uint16_t level;
+	uint16_t nitems;
+	uint64_t generation;
+	uint64_t block; /* its first */
+	uint64_t reserved;
+	struct disk_item items[];
+} DISK_STRUCT;
+DISK_SIZE(disk_node, 32);
+
+enum item_type {
+	ITEM_INODE = 1,      /* offset 0 */
+	ITEM_DIRENT = 2,     /* offset: the name's hash */
+	ITEM_EXTENT = 3,     /* offset: its last file block */
+	ITEM_SYMLINK = 4,    /* offset 0; the value is the target */
+	ITEM_XATTR = 5,      /* offset: the name's hash */
+	ITEM_XATTR_DATA = 6, /* offset: XATTR_CHUNKS times that hash, plus the chunk's index */
+	ITEM_ORPHAN = 7,     /* inode 0; offset: the orphan's number; no value */
+};
+
+#define MAX_COUNTER (UINT64_C(1) << 62) /* inode numbers and generations stay below it */
+#define MAX_FILE_BLOCKS (UINT64_C(1) << 51)
+
+#define NAME_SLOTS 256U /* names that may share a hash */
+#define DIRENT_HASH_BITS 63
+#define XATTR_HASH_BITS 59
+#define XATTR_CHUNKS 16U
+
+struct disk_time {
+	int64_t sec;
+	uint32_t nsec;
+} DISK_STRUCT;
+
+#define INODE_TRUNCATING 1U /* extents past the size are still to be removed */
+
+struct disk_inode {
+	uint64_t generation; /* of its last change */
+	uint64_t size_bytes;
+	uint64_t nblocks;
+	uint64_t parent; /* with parent_offset, the key of the last name that it was given */
+	uint64_t parent_offset;
+	struct disk_time atime, mtime, ctime;
+	uint32_t mode;
+	uint32_t uid;
+	uint32_t gid;
+	uint32_t nlink;
+	uint32_t rdev;
+	uint32_t flags;
+	uint32_t xattr_list_bytes;
+} DISK_STRUCT;
+DISK_SIZE(disk_inode, 104);
+
+struct disk_dirent {
+	uint64_t ino;
+	uint8_t kind; /* mode >> 12 */
+	char name[];
+} DISK_STRUCT;
+DISK_SIZE(disk_dirent, 9);
+
+#define EXTENT_UNWRITTEN 1U
+
+struct disk_extent {
+	uint64_t block;
+	uint32_t nblocks;
+	uint32_t flags;
+} DISK_STRUCT;
+DISK_SIZE(disk_extent, 16);
+
+struct disk_xattr {
+	uint32_t value_bytes;
+	char name[];
+} DISK_STRUCT;
+DISK_SIZE(disk_xattr, 4);
+
+/* ---- The commit record, on the metadata device or else on the first member ---- */
+
+#define RECORD_MAGIC "GNVCOMIT"
+#define MAX_AREAS 96U
+
+struct disk_record {
+	struct disk_seal seal;
+	uint32_t nsummaries;
+	uint8_t uuid[16];
+	uint64_t generation; /* its low bit is the record's slot */
+	uint64_t member_blocks;
+	uint64_t next_ino;
+	uint64_t ninodes;
+	uint64_t nused_meta; /* blocks on the metadata device */
+	uint64_t nused_data; /* blocks on the members */
+	uint8_t hash_seed[16];
+	struct disk_child root;
+	uint32_t root_level;
+	uint32_t nareas;
+	uint8_t reserved[364];
+	struct disk_area areas[MAX_AREAS];
+	struct disk_slot summaries[];
+} DISK_STRUCT;
+DISK_SIZE(disk_record, 2048);
+
+/* The checksum table holds a block's CRC32C, XORed with this. */
+static inline uint32_t csum_mix(uint64_t ino, uint64_t file_block)
+{
+	uint64_t x = ino * 0x9e3779b97f4a7c15 + file_block + 1;
+
+	x = (x ^ x >> 32) * 0xd6e8feb86659fd93;
+	x = (x ^ x >> 32) * 0xd6e8feb86659fd93;
+	return (uint32_t)(x >> 32);
+}
+
+#endif

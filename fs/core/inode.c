@@ -1,0 +1,192 @@
+/* Inodes: their items, their attributes, and the counts that keep them alive. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "fs/core/core.h"
+
+struct disk_time inode_now(void)
+{
+	struct timespec now;
+
+	clock_gettime(CLOCK_REALTIME, &now);
+	return (struct disk_time){ now.tv_sec, now.tv_nsec };
+}
+
+int inode_read(struct fs *fs, uint64_t ino, struct inode *out)
+{
+	struct item item;
+	int err = btree_find(&fs->tree, (struct key){ ino, ITEM_INODE, 0 }, &item);
+
+	if (err)
+		return err;
+	out->ino = ino;
+	memcpy(&out->disk, item.value, sizeof(out->disk));
+	return ino == fs->torn_ino ? -EIO : 0;
+}
+
+int inode_load(struct fs *fs, uint64_t ino, struct inode *out)
+{
+	int err = ino < fs->next_ino ? inode_read(fs, ino, out) : -ENOENT;
+
+	return !err && !out->disk.nlink && !live_find(fs, ino) ? -ENOENT : err;
+}
+
+int inode_load_file(struct fs *fs, uint64_t ino, struct inode *out)
+{
+	int err = inode_load(fs, ino, out);
+
+	if (err || S_ISREG(out->disk.mode))
+		return err;
+	return S_ISDIR(out->disk.mode) ? -EISDIR : -EINVAL;
+}
+
+int inode_store(struct fs *fs, struct inode *inode)
+{
+	inode->disk.generation = fs->tree.generation;
+	return txn_put(fs, (struct key){ inode->ino, ITEM_INODE, 0 }, &inode->disk,
+		       sizeof(inode->disk));
+}
+
+int inode_touch(struct fs *fs, struct inode *inode)
+{
+	inode->disk.mtime = inode->disk.ctime = inode_now();
+	return inode_store(fs, inode);
+}
+
+static struct timespec to_timespec(struct disk_time time)
+{
+	return (struct timespec){ time.sec, time.nsec };
+}
+
+void inode_stat(const struct inode *inode, struct stat *st)
+{
+	const struct disk_inode *disk = &inode->disk;
+
+	if (!st)
+		return;
+	*st = (struct stat){
+		.st_ino = inode->ino,
+		.st_mode = disk->mode,
+		.st_nlink = disk->nlink,
+		.st_uid = disk->uid,
+		.st_gid = disk->gid,
+		.st_rdev = disk->rdev,
+		.st_size = S_ISDIR(disk->mode) ? BLOCK_BYTES : disk->size_bytes,
+		.st_blksize = BLOCK_BYTES,
+		.st_blocks = disk->nblocks * (BLOCK_BYTES / 512),
+		.st_atim = to_timespec(disk->atime),
+		.st_mtim = to_timespec(disk->mtime),
+		.st_ctim = to_timespec(disk->ctime),
+	};
+}
+
+struct live *live_find(struct fs *fs, uint64_t ino)
+{
+	struct table_link *link = table_find(&fs->lives, ino);
+
+	return link ? container_of(link, struct live, link) : NULL;
+}
+
+int live_get(struct fs *fs, uint64_t ino, struct live **out)
+{
+	struct live *live = live_find(fs, ino);
+
+	if (!live) {
+		live = calloc(1, sizeof(*live));
+		if (!live)
+			return -ENOMEM;
+		table_add(&fs->lives, &live->link, ino);
+	}
+	*out = live;
+	return 0;
+}
+
+void live_settle(struct fs *fs, struct live *live)
+{
+	uint64_t ino = live->link.key;
+	bool unlinked = live->unlinked;
+
+	if (live->nlookups || live->nusers)
+		return;
+	table_remove(&fs->lives, &live->link);
+	free(live);
+	if (unlinked)
+		orphan_release(fs, ino);
+}
+
+void fs_forget(struct fs *fs, uint64_t ino, uint64_t count)
+{
+	struct live *live;
+
+	fs_lock(fs);
+	live = live_find(fs, ino);
+	if (live) {
+		live->nlookups -= MIN(count, live->nlookups);
+		live_settle(fs, live);
+	}
+	fs_unlock(fs);
+}
+
+int fs_getattr(struct fs *fs, uint64_t ino, struct stat *st)
+{
+	struct inode inode;
+	int err;
+
+	fs_lock(fs);
+	err = inode_load(fs, ino, &inode);
+	fs_unlock(fs);
+	if (!err)
+		inode_stat(&inode, st);
+	return err;
+}
+
+static bool time_ok(struct timespec time)
+{
+	return time.tv_nsec == UTIME_NOW || time.tv_nsec == UTIME_OMIT ||
+	       (time.tv_nsec >= 0 && time.tv_nsec < (long)NS_PER_S);
+}
+
+static struct disk_time pick_time(struct timespec time, struct disk_time old, struct disk_time now)
+{
+	if (time.tv_nsec == UTIME_OMIT)
+		return old;
+	return time.tv_nsec == UTIME_NOW ? now : (struct disk_time){ time.tv_sec, time.tv_nsec };
+}
+
+static void apply_attrs(struct disk_inode *disk, const struct stat *to, unsigned mask)
+{
+	disk->ctime = inode_now();
+	if (mask & FS_SET_MODE)
+		disk->mode = (disk->mode & S_IFMT) | (to->st_mode & ALLPERMS);
+	if (mask & FS_SET_UID)
+		disk->uid = to->st_uid;
+	if (mask & FS_SET_GID)
+		disk->gid = to->st_gid;
+	if (mask & FS_SET_ATIME)
+		disk->atime = pick_time(to->st_atim, disk->atime, disk->ctime);
+	if (mask & FS_SET_MTIME)
+		disk->mtime = pick_time(to->st_mtim, disk->mtime, disk->ctime);
+}
+
+int fs_setattr(struct fs *fs, uint64_t ino, const struct stat *to, unsigned mask, struct stat *st)
+{
+	struct inode inode;
+	int err = 0;
+
+	if (((mask & FS_SET_ATIME) && !time_ok(to->st_atim)) ||
+	    ((mask & FS_SET_MTIME) && !time_ok(to->st_mtim)) ||
+	    ((mask & FS_SET_SIZE) && to->st_size < 0))
+		return -EINVAL;
+	fs_lock(fs);
+	if (mask & FS_SET_SIZE)
+		err = file_truncate(fs, ino, to->st_size);
+	err = err ?: txn_begin(fs, TXN_SHRINK, 0) ?: inode_load(fs, ino, &inode);
+	if (!err) {
+		apply_attrs(&inode.disk, to, mask);
+		err = inode_store(fs, &inode);
+	}
+	fs_unlock(fs);
+	if (!err)
+		inode_stat(&inode, st);
+	return err;
+}

@@ -1,0 +1,220 @@
+/* Opening and closing a volume. */
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "driver/units.h"
+#include "fs/core/core.h"
+
+struct fs *fs_alloc(const struct fs_options *options)
+{
+	struct fs *fs = calloc(1, sizeof(*fs));
+	pthread_condattr_t monotonic;
+
+	if (!fs)
+		return NULL;
+	if (options)
+		fs->options = *options;
+	fs->options.cache_bytes = fs->options.cache_bytes ?: FS_DEFAULT_CACHE_BYTES;
+	fs->options.commit_ms = fs->options.commit_ms ?: FS_DEFAULT_COMMIT_MS;
+	fs->vol.budget.limit_bytes = fs->options.cache_bytes;
+	fs->vol.log = fs->options.log;
+	fs->vol.log_ctx = fs->options.log_ctx;
+
+	pthread_mutex_init(&fs->lock, NULL);
+	pthread_condattr_init(&monotonic);
+	pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
+	pthread_cond_init(&fs->wake, &monotonic);
+	pthread_condattr_destroy(&monotonic);
+	pthread_cond_init(&fs->progress, NULL);
+	pthread_cond_init(&fs->range_unlocked, NULL);
+	pthread_cond_init(&fs->gather.sealed, NULL);
+	pthread_cond_init(&fs->gather.drained, NULL);
+	return fs;
+}
+
+int fs_init_parts(struct fs *fs)
+{
+	const struct disk_record *record = fs->vol.record;
+	int err;
+
+	fs->next_ino = record->next_ino;
+	fs->ninodes = record->ninodes;
+	memcpy(fs->hash_seed, record->hash_seed, sizeof(fs->hash_seed));
+	fs->next_record = record_alloc();
+	if (!fs->next_record)
+		return -ENOMEM;
+	err = space_init(&fs->space, &fs->vol) ?: btree_init(&fs->tree, &fs->space, item_check);
+	err = err ?: csum_init(&fs->csums, &fs->vol) ?: table_init(&fs->lives);
+	return err || fs->options.read_only ? err : gather_init(fs);
+}
+
+static void free_live(struct table_link *link)
+{
+	free(container_of(link, struct live, link));
+}
+
+static void stop_threads(struct fs *fs)
+{
+	fs_lock(fs);
+	fs->stopping = true;
+	pthread_cond_signal(&fs->wake);
+	pthread_cond_signal(&fs->gather.sealed);
+	fs_unlock(fs);
+	while (fs->nthreads)
+		pthread_join(fs->threads[--fs->nthreads], NULL);
+}
+
+void fs_free(struct fs *fs)
+{
+	stop_threads(fs);
+	table_destroy(&fs->lives, free_live);
+	run_list_free(&fs->pinned);
+	run_list_free(&fs->discards);
+	gather_destroy(&fs->gather);
+	csum_destroy(&fs->csums);
+	btree_destroy(&fs->tree);
+	space_destroy(&fs->space);
+	free(fs->next_record);
+	free(fs->vol.record);
+	free(fs);
+}
+
+static int explain(struct fs *fs, int err, const char *what, const char *fix, struct diag *diag)
+{
+	const char *name = volume_primary(&fs->vol)->name;
+
+	if (err == -ENOMEM)
+		return diag_set(diag, err, "%s: out of memory", name);
+	return diag_set(diag, -EUCLEAN, "%s: %s is damaged; %s", name, what, fix);
+}
+
+int fs_assemble(struct block_dev *const *devs, size_t ndevs, const struct fs_options *options,
+		struct fs **out, struct diag *diag)
+{
+	struct fs *fs = fs_alloc(options);
+	int err = 0;
+
+	if (!fs)
+		return diag_set(diag, -ENOMEM, "out of memory");
+	if (fs->options.cache_bytes < FS_MIN_CACHE_BYTES)
+		err = diag_set(diag, -EINVAL, "a cache of %s is too small; give it at least %s",
+			       units_size(fs->options.cache_bytes).text,
+			       units_size(FS_MIN_CACHE_BYTES).text);
+	err = err ?: label_match(&fs->vol, devs, ndevs, !fs->options.read_only, diag);
+	err = err ?: record_load(&fs->vol, diag);
+	if (!err) {
+		err = fs_init_parts(fs);
+		if (err)
+			err = explain(fs, err, "the commit record", "run fsck.gpunvme", diag);
+	}
+	if (err)
+		fs_free(fs);
+	else
+		*out = fs;
+	return err;
+}
+
+/* The commit that was found may have been written and never flushed. Reusing the blocks that it
+ * freed would then ruin the one before, which is what a power cut would leave. */
+int fs_prepare_writes(struct fs *fs, struct diag *diag)
+{
+	int err = space_load(&fs->space);
+
+	if (err)
+		return explain(fs, err, "the free-space map",
+			       "run fsck.gpunvme -y, or mount it read-only", diag);
+	err = volume_flush(&fs->vol, true);
+	if (err)
+		return diag_set(diag, err, "%s: cannot flush the volume's devices: %s",
+				volume_primary(&fs->vol)->name, strerror(-err));
+	return 0;
+}
+
+static int check_root(struct fs *fs, struct diag *diag)
+{
+	struct inode root;
+	int err = dir_load(fs, FS_ROOT_INO, &root);
+
+	if (err || root.disk.parent != FS_ROOT_INO)
+		return explain(fs, err, "the root directory", "run fsck.gpunvme -y", diag);
+	return 0;
+}
+
+/* The threads take no signals: those are the program's. */
+static int start_threads(struct fs *fs, struct diag *diag)
+{
+	static void *(*const workers[])(void *) = { commit_worker, gather_worker };
+	static const char *const names[] = { "fs-commit", "fs-drain" };
+	sigset_t all, old;
+	int err = 0;
+
+	sigfillset(&all);
+	pthread_sigmask(SIG_SETMASK, &all, &old);
+	for (size_t i = 0; i < ARRAY_SIZE(workers) && !err; i++) {
+		err = pthread_create(&fs->threads[i], NULL, workers[i], fs);
+		if (!err)
+			pthread_setname_np(fs->threads[fs->nthreads++], names[i]);
+	}
+	pthread_sigmask(SIG_SETMASK, &old, NULL);
+	return err ? diag_set(diag, -err, "cannot start a thread: %s", strerror(err)) : 0;
+}
+
+int fs_open(struct block_dev *const *devs, size_t ndevs, const struct fs_options *options,
+	    struct fs **out, struct diag *diag)
+{
+	struct fs *fs;
+	int err = fs_assemble(devs, ndevs, options, &fs, diag);
+
+	if (err)
+		return err;
+	fs_lock(fs);
+	err = check_root(fs, diag);
+	if (!err && !fs->options.read_only)
+		err = fs_prepare_writes(fs, diag) ?: start_threads(fs, diag);
+	if (!err) {
+		/* Nothing can fail from here on, so the devices may be written. */
+		header_check(&fs->vol, !fs->options.read_only);
+		fs->orphan_cursor = FS_ROOT_INO;
+	}
+	fs_unlock(fs);
+	if (err)
+		fs_free(fs);
+	else
+		*out = fs;
+	return err;
+}
+
+static int finish(struct fs *fs)
+{
+	int err;
+
+	table_clear(&fs->lives, free_live);
+	for (fs->orphan_cursor = FS_ROOT_INO; fs->orphan_cursor;)
+		orphan_work(fs);
+	err = commit_all(fs);
+	while (release_work(fs))
+		;
+	return err;
+}
+
+int fs_close(struct fs *fs)
+{
+	int err;
+
+	stop_threads(fs);
+	fs_lock(fs);
+	err = finish(fs);
+	fs_unlock(fs);
+	fs_free(fs);
+	return err;
+}
+
+void fs_get_info(struct fs *fs, struct fs_info *out)
+{
+	struct statvfs st;
+
+	fs_statfs(fs, &st);
+	label_describe(&fs->vol.label, out);
+	out->size_bytes = st.f_blocks * BLOCK_BYTES;
+}

@@ -1,0 +1,154 @@
+/* Admitting a step: making sure of its space and memory before it changes anything. */
+#include <string.h>
+
+#include "fs/core/core.h"
+
+#define STEP_LEAVES 6 /* the most that one step changes: a rename's two names and four inodes */
+#define MIN_RESERVE_BLOCKS 512
+#define MAX_RESERVE_BLOCKS 16384
+#define DATA_RESERVE_BLOCKS 16 /* for the copy of a last block, when the metadata is elsewhere */
+#define INODE_COST_BYTES 256   /* an estimate, with its name, for statfs */
+
+/* The free blocks that there must be where the nodes go, before a step of this kind. */
+static uint64_t meta_floor(const struct fs *fs, enum txn_kind kind)
+{
+	uint64_t step = STEP_LEAVES * btree_path_blocks(&fs->tree);
+	uint64_t reserve = MIN(fs->space.meta->nusable / 256, MAX_RESERVE_BLOCKS);
+
+	if (kind == TXN_GROW)
+		return MAX(MAX(reserve, MIN_RESERVE_BLOCKS), 3 * step);
+	return kind == TXN_ADJUST ? 2 * step : step;
+}
+
+static uint64_t data_floor(const struct fs *fs, enum txn_kind kind)
+{
+	if (fs->space.meta == fs->space.data)
+		return meta_floor(fs, kind);
+	return kind == TXN_GROW ? DATA_RESERVE_BLOCKS : 0;
+}
+
+static uint64_t above(uint64_t nblocks, uint64_t floor)
+{
+	return nblocks - MIN(nblocks, floor);
+}
+
+uint64_t txn_data_room(struct fs *fs, enum txn_kind kind)
+{
+	return above(fs->space.data->nfree, data_floor(fs, kind));
+}
+
+static bool fits(const struct fs *fs, enum txn_kind kind, uint64_t ndata, bool with_pending)
+{
+	const struct zone *meta = fs->space.meta, *data = fs->space.data;
+
+	return meta->nfree + with_pending * meta->npending >= meta_floor(fs, kind) &&
+	       above(data->nfree + with_pending * data->npending, data_floor(fs, kind)) >= ndata;
+}
+
+/* What can't be evicted must leave room for the other caches' shares. */
+static bool too_dirty(const struct fs *fs)
+{
+	uint64_t frozen_bytes = fs->tree.nfrozen * NODE_BYTES +
+				fs->space.nfrozen * (sizeof(struct bitmap) + BITMAP_BYTES);
+
+	return commit_dirty_bytes(fs) + frozen_bytes > fs->vol.budget.limit_bytes / 8 * 5;
+}
+
+bool txn_ready(struct fs *fs, enum txn_kind kind, uint64_t ndata)
+{
+	return !fs->options.read_only && !fs->failed && !too_dirty(fs) &&
+	       fits(fs, kind, ndata, false);
+}
+
+/* Does the cheapest thing that could free blocks. -ENOSPC when nothing can. */
+static int find_space(struct fs *fs, enum txn_kind kind, uint64_t ndata)
+{
+	if (fs->nwindow_blocks) {
+		stream_drop_windows(fs);
+	} else if (release_work(fs)) {
+		return 0;
+	} else if (fs->ndiscarding) {
+		pthread_cond_wait(&fs->progress, &fs->lock);
+	} else if (fits(fs, kind, ndata, true)) {
+		return commit_any(fs);
+	} else if (kind != TXN_SHRINK && fs->orphan_cursor) {
+		orphan_work(fs);
+	} else {
+		return -ENOSPC;
+	}
+	return 0;
+}
+
+int txn_begin(struct fs *fs, enum txn_kind kind, uint64_t ndata)
+{
+	int err = 0;
+
+	while (!err && !txn_ready(fs, kind, ndata)) {
+		if (fs->options.read_only || fs->failed)
+			return -EROFS;
+		err = too_dirty(fs) ? commit_any(fs) : find_space(fs, kind, ndata);
+	}
+	return err;
+}
+
+int txn_check(struct fs *fs, int err)
+{
+	if (!err)
+		return 0;
+	if (!fs->failed)
+		volume_log(&fs->vol,
+			   "%s: the volume is now read-only (%s), and keeps its last commit; "
+			   "unmount it and run fsck.gpunvme",
+			   volume_primary(&fs->vol)->name, strerror(-err));
+	fs->failed = true;
+	return -EIO;
+}
+
+int txn_put(struct fs *fs, struct key key, const void *value, size_t len_bytes)
+{
+	int err = txn_check(fs, btree_put(&fs->tree, key, value, len_bytes));
+
+	commit_schedule(fs);
+	return err;
+}
+
+int txn_delete(struct fs *fs, struct key key)
+{
+	int err = txn_check(fs, btree_delete(&fs->tree, key));
+
+	commit_schedule(fs);
+	return err;
+}
+
+static uint64_t available(const struct fs *fs, const struct zone *zone, uint64_t floor)
+{
+	uint64_t nwindows = zone == fs->space.data ? fs->nwindow_blocks : 0;
+
+	return above(zone->nfree + zone->npending + nwindows, floor);
+}
+
+int fs_statfs(struct fs *fs, struct statvfs *out)
+{
+	uint64_t nfree, ninodes_free;
+
+	fs_lock(fs);
+	release_unpinned(fs);
+	nfree = available(fs, fs->space.data, data_floor(fs, TXN_GROW));
+	ninodes_free = available(fs, fs->space.meta, meta_floor(fs, TXN_GROW)) *
+		       (BLOCK_BYTES / INODE_COST_BYTES);
+	*out = (struct statvfs){
+		.f_bsize = BLOCK_BYTES,
+		.f_frsize = BLOCK_BYTES,
+		.f_blocks = above(fs->space.data->nusable, data_floor(fs, TXN_GROW)),
+		.f_bfree = nfree,
+		.f_bavail = nfree,
+		.f_files = fs->ninodes + ninodes_free,
+		.f_ffree = ninodes_free,
+		.f_favail = ninodes_free,
+		.f_flag = fs->options.read_only || fs->failed ? ST_RDONLY : 0,
+		.f_namemax = FS_NAME_MAX,
+	};
+	fs_unlock(fs);
+	memcpy(&out->f_fsid, fs->vol.label.uuid, sizeof(out->f_fsid));
+	return 0;
+}

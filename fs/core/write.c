@@ -1,0 +1,284 @@
+/* Writing file data: through the write buffer, or for large aligned writes straight to disk. */
+#include <string.h>
+
+#include "fs/core/core.h"
+
+#define GATHER_STEP_BLOCKS 64 /* the most that is copied in one hold of the lock */
+#define MIN_DIRECT_BLOCKS 64
+#define MAX_DIRECT_BLOCKS 4096
+#define MAX_DIRECT_PIECES 256
+
+/* Ranges are granted in order of arrival, so a truncate is not starved by writes. */
+static bool must_wait(const struct file_op *op)
+{
+	for (const struct file_op *other = op->live->ops; other != op; other = other->next)
+		if (other->first < op->end && op->first < other->end)
+			return true;
+	return false;
+}
+
+static struct file_op **find_link(struct live *live, const struct file_op *op)
+{
+	struct file_op **link = &live->ops;
+
+	while (*link != op)
+		link = &(*link)->next;
+	return link;
+}
+
+int file_begin(struct fs *fs, uint64_t ino, uint64_t first, uint64_t end, struct file_op *op)
+{
+	struct inode inode;
+	int err = inode_load_file(fs, ino, &inode);
+
+	*op = (struct file_op){ .fs = fs, .ino = ino, .first = first, .end = end };
+	if (!err && (fs->options.read_only || fs->failed))
+		err = -EROFS;
+	err = err ?: live_get(fs, ino, &op->live);
+	if (err)
+		return err;
+	op->live->nusers++;
+	*find_link(op->live, NULL) = op;
+	while (must_wait(op))
+		pthread_cond_wait(&fs->range_unlocked, &fs->lock);
+	err = file_finish_truncate(fs, ino);
+	if (err)
+		file_end(op);
+	return err;
+}
+
+void file_end(struct file_op *op)
+{
+	*find_link(op->live, op) = op->next;
+	if (op->next)
+		pthread_cond_broadcast(&op->fs->range_unlocked);
+	op->live->nusers--;
+	live_settle(op->fs, op->live);
+}
+
+int file_changed(struct fs *fs, struct inode *inode, uint64_t end_bytes)
+{
+	inode->disk.size_bytes = MAX(inode->disk.size_bytes, end_bytes);
+	pin_note_changed(fs, inode->ino);
+	return inode_touch(fs, inode);
+}
+
+static int begin_piece(struct fs *fs, const struct extent *piece, enum txn_kind kind)
+{
+	return piece->unwritten ? txn_begin(fs, TXN_ADJUST, 0) : txn_begin(fs, kind, 1);
+}
+
+/* Turns what a range maps to now into where it is to be written. */
+static int place_piece(struct file_op *op, const struct inode *inode, enum txn_kind kind,
+		       struct extent *piece)
+{
+	return piece->unwritten ? 0 : stream_claim(op, inode, kind, piece);
+}
+
+static int map_written(struct fs *fs, struct inode *inode, struct extent piece)
+{
+	piece.unwritten = false;
+	return extent_replace(fs, inode, &piece);
+}
+
+static struct lease_extent to_run(const struct extent *piece)
+{
+	return (struct lease_extent){ piece->file_block, piece->block, piece->nblocks };
+}
+
+/* Whole blocks to be written, and how far into the last of them the file is to reach. */
+struct source {
+	const char *data;
+	uint64_t first, end;
+	uint64_t end_bytes;
+};
+
+static int note_piece(struct fs *fs, struct inode *inode, const struct source *src,
+		      const struct extent *piece)
+{
+	return file_changed(fs, inode, MIN(src->end_bytes, extent_end(piece) * BLOCK_BYTES));
+}
+
+static int gather_piece(struct file_op *op, struct inode *inode, const char *data,
+			enum txn_kind kind, struct extent *piece)
+{
+	struct gather *gather = &op->fs->gather;
+	void *held = extent_has_data(piece) ? gather_find_mutable(gather, piece->block) : NULL;
+	struct lease_extent run;
+	int err;
+
+	if (held) {
+		memcpy(held, data, BLOCK_BYTES);
+		piece->nblocks = 1;
+		return 0;
+	}
+	piece->nblocks = MIN(piece->nblocks, MIN(gather_room(gather), GATHER_STEP_BLOCKS));
+	err = place_piece(op, inode, kind, piece);
+	if (err)
+		return err;
+	run = to_run(piece);
+	gather_add(gather, op->ino, &run, data);
+	return map_written(op->fs, inode, *piece);
+}
+
+/* Each of these two writes the first blocks of `src`, and returns how many. */
+static ssize_t write_gathered(struct file_op *op, const struct source *src, enum txn_kind kind)
+{
+	struct fs *fs = op->fs;
+	struct extent piece;
+	struct inode inode;
+	int err = extent_map(fs, op->ino, src->first, src->end, &piece);
+
+	if (err)
+		return err;
+	do
+		err = gather_make_room(fs) ?: begin_piece(fs, &piece, kind);
+	while (!err && !gather_room(&fs->gather));
+	err = err ?: inode_load(fs, op->ino, &inode);
+	err = err ?: gather_piece(op, &inode, src->data, kind, &piece);
+	return err ?: note_piece(fs, &inode, src, &piece) ?: (ssize_t)piece.nblocks;
+}
+
+/* Finds places for as many pieces as it can. Fails only if it found none. */
+static ssize_t plan_direct(struct file_op *op, const struct source *src, struct extent *pieces)
+{
+	uint64_t at = src->first, end = MIN(src->end, at + MAX_DIRECT_BLOCKS);
+	ssize_t count;
+
+	for (count = 0; at < end && count < MAX_DIRECT_PIECES; count++) {
+		struct extent *piece = &pieces[count];
+		struct inode inode;
+		int err = extent_map(op->fs, op->ino, at, end, piece);
+
+		err = err ?: begin_piece(op->fs, piece, TXN_GROW);
+		err = err ?: inode_load(op->fs, op->ino, &inode);
+		err = err ?: place_piece(op, &inode, TXN_GROW, piece);
+		if (err)
+			return count ?: err;
+		at += piece->nblocks;
+	}
+	return count;
+}
+
+/* No lock is held. */
+static int send_direct(struct file_op *op, const char *data, const struct extent *pieces,
+		       size_t count)
+{
+	struct io_batch batch;
+
+	io_init(&batch, &op->fs->vol);
+	for (size_t i = 0; i < count; i++) {
+		struct lease_extent run = to_run(&pieces[i]);
+		int err = csum_record(&op->fs->csums, op->ino, &run, data);
+
+		if (err) {
+			io_free(&batch);
+			return err;
+		}
+		io_add(&batch, BLOCK_WRITE, (struct run){ run.block, run.nblocks }, data);
+		data += run.nblocks * BLOCK_BYTES;
+	}
+	return io_run(&batch);
+}
+
+static ssize_t write_direct(struct file_op *op, const struct source *src)
+{
+	struct extent pieces[MAX_DIRECT_PIECES];
+	struct fs *fs = op->fs;
+	ssize_t count = plan_direct(op, src, pieces), done = 0;
+	int err;
+
+	if (count < 0)
+		return count;
+	fs_unlock(fs);
+	err = send_direct(op, src->data, pieces, count);
+	fs_lock(fs);
+	for (const struct extent *piece = pieces; piece < pieces + count; piece++) {
+		struct inode inode;
+
+		err = err ?: txn_begin(fs, TXN_ADJUST, 0) ?: inode_load(fs, op->ino, &inode);
+		if (err && !piece->unwritten)
+			space_unclaim(&fs->space, (struct run){ piece->block, piece->nblocks });
+		err = err ?: map_written(fs, &inode, *piece) ?: note_piece(fs, &inode, src, piece);
+		done += err ? 0 : piece->nblocks;
+	}
+	return done ?: err;
+}
+
+/* Changes bytes within one block: to `data`, or if that is NULL to zeros, leaving the size. */
+static int write_part(struct file_op *op, const char *data, size_t len_bytes, uint64_t off_bytes,
+		      enum txn_kind kind)
+{
+	_Alignas(BLOCK_BYTES) char block[BLOCK_BYTES];
+	uint64_t first = off_bytes / BLOCK_BYTES;
+	struct source src = { block, first, first + 1, data ? off_bytes + len_bytes : 0 };
+	struct inode inode;
+	ssize_t err = inode_load(op->fs, op->ino, &inode);
+
+	if (err)
+		return err;
+	if (first * BLOCK_BYTES < inode.disk.size_bytes)
+		err = read_blocks(op->fs, &inode, first, 1, block, NULL);
+	else
+		memset(block, 0, BLOCK_BYTES);
+	if (data)
+		memcpy(block + off_bytes % BLOCK_BYTES, data, len_bytes);
+	else
+		memset(block + off_bytes % BLOCK_BYTES, 0, len_bytes);
+	err = err ?: write_gathered(op, &src, kind);
+	return MIN(err, 0);
+}
+
+int file_zero_part(struct file_op *op, uint64_t off_bytes, size_t len_bytes, enum txn_kind kind)
+{
+	uint64_t block = off_bytes / BLOCK_BYTES;
+	struct extent extent = { 0 };
+	int err = len_bytes ? extent_map(op->fs, op->ino, block, block + 1, &extent) : 0;
+
+	if (err)
+		return err;
+	if (!extent_has_data(&extent))
+		return txn_begin(op->fs, kind, 0);
+	return write_part(op, NULL, len_bytes, off_bytes, kind);
+}
+
+static ssize_t write_some(struct file_op *op, const char *data, size_t len_bytes,
+			  uint64_t off_bytes)
+{
+	uint64_t first = off_bytes / BLOCK_BYTES, nblocks = len_bytes / BLOCK_BYTES;
+	struct source src = { data, first, first + nblocks, off_bytes + len_bytes };
+	ssize_t done;
+
+	if (off_bytes % BLOCK_BYTES || !nblocks) {
+		len_bytes = MIN(len_bytes, BLOCK_BYTES - off_bytes % BLOCK_BYTES);
+		return write_part(op, data, len_bytes, off_bytes, TXN_GROW) ?: (ssize_t)len_bytes;
+	}
+	if (nblocks >= MIN_DIRECT_BLOCKS && (uintptr_t)data % BLOCK_BYTES == 0)
+		done = write_direct(op, &src);
+	else
+		done = write_gathered(op, &src, TXN_GROW);
+	return done < 0 ? done : done * BLOCK_BYTES;
+}
+
+ssize_t fs_write(struct fs *fs, uint64_t ino, const void *buf, size_t len_bytes, uint64_t off_bytes)
+{
+	struct file_op op;
+	size_t done = 0;
+	ssize_t result;
+
+	if (off_bytes > FS_FILE_BYTES_MAX || len_bytes > FS_FILE_BYTES_MAX - off_bytes)
+		return -EFBIG;
+	fs_lock(fs);
+	result = file_begin(fs, ino, off_bytes / BLOCK_BYTES,
+			    div_round_up(off_bytes + len_bytes, BLOCK_BYTES), &op);
+	if (!result) {
+		while (done < len_bytes && result >= 0) {
+			result = write_some(&op, (const char *)buf + done, len_bytes - done,
+					    off_bytes + done);
+			done += MAX(result, 0);
+		}
+		file_end(&op);
+	}
+	fs_unlock(fs);
+	return done ? (ssize_t)done : result;
+}
