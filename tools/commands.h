@@ -6,6 +6,9 @@
 
 int command_cat(int argc, char **argv);
 int command_stat(int argc, char **argv);
+int command_doctor(int argc, char **argv);
+int command_bind(int argc, char **argv);
+int command_unbind(int argc, char **argv);
 
 /* Prints "gpunvme: ..." as one line, with control characters escaped. Returns `status`. */
 __attribute__((format(printf, 2, 3))) int command_fail(int status, const char *format, ...);

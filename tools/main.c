@@ -20,6 +20,12 @@ static const struct command {
 	  "read a file through a queue pair, to standard output" },
 	{ "stat", command_stat, "[--json] FILE",
 	  "show the path that a file is read by, and what its volume's clients hold" },
+	{ "doctor", command_doctor, "[--json] [PATH]",
+	  "check what the direct path needs, and verify a read of PATH, a file or a folder" },
+	{ "bind", command_bind, "[--owner USER] ADDRESS...",
+	  "move idle NVMe controllers to vfio-pci; --owner lets USER format and mount them" },
+	{ "unbind", command_unbind, "ADDRESS...",
+	  "give idle NVMe controllers back to the kernel's driver" },
 };
 
 int command_fail(int status, const char *format, ...)

@@ -1,7 +1,6 @@
 /* PCI addresses, and what sysfs says about the devices behind them. */
 #include "driver/nvme/pci.h"
 
-#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
@@ -80,6 +79,26 @@ struct sysfs_text sysfs_link(const char *root, const char *format, ...)
 	return out;
 }
 
+glob_t sysfs_glob(const char *root, const char *format, ...)
+{
+	char quoted[PATH_MAX], pattern[PATH_MAX];
+	glob_t found = { 0 };
+	size_t len = 0;
+	va_list args;
+
+	for (; *root && len + 2 < sizeof(quoted); root++) {
+		if (strchr("*?[\\", *root))
+			quoted[len++] = '\\';
+		quoted[len++] = *root;
+	}
+	quoted[len] = '\0';
+	va_start(args, format);
+	if (make_path(pattern, quoted, format, args))
+		glob(pattern, 0, NULL, &found);
+	va_end(args);
+	return found;
+}
+
 unsigned pci_class(const char *root, const char *address)
 {
 	return (unsigned)strtoul(sysfs_read(root, PCI_DEVICES "/%s/class", address).text, NULL, 16);
@@ -126,11 +145,7 @@ int pci_check_iommu(const char *root, const char *address, struct diag *diag)
 	if (!*group.text ||
 	    !strcmp(sysfs_read(root, PCI_DEVICES "/%s/iommu_group/name", address).text,
 		    "vfio-noiommu"))
-		return diag_set(
-			diag, -ENOTSUP,
-			"%s: no IOMMU covers it; turn on VT-d or AMD-Vi in the firmware, and "
-			"boot with `intel_iommu=on iommu=pt` (`iommu=pt` alone on AMD)",
-			address);
+		return diag_set(diag, -ENOTSUP, "%s: no IOMMU covers it; " PCI_IOMMU_FIX, address);
 	return (int)(strtoul(group.text, NULL, 10) & INT_MAX);
 }
 
@@ -141,31 +156,27 @@ static bool shares_its_group(const char *driver)
 	       !strcmp(driver, "pcieport");
 }
 
-int pci_check_group(const char *root, const char *address, struct diag *diag)
+int pci_check_group(const char *root, const char *address, const struct pci_address *also,
+		    size_t nalso, struct diag *diag)
 {
-	char path[PATH_MAX];
-	struct dirent *entry;
+	glob_t group = sysfs_glob(root, PCI_DEVICES "/%s/iommu_group/devices/*", address);
 	int err = 0;
-	DIR *dir;
 
-	snprintf(path, sizeof(path), "%s" PCI_DEVICES "/%s/iommu_group/devices", root, address);
-	dir = opendir(path);
-	if (!dir)
-		return 0;
-	while (!err && (entry = readdir(dir))) {
-		struct sysfs_text driver;
+	for (size_t i = 0; i < group.gl_pathc && !err; i++) {
+		const char *other = basename(group.gl_pathv[i]);
+		struct sysfs_text driver = pci_driver(root, other);
+		bool harmless = !strcmp(other, address) || shares_its_group(driver.text);
 
-		if (!pci_parse_address(entry->d_name, NULL) || !strcmp(entry->d_name, address))
-			continue;
-		driver = pci_driver(root, entry->d_name);
-		if (!shares_its_group(driver.text))
+		for (size_t j = 0; j < nalso; j++)
+			harmless |= !strcmp(other, also[j].text);
+		if (!harmless)
 			err = diag_set(
 				diag, -EPERM,
 				"%s: its IOMMU group is not viable, because %s in it is bound "
 				"to %s; bind that to vfio-pci too, or move the SSD to a slot "
 				"with a group of its own",
-				address, entry->d_name, driver.text);
+				address, other, driver.text);
 	}
-	closedir(dir);
+	globfree(&group);
 	return err;
 }

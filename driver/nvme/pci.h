@@ -5,12 +5,16 @@
 #ifndef DRIVER_NVME_PCI_H
 #define DRIVER_NVME_PCI_H
 
+#include <glob.h>
 #include <stdbool.h>
 
 #include "driver/diag.h"
 
 #define PCI_DEVICES "/sys/bus/pci/devices"
 #define PCI_CLASS_NVME 0x010802
+#define PCI_IOMMU_FIX                                                                              \
+	"turn on VT-d or AMD-Vi in the firmware, and boot with `intel_iommu=on iommu=pt` "         \
+	"(`iommu=pt` alone on AMD)"
 
 /* As sysfs spells it: 0000:01:00.0. */
 struct pci_address {
@@ -21,7 +25,7 @@ struct pci_address {
 bool pci_parse_address(const char *text, struct pci_address *out);
 
 struct sysfs_text {
-	char text[1024];
+	char text[4096];
 };
 
 /* A file's start without its last newline, or "" if it can't be read. */
@@ -31,6 +35,9 @@ __attribute__((format(printf, 2, 3))) struct sysfs_text sysfs_read(const char *r
 /* The last component of a link's target, or "" if there is no link. */
 __attribute__((format(printf, 2, 3))) struct sysfs_text sysfs_link(const char *root,
 								   const char *format, ...);
+
+/* The paths that match a pattern, sorted; perhaps none. `root` is no pattern. Call globfree(). */
+__attribute__((format(printf, 2, 3))) glob_t sysfs_glob(const char *root, const char *format, ...);
 
 /* Class, subclass and interface; 0 when there is no such device. */
 unsigned pci_class(const char *root, const char *address);
@@ -45,7 +52,9 @@ int pci_check_bound(const char *root, const char *address, struct diag *diag);
 /* Returns the number of the device's IOMMU group. */
 int pci_check_iommu(const char *root, const char *address, struct diag *diag);
 
-/* Fails if another device in the group has a driver that does DMA of its own. */
-int pci_check_group(const char *root, const char *address, struct diag *diag);
+/* Fails if another device in the group has a driver that does DMA of its own, unless it is one of
+ * `also`, which are about to be bound too. */
+int pci_check_group(const char *root, const char *address, const struct pci_address *also,
+		    size_t nalso, struct diag *diag);
 
 #endif

@@ -68,7 +68,7 @@ static int join_container(int group_fd, const char *address, struct diag *diag)
 
 	if (ioctl(group_fd, VFIO_GROUP_GET_STATUS, &status) ||
 	    !(status.flags & VFIO_GROUP_FLAGS_VIABLE)) {
-		err = pci_check_group("", address, diag);
+		err = pci_check_group("", address, NULL, 0, diag);
 		return err ? err
 			   : diag_set(
 				     diag, -EPERM,

@@ -65,18 +65,21 @@ static void expect_lost(void)
 
 START_TEST(a_media_error_fails_its_own_request_and_no_other)
 {
-	struct block_req reqs[8];
+	enum {
+		NREQS = 8
+	};
+	struct block_req *reqs = calloc(NREQS, sizeof(*reqs));
 
 	start(0);
 	rig.control->bad_lba = 2 * 128 * KIB / 512 + 9;
 	rig.control->bad_nlbas = 1;
-	for (uint64_t i = 0; i < ARRAY_SIZE(reqs); i++)
+	for (uint64_t i = 0; i < NREQS; i++)
 		reqs[i] = (struct block_req){ .dev = rig.dev,
 					      .off_bytes = i * 128 * KIB,
 					      .len_bytes = 128 * KIB,
 					      .buf = buf + i * 128 * KIB };
-	ck_assert_int_eq(block_run(reqs, ARRAY_SIZE(reqs)), -EIO);
-	for (size_t i = 0; i < ARRAY_SIZE(reqs); i++) {
+	ck_assert_int_eq(block_run(reqs, NREQS), -EIO);
+	for (size_t i = 0; i < NREQS; i++) {
 		ck_assert_int_eq(reqs[i].result, i == 2 ? -EIO : 0);
 		if (i != 2)
 			rig_expect_pattern(reqs[i].buf, 128 * KIB, reqs[i].off_bytes, RIG_SALT);
@@ -84,6 +87,7 @@ START_TEST(a_media_error_fails_its_own_request_and_no_other)
 	rig.control->bad_nlbas = 0;
 	rig.control->fail_command = 3;
 	ck_assert_int_eq(block_write(rig.dev, buf, sizeof(buf), 0), -EIO);
+	free(reqs);
 	ck_assert_uint_eq(rig_status(&rig).errors, 2);
 	expect_resets(0);
 	finish();
