@@ -1,7 +1,7 @@
 # The guest runs what carry.txt names. Add to VM_PROGRAMS whatever of that `make` does not build.
 VM_KERNEL := $(B)/vm/kernel/vmlinuz
 VM_TESTS := $(patsubst %.c,$(B)/%,$(wildcard tests/vm/test_*.c))
-VM_PROGRAMS += $(VM_TESTS)
+VM_PROGRAMS += $(VM_TESTS) $(EXAMPLES:%=$(B)/simt/%)
 TEST_PROGRAMS += $(VM_TESTS)
 TEST_SUITES += test-vm
 

@@ -143,8 +143,33 @@ START_TEST(a_killed_owner_leaves_a_controller_that_opens)
 	block_close(rigs[0].dev);
 }
 
+START_TEST(memory_that_was_unmapped_is_out_of_reach)
+{
+	uint8_t *page = aligned_alloc(BLOCK_BYTES, BLOCK_BYTES);
+	uint64_t iova;
+
+	start(&rigs[0]);
+	client_open(&client, &rigs[0], 8);
+	ck_assert_int_eq(ssd_map(rigs[0].ssd, page, BLOCK_BYTES, &iova, NULL), 0);
+	client_send(&client, 0, GNV_OP_READ, 5 * MIB, BLOCK_BYTES, iova - client.data.iova);
+	ck_assert_uint_eq(client_wait(&client, 0), 0);
+	rig_expect_pattern(page, BLOCK_BYTES, 5 * MIB, RIG_SALT);
+	ssd_unmap(rigs[0].ssd, iova);
+	memset(page, RIG_GUARD, BLOCK_BYTES);
+	client_send(&client, 0, GNV_OP_READ, 5 * MIB, BLOCK_BYTES, iova - client.data.iova);
+	client_wait(&client, 0);
+	rig_expect_guard(page, BLOCK_BYTES);
+	client_close(&client);
+	block_close(rigs[0].dev);
+	free(page);
+}
+
 void unit_add_tests(TCase *tests)
 {
+	if (getenv("EXPECT_IOMMU_FAULT")) {
+		tcase_add_test(tests, memory_that_was_unmapped_is_out_of_reach);
+		return;
+	}
 	tcase_add_test(tests, both_controllers_run_queues_in_one_mapping_of_a_peers_bar);
 	tcase_add_test(tests, a_reset_kills_client_queues_and_leaves_their_doorbells_harmless);
 	tcase_add_test(tests, mapped_doorbells_ring_and_keep_the_next_owner_off);
