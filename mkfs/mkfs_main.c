@@ -1,0 +1,154 @@
+/* mkfs.gpunvme: the command line. */
+#include <errno.h>
+#include <getopt.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <uuid.h>
+
+#include "driver/units.h"
+#include "include/gpunvme.h"
+#include "mkfs/mkfs.h"
+
+static const char help[] =
+	"usage: mkfs.gpunvme [-f] [-L LABEL] [--size N] [--stripe N] [--meta DEV] DEV...\n"
+	"\n"
+	"Makes an empty gpunvme volume. DEV is an image file, a block device or a PCI address.\n"
+	"File data is striped over all the DEVs. Sizes are written like 4G, 4GiB or 1.5T.\n"
+	"\n"
+	"  -f, --force        overwrite an existing file system or partition table\n"
+	"  -L, --label LABEL  name the volume, in at most 63 bytes\n"
+	"      --size N       the size of each DEV; creates or resizes an image\n"
+	"      --stripe N     how much goes to one DEV before the next (default 512K)\n"
+	"      --meta DEV     keep the metadata on this device of its own\n"
+	"  -K, --no-discard   do not discard the devices' old contents\n"
+	"  -q, --quiet        print nothing but errors\n"
+	"  -h, --help         print this\n"
+	"  -V, --version      print the version\n";
+
+struct command {
+	struct mkfs_request request;
+	const char *print_only; /* the help or the version */
+	bool quiet;
+};
+
+static int parse_size(const char *option, const char *text, uint64_t *size_bytes, struct diag *diag)
+{
+	int err = units_parse_size(option, text, size_bytes, diag);
+
+	if (!err && !*size_bytes)
+		return diag_set(diag, -EINVAL, "%s: '%s' is too small", option, text);
+	return err;
+}
+
+static int take_option(struct command *command, int option, struct diag *diag)
+{
+	struct mkfs_request *request = &command->request;
+
+	switch (option) {
+	case 's':
+		return parse_size("--size", optarg, &request->size_bytes, diag);
+	case 'S':
+		return parse_size("--stripe", optarg, &request->stripe_bytes, diag);
+	case 'm':
+		if (request->meta)
+			return diag_set(diag, -EINVAL,
+					"--meta is given twice; a volume has one metadata device");
+		request->meta = optarg;
+		break;
+	case 'L':
+		request->label = optarg;
+		break;
+	case 'f':
+		request->force = true;
+		break;
+	case 'K':
+		request->no_discard = true;
+		break;
+	case 'q':
+		command->quiet = true;
+		break;
+	default:
+		command->print_only =
+			option == 'h' ? help : "mkfs.gpunvme " GNV_VERSION_STRING "\n";
+	}
+	return 0;
+}
+
+static int parse(int argc, char **argv, struct command *command, struct diag *diag)
+{
+	static const struct option names[] = {
+		{ "force", no_argument, NULL, 'f' },
+		{ "label", required_argument, NULL, 'L' },
+		{ "size", required_argument, NULL, 's' },
+		{ "stripe", required_argument, NULL, 'S' },
+		{ "meta", required_argument, NULL, 'm' },
+		{ "no-discard", no_argument, NULL, 'K' },
+		{ "quiet", no_argument, NULL, 'q' },
+		{ "help", no_argument, NULL, 'h' },
+		{ "version", no_argument, NULL, 'V' },
+		{ 0 },
+	};
+	int option, err = 0;
+
+	while (!err && (option = getopt_long(argc, argv, ":fL:KqhV", names, NULL)) != -1) {
+		const char *word = argv[optind - 1];
+
+		if (option == ':')
+			err = diag_set(diag, -EINVAL, "%s needs a value; try --help", word);
+		else if (option == '?' && strncmp(word, "--", 2) == 0)
+			err = diag_set(diag, -EINVAL, "%s: unknown option; try --help", word);
+		else if (option == '?')
+			err = diag_set(diag, -EINVAL, "-%c: unknown option; try --help", optopt);
+		else
+			err = take_option(command, option, diag);
+	}
+	if (!err && optind == argc && !command->print_only)
+		err = diag_set(diag, -EINVAL, "name at least one device; try --help");
+	command->request.members = (const char *const *)argv + optind;
+	command->request.nmembers = (size_t)(argc - optind);
+	return err;
+}
+
+static void describe(const struct mkfs_request *request, const struct fs_info *info)
+{
+	char uuid[UUID_STR_LEN];
+	struct diag text;
+
+	uuid_unparse_lower(info->uuid, uuid);
+	printf("size:      %s\n", units_size(info->size_bytes).text);
+	printf("uuid:      %s\n", uuid);
+	if (*info->label)
+		printf("label:     %s\n", diag_escape(text.text, sizeof(text.text), info->label));
+	if (info->nmembers > 1)
+		printf("stripe:    %s\n", units_size(info->stripe_bytes).text);
+	for (size_t i = 0; i < request->nmembers; i++)
+		printf("member:    %s\n",
+		       diag_escape(text.text, sizeof(text.text), request->members[i]));
+	if (request->meta)
+		printf("metadata:  %s\n", diag_escape(text.text, sizeof(text.text), request->meta));
+}
+
+int main(int argc, char **argv)
+{
+	struct command command = { 0 };
+	struct fs_info info;
+	struct diag diag;
+	int err = parse(argc, argv, &command, &diag);
+
+	if (!err && command.print_only) {
+		fputs(command.print_only, stdout);
+		return EXIT_SUCCESS;
+	}
+	signal(SIGXFSZ, SIG_IGN); /* a limit on file sizes is then an error, and we clean up */
+	if (!err)
+		err = mkfs_make(&command.request, &info, &diag);
+	if (err) {
+		fprintf(stderr, "mkfs.gpunvme: %s\n", diag.text);
+		return EXIT_FAILURE;
+	}
+	if (!command.quiet)
+		describe(&command.request, &info);
+	return EXIT_SUCCESS;
+}
