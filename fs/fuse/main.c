@@ -1,0 +1,199 @@
+/* mount.gpunvme: the life of the daemon, from the command line to the last commit. */
+#include <errno.h>
+#include <malloc.h>
+#include <signal.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/signalfd.h>
+#include <unistd.h>
+
+#include "fs/fuse/attach.h"
+#include "fs/fuse/background.h"
+#include "fs/fuse/log.h"
+#include "fs/fuse/ops.h"
+#include "fs/fuse/workers.h"
+#include "include/gpunvme.h"
+
+/* As mount(8) has them. */
+enum {
+	EXIT_USAGE = 1,
+	EXIT_MOUNT_FAILED = 32,
+};
+
+struct daemon {
+	struct options options;
+	struct attachment mount;
+	struct fs_devices devices;
+	struct server server;
+	int parent_fd; /* -1 in the foreground */
+	int signal_fd;
+};
+
+/* Otherwise a device could become descriptor 2, and a message would be written into it. */
+static void fill_standard_descriptors(void)
+{
+	int fd;
+
+	do
+		fd = open("/dev/null", O_RDWR);
+	while (fd >= 0 && fd <= STDERR_FILENO);
+	if (fd >= 0)
+		close(fd);
+}
+
+static void prepare_process(void)
+{
+	struct rlimit files;
+
+	/* What one thread frees must serve the others, or each arena grows to the cache's size. */
+	mallopt(M_ARENA_MAX, 1);
+	/* Reclaim must not make us wait for writeback that only we can finish. Needs privilege. */
+	prctl(PR_SET_IO_FLUSHER, 1, 0, 0, 0);
+	if (getrlimit(RLIMIT_NOFILE, &files) == 0) {
+		files.rlim_cur = files.rlim_max;
+		setrlimit(RLIMIT_NOFILE, &files);
+	}
+	signal(SIGPIPE, SIG_IGN);
+	signal(SIGXFSZ, SIG_IGN);
+}
+
+/* Call it before any thread starts, so that they all leave these signals to the descriptor. */
+static int catch_signals(struct daemon *daemon, struct diag *diag)
+{
+	sigset_t signals;
+
+	sigemptyset(&signals);
+	sigaddset(&signals, SIGTERM);
+	sigaddset(&signals, SIGINT);
+	sigaddset(&signals, SIGHUP);
+	sigprocmask(SIG_BLOCK, &signals, NULL);
+	daemon->signal_fd = signalfd(-1, &signals, SFD_CLOEXEC);
+	return daemon->signal_fd < 0 ? diag_set(diag, -errno, "cannot catch signals: %m") : 0;
+}
+
+static void report_mounted(struct daemon *daemon)
+{
+	if (daemon->options.verbose)
+		log_line(LOG_INFO, "%s is mounted on %s", daemon->mount.source, daemon->mount.path);
+	if (chdir("/") < 0)
+		log_line(LOG_WARNING, "cannot leave the working directory: %m");
+	if (daemon->parent_fd >= 0) {
+		log_to_syslog(daemon->mount.path);
+		background_detach(daemon->parent_fd);
+	}
+	for (unsigned i = 0; i < daemon->devices.count; i++)
+		if (daemon->devices.devs[i]->buffered)
+			log_line(LOG_NOTICE,
+				 "%s: no O_DIRECT here, so I/O goes through the page cache",
+				 daemon->devices.devs[i]->name);
+}
+
+static void announce_closing(const struct fs_devices *devices)
+{
+	for (unsigned i = 0; i < devices->count; i++)
+		block_announce_closing(devices->devs[i]);
+}
+
+/* Returns once the mount is gone. */
+static int serve(struct daemon *daemon, struct diag *diag)
+{
+	struct workers *workers;
+	bool signalled;
+	int err = workers_start(daemon->mount.session, &workers, diag);
+
+	if (err)
+		return err;
+	attach_raise_read_ahead(&daemon->mount, WORKERS_IO_BYTES);
+	report_mounted(daemon);
+	signalled = workers_supervise(workers, daemon->signal_fd);
+	announce_closing(&daemon->devices);
+	if (signalled)
+		attach_write_back(&daemon->mount);
+	workers_stop(workers);
+	return 0;
+}
+
+static int mount_and_serve(struct daemon *daemon, struct diag *diag)
+{
+	struct fuse_lowlevel_ops ops = { 0 };
+	int err;
+
+	ops_add_connection(&ops);
+	ops_add_names(&ops);
+	ops_add_attributes(&ops);
+	ops_add_files(&ops);
+	err = attach_mount(&daemon->mount, &daemon->options, &ops, &daemon->server, diag);
+	if (err)
+		return err;
+	err = serve(daemon, diag);
+	attach_unmount(&daemon->mount);
+	return err;
+}
+
+static int run_on_devices(struct daemon *daemon, struct diag *diag)
+{
+	int close_err, err = server_open(&daemon->server, &daemon->devices, &daemon->options, diag);
+
+	if (err)
+		return err;
+	if (!daemon->options.fake)
+		err = mount_and_serve(daemon, diag);
+	close_err = server_close(&daemon->server);
+	attach_free(&daemon->mount);
+	if (close_err && !err)
+		return diag_set(
+			diag, close_err,
+			"the last commit failed (%s), so changes since the one before are lost",
+			strerror(-close_err));
+	return err;
+}
+
+static int run(struct daemon *daemon, struct diag *diag)
+{
+	struct options *options = &daemon->options;
+	int err = attach_prepare(&daemon->mount, options, diag);
+
+	if (err)
+		return err;
+	options->read_only |= options->fake;
+	if (!options->foreground && !options->fake) {
+		daemon->parent_fd = background_fork(diag);
+		if (daemon->parent_fd < 0)
+			return daemon->parent_fd;
+	}
+	prepare_process();
+	err = catch_signals(daemon, diag);
+	if (!err)
+		err = fs_devices_open(options->devices, options->ndevices,
+				      options->read_only ? 0 : BLOCK_OPEN_WRITE, &daemon->devices,
+				      diag);
+	if (err)
+		return err;
+	err = run_on_devices(daemon, diag);
+	fs_devices_close(&daemon->devices);
+	return err;
+}
+
+int main(int argc, char **argv)
+{
+	static struct daemon daemon = { .parent_fd = -1 };
+	struct diag diag;
+
+	fill_standard_descriptors();
+	if (options_parse(argc, argv, &daemon.options, &diag) < 0) {
+		log_line(LOG_ERR, "%s", diag.text);
+		return EXIT_USAGE;
+	}
+	if (daemon.options.help || daemon.options.version) {
+		fputs(daemon.options.help ? options_help : "mount.gpunvme " GNV_VERSION_STRING "\n",
+		      stdout);
+		return 0;
+	}
+	if (run(&daemon, &diag) < 0) {
+		log_line(LOG_ERR, "%s", diag.text);
+		return EXIT_MOUNT_FAILED;
+	}
+	return 0;
+}

@@ -1,0 +1,23 @@
+/* The FUSE handlers. Their user data is a struct server.
+ *
+ * The kernel checks permissions, clears setuid and keeps the locks. A reply fails only once the
+ * connection is gone, and then server_close() takes back whatever the reply would have handed out.
+ */
+#ifndef FS_FUSE_OPS_H
+#define FS_FUSE_OPS_H
+
+#include "fs/fuse/server.h"
+
+/* Names and attributes change only through the kernel, or are invalidated when they do not. */
+#define OPS_CACHE_SECONDS 86400.0
+
+/* Each fills in its part of the table. */
+void ops_add_connection(struct fuse_lowlevel_ops *ops);
+void ops_add_names(struct fuse_lowlevel_ops *ops);
+void ops_add_attributes(struct fuse_lowlevel_ops *ops);
+void ops_add_files(struct fuse_lowlevel_ops *ops);
+
+/* Gives the kernel a handle on a regular file. Returns -ENOMEM or 0. */
+int ops_open_file(fuse_req_t req, uint64_t ino, struct fuse_file_info *fi);
+
+#endif

@@ -1,0 +1,197 @@
+/* The handlers for open files and their data.
+ *
+ * FLUSH has no handler, so libfuse answers ENOSYS, and the kernel stops sending it but still writes
+ * dirty mapped pages back on every close(). The library depends on that, and FOPEN_NOFLUSH would
+ * end it. */
+#include <errno.h>
+#include <unistd.h>
+
+#include "fs/fuse/ops.h"
+#include "fs/fuse/workers.h"
+
+#define MAX_COPY_BYTES GIB /* for one request, which nothing can interrupt */
+
+static struct handle *handle_of(const struct fuse_file_info *fi)
+{
+	return (struct handle *)(uintptr_t)fi->fh;
+}
+
+int ops_open_file(fuse_req_t req, uint64_t ino, struct fuse_file_info *fi)
+{
+	fi->fh = (uintptr_t)server_open_handle(server_of(req), ino, fi->flags);
+	fi->keep_cache = 1;
+	return fi->fh ? 0 : -ENOMEM;
+}
+
+static void op_open(fuse_req_t req, fuse_ino_t ino, struct fuse_file_info *fi)
+{
+	int err = ops_open_file(req, ino, fi);
+
+	if (err)
+		fuse_reply_err(req, -err);
+	else
+		fuse_reply_open(req, fi);
+}
+
+static void op_release(fuse_req_t req, fuse_ino_t ino, struct fuse_file_info *fi)
+{
+	(void)ino;
+	server_close_handle(server_of(req), handle_of(fi));
+	fuse_reply_err(req, 0);
+}
+
+static void op_read(fuse_req_t req, fuse_ino_t ino, size_t len_bytes, off_t off,
+		    struct fuse_file_info *fi)
+{
+	const struct read_request request = { req, ino, (uint64_t)off, len_bytes };
+	struct server *server = server_of(req);
+	struct block_queue *queue = workers_queue();
+
+	if (len_bytes > WORKERS_IO_BYTES)
+		fuse_reply_err(req, EINVAL);
+	else if (!readahead_serve(server->readahead, &handle_of(fi)->stream, queue, &request) &&
+		 !reads_start(server->reads, queue, &request))
+		reads_answer_now(server->reads, &request, workers_scratch());
+}
+
+static void reply_count(fuse_req_t req, ssize_t count)
+{
+	if (count < 0)
+		fuse_reply_err(req, (int)-count);
+	else
+		fuse_reply_write(req, (size_t)count);
+}
+
+/* The kernel takes a short write of mapped pages for a whole one, so those get the error. */
+static void op_write(fuse_req_t req, fuse_ino_t ino, const char *buf, size_t len_bytes, off_t off,
+		     struct fuse_file_info *fi)
+{
+	struct fs *fs = server_of(req)->fs;
+	size_t done_bytes = 0;
+	ssize_t count;
+
+	do {
+		count = fs_write(fs, ino, buf + done_bytes, len_bytes - done_bytes,
+				 (uint64_t)off + done_bytes);
+		done_bytes += (size_t)MAX(count, 0);
+	} while (fi->writepage && count > 0 && done_bytes < len_bytes);
+	reply_count(req, count < 0 ? count : (ssize_t)done_bytes);
+}
+
+static void op_fsync(fuse_req_t req, fuse_ino_t ino, int data_only, struct fuse_file_info *fi)
+{
+	(void)data_only;
+	(void)fi;
+	fuse_reply_err(req, -fs_fsync(server_of(req)->fs, ino));
+}
+
+static void op_fallocate(fuse_req_t req, fuse_ino_t ino, int mode, off_t off, off_t len,
+			 struct fuse_file_info *fi)
+{
+	(void)fi;
+	fuse_reply_err(req,
+		       -fs_fallocate(server_of(req)->fs, ino, mode, (uint64_t)off, (uint64_t)len));
+}
+
+static void op_lseek(fuse_req_t req, fuse_ino_t ino, off_t off, int whence,
+		     struct fuse_file_info *fi)
+{
+	int64_t found = fs_seek(server_of(req)->fs, ino, off, whence);
+
+	(void)fi;
+	if (found < 0)
+		fuse_reply_err(req, (int)-found);
+	else
+		fuse_reply_lseek(req, found);
+}
+
+struct file_position {
+	uint64_t ino;
+	uint64_t off_bytes;
+};
+
+/* Copies one hole or one buffer of data. The last byte is always written, to set the size. */
+static ssize_t copy_some(struct fs *fs, struct file_position from, struct file_position to,
+			 size_t len_bytes)
+{
+	int64_t data = fs_seek(fs, from.ino, (int64_t)from.off_bytes, SEEK_DATA);
+	void *buf = workers_scratch();
+	size_t hole_bytes = len_bytes - 1;
+	ssize_t count;
+
+	if (data >= 0)
+		hole_bytes = MIN(hole_bytes, (uint64_t)data - from.off_bytes);
+	else if (data != -ENXIO)
+		return data;
+	if (hole_bytes >= BLOCK_BYTES) {
+		count = fs_fallocate(fs, to.ino, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
+				     to.off_bytes, hole_bytes);
+		return count < 0 ? count : (ssize_t)hole_bytes;
+	}
+	count = fs_read(fs, from.ino, buf, MIN(len_bytes, WORKERS_IO_BYTES), from.off_bytes);
+	return count <= 0 ? count : fs_write(fs, to.ino, buf, (size_t)count, to.off_bytes);
+}
+
+static ssize_t copy_range(struct fs *fs, struct file_position from, struct file_position to,
+			  size_t len_bytes)
+{
+	size_t done_bytes = 0;
+	struct stat st;
+	ssize_t count = fs_getattr(fs, from.ino, &st);
+
+	if (count < 0 || from.off_bytes >= (uint64_t)st.st_size)
+		return count;
+	len_bytes = MIN(MIN(len_bytes, MAX_COPY_BYTES), (uint64_t)st.st_size - from.off_bytes);
+	while (done_bytes < len_bytes) {
+		count = copy_some(fs, from, to, len_bytes - done_bytes);
+		if (count <= 0)
+			break;
+		done_bytes += (size_t)count;
+		from.off_bytes += (size_t)count;
+		to.off_bytes += (size_t)count;
+	}
+	return done_bytes ? (ssize_t)done_bytes : count;
+}
+
+static void op_copy_file_range(fuse_req_t req, fuse_ino_t from_ino, off_t from_off,
+			       struct fuse_file_info *from_fi, fuse_ino_t to_ino, off_t to_off,
+			       struct fuse_file_info *to_fi, size_t len_bytes, int flags)
+{
+	const struct file_position from = { from_ino, (uint64_t)from_off };
+	const struct file_position to = { to_ino, (uint64_t)to_off };
+
+	(void)from_fi;
+	(void)to_fi;
+	reply_count(req, flags ? -EINVAL : copy_range(server_of(req)->fs, from, to, len_bytes));
+}
+
+static void op_ioctl(fuse_req_t req, fuse_ino_t ino, unsigned command, void *arg,
+		     struct fuse_file_info *fi, unsigned flags, const void *in, size_t in_bytes,
+		     size_t out_bytes)
+{
+	struct ticket ticket = { 0 };
+
+	(void)arg;
+	(void)in;
+	(void)in_bytes;
+	if (command != TICKET_IOCTL || (flags & FUSE_IOCTL_DIR) || out_bytes < sizeof(ticket)) {
+		fuse_reply_err(req, ENOTTY);
+		return;
+	}
+	clients_issue_ticket(server_of(req)->clients, ino, handle_of(fi)->oflags, &ticket);
+	fuse_reply_ioctl(req, 0, &ticket, sizeof(ticket));
+}
+
+void ops_add_files(struct fuse_lowlevel_ops *ops)
+{
+	ops->open = op_open;
+	ops->release = op_release;
+	ops->read = op_read;
+	ops->write = op_write;
+	ops->fsync = op_fsync;
+	ops->fsyncdir = op_fsync;
+	ops->fallocate = op_fallocate;
+	ops->lseek = op_lseek;
+	ops->copy_file_range = op_copy_file_range;
+	ops->ioctl = op_ioctl;
+}

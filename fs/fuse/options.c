@@ -1,0 +1,279 @@
+/* Parses the command line, as people type it and as mount(8) passes it to a helper. */
+#include "fs/fuse/options.h"
+
+#include <errno.h>
+#include <getopt.h>
+#include <grp.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "driver/units.h"
+#include "driver/util.h"
+
+#define MAX_COMMIT_S 86400
+#define MAX_OPTION_LISTS 64
+
+const char options_help[] =
+	"usage: mount.gpunvme DEV[,DEV...] DIR [--foreground] [-o OPTIONS]\n"
+	"\n"
+	"Mounts a gpunvme volume on DIR, and returns once it is mounted. DEV is an image file,\n"
+	"a block device or a PCI address. Name every device of the volume, in any order.\n"
+	"\n"
+	"  --foreground        stay until unmounted, and log to standard error, not syslog\n"
+	"  -r, -w              the same as -o ro, -o rw\n"
+	"  -f                  check the arguments and the volume, but do not mount\n"
+	"  -s                  pass over unknown mount options\n"
+	"  -v                  say what was mounted\n"
+	"  -h, --help          print this\n"
+	"  -V, --version       print the version\n"
+	"\n"
+	"OPTIONS, separated by commas:\n"
+	"  ro                  never write to the devices\n"
+	"  allow_other         let other users in, subject to the files' permissions\n"
+	"  commit=SECONDS      how long a change may wait to become durable (default 5)\n"
+	"  cache=SIZE          the daemon's memory for caches and buffers (default 256M)\n"
+	"  direct_group=GROUP  who else may drive the SSD's own queues\n"
+	"  nodiscard           do not discard freed space\n"
+	"  debug               log every FUSE request\n"
+	"  suid, dev, noexec, sync, dirsync and their opposites, as in mount(8)\n";
+
+static const struct {
+	const char *on;
+	const char *off;
+	size_t offset;
+} switches[] = {
+	{ "ro", "rw", offsetof(struct options, read_only) },
+	{ "allow_other", NULL, offsetof(struct options, allow_other) },
+	{ "nodiscard", "discard", offsetof(struct options, no_discard) },
+	{ "suid", "nosuid", offsetof(struct options, suid) },
+	{ "dev", "nodev", offsetof(struct options, dev) },
+	{ "noexec", "exec", offsetof(struct options, no_exec) },
+	{ "sync", "async", offsetof(struct options, sync) },
+	{ "dirsync", NULL, offsetof(struct options, dirsync) },
+	{ "debug", NULL, offsetof(struct options, debug) },
+};
+
+/* Meant for mount(8) or systemd, or without effect because reads never update atime. */
+static const char *const ignored[] = {
+	"defaults",    "auto",
+	"noauto",      "user",
+	"nouser",      "users",
+	"owner",       "group",
+	"nofail",      "_netdev",
+	"comment",     "silent",
+	"loud",        "default_permissions",
+	"atime",       "noatime",
+	"diratime",    "nodiratime",
+	"relatime",    "norelatime",
+	"strictatime", "nostrictatime",
+	"lazytime",    "nolazytime",
+	"iversion",    "noiversion",
+	"nomand",
+};
+
+static const char *const contexts[] = { "context", "fscontext", "defcontext", "rootcontext" };
+
+/* Whether `option` is `name` or `name=VALUE`. */
+static bool is_named(const char *option, const char *name)
+{
+	size_t len = strcspn(option, "=");
+
+	return len == strlen(name) && strncmp(option, name, len) == 0;
+}
+
+static bool parse_switch(const char *option, struct options *out)
+{
+	for (size_t i = 0; i < ARRAY_SIZE(switches); i++) {
+		bool on = strcmp(option, switches[i].on) == 0;
+
+		if (on || (switches[i].off && strcmp(option, switches[i].off) == 0)) {
+			*(bool *)((char *)out + switches[i].offset) = on;
+			return true;
+		}
+	}
+	return false;
+}
+
+static bool is_ignored(const char *option)
+{
+	for (size_t i = 0; i < ARRAY_SIZE(ignored); i++)
+		if (is_named(option, ignored[i]))
+			return true;
+	return !*option || strncasecmp(option, "x-", 2) == 0;
+}
+
+static int parse_commit(const char *text, struct options *out, struct diag *diag)
+{
+	char *end;
+	double seconds = strtod(text, &end);
+
+	if (end == text || *end || text[strspn(text, "0123456789.")] || seconds > MAX_COMMIT_S)
+		return diag_set(diag, -EINVAL, "commit=%s: give a number of seconds, at most %d",
+				text, MAX_COMMIT_S);
+	out->commit_ms = seconds ? MAX((uint32_t)(seconds * 1000), 1) : FS_DEFAULT_COMMIT_MS;
+	return 0;
+}
+
+static int parse_cache(const char *text, struct options *out, struct diag *diag)
+{
+	int err = units_parse_size("cache", text, &out->cache_bytes, diag);
+
+	if (!err && out->cache_bytes < FS_MIN_CACHE_BYTES)
+		return diag_set(diag, -EINVAL, "cache=%s: too small; give at least %s", text,
+				units_size(FS_MIN_CACHE_BYTES).text);
+	return err;
+}
+
+static int parse_group(const char *text, struct options *out, struct diag *diag)
+{
+	bool is_number = *text && !text[strspn(text, "0123456789")];
+	const struct group *group = is_number ? NULL : getgrnam(text);
+
+	if (group)
+		out->direct_group = group->gr_gid;
+	else if (is_number && strtoull(text, NULL, 10) < (gid_t)-1)
+		out->direct_group = (gid_t)strtoull(text, NULL, 10);
+	else
+		return diag_set(diag, -EINVAL,
+				"direct_group=%s: no such group; give a group's name or number",
+				text);
+	return 0;
+}
+
+static int parse_option(const char *option, struct options *out, struct diag *diag)
+{
+	const char *equals = strchr(option, '=');
+	const char *value = equals ? equals + 1 : "";
+
+	if (parse_switch(option, out) || is_ignored(option))
+		return 0;
+	if (is_named(option, "commit"))
+		return parse_commit(value, out, diag);
+	if (is_named(option, "cache"))
+		return parse_cache(value, out, diag);
+	if (is_named(option, "direct_group"))
+		return parse_group(value, out, diag);
+	for (size_t i = 0; i < ARRAY_SIZE(contexts); i++) {
+		if (equals && is_named(option, contexts[i])) {
+			out->contexts[i] = option;
+			return 0;
+		}
+	}
+	if (strcmp(option, "remount") == 0)
+		return diag_set(
+			diag, -EINVAL,
+			"remount: a mount's options cannot change; unmount it and mount it again");
+	if (out->sloppy)
+		return 0;
+	return diag_set(diag, -EINVAL, "%s: unknown mount option; --help lists them", option);
+}
+
+/* Like strsep(), but a comma between double quotes does not split. */
+static char *next_option(char **list)
+{
+	char *option = *list, *end = option;
+
+	for (bool quoted = false; *end && (quoted || *end != ','); end++)
+		quoted ^= *end == '"';
+	*list = *end ? end + 1 : NULL;
+	*end = '\0';
+	return option;
+}
+
+static int parse_option_list(char *list, struct options *out, struct diag *diag)
+{
+	int err = 0;
+
+	while (list && !err)
+		err = parse_option(next_option(&list), out, diag);
+	return err;
+}
+
+static int parse_devices(char *list, struct options *out, struct diag *diag)
+{
+	/* One file whose name has commas. */
+	if (access(list, F_OK) == 0) {
+		out->devices[out->ndevices++] = list;
+		return 0;
+	}
+	while (list) {
+		const char *name = strsep(&list, ",");
+
+		if (!*name)
+			return diag_set(diag, -EINVAL,
+					"a device's name is empty; put one comma between names");
+		if (out->ndevices == FS_MAX_DEVICES)
+			return diag_set(diag, -EINVAL, "too many devices; a volume has at most %d",
+					FS_MAX_DEVICES);
+		out->devices[out->ndevices++] = name;
+	}
+	return 0;
+}
+
+/* Takes the flags, and collects the lists of mount options, since -s may follow them. */
+static int parse_flags(int argc, char **argv, struct options *out, char **lists, struct diag *diag)
+{
+	static char ro[] = "ro", rw[] = "rw";
+	static const struct option names[] = {
+		{ "foreground", no_argument, NULL, 'F' },
+		{ "options", required_argument, NULL, 'o' },
+		{ "help", no_argument, NULL, 'h' },
+		{ "version", no_argument, NULL, 'V' },
+		{ 0 },
+	};
+	int flag, nlists = 0;
+
+	while ((flag = getopt_long(argc, argv, ":o:t:rwfsnvhV", names, NULL)) != -1) {
+		if (flag == '?' && optopt && strncmp(argv[optind - 1], "--", 2) != 0)
+			return diag_set(diag, -EINVAL, "-%c: unknown option; try --help", optopt);
+		if (flag == '?')
+			return diag_set(diag, -EINVAL, "%s: unknown option; try --help",
+					argv[optind - 1]);
+		if (flag == ':')
+			return diag_set(diag, -EINVAL, "%s needs a value; try --help",
+					argv[optind - 1]);
+		if (nlists == MAX_OPTION_LISTS)
+			return diag_set(diag, -EINVAL, "too many -o flags; join them with commas");
+		if (strchr("orw", flag))
+			lists[nlists++] = flag == 'o' ? optarg : flag == 'r' ? ro : rw;
+		out->foreground |= flag == 'F';
+		out->fake |= flag == 'f';
+		out->sloppy |= flag == 's';
+		out->verbose |= flag == 'v';
+		out->help |= flag == 'h';
+		out->version |= flag == 'V';
+	}
+	return nlists;
+}
+
+int options_parse(int argc, char **argv, struct options *out, struct diag *diag)
+{
+	char *lists[MAX_OPTION_LISTS] = { 0 };
+	int nlists;
+
+	*out = (struct options){
+		.commit_ms = FS_DEFAULT_COMMIT_MS,
+		.cache_bytes = FS_DEFAULT_CACHE_BYTES,
+		.direct_group = (gid_t)-1,
+	};
+	nlists = parse_flags(argc, argv, out, lists, diag);
+	if (nlists < 0)
+		return nlists;
+	if (out->help || out->version)
+		return 0;
+	if (argc - optind < 2)
+		return diag_set(diag, -EINVAL, "give a device and a mount point; try --help");
+	if (argc - optind > 2)
+		return diag_set(
+			diag, -EINVAL,
+			"too many arguments; separate devices with commas, as in a.img,b.img DIR");
+	for (int i = 0; i < nlists; i++) {
+		int err = parse_option_list(lists[i], out, diag);
+
+		if (err)
+			return err;
+	}
+	out->mount_point = argv[optind + 1];
+	return parse_devices(argv[optind], out, diag);
+}

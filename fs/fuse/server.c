@@ -1,0 +1,127 @@
+/* Opens and closes what a mount serves from, and divides cache= among its parts. */
+#include "fs/fuse/server.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+
+#include "driver/util.h"
+#include "fs/fuse/log.h"
+
+#define HUGE_PAGE_BYTES (2 * MIB)
+#define MAX_READ_MEMORY_BYTES (128 * MIB)
+
+static void log_for_core(void *ctx, const char *line)
+{
+	(void)ctx;
+	log_line(LOG_ERR, "%s", line);
+}
+
+static size_t read_memory_for(uint64_t cache_bytes)
+{
+	return round_up(MIN(cache_bytes / 8, MAX_READ_MEMORY_BYTES), 2 * HUGE_PAGE_BYTES);
+}
+
+static void stop_reading(struct server *server)
+{
+	if (server->readahead)
+		readahead_destroy(server->readahead);
+	if (server->reads)
+		reads_destroy(server->reads);
+	free(server->read_memory);
+}
+
+/* Half of the memory is for reading ahead. A page costs nothing until a read lands in it. */
+static int start_reading(struct server *server, size_t memory_bytes)
+{
+	size_t half_bytes = memory_bytes / 2;
+	char *memory = aligned_alloc(HUGE_PAGE_BYTES, memory_bytes);
+
+	if (!memory)
+		return -ENOMEM;
+	madvise(memory, memory_bytes, MADV_HUGEPAGE);
+	server->read_memory = memory;
+	server->reads = reads_create(server->fs, memory, half_bytes);
+	server->readahead =
+		readahead_create(server->fs, server->reads, memory + half_bytes, half_bytes);
+	return server->reads && server->readahead ? 0 : -ENOMEM;
+}
+
+int server_open(struct server *server, const struct fs_devices *devices,
+		const struct options *options, struct diag *diag)
+{
+	size_t read_bytes = read_memory_for(options->cache_bytes);
+	const struct fs_options fs_options = {
+		.read_only = options->read_only,
+		.no_discard = options->no_discard,
+		.cache_bytes = MAX(options->cache_bytes - read_bytes, FS_MIN_CACHE_BYTES),
+		.commit_ms = options->commit_ms,
+		.log = log_for_core,
+	};
+	struct clients_config config = { .direct_group = options->direct_group };
+	int err;
+
+	*server = (struct server){
+		.sync_names = options->sync || options->dirsync,
+		.lock = PTHREAD_MUTEX_INITIALIZER,
+	};
+	err = fs_open(devices->devs, devices->count, &fs_options, &server->fs, diag);
+	if (err)
+		return err;
+	config.fs = server->fs;
+	if (start_reading(server, read_bytes) < 0)
+		err = diag_set(diag, -ENOMEM, "out of memory; try a smaller cache=");
+	else
+		err = clients_start(&config, &server->clients, diag);
+	if (err) {
+		stop_reading(server);
+		fs_close(server->fs);
+	}
+	return err;
+}
+
+int server_close(struct server *server)
+{
+	struct handle *handle, *next;
+
+	for (handle = LIST_FIRST(&server->handles); handle; handle = next) {
+		next = LIST_NEXT(handle, link);
+		server_close_handle(server, handle);
+	}
+	clients_stop(server->clients);
+	stop_reading(server);
+	return fs_close(server->fs);
+}
+
+static bool is_writer(const struct handle *handle)
+{
+	return (handle->oflags & O_ACCMODE) != O_RDONLY;
+}
+
+struct handle *server_open_handle(struct server *server, uint64_t ino, int oflags)
+{
+	struct handle *handle = malloc(sizeof(*handle));
+
+	if (!handle)
+		return NULL;
+	handle->ino = ino;
+	handle->oflags = oflags;
+	readahead_open(&handle->stream);
+	if (is_writer(handle))
+		clients_count_writer(server->clients, ino, 1);
+	pthread_mutex_lock(&server->lock);
+	LIST_INSERT_HEAD(&server->handles, handle, link);
+	pthread_mutex_unlock(&server->lock);
+	return handle;
+}
+
+void server_close_handle(struct server *server, struct handle *handle)
+{
+	pthread_mutex_lock(&server->lock);
+	LIST_REMOVE(handle, link);
+	pthread_mutex_unlock(&server->lock);
+	if (is_writer(handle))
+		clients_count_writer(server->clients, handle->ino, -1);
+	readahead_close(server->readahead, &handle->stream);
+	free(handle);
+}
