@@ -1,0 +1,128 @@
+"""The daemon as a process: crashes, signals, idleness and memory."""
+
+import mmap
+import os
+import re
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from support import MODEL, digest, opened, pattern, sync
+from volume import KIB, MIB, mount_entry, run, wait_until
+
+
+def test_a_kill_keeps_what_was_synced(make_volume):
+    volume = make_volume().format().mount("commit=3600")
+    (volume / "parent").mkdir()
+    (volume / "parent/child").mkdir()
+    sync(volume / "parent")
+    (volume / "new").write_bytes(pattern(3 * MIB + 1))
+    sync(volume / "new")
+    os.rename(volume / "new", volume / "checkpoint")
+    sync(volume.path)
+    with opened(volume / "checkpoint") as fd:
+        os.write(fd, pattern(2 * MIB, salt=1))
+    volume.kill()
+    volume.check()
+    assert (volume.mount() / "checkpoint").read_bytes() == pattern(3 * MIB + 1)
+    (volume / "parent/child/file").write_text("usable")
+    assert (volume.remount() / "parent/child/file").read_text() == "usable"
+
+
+def test_a_file_that_was_unlinked_and_open_at_a_kill_is_reclaimed(volume):
+    free = volume.free_bytes()
+    with opened(volume / "f") as fd:
+        os.write(fd, pattern(8 * MIB))
+        os.unlink(volume / "f")
+        os.fsync(fd)
+        volume.kill()
+    volume.mount()
+    wait_until(lambda: volume.free_bytes() > free - MIB, "its space is free")
+
+
+def test_the_timer_commits(make_volume):
+    volume = make_volume().format(size="16M").mount("commit=0.05")
+    (volume / "f").write_text("never synced")
+    wait_until_asleep(volume.pid)
+    volume.kill()
+    assert (volume.mount() / "f").read_text() == "never synced"
+
+
+@pytest.mark.parametrize("option", ["sync", "dirsync"])
+def test_synchronous_mounts_need_no_fsync(make_volume, option):
+    volume = make_volume().format().mount(option, "commit=3600")
+    (volume / "dir").mkdir()
+    (volume / "dir/f").write_text("data")
+    volume.kill()
+    text = (volume.mount() / "dir/f").read_text()
+    assert text == ("data" if option == "sync" else "")
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT], ids=["TERM", "INT"])
+@pytest.mark.threads
+def test_a_signal_unmounts_a_busy_volume_and_commits(make_volume, number):
+    volume = make_volume().format().mount("commit=3600")
+    with opened(volume / "f") as fd:
+        os.write(fd, pattern(MIB))
+        with mmap.mmap(fd, 0) as mapping:
+            mapping[:5] = b"dirty"
+            volume.daemon.send_signal(number)
+            volume.wait()
+    assert not mount_entry(volume.path)
+    assert (volume.mount() / "f").read_bytes() == b"dirty" + pattern(MIB)[5:]
+
+
+def context_switches(pid):
+    """By thread. One that has just ended has none."""
+    counts = {}
+    for task in Path(f"/proc/{pid}/task").iterdir():
+        try:
+            status = (task / "status").read_text()
+        except OSError:
+            continue
+        counts[task.name] = re.findall(r"(?:State|ctxt_switches):\s+(\w+)", status)
+    return counts
+
+
+def stays_asleep(pid, seconds):
+    before = context_switches(pid)
+    time.sleep(seconds)
+    return context_switches(pid) == before and all(facts[0] == "S" for facts in before.values())
+
+
+def wait_until_asleep(pid):
+    wait_until(lambda: stays_asleep(pid, 0.5), "the daemon sleeps")
+
+
+def test_an_idle_daemon_never_wakes(make_volume):
+    volume = make_volume().format().mount("commit=0.1")
+    (volume / "f").write_bytes(pattern(8 * MIB))
+    with opened(volume / "f", os.O_RDONLY | os.O_DIRECT) as fd:
+        for _ in range(4):
+            os.read(fd, MIB)
+        wait_until(lambda: stays_asleep(volume.pid, 2), "it sleeps for 20 commit periods")
+
+
+def test_memory_stays_near_the_cache_size(make_volume):
+    volume = make_volume().format(size="1G").mount("cache=8M")
+    start = volume.status("VmRSS") * KIB
+    data = pattern(16 * MIB)
+    with opened(volume / "large") as fd:
+        for offset in range(0, 128 * MIB, 60_000):
+            os.write(fd, data[offset % MIB : offset % MIB + 60_000])
+    for i in range(10_000):
+        os.symlink("t" * 3000, volume / f"{i:0200}")
+    with opened(volume / "large") as fd:
+        os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
+    digest(volume / "large")
+    assert volume.status("VmHWM") * KIB - start < 24 * MIB
+
+
+@pytest.mark.threads
+def test_parallel_users_each_agree_with_their_model(make_volume):
+    volume = make_volume().format().mount("cache=16M", "commit=0.1")
+    with ThreadPoolExecutor(6) as threads:
+        results = threads.map(lambda seed: run(MODEL, volume.path, seed, 1000), range(6))
+        assert {result.stdout for result in results} == {"1000 operations agree\n"}
