@@ -1,0 +1,81 @@
+"""mkfs, mount and fsck on emulated SSDs, named by PCI address."""
+
+import errno
+import os
+import random
+
+import pytest
+from volume import MIB, run
+
+from ssd.ssd import PROGRAMS
+
+DATA = random.Random(1).randbytes(5 * MIB + 17)
+
+
+def store(path):
+    with path.open("wb") as file:
+        file.write(DATA)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+@pytest.fixture
+def ssd(make_ssd):
+    return make_ssd()
+
+
+@pytest.fixture
+def volume(ssd, make_volume):
+    return make_volume(devices=[ssd.address]).format(size=None).mount()
+
+
+def test_a_stripe_of_unlike_ssds_keeps_its_files_and_its_images_mount_too(make_ssd, make_volume):
+    ssds = [make_ssd(depth_limit=2, mdts=1, nqueues=1), make_ssd(lba_shift=12, dstrd=4, reorder=1)]
+    volume = make_volume(devices=[ssd.address for ssd in ssds]).format(size=None).mount()
+    store(volume / "file")
+    assert (volume.remount() / "file").read_bytes() == DATA
+    volume.unmount()
+    for ssd in ssds:
+        assert ssd.written_bytes > 2 * MIB
+        assert ssd.flushes > 0
+        assert (ssd.shutdowns, ssd.bus_master) == (ssd.enables, 0)
+    volume.members = [ssd.image for ssd in ssds]
+    assert (volume.mount() / "file").read_bytes() == DATA
+
+
+def test_a_fatal_status_under_a_mount_loses_nothing(ssd, volume):
+    enables = ssd.enables
+    ssd.fatal = 1
+    store(volume / "file")
+    assert ssd.enables == enables + 1
+    assert (volume.remount() / "file").read_bytes() == DATA
+
+
+def test_checksums_catch_dma_that_went_elsewhere(ssd, volume):
+    store(volume / "file")
+    volume.remount()
+    with (volume / "file").open("rb", buffering=0) as file:
+        assert file.read(4096) == DATA[:4096]
+        ssd.misdirect_dma = 1
+        with pytest.raises(OSError, match=os.strerror(errno.EIO)):
+            os.pread(file.fileno(), 4096, 5 * MIB)
+        ssd.misdirect_dma = 0
+
+
+def test_a_pulled_ssd_gives_errors_and_keeps_what_was_synced(ssd, volume):
+    store(volume / "kept")
+    ssd.pulled = 1
+    with pytest.raises(OSError, match="Input/output|Read-only|No such device"):
+        store(volume / "lost")
+    run("fusermount3", "-u", volume.path)
+    volume.wait(status=32)
+    ssd.pulled = 0
+    assert (volume.mount() / "kept").read_bytes() == DATA
+
+
+def test_mkfs_refuses_a_namespace_with_metadata_and_writes_nothing(make_ssd):
+    ssd = make_ssd(metadata_bytes=8)
+    result = run(PROGRAMS / "mkfs.gpunvme", "-f", ssd.address, check=False)
+    assert result.returncode != 0
+    assert f"{ssd.address}: its namespace has 8 bytes of metadata" in result.stderr
+    assert ssd.writes == 0
