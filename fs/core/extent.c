@@ -130,13 +130,29 @@ static int replace(struct fs *fs, struct inode *inode, const struct extent *old,
 	return insert(fs, inode->ino, *to);
 }
 
+/* Extents overlap only in a hostile image, where carving one could overwrite another's key. */
+static int check_alone(struct fs *fs, uint64_t ino, const struct extent *old,
+		       const struct extent *to)
+{
+	struct extent first = *old;
+	int err = 0;
+
+	if (old->file_block < to->file_block)
+		err = find(fs, ino, old->file_block, to->file_block, &first);
+	if (!err && extent_end(&first) == extent_end(old) && extent_end(old) >= extent_end(to))
+		return 0;
+	return -EIO;
+}
+
 int extent_replace(struct fs *fs, struct inode *inode, const struct extent *to)
 {
 	struct extent old;
 	int err = find(fs, inode->ino, to->file_block, to->file_block + 1, &old);
 
-	if (!err || err == -ENOENT)
-		err = replace(fs, inode, err ? NULL : &old, to);
+	if (err == -ENOENT)
+		err = replace(fs, inode, NULL, to);
+	else if (!err)
+		err = check_alone(fs, inode->ino, &old, to) ?: replace(fs, inode, &old, to);
 	if (err)
 		fs->torn_ino = inode->ino; /* or a lost extent would read as zeros */
 	return txn_check(fs, err);
