@@ -1,7 +1,8 @@
-# Each example is built twice from the same source: by nvcc into examples/, and for the simulator
+# Each CUDA example is built twice from the same source: by nvcc into examples/, and for the simulator
 # into simt/. examples/run picks the one that this machine can run.
 EXAMPLES := $(patsubst examples/%.cu,%,$(wildcard examples/*.cu))
-EXAMPLE_PROGRAMS := $(EXAMPLES:%=$(B)/simt/%) $(if $(NVCC),$(EXAMPLES:%=$(B)/examples/%))
+EXAMPLE_PROGRAMS := $(EXAMPLES:%=$(B)/simt/%) $(if $(NVCC),$(EXAMPLES:%=$(B)/examples/%)) \
+	$(B)/examples/read_file
 TEST_PROGRAMS += $(EXAMPLE_PROGRAMS)
 
 # The library's kernels for the simulator, which cannot run their fatbin.
@@ -10,12 +11,14 @@ SIMT_KERNELS := $(B)/obj/gpu/kernels.simt.o
 $(B)/examples/%: examples/%.cu $(DEVICE_HEADERS) $(GPU_LIB)
 	$(call say,NVCC,$<)
 	@mkdir -p $(@D)
-	$(Q)$(NVCC) $(NVCC_FLAGS) -o $@ $< -L$(B)/lib -L$(dir $(NVCC))../lib -lgpunvme \
-		-Xlinker -rpath,'\$$ORIGIN/../lib'
+	$(Q)$(NVCC) $(NVCC_FLAGS) -o $@ $< $(NVCC_LDFLAGS)
 
 $(EXAMPLES:%=$(B)/simt/%): $(B)/simt/%: $(B)/obj/examples/%.simt.o $(SIMT_KERNELS) $(SIMT_LIB) \
 		$(GPU_LIB)
 	$(call link,$(GPU_LDFLAGS) $(SIMT_LDFLAGS))
+
+$(B)/examples/read_file: $(B)/obj/examples/read_file.o $(GPU_LIB)
+	$(call link,$(GPU_LDFLAGS))
 
 .PHONY: examples demo
 examples: $(EXAMPLE_PROGRAMS) ## build the examples, for a GPU and for the simulator
@@ -23,5 +26,5 @@ examples: $(EXAMPLE_PROGRAMS) ## build the examples, for a GPU and for the simul
 # Taken as it was typed: make must not expand a `$` in a file's name.
 demo: export DEMO_FILE := $(value FILE)
 unexport FILE
-demo: all examples $(B)/tests/bench/pread ## format, mount, copy a file in and read it back [FILE=...]
+demo: all examples ## format, mount, copy a file in and read it back [FILE=...]
 	@GPUNVME_BUILD=$(B) examples/demo "$$DEMO_FILE"

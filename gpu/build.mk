@@ -10,6 +10,8 @@ NVCC_FLAGS = -std=c++17 -O2 -Iinclude $(if $(WERROR),-Werror all-warnings) \
 	$(foreach arch,$(CUDA_ARCHS),-gencode arch=compute_$(arch),code=sm_$(arch)) \
 	$(foreach arch,$(sort $(firstword $(CUDA_ARCHS)) $(lastword $(CUDA_ARCHS))), \
 		-gencode arch=compute_$(arch),code=compute_$(arch))
+NVCC_LDFLAGS = -L$(B)/lib -L$(dir $(NVCC))../lib -lgpunvme \
+	-Xlinker '-rpath=$$ORIGIN/../lib:$$ORIGIN/../../lib'
 DEVICE_HEADERS := $(wildcard include/*.*h include/gpunvme/*.h)
 
 ifneq ($(NVCC),)

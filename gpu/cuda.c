@@ -138,21 +138,44 @@ struct cuda_memory cuda_identify(const void *ptr)
 	return memory;
 }
 
+/* Ask each time: a registration ends with its context, as in cudaDeviceReset(). */
+static bool is_pinned(const struct cuda_pin *pin, void *ptr, cuda_address *address)
+{
+	return pin->context && !cuda_driver.cuMemHostGetDevicePointer_v2(address, ptr, 0);
+}
+
+static int pin_anew(struct cuda_pin *pin, void *ptr, size_t len_bytes, unsigned flags,
+		    cuda_address *address)
+{
+	cuda_context context;
+	int result, err = CUDA(cuCtxGetCurrent, &context);
+
+	if (err)
+		return err;
+	flags |= CUDA_REGISTER_PORTABLE | CUDA_REGISTER_DEVICEMAP;
+	result = cuda_driver.cuMemHostRegister_v2(ptr, len_bytes, flags);
+	/* Not ours, so it was left by earlier memory at this address, and leads to the old pages.
+	 */
+	if (result == CUDA_ALREADY_REGISTERED && !pin->context &&
+	    !cuda_driver.cuMemHostUnregister(ptr))
+		result = cuda_driver.cuMemHostRegister_v2(ptr, len_bytes, flags);
+	if (result)
+		return cuda_check(result, "cuMemHostRegister");
+	pin->context = context;
+	return CUDA(cuMemHostGetDevicePointer_v2, address, ptr, 0);
+}
+
 int cuda_pin(struct cuda_pin *pin, void *ptr, size_t len_bytes, unsigned flags, uint8_t **address)
 {
+	static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 	cuda_address found = 0;
-	cuda_context context;
-	int result, err = 0;
+	int err = 0;
 
-	/* Ask each time: the registration ends with its context, as in cudaDeviceReset(). */
-	if (!pin->context || cuda_driver.cuMemHostGetDevicePointer_v2(&found, ptr, 0)) {
-		result = cuda_driver.cuMemHostRegister_v2(
-			ptr, len_bytes, flags | CUDA_REGISTER_PORTABLE | CUDA_REGISTER_DEVICEMAP);
-		if (result && result != CUDA_ALREADY_REGISTERED)
-			return cuda_check(result, "cuMemHostRegister");
-		if (!result && !cuda_driver.cuCtxGetCurrent(&context))
-			pin->context = context;
-		err = CUDA(cuMemHostGetDevicePointer_v2, &found, ptr, 0);
+	if (!is_pinned(pin, ptr, &found)) {
+		pthread_mutex_lock(&lock);
+		if (!is_pinned(pin, ptr, &found))
+			err = pin_anew(pin, ptr, len_bytes, flags, &found);
+		pthread_mutex_unlock(&lock);
 	}
 	*address = (uint8_t *)(uintptr_t)found;
 	return err;

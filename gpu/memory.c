@@ -58,7 +58,11 @@ int memory_device_create(struct memory *memory, size_t len_bytes, bool whole_pag
 	memory->ptr = (uint8_t *)(uintptr_t)round_up(memory->allocation, align);
 	memory->len_bytes = len_bytes;
 	memory->device = cuda_identify(memory->ptr);
-	return 0;
+	if (memory->device.context)
+		return 0;
+	cuda_driver.cuMemFree_v2(memory->allocation);
+	*memory = (struct memory){ 0 };
+	return fail(-EIO, "CUDA does not know the memory that it has just allocated");
 }
 
 int memory_device_map(struct memory *memory, struct session *session)

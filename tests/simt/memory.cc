@@ -1,6 +1,8 @@
 /* The test double's memory: allocation, registration, hiding from the CPU, and export. */
 #include <algorithm>
 #include <fcntl.h>
+#include <sstream>
+#include <string>
 #include <sys/mman.h>
 #include <sys/stat.h>
 
@@ -15,7 +17,8 @@ constexpr int POISON = 0xa5;
 constexpr int READ_WRITE = PROT_READ | PROT_WRITE;
 
 static auto &memories = *new std::map<uintptr_t, Memory>; /* by range.start */
-static uint64_t last_id, exported_id;
+static auto &bars = *new std::map<std::string, uint64_t>; /* the memory that each file holds */
+static uint64_t last_id;
 static unsigned nrevealed; /* threads that can reach device memory */
 
 /* Threads start with no access to any key but 0. Without keys, this is -1. */
@@ -124,8 +127,9 @@ static void drop(const Memory &memory)
 		map_fresh(memory.mapping.start, memory.mapping.size, PROT_NONE);
 	else if (memory.mapping.size)
 		munmap((void *)memory.mapping.start, memory.mapping.size);
-	if (memory.id == exported_id)
-		exported_id = 0;
+	for (auto &[path, id] : bars)
+		if (id == memory.id)
+			id = 0;
 	live_count(memory.kind)--;
 	memories.erase(start);
 }
@@ -342,6 +346,26 @@ CUresult cuMemGetAddressRange_v2(CUdeviceptr *base, size_t *size, CUdeviceptr ad
 	return CUDA_SUCCESS;
 }
 
+/* The first file of a list with commas that holds nothing, or "". */
+static std::string free_bar(const char *list)
+{
+	std::istringstream paths(list);
+
+	for (std::string path; std::getline(paths, path, ',');)
+		if (!bars[path])
+			return path;
+	return "";
+}
+
+static int fresh_memfd(size_t size)
+{
+	int fd = memfd_create("bar", MFD_CLOEXEC);
+
+	if (fd >= 0 && ftruncate(fd, (off_t)size))
+		die("cannot size a memfd for GNV_SIMT_BAR: %s", strerror(errno));
+	return fd;
+}
+
 CUresult cuMemGetHandleForAddressRange(void *handle, CUdeviceptr address, size_t size,
 				       CUmemRangeHandleType type, unsigned long long flags)
 {
@@ -357,9 +381,11 @@ CUresult cuMemGetHandleForAddressRange(void *handle, CUdeviceptr address, size_t
 		return CUDA_ERROR_INVALID_VALUE;
 	if (!memory || memory->kind != Kind::device || !memory->range.holds(address, size))
 		return CUDA_ERROR_INVALID_VALUE;
-	if (exported_id)
+	const std::string path = free_bar(bar);
+
+	if (path.empty())
 		return CUDA_ERROR_OUT_OF_MEMORY;
-	int fd = open(bar, O_RDWR | O_CLOEXEC);
+	int fd = path == "memfd" ? fresh_memfd(size) : open(path.c_str(), O_RDWR | O_CLOEXEC);
 
 	if (fd < 0)
 		return CUDA_ERROR_OPERATING_SYSTEM;
@@ -367,7 +393,7 @@ CUresult cuMemGetHandleForAddressRange(void *handle, CUdeviceptr address, size_t
 		close(fd);
 		return error;
 	}
-	exported_id = memory->id;
+	bars[path] = path == "memfd" ? 0 : memory->id;
 	return put((int *)handle, fd);
 }
 

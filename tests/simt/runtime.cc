@@ -106,6 +106,22 @@ cudaError_t cudaSetDevice(int device)
 	return note(use_device(device));
 }
 
+/* Ends all that the context holds, which is its last release. Whoever retained it keeps it. */
+cudaError_t cudaDeviceReset(void)
+{
+	CUdevice device = 0;
+	CUcontext context;
+	unsigned nretains = 0;
+
+	if (cudaError_t error = call(cuCtxGetDevice, &device))
+		return error;
+	while (cuDevicePrimaryCtxRelease(device) == CUDA_SUCCESS)
+		nretains++;
+	while (nretains--)
+		cuDevicePrimaryCtxRetain(&context, device);
+	return cudaSuccess;
+}
+
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp *p, int device)
 {
 	CUresult error = p ? cuInit(0) : CUDA_ERROR_INVALID_VALUE;

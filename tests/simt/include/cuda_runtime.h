@@ -68,6 +68,7 @@ cudaError_t cudaGetDevice(int *device);
 cudaError_t cudaSetDevice(int device);
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int device);
 cudaError_t cudaDeviceSynchronize(void);
+cudaError_t cudaDeviceReset(void);
 
 cudaError_t cudaMalloc(void **address, size_t size);
 cudaError_t cudaMallocManaged(void **address, size_t size, unsigned flags = cudaMemAttachGlobal);

@@ -1,0 +1,39 @@
+# Check programs that run under the simulator. test_queue stands alone; test_paths.py runs the
+# others on every path.
+LIB_TESTS := $(patsubst %.cu,$(B)/%,$(wildcard tests/lib/test_*.cu))
+LIB_PROGRAMS := $(LIB_TESTS) $(B)/tests/lib/client
+TEST_PROGRAMS += $(LIB_PROGRAMS) $(B)/tests/lib/no_uring
+VM_PROGRAMS += $(LIB_PROGRAMS) $(EXAMPLE_PROGRAMS)
+TEST_SUITES += test-queue test-lib
+
+$(LIB_PROGRAMS): $(B)/%: $(B)/obj/%.simt.o $(SIMT_KERNELS) $(UNIT_LIB) $(DRIVER_LIB) $(SIMT_LIB) \
+		$(GPU_LIB)
+	$(call link,$(GPU_LDFLAGS) $(SIMT_LDFLAGS) $(DRIVER_LIBS) $(call pkg_libs,check))
+
+$(B)/tests/lib/no_uring: $(B)/obj/tests/lib/no_uring.o
+	$(call link)
+
+# The same tests for a real GPU.
+GPU_TESTS := $(B)/tests/gpu/test_host $(B)/tests/gpu/test_kernel
+TEST_PROGRAMS += $(if $(NVCC),$(GPU_TESTS))
+
+$(GPU_TESTS): private CUDA_ARCHS := 80
+$(GPU_TESTS): $(B)/tests/gpu/%: tests/lib/%.cu tests/lib/common.cuh $(DEVICE_HEADERS) $(UNIT_LIB) | \
+		$(GPU_LIB)
+	$(call say,NVCC,$<)
+	@mkdir -p $(@D)
+	$(Q)$(NVCC) $(NVCC_FLAGS) -I. -o $@ $< $(UNIT_LIB) $(NVCC_LDFLAGS) \
+		$(filter -l% -L%,$(call pkg_libs,check))
+
+.PHONY: test-queue test-lib gpu-check
+test-queue: $(B)/tests/lib/test_queue ## run the queue protocol under the simulator, on 200 seeds
+	@$<
+
+test-lib: test-programs ## test the library, the command and the demo on every path
+	@GPUNVME_BUILD=$(B) $(PYTHON) -m pytest -q tests/lib
+
+gpu-check: $(GPU_TESTS) $(B)/examples/read_rows ## on a real GPU: test and time the `local` path
+	@set -e; file=$$(mktemp "$${TMPDIR:-/var/tmp}/gpunvme.XXXXXX"); trap 'rm -f "$$file"' EXIT; \
+		head -c 256M /dev/urandom >"$$file"; \
+		for row in 400 4096 65536; do $(B)/examples/read_rows "$$file" $$row; done
+	@set -e; for test in $(GPU_TESTS); do $$test; done

@@ -1,0 +1,176 @@
+/* A client that scripts can steer. It opens FILE, prints its path and the reason, and then answers
+ * each line of its input with one line:
+ *
+ *   read OFF N [shared|device]  gnv_pread():                       RESULT CRC32C MESSAGE
+ *   ranges N LEN                N adjacent ranges:                 RESULT RESULT...
+ *   view [DEPTH]                gnv_view_get():                    RESULT PATH REASON
+ *   kernel OFF N                gnv_read() of 4 KiB rows:          FIRST-ERROR CRC32C
+ *   put                         gnv_view_put():                    RESULT MESSAGE
+ *   loop host|kernel            says "looping", and reads the whole file until it is killed or
+ *                               has more input; compares with ORIGINAL:  ROUNDS-RIGHT ROUNDS-WRONG
+ *
+ * It leaves everything open when its input ends, which must be harmless. */
+#include <fstream>
+#include <iostream>
+#include <isa-l/crc.h>
+#include <iterator>
+#include <poll.h>
+#include <sstream>
+
+#include "tests/lib/common.cuh"
+
+extern "C" {
+#include "driver/crc32c.h"
+}
+
+constexpr size_t ROOM = 8 * MIB;
+
+static __global__ void read_rows(gnv_view view, uint8_t *out, size_t off, size_t n, unsigned *error)
+{
+	size_t at = ((size_t)blockIdx.x * blockDim.x + threadIdx.x) * BLOCK;
+	ssize_t result =
+		at < n ? gnv_read(view, out + at, n - at < BLOCK ? n - at : BLOCK, off + at) : 0;
+
+	if (result < 0)
+		atomicCAS(error, 0U, (unsigned)-result);
+}
+
+struct Client {
+	gnv_file *file = nullptr;
+	gnv_view view = {};
+	Bytes got = Bytes(ROOM), original;
+	void *buffers[2] = {};
+	unsigned *error = nullptr;
+
+	uint8_t *buffer(gnv_memory memory)
+	{
+		if (!buffers[memory] && gnv_mem_alloc(file, ROOM, memory, &buffers[memory])) {
+			std::cerr << "client: " << gnv_last_error() << '\n';
+			exit(1);
+		}
+		return (uint8_t *)buffers[memory];
+	}
+
+	ssize_t read(size_t off, size_t n, const std::string &memory)
+	{
+		uint8_t *buf = memory.empty() ? got.data()
+					      : buffer(memory == "shared" ? GNV_MEMORY_HOST
+									  : GNV_MEMORY_DEVICE);
+		ssize_t result = gnv_pread(file, buf, n, (off_t)off);
+
+		if (result > 0 && memory == "device")
+			cudaMemcpy(got.data(), buf, result, cudaMemcpyDefault);
+		else if (result > 0)
+			memmove(got.data(), buf, result);
+		return result;
+	}
+
+	int take_view(uint32_t depth)
+	{
+		const gnv_view_options options = { sizeof(options), 1, depth, 0 };
+
+		buffer(GNV_MEMORY_DEVICE);
+		return gnv_view_get(file, &options, &view);
+	}
+
+	int kernel(size_t off, size_t n)
+	{
+		if (!error)
+			cudaMallocManaged(&error, sizeof(*error));
+		*error = 0;
+		read_rows<<<(unsigned)(n / BLOCK / 64 + 1), 64>>>(view, buffer(GNV_MEMORY_DEVICE),
+								  off, n, error);
+		cudaMemcpy(got.data(), buffer(GNV_MEMORY_DEVICE), n, cudaMemcpyDefault);
+		return -(int)*error;
+	}
+
+	void loop(bool by_kernel)
+	{
+		const size_t n = original.size();
+		pollfd input = { STDIN_FILENO, POLLIN, 0 };
+		size_t counts[2] = {};
+
+		if (by_kernel && take_view(0))
+			exit(1);
+		do {
+			memset(got.data(), 0, n);
+			bool read_all =
+				by_kernel ? !kernel(0, n) : read(0, n, "shared") == (ssize_t)n;
+
+			counts[!read_all || memcmp(got.data(), original.data(), n) != 0]++;
+			if (counts[0] + counts[1] == 1)
+				std::cout << "looping" << std::endl;
+		} while (!poll(&input, 1, 0));
+		std::cout << counts[0] << ' ' << counts[1];
+	}
+
+	void ranges(size_t count, size_t len)
+	{
+		std::vector<gnv_range> list;
+
+		for (size_t i = 0; i < count; i++)
+			list.push_back({ &got[i * len], len, (off_t)(i * len), 0 });
+		std::cout << gnv_pread_ranges(file, list.data(), count);
+		for (const gnv_range &range : list)
+			std::cout << ' ' << range.result;
+	}
+
+	void answer(const std::string &line)
+	{
+		std::istringstream words(line);
+		std::string verb, word;
+		size_t first = 0, second = 0;
+		ssize_t result;
+
+		words >> verb;
+		if (verb != "loop")
+			words >> first >> second;
+		words >> word;
+		if (verb == "read") {
+			result = read(first, second, word);
+			std::cout << result << ' '
+				  << crc32c(got.data(), std::max<ssize_t>(result, 0)) << ' '
+				  << (result < 0 ? gnv_last_error() : "");
+		} else if (verb == "ranges") {
+			ranges(first, second);
+		} else if (verb == "view") {
+			result = take_view(first);
+			std::cout << result << ' ' << (result ? "none" : gnv_view_path_name(view))
+				  << ' '
+				  << (result ? gnv_last_error() : gnv_view_path_reason(view));
+		} else if (verb == "kernel") {
+			result = kernel(first, second);
+			std::cout << result << ' ' << crc32c(got.data(), second);
+		} else if (verb == "put") {
+			result = gnv_view_put(view, NULL);
+			std::cout << result << ' ' << (result ? gnv_last_error() : "");
+		} else if (verb == "loop") {
+			loop(word == "kernel");
+		}
+		std::cout << std::endl;
+	}
+};
+
+int main(int argc, char **argv)
+{
+	Client client;
+
+	if (argc < 2 ||
+	    gnv_open(argv[1], O_RDONLY,
+		     getenv("GNV_TEST_FLAGS") ? atoi(getenv("GNV_TEST_FLAGS")) : 0, &client.file)) {
+		std::cerr << "client: "
+			  << (argc < 2 ? "usage: client FILE [ORIGINAL]" : gnv_last_error())
+			  << '\n';
+		return 1;
+	}
+	if (argc > 2) {
+		std::ifstream in(argv[2], std::ios::binary | std::ios::ate);
+
+		client.original.resize(in.tellg());
+		in.seekg(0).read((char *)client.original.data(),
+				 (std::streamsize)client.original.size());
+	}
+	std::cout << gnv_path_name(client.file) << ' ' << gnv_path_reason(client.file) << std::endl;
+	for (std::string line; std::getline(std::cin, line);)
+		client.answer(line);
+}

@@ -1,0 +1,271 @@
+/* A view that is put together by hand, on software controllers that the simulator steps. So a seed
+ * fixes everything: the file's layout, the schedule, and the order of completions. */
+#ifndef TESTS_LIB_RIG_CUH
+#define TESTS_LIB_RIG_CUH
+
+#include <deque>
+#include <isa-l/crc.h>
+#include <numeric>
+
+#include "simt.h"
+#include "tests/lib/jobs.cuh"
+
+extern "C" {
+#include "driver/crc32c.h"
+#include "driver/soft/controller.h"
+}
+
+/* The layout of struct signals, which only C can include. */
+constexpr size_t SQ_TAIL_OFFSET = 0, CQ_HEAD_OFFSET = 64;
+
+struct RigShape {
+	uint32_t depth;
+	uint32_t nqueues;
+	uint32_t nmembers; /* 0: the file is a namespace, as on `proxy`. Else as on `direct` */
+	bool flush;
+	uint32_t first_ticket; /* a multiple of twice the depth */
+};
+
+/* A disk in memory that holds each request until the rig picks it. */
+struct Disk {
+	block_dev dev;
+	soft_namespace ns;
+	struct Rig *rig;
+	uint8_t *data;
+};
+
+struct Rig {
+	static constexpr uint64_t FILE_BLOCKS = 512, STRIPE_SHIFT = 2, FIRST_BLOCK = 3;
+	static constexpr uint32_t NBUFFERS = 3, BUFFER_BLOCKS = 8;
+
+	RigShape shape;
+	uint64_t seed;
+	Bytes contents;
+	std::vector<gnv_extent> extents;
+	std::vector<uint32_t> crcs;
+	std::deque<Disk> disks;
+	soft_controller *ctl = nullptr;
+	std::vector<void *> allocations;
+	gnv_queue *queues = nullptr;
+	gnv_view_state *state = nullptr;
+
+	std::vector<block_req *> held;
+	uint64_t nrequests = 0, nreordered = 0;
+	uint64_t fail_request = 0, drop_request = 0; /* counted from 1 */
+	block_req *dropped = nullptr;
+
+	Rig(RigShape given, uint64_t given_seed) : shape(given), seed(given_seed)
+	{
+		simt_options options = simt_get_options();
+
+		ck_assert_int_eq(soft_create(SOFT_OWN_PROCESS | SOFT_NO_THREAD, &ctl), 0);
+		lay_out_file();
+		make_view();
+		options.seed = seed;
+		options.virtual_clock = true;
+		options.hook = [](void *rig) { ((Rig *)rig)->step(); };
+		options.hook_arg = this;
+		simt_set_options(&options);
+	}
+
+	~Rig()
+	{
+		if (dropped)
+			held.push_back(dropped);
+		while (!held.empty() || soft_step(ctl))
+			step();
+		soft_destroy(ctl);
+		for (void *allocation : allocations)
+			free(allocation);
+	}
+
+	template <class T> T *make(size_t count)
+	{
+		size_t len_bytes = round_up(count * sizeof(T) + 1, BLOCK);
+
+		allocations.push_back(memset(aligned_alloc(BLOCK, len_bytes), 0, len_bytes));
+		return (T *)allocations.back();
+	}
+
+	gnv_dma make_dma(size_t len_bytes)
+	{
+		auto *ptr = make<uint8_t>(len_bytes);
+
+		return { ptr, (uintptr_t)ptr };
+	}
+
+	gnv_view view() const
+	{
+		return { contents.size(), state, nullptr };
+	}
+
+	uint32_t nall_queues() const
+	{
+		return shape.nqueues * (uint32_t)disks.size();
+	}
+
+	static void hold(block_dev *dev, block_req *req)
+	{
+		Rig *rig = ((Disk *)dev)->rig;
+
+		if (++rig->nrequests == rig->drop_request)
+			rig->dropped = req;
+		else if (rig->nrequests == rig->fail_request)
+			block_complete(req, -EIO);
+		else
+			rig->held.push_back(req);
+	}
+
+	/* Completes some requests, picked at random. */
+	void step()
+	{
+		for (uint64_t n = unit_random(&seed) % (held.size() / 2 + 2); n && !held.empty();
+		     n--) {
+			size_t at = unit_random(&seed) % held.size();
+			block_req *req = held[at];
+
+			nreordered += at != 0;
+			held.erase(held.begin() + (ptrdiff_t)at);
+			memcpy(req->buf, ((Disk *)req->dev)->data + req->off_bytes, req->len_bytes);
+			block_complete(req, 0);
+		}
+		soft_step(ctl);
+	}
+
+	static void locate(soft_namespace *ns, soft_run *run)
+	{
+		Disk *disk = container_of(ns, Disk, ns);
+
+		run->dev = &disk->dev;
+		run->off_bytes = run->block * BLOCK;
+		if (disk->rig->shape.nmembers)
+			return;
+		for (const gnv_extent &extent : disk->rig->extents) {
+			uint64_t end = extent.file_block + extent.nblocks;
+
+			if (extent.file_block <= run->block && run->block < end) {
+				run->off_bytes =
+					(extent.block + run->block - extent.file_block) * BLOCK;
+				run->nblocks = std::min(run->nblocks, end - run->block);
+				return;
+			}
+		}
+		run->dev = nullptr;
+		run->nblocks = 1;
+	}
+
+	uint8_t *block_on_disk(uint64_t block)
+	{
+		uint64_t stripe = block >> STRIPE_SHIFT, within = block % (1 << STRIPE_SHIFT);
+
+		if (!shape.nmembers)
+			return disks[0].data + block * BLOCK;
+		return disks[stripe % shape.nmembers].data +
+		       (FIRST_BLOCK + (stripe / shape.nmembers << STRIPE_SHIFT) + within) * BLOCK;
+	}
+
+	/* Extents of 1 to 12 blocks, a quarter of them holes, placed backwards with gaps. */
+	void lay_out_file()
+	{
+		static const block_ops ops = { hold, nullptr, nullptr };
+		const uint64_t disk_blocks = 2 * FILE_BLOCKS + 16;
+		uint64_t block = 2 * FILE_BLOCKS;
+
+		for (uint32_t i = 0; i < std::max(shape.nmembers, 1U); i++) {
+			Disk &disk = disks.emplace_back();
+
+			disk.dev.ops = &ops;
+			disk.dev.mem_align = 4;
+			disk.ns.size_bytes = (shape.nmembers ? disk_blocks : FILE_BLOCKS) * BLOCK;
+			disk.ns.locate = locate;
+			disk.rig = this;
+			disk.data = (uint8_t *)memset(make<uint8_t>(disk_blocks * BLOCK), 0xee,
+						      disk_blocks * BLOCK);
+		}
+		contents.resize(FILE_BLOCKS * BLOCK);
+		for (uint64_t at = 0, n; at < FILE_BLOCKS; at += n) {
+			n = std::min(1 + unit_random(&seed) % 12, FILE_BLOCKS - at);
+			if (unit_random(&seed) % 4 == 0)
+				continue;
+			block -= n + 1;
+			extents.push_back({ at, block, n, crcs.size() });
+			unit_pattern(&contents[at * BLOCK], n * BLOCK, at * BLOCK, seed);
+			for (uint64_t i = 0; i < n; i++) {
+				memcpy(block_on_disk(block + i), &contents[(at + i) * BLOCK],
+				       BLOCK);
+				crcs.push_back(crc32c(&contents[(at + i) * BLOCK], BLOCK));
+			}
+		}
+		contents.resize(contents.size() - unit_random(&seed) % BLOCK);
+	}
+
+	void make_queue(gnv_queue *q)
+	{
+		auto *signals = make<uint8_t>(BLOCK);
+
+		q->depth = shape.depth;
+		q->sq = make<gnv_sqe>(q->depth);
+		q->cq = make<gnv_cqe>(q->depth);
+		q->sq_doorbell = (uint32_t *)(signals + SQ_TAIL_OFFSET);
+		q->cq_doorbell = (uint32_t *)(signals + CQ_HEAD_OFFSET);
+		q->prp_lists = make_dma(q->depth * GNV_PRP_ENTRIES * sizeof(uint64_t));
+		q->staging = make_dma(q->depth * GNV_SLOT_BLOCKS * BLOCK);
+		q->buffers = make_dma(NBUFFERS * BUFFER_BLOCKS * BLOCK);
+		q->buffer_blocks = BUFFER_BLOCKS;
+		q->next_ticket = q->tail = q->head = shape.first_ticket;
+		gnv_queue_init(q, NBUFFERS);
+		const soft_queue_spec spec = { (uintptr_t)q->sq, (uintptr_t)q->cq,
+					       (uintptr_t)signals, q->depth };
+
+		ck_assert_int_gt(soft_queue_create(ctl, &spec), 0);
+	}
+
+	void make_view()
+	{
+		auto *members = make<gnv_member>(disks.size());
+		auto *table = make<uint32_t>(GNV_CRC_TABLE_WORDS);
+		auto *whole = make<gnv_extent>(1);
+
+		queues = make<gnv_queue>(nall_queues());
+		for (uint32_t i = 0; i < nall_queues(); i++)
+			make_queue(&queues[i]);
+		for (size_t i = 0; i < disks.size(); i++)
+			members[i] = { &queues[i * shape.nqueues], shape.nqueues,
+				       (uint32_t)soft_attach(ctl, &disks[i].ns), 0,
+				       i ? 3 : GNV_PRP_ENTRIES };
+		gnv_crc_table_init(table);
+		whole->nblocks = FILE_BLOCKS;
+		state = make<gnv_view_state>(1);
+		state->map = { contents.size(), whole, 1, nullptr, members, 1, 0, 0, 4 };
+		if (shape.nmembers)
+			state->map = { contents.size(), extents.data(), extents.size(),
+				       crcs.data(),     members,        shape.nmembers,
+				       STRIPE_SHIFT,    FIRST_BLOCK,    4 };
+		state->crc_table = table;
+		state->timeout_ns = NS_PER_S;
+		state->flush_iova = shape.flush ? make_dma(BLOCK).iova : 0;
+	}
+
+	/* Returns the output, which the controllers can fill in place. */
+	uint8_t *run(Jobs &jobs, bool diverge)
+	{
+		auto *region = make<gnv_region>(1);
+		uint8_t *out;
+
+		CUDA_OK(cudaMalloc(&out, jobs.out_bytes));
+		*region = { (uintptr_t)out, jobs.out_bytes, (uintptr_t)out };
+		state->regions = region;
+		state->nregions = 1;
+		jobs.finish(jobs.launch(view(), out, diverge));
+		return out;
+	}
+
+	uint64_t total(uint32_t gnv_queue::*counter) const
+	{
+		return std::accumulate(
+			queues, queues + nall_queues(), uint64_t{ 0 },
+			[&](uint64_t sum, const gnv_queue &q) { return sum + q.*counter; });
+	}
+};
+
+#endif

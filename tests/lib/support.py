@@ -1,0 +1,80 @@
+"""Data and questions that the library's tests share."""
+
+import json
+import os
+import random
+import time
+from pathlib import Path
+
+from volume import BUILD, run
+
+GPUNVME = BUILD / "bin/gpunvme"
+BLOCK = 4096
+
+CRC_TABLE = list(range(256))
+for _ in range(8):
+    CRC_TABLE = [crc >> 1 ^ (0x82F63B78 if crc & 1 else 0) for crc in CRC_TABLE]
+
+
+def crc32c(data):
+    crc = 0xFFFFFFFF
+    for byte in data:
+        crc = crc >> 8 ^ CRC_TABLE[(crc ^ byte) & 0xFF]
+    return crc ^ 0xFFFFFFFF
+
+
+def store(path, size, seed=0):
+    """Writes and syncs a file of seeded noise, and returns the noise."""
+    data = random.Random(seed).randbytes(size)
+    with open(path, "wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+    return data
+
+
+def find_block(image, data):
+    """Where the block that starts with `data` is in an image."""
+    with open(image, "rb") as file:
+        start = 0
+        while chunk := file.read(16 << 20):
+            if (at := chunk.find(data[:BLOCK])) >= 0:
+                return start + at
+            start += len(chunk)
+    raise AssertionError("the block is not in the image")
+
+
+def flip_bit(image, offset):
+    with open(image, "r+b") as file:
+        byte = os.pread(file.fileno(), 1, offset)[0]
+        os.pwrite(file.fileno(), bytes([byte ^ 4]), offset)
+        os.fsync(file.fileno())
+
+
+def held(path):
+    """The daemon's counts, without the connection that asks, which takes no queue."""
+    result = run(GPUNVME, "stat", "--json", path, env=os.environ | {"GPUNVME_PATH": "proxy"})
+    counts = json.loads(result.stdout)
+    counts["connections"] -= 1
+    return counts
+
+
+def holds_nothing(path):
+    counts = held(path)
+    return not any(counts[name] for name in ("connections", "leases", "queues", "mappings"))
+
+
+def switches(pid):
+    """How often any thread of a process has been given a CPU."""
+    return sum(
+        int(line.split()[1])
+        for status in Path(f"/proc/{pid}/task").glob("*/status")
+        for line in status.read_text().splitlines()
+        if "ctxt_switches" in line
+    )
+
+
+def is_still(pid):
+    before = switches(pid)
+    time.sleep(0.3)
+    return switches(pid) == before

@@ -1,0 +1,148 @@
+"""What clients and the daemon do when the other, or the medium, lets them down."""
+
+import errno
+import os
+import signal
+import time
+
+import pytest
+from support import BLOCK, crc32c, find_block, flip_bit, held, holds_nothing, is_still, store
+from volume import BUILD, MIB, wait_until
+
+
+@pytest.fixture(params=["proxy", "relay", "direct"])
+def path(request, monkeypatch):
+    monkeypatch.setenv("GPUNVME_PATH", request.param)
+    monkeypatch.setenv("GNV_SIMT_BAR", "memfd")
+    return request.param
+
+
+@pytest.fixture
+def mounted(path, make_ssd, make_volume):
+    """A volume on which `path` is to be had. `.image` is its medium."""
+    ssd = None if path == "proxy" else make_ssd()
+    volume = make_volume(devices=ssd and [ssd.address]).format(size=None if ssd else "256M")
+    volume.image = ssd.image if ssd else volume.members[0]
+    return volume.mount()
+
+
+def test_a_damaged_block_fails_only_the_reads_that_touch_it(path, mounted, start):
+    data = store(mounted / "weights", 16 * BLOCK)
+    where = find_block(mounted.image, data[6 * BLOCK :]) + 99
+    flip_bit(mounted.image, where)
+    client = start(mounted / "weights")
+    assert client.path == path
+
+    assert client("ranges", 8, 2 * BLOCK) == [-errno.EIO] + [8192] * 3 + [-errno.EIO] + [8192] * 4
+    for memory in ("", "shared", "device"):
+        assert client("read", 0, len(data), memory)[0] == -errno.EIO
+        assert "checksum" in client.line
+        assert client("read", 0, 6 * BLOCK, memory) == [6 * BLOCK, crc32c(data[: 6 * BLOCK])]
+    assert client("view")[:2] == [0, path]
+    assert client("kernel", 7 * BLOCK, 9 * BLOCK) == [0, crc32c(data[7 * BLOCK :])]
+    assert client("kernel", 6 * BLOCK + 1, 10)[0] == -errno.EIO
+    assert client("put")[0] == -errno.EIO
+    if path == "proxy":
+        assert "weights" in mounted.log
+
+    trusting = start(mounted / "weights", GNV_TEST_FLAGS=2)
+    result, crc = trusting("read", 0, len(data))
+    assert result == len(data) and crc != crc32c(data)
+    flip_bit(mounted.image, where)
+
+
+def test_killed_clients_leak_nothing_and_spare_the_others(path, mounted, start, scratch):
+    store(scratch / "original", 2 * MIB + 5)
+    store(mounted / "file", 2 * MIB + 5)
+    free = mounted.free_bytes()
+    survivor = start(mounted / "file", scratch / "original")
+    assert survivor("loop", "host") == ["looping"]
+    for turn in range(10):
+        store(mounted / "doomed", 2 * MIB + 5)
+        victim = start(mounted / "doomed", scratch / "original")
+        assert victim.path == path
+        assert victim("loop", ["host", "kernel"][turn % 2]) == ["looping"]
+        (mounted / "doomed").unlink()
+        time.sleep(turn / 1000)
+        victim.kill()
+    right, wrong = survivor("")
+    assert right > 0 and wrong == 0
+    survivor.exit()
+    wait_until(lambda: holds_nothing(mounted / "file"), "the daemon holds nothing")
+
+    def space_is_back():
+        with open(mounted / "file") as file:
+            os.fsync(file.fileno())
+        return mounted.free_bytes() > free - MIB
+
+    wait_until(space_is_back, "the removed files' blocks are free")
+
+
+def test_a_stopped_client_keeps_its_snapshot_while_the_volume_is_refilled(path, mounted, start):
+    data = store(mounted / "file", MIB // 4)
+    client = start(mounted / "file")
+    assert client("view")[:2] == [0, path]
+    client.process.send_signal(signal.SIGSTOP)
+    os.truncate(mounted / "file", 0)
+    with pytest.raises(OSError, match="No space"), open(mounted / "filler", "wb") as filler:
+        while True:
+            filler.write(b"\xee" * MIB)
+    client.process.send_signal(signal.SIGCONT)
+    assert client("kernel", 0, len(data)) == [0, crc32c(data)]
+    assert client("read", 0, 100)[0] == 0
+    client.exit()
+
+
+def test_a_killed_daemon_is_an_error_and_no_hang(path, mounted, start):
+    data = store(mounted / "file", 10000)
+    client = start(mounted / "file", GPUNVME_TIMEOUT_MS=2000)
+    assert client("read", 0, 10000) == [10000, crc32c(data)]
+    assert client("view")[:2] == [0, path]
+    mounted.kill()
+    assert client("read", 0, 10000, "")[0] == -errno.ENOTCONN
+    assert client("kernel", 0, 10000)[0] == -errno.ETIMEDOUT
+    assert client("put")[0] == -errno.ETIMEDOUT
+    client.exit()
+
+
+def test_a_stopped_daemon_is_a_timeout_and_then_recovers(volume, start):
+    data = store(volume / "file", 10000)
+    client = start(volume / "file", GPUNVME_TIMEOUT_MS=1500)
+    wait_until(lambda: is_still(volume.pid), "the daemon has seen the writer go")
+    assert client("read", 0, 10000) == [10000, crc32c(data)]
+    volume.daemon.send_signal(signal.SIGSTOP)
+    os.waitpid(volume.pid, os.WUNTRACED)
+    try:
+        assert client("read", 0, 10000)[0] == -errno.ETIMEDOUT
+    finally:
+        volume.daemon.send_signal(signal.SIGCONT)
+    assert client("read", 0, 10000) == [10000, crc32c(data)]
+    assert held(volume / "file")["queues"] == 1
+
+
+def test_nothing_runs_while_a_client_is_idle(path, mounted, start):
+    store(mounted / "file", MIB)
+    client = start(mounted / "file")
+    assert client("read", 0, MIB)[0] == MIB
+    assert client("view")[0] == 0 and client("kernel", 0, MIB)[0] == 0 and client("put") == [0]
+    wait_until(lambda: is_still(client.process.pid), "the client's threads sleep")
+    if path == "proxy":  # an emulated SSD has to poll its registers
+        wait_until(lambda: is_still(mounted.pid), "the daemon sleeps")
+
+
+def test_without_the_socket_the_path_is_local_and_says_why(volume, start, needs_root):
+    data = store(volume / "file", 10000)
+    client = start(volume / "file", wrapper=["unshare", "--net"])
+    assert client.path == "local" and "network namespace" in client.reason
+    assert client("read", 1, 20000) == [9999, crc32c(data[1:])]
+    assert client("view")[:2] == [0, "local"]
+    assert client("kernel", 1, 9999) == [0, crc32c(data[1:])]
+
+
+def test_the_reason_names_what_is_missing(volume, scratch, start):
+    store(volume / "file", 1)
+    store(scratch / "file", 1)
+    assert "vfio-pci" in start(volume / "file").reason
+    assert "not on a gpunvme volume" in start(scratch / "file").reason
+    assert "io_uring" in start(scratch / "file", wrapper=[BUILD / "tests/lib/no_uring"]).reason
+    assert "GPUNVME_PATH" in start(volume / "file", GPUNVME_PATH="local").reason

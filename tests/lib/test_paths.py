@@ -1,0 +1,83 @@
+"""Runs the Check programs for host calls and for kernels on every path."""
+
+import os
+
+import pytest
+from support import holds_nothing, store
+from volume import BUILD, run, wait_until
+
+PEER = {"GNV_SIMT_BAR": "memfd"}
+ORDERED = PEER | {"GNV_SIMT_ATTRIBUTE_118": 100}
+
+pytestmark = pytest.mark.timeout(600)
+
+
+def check(program, folder, path, shrink=16, wrapper=(), **env):
+    env |= {"TMPDIR": folder, "GNV_TEST_PATH": path, "GNV_TEST_SHRINK": shrink}
+    env = os.environ | {name: str(value) for name, value in env.items()}
+    result = run(*wrapper, BUILD / f"tests/lib/test_{program}", env=env, timeout=550)
+    assert "100%: Checks" in result.stdout
+
+
+def check_on_volume(program, volume, path, **kwargs):
+    check(program, volume.path, path, **kwargs)
+    store(volume / "probe", 1)
+    wait_until(lambda: holds_nothing(volume / "probe"), "the daemon holds nothing for clients")
+
+
+@pytest.mark.parametrize("program", ["host", "kernel"])
+def test_local(program, scratch):
+    check(program, scratch, "local", shrink=1)
+
+
+@pytest.mark.parametrize("program", ["host", "kernel"])
+def test_local_on_a_file_system_in_memory(program):
+    check(program, "/dev/shm", "local", shrink=64)
+
+
+def test_local_without_io_uring(scratch):
+    check("host", scratch, "local", shrink=64, wrapper=[BUILD / "tests/lib/no_uring"])
+
+
+@pytest.mark.parametrize("program", ["host", "kernel"])
+def test_proxy(program, make_volume):
+    check_on_volume(program, make_volume().format(size="4G").mount(), "proxy", shrink=1)
+
+
+@pytest.mark.parametrize("program", ["host", "kernel"])
+def test_proxy_on_striped_members(program, make_volume):
+    volume = make_volume(members=3, meta=True).format("--stripe", "64K").mount()
+    check_on_volume(program, volume, "proxy", shrink=64)
+
+
+@pytest.mark.parametrize(
+    "program, path, env",
+    [
+        ("host", "direct", PEER),
+        ("host", "relay", {"GPUNVME_PATH": "relay"}),
+        ("kernel", "direct", {}),
+        ("kernel", "direct", PEER),
+        ("kernel", "direct", ORDERED),
+        ("kernel", "relay", ORDERED | {"GPUNVME_PATH": "relay"}),
+        ("kernel", "direct", PEER | {"GNV_SIMT_REFUSE_IOMEMORY": 1, "GNV_TEST_VIEW_PATH": "relay"}),
+    ],
+    ids=lambda value: "+".join(value) if isinstance(value, dict) else value,
+)
+def test_on_an_ssd(program, path, env, make_ssd, make_volume):
+    ssd = make_ssd(size=1 << 30, reorder=1, late_prp=1, nqueues=32)
+    volume = make_volume(devices=[ssd.address]).format(size=None).mount()
+    check_on_volume(program, volume, path, **env)
+    assert ssd.client_reads > 1000 and ssd.client_queues == 0
+
+
+@pytest.mark.parametrize("program", ["host", "kernel"])
+def test_direct_on_unlike_striped_ssds(program, make_ssd, make_volume):
+    ssds = [
+        make_ssd(depth_limit=2, dstrd=4, mdts=0, lba_shift=12),
+        make_ssd(depth_limit=128, dstrd=1, mdts=1, reorder=2),
+        make_ssd(depth_limit=1000, dstrd=3, mdts=7, late_prp=1, cqr=0),
+    ]
+    volume = make_volume(devices=[ssd.address for ssd in ssds])
+    volume.format("--stripe", "64K", size=None).mount()
+    check_on_volume(program, volume, "direct", shrink=64, **PEER)
+    assert all(ssd.client_reads > 100 for ssd in ssds)
