@@ -1,0 +1,8 @@
+TEST_PROGRAMS += $(B)/tests/bench/pread
+
+$(B)/tests/bench/pread: $(call objects,tests/bench/pread.c tests/unit/pattern.c) $(GPU_LIB)
+	$(call link,$(GPU_LDFLAGS))
+
+.PHONY: bench
+bench: all $(B)/tests/bench/pread ## measure library reads beside fio, on the disk under $TMPDIR
+	@GPUNVME_BUILD=$(B) python3 tests/bench/bench.py
