@@ -10,6 +10,8 @@ $(UNIT_LIB): $(call objects,$(filter-out tests/unit/test_%,$(wildcard tests/unit
 $(UNIT_TESTS): $(B)/%: $(B)/obj/%.o $(UNIT_LIB) $(MKFS_LIB) $(CORE_LIB) $(DRIVER_LIB)
 	$(call link,$(MKFS_LIBS) $(CORE_LIBS) $(DRIVER_LIBS) $(call pkg_libs,check))
 
+$(B)/tests/unit/test_clients: $(call objects,$(wildcard fs/fuse/clients*.c))
+
 .PHONY: test-unit test-sanitize $(UNIT_TESTS:%=%.run)
 test-unit: $(UNIT_TESTS:%=%.run) ## run the unit tests
 

@@ -1,0 +1,135 @@
+/* Fuzzes the daemon's socket and its queues. An input is a list of steps for one client, each a
+ * sound request or command that the input then spoils. Afterwards the daemon must hold nothing. */
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+
+#include "fs/core/fs.h"
+#include "tests/unit/raw_client.h"
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
+
+struct input {
+	const uint8_t *data;
+	size_t left;
+};
+
+static struct fs *fs;
+static struct clients *clients;
+static uint64_t ino;
+static char contents[5 * BLOCK_BYTES];
+
+static void require(bool ok)
+{
+	if (!ok)
+		abort();
+}
+
+static void copy_in_memory(struct block_dev *dev, struct block_req *req)
+{
+	static char bytes[FS_MIN_DEVICE_BYTES];
+
+	require(req->off_bytes + req->len_bytes <= dev->size_bytes);
+	if (req->op == BLOCK_READ)
+		memcpy(req->buf, bytes + req->off_bytes, req->len_bytes);
+	else if (req->op == BLOCK_WRITE)
+		memcpy(bytes + req->off_bytes, req->buf, req->len_bytes);
+	block_complete(req, 0);
+}
+
+static void start_daemon(void)
+{
+	static const struct block_ops ops = { .submit = copy_in_memory };
+	static struct block_dev dev = { &ops, "memory", FS_MIN_DEVICE_BYTES,
+					512,  -1,       .writable = true };
+	struct block_dev *devs[] = { &dev };
+	struct stat st;
+
+	require(!fs_format(devs, 1, &(struct fs_format_options){ 0 }, NULL, NULL));
+	require(!fs_open(devs, 1, &(struct fs_options){ 0 }, &fs, NULL));
+	require(!fs_create(fs, FS_ROOT_INO, "file", &(struct fs_new){ .mode = S_IFREG | 0600 },
+			   &st));
+	ino = st.st_ino;
+	for (uint64_t i = 0; i < 20; i++)
+		require(fs_write(fs, ino, contents, sizeof(contents), i * 7 * BLOCK_BYTES + i) > 0);
+	require(!clients_start(&(struct clients_config){ fs, (gid_t)-1 }, &clients, NULL));
+}
+
+static uint8_t next(struct input *input)
+{
+	if (!input->left)
+		return 0;
+	input->left--;
+	return *input->data++;
+}
+
+static void spoil(struct input *input, void *object, size_t len_bytes)
+{
+	for (unsigned count = next(input) % 8; count; count--) {
+		size_t at = next(input) % len_bytes;
+
+		((uint8_t *)object)[at] ^= next(input);
+	}
+}
+
+static void send_request(struct raw_client *raw, struct input *input, uint8_t op)
+{
+	struct proto_request request = { op, next(input) % 4, .map.address = RAW_IOVA };
+
+	if (op == PROTO_HELLO)
+		request = raw_hello(raw, ino);
+	else if (op == PROTO_MAP)
+		request = raw_map(RAW_IOVA + request.id * sizeof(struct raw_memory));
+	else if (op == PROTO_QUEUE_CREATE)
+		request = raw_queue();
+	else if (op == PROTO_LEASE_TAKE)
+		request = raw_lease(raw, ino - request.id / 3, request.id);
+	spoil(input, &request, sizeof(request));
+	raw_call(raw, request, next(input) % 8 == 7 ? -1 : raw->region.fd);
+}
+
+static void send_command(struct raw_client *raw, struct input *input)
+{
+	struct gnv_sqe sqe = { GNV_OP_READ, .nsid = 1, .prp1 = RAW_IOVA_OF(data) + GNV_PAGE_BYTES,
+			       .prp2 = RAW_IOVA_OF(data) };
+	uint64_t *list = (uint64_t *)raw->memory->data;
+
+	sqe.cdw10 = next(input);
+	sqe.cdw12 = next(input) % 16;
+	for (uint64_t i = 0; i < 16; i++)
+		list[i] = RAW_IOVA_OF(data) + (i + 2) * GNV_PAGE_BYTES;
+	spoil(input, &sqe, sizeof(sqe));
+	spoil(input, list, 16 * sizeof(*list));
+	raw_ring(raw, &sqe);
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
+{
+	struct input input = { data, MIN(size, 512) };
+	struct raw_client raw;
+
+	if (!clients)
+		start_daemon();
+	require(!raw_connect(&raw, clients));
+	if (next(&input) % 16 != 15)
+		require(!raw_set_up(&raw, ino) &&
+			!raw_call(&raw, raw_lease(&raw, ino, O_RDONLY), -1));
+	while (input.left) {
+		uint8_t step = next(&input) % 24;
+
+		if (step <= PROTO_STATS + 1)
+			send_request(&raw, &input, step);
+		else if (step == 20)
+			spoil(&input, &raw.memory->signals, sizeof(raw.memory->signals));
+		else if (step == 21)
+			require(fs_write(fs, ino, contents, 1, next(&input) * 999U) == 1);
+		else if (step == 22)
+			proto_send(raw.sock, contents, next(&input) % sizeof(struct proto_request),
+				   NULL);
+		else
+			send_command(&raw, &input);
+	}
+	raw_close(&raw);
+	require(raw_await_nothing_held(clients));
+	return 0;
+}

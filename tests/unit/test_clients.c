@@ -1,0 +1,188 @@
+/* The daemon's socket, against a client that asks for what it should not have. */
+#include <nvme/types.h>
+#include <string.h>
+#include <sys/mman.h>
+
+#include "tests/unit/fs_bed.h"
+#include "tests/unit/raw_client.h"
+
+static struct bed *bed;
+static struct clients *clients;
+static struct raw_client raw;
+static uint64_t mine;
+
+static void set_up(void)
+{
+	bed = bed_simple(64 * MIB);
+	mine = bed_file(bed, "mine", 3 * BLOCK_BYTES, 1);
+	bed_file(bed, "secret", 3 * BLOCK_BYTES, 2);
+	expect_ok(clients_start(&(struct clients_config){ bed->fs, (gid_t)-1 }, &clients, NULL));
+	expect_ok(raw_connect(&raw, clients));
+}
+
+static void tear_down(void)
+{
+	raw_close(&raw);
+	expect(raw_await_nothing_held(clients));
+	clients_stop(clients);
+	bed_finish(bed);
+}
+
+static int call(struct proto_request request)
+{
+	return raw_call(&raw, request, -1);
+}
+
+static int call_with_id(enum proto_op op, uint32_t id)
+{
+	return call((struct proto_request){ .op = op, .id = id });
+}
+
+static uint32_t read_block(uint32_t nsid, uint32_t block)
+{
+	const uint32_t *outcome = &raw.memory->cq[raw.tail % RAW_DEPTH].outcome;
+	uint32_t before = gnv_load_acquire(outcome);
+
+	raw_ring(&raw, &(struct gnv_sqe){ GNV_OP_READ, .nsid = nsid, .prp1 = RAW_IOVA_OF(data),
+					  .cdw10 = block });
+	while (gnv_load_acquire(outcome) == before)
+		sleep_ns(NS_PER_US);
+	gnv_store_doorbell(&raw.memory->signals.cq_head, raw.tail % RAW_DEPTH);
+	return *outcome >> GNV_CQE_STATUS_SHIFT;
+}
+
+START_TEST(a_connection_starts_with_a_good_hello_or_ends)
+{
+	static const int errors[] = { -EPROTO, -EPROTONOSUPPORT, -ESTALE };
+	struct proto_request request = raw_hello(&raw, mine);
+
+	request.op = _i == 0 ? PROTO_STATS : PROTO_HELLO;
+	request.hello.version += _i == 1;
+	request.hello.token.bytes[15] ^= _i == 2;
+	expect_eq(call(request), errors[_i]);
+	expect_eq(call(raw_hello(&raw, mine)), -ENOTCONN);
+}
+END_TEST
+
+START_TEST(a_token_works_once_and_carries_its_access_mode)
+{
+	struct proto_request lease = raw_lease(&raw, mine, O_RDWR),
+			     old = raw_lease(&raw, mine, O_RDONLY);
+
+	expect_ok(raw_set_up(&raw, mine));
+	expect_ok(call(lease));
+	expect_eq(call(lease), -ESTALE);
+	expect_eq(call(raw_lease(&raw, mine, O_WRONLY | O_APPEND)), -EBADF);
+	expect_eq(call(raw_lease(&raw, mine, O_ACCMODE)), -EBADF);
+	for (unsigned i = 0; i < TICKETS; i++)
+		raw_token(&raw, mine, O_RDONLY);
+	expect_eq(call(old), -ESTALE);
+}
+END_TEST
+
+START_TEST(a_client_reads_its_leased_blocks_and_no_others)
+{
+	uint8_t want[BLOCK_BYTES];
+	uint32_t nsid, id;
+
+	expect_ok(raw_set_up(&raw, mine));
+	expect_ok(call(raw_lease(&raw, mine, O_RDONLY)));
+	nsid = raw.reply.lease.nsid;
+	id = raw.reply.lease.id;
+	expect_eq(raw.reply.lease.nextents, 0);
+	expect_ok(read_block(nsid, 2));
+	unit_pattern(want, sizeof(want), 2 * BLOCK_BYTES, 1);
+	expect_ok(memcmp(raw.memory->data, want, sizeof(want)));
+	expect_eq(read_block(nsid, 3), NVME_SC_LBA_RANGE);
+	expect_eq(read_block(nsid + 1, 0), NVME_SC_INVALID_NS);
+	expect_eq(call_with_id(PROTO_LEASE_EXTENTS, id), -EPERM);
+	expect_eq(call_with_id(PROTO_DOORBELLS, 0), -EPERM);
+	expect_ok(call_with_id(PROTO_LEASE_PUT, id));
+	expect_eq(call_with_id(PROTO_LEASE_PUT, id), -EINVAL);
+	expect_eq(read_block(nsid, 0), NVME_SC_INVALID_NS);
+}
+END_TEST
+
+START_TEST(memory_that_could_fault_is_refused)
+{
+	struct proto_request request = raw_map(2 * RAW_IOVA);
+	int unsealed = memfd_create("unsealed", MFD_CLOEXEC);
+
+	expect_ok(raw_set_up(&raw, mine));
+	expect_ok(ftruncate(unsealed, MIB));
+	expect_eq(raw_call(&raw, request, unsealed), -EINVAL);
+	expect_eq(raw_call(&raw, request, -1), -EINVAL);
+	request.map.is_device = true;
+	expect_eq(raw_call(&raw, request, unsealed), -EINVAL);
+	request = raw_map(2 * RAW_IOVA);
+	request.map.len_bytes += GNV_PAGE_BYTES;
+	expect_eq(raw_call(&raw, request, raw.region.fd), -EINVAL);
+	expect_eq(call((struct proto_request){ PROTO_UNMAP, .map.address = RAW_IOVA }), -EBUSY);
+	/* Everyone's table of writers. */
+	expect(mmap(NULL, GNV_PAGE_BYTES, PROT_WRITE, MAP_SHARED, raw.hello_fds.fd[1], 0) ==
+	       MAP_FAILED);
+	close(unsealed);
+}
+END_TEST
+
+START_TEST(a_client_is_held_to_its_limits_and_others_are_served)
+{
+	struct raw_client other;
+
+	expect_ok(raw_set_up(&raw, mine));
+	for (unsigned i = 1; i < CLIENT_MAX_MAPPINGS; i++)
+		expect_ok(raw_call(&raw, raw_map((i + 1) * RAW_IOVA), raw.region.fd));
+	expect_eq(raw_call(&raw, raw_map(TIB), raw.region.fd), -ENOMEM);
+	expect(strstr(raw.reply.text.text, "too many buffers"));
+	for (unsigned i = 1; i < SOFT_MAX_QUEUES; i++)
+		expect_ok(call(raw_queue()));
+	expect_eq(call(raw_queue()), -EBUSY);
+	for (unsigned i = 0; i < PROTO_MAX_LEASES; i++)
+		expect_ok(call(raw_lease(&raw, mine, O_RDONLY)));
+	expect_eq(call(raw_lease(&raw, mine, O_RDONLY)), -EMFILE);
+
+	expect_ok(raw_connect(&other, clients));
+	expect_ok(raw_set_up(&other, mine));
+	expect_ok(raw_call(&other, raw_lease(&other, mine, O_RDONLY), -1));
+	raw_close(&other);
+}
+END_TEST
+
+START_TEST(a_message_of_the_wrong_size_ends_the_connection)
+{
+	char junk[2 * sizeof(struct proto_request)] = { 0 };
+
+	expect_ok(raw_set_up(&raw, mine));
+	expect_eq(call_with_id(1000, 0), -EOPNOTSUPP);
+	expect_ok(proto_send(raw.sock, junk, _i ? sizeof(junk) : 3, NULL));
+	expect_eq(call_with_id(PROTO_STATS, 0), -ENOTCONN);
+}
+END_TEST
+
+START_TEST(the_daemon_stops_though_a_client_never_reads_its_replies)
+{
+	struct proto_request request = { .op = PROTO_STATS };
+
+	expect_ok(raw_set_up(&raw, mine));
+	expect_ok(call(raw_lease(&raw, mine, O_RDONLY)));
+	for (int nfull = 0; nfull < 20; nfull++, sleep_ns(NS_PER_MS))
+		while (send(raw.sock, &request, sizeof(request), MSG_DONTWAIT) > 0)
+			nfull = 0;
+	clients_stop(clients);
+	expect_ok(clients_start(&(struct clients_config){ bed->fs, (gid_t)-1 }, &clients, NULL));
+}
+END_TEST
+
+const char unit_name[] = "clients";
+
+void unit_add_tests(TCase *tests)
+{
+	tcase_add_checked_fixture(tests, set_up, tear_down);
+	tcase_add_loop_test(tests, a_connection_starts_with_a_good_hello_or_ends, 0, 3);
+	tcase_add_test(tests, a_token_works_once_and_carries_its_access_mode);
+	tcase_add_test(tests, a_client_reads_its_leased_blocks_and_no_others);
+	tcase_add_test(tests, memory_that_could_fault_is_refused);
+	tcase_add_test(tests, a_client_is_held_to_its_limits_and_others_are_served);
+	tcase_add_loop_test(tests, a_message_of_the_wrong_size_ends_the_connection, 0, 2);
+	tcase_add_test(tests, the_daemon_stops_though_a_client_never_reads_its_replies);
+}
