@@ -64,8 +64,10 @@ static int copy_load(struct copy *copy, struct block_dev *dev)
 		.fd = memfd_create("signatures", MFD_CLOEXEC),
 		.ends = { { 0, head_bytes, NULL }, { size_bytes - tail_bytes, tail_bytes, NULL } },
 	};
-	if (copy->fd < 0 || ftruncate(copy->fd, (off_t)dev->size_bytes) < 0)
-		return -errno;
+	if (copy->fd < 0)
+		return -ENOMEM;
+	if (ftruncate(copy->fd, (off_t)dev->size_bytes) < 0)
+		return -EFBIG;
 	err = copy_end(dev, &copy->ends[0], copy->fd);
 	return err ? err : copy_end(dev, &copy->ends[1], copy->fd);
 }

@@ -47,6 +47,12 @@ def needs_root():
         pytest.skip("needs root")
 
 
+def timeout_of(request):
+    marker = request.node.get_closest_marker("timeout")
+    setting = request.config.getoption("timeout") or request.config.getini("timeout")
+    return int(float(marker.args[0] if marker else setting))
+
+
 @pytest.fixture
 def make_volume(request, scratch):
     """Makes a Volume, not yet formatted. Afterwards each is unmounted, and must pass fsck."""
@@ -55,7 +61,8 @@ def make_volume(request, scratch):
     volumes = []
 
     def make(fsck=True, **kwargs):
-        volume = cleanup.enter_context(Volume(scratch / f"volume{len(volumes)}", **kwargs))
+        folder = scratch / f"volume{len(volumes)}"
+        volume = cleanup.enter_context(Volume(folder, lifetime_s=timeout_of(request), **kwargs))
         volumes.append((volume, fsck))
         return volume
 

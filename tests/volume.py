@@ -57,15 +57,17 @@ def mount_entry(path):
 class Volume:
     """A volume and its mount point, both in `folder`. As a context manager it cleans up.
 
-    The daemon runs in the foreground as a child, so every unmount checks its exit status.
+    The daemon runs in the foreground as a child, so every unmount checks its exit status. With
+    `lifetime_s` it dies after that long: no signal frees a caller whose request is never answered.
     """
 
-    def __init__(self, folder, members=1, meta=False, devices=None):
+    def __init__(self, folder, members=1, meta=False, devices=None, lifetime_s=0):
         self.folder = Path(folder).resolve()
         self.path = self.folder / "mnt"
         self.path.mkdir(parents=True)
         self.members = devices or [self.folder / f"member{i}.img" for i in range(members)]
         self.meta = self.folder / "meta.img" if meta else None
+        self.lifetime_s = lifetime_s
         self.options = ()
         self.daemon = None
         self._log = self.folder / "daemon.log"
@@ -110,6 +112,8 @@ class Volume:
         command = [MOUNT, self.source, self.path, "--foreground"]
         if options:
             command += ["-o", ",".join(options)]
+        if self.lifetime_s:
+            popen_args.setdefault("preexec_fn", lambda: signal.alarm(self.lifetime_s))
         with self._log.open("ab") as log:
             self.daemon = subprocess.Popen(command, stdout=log, stderr=log, **popen_args)
         wait_until(lambda: mount_entry(self.path) or self.daemon.poll() is not None, "it mounts")

@@ -113,6 +113,13 @@ static void op_create(fuse_req_t req, fuse_ino_t dir, const char *name, mode_t m
 	fuse_reply_create(req, &entry, fi);
 }
 
+#if FUSE_VERSION >= FUSE_MAKE_VERSION(3, 17)
+static void op_tmpfile(fuse_req_t req, fuse_ino_t dir, mode_t mode, struct fuse_file_info *fi)
+{
+	op_create(req, dir, NULL, mode, fi);
+}
+#endif
+
 static void op_link(fuse_req_t req, fuse_ino_t ino, fuse_ino_t dir, const char *name)
 {
 	struct stat st;
@@ -220,6 +227,9 @@ void ops_add_names(struct fuse_lowlevel_ops *ops)
 	ops->mkdir = op_mkdir;
 	ops->symlink = op_symlink;
 	ops->create = op_create;
+#if FUSE_VERSION >= FUSE_MAKE_VERSION(3, 17)
+	ops->tmpfile = op_tmpfile;
+#endif
 	ops->link = op_link;
 	ops->unlink = op_unlink;
 	ops->rmdir = op_rmdir;

@@ -30,6 +30,7 @@
 #define TICK_MS 1
 #define STUCK_TICKS 10
 #define STOP_NS (2 * NS_PER_S) /* how long a stop waits for the requests to run out */
+#define OPCODE_STATX 52        /* newer than some systems' headers */
 
 /* A request is placed so that a write's data starts the buffer's second block. */
 #define BUFFER_BYTES (BLOCK_BYTES + WORKERS_IO_BYTES)
@@ -209,6 +210,10 @@ static void serve(struct worker *worker)
 			call_for_help(worker->pool, MAX_WORKERS);
 		finish_reads(worker);
 	}
+	/* Some builds of libfuse 3.18 never answer STATX. An unknown request gets ENOSYS, and the
+	 * kernel then uses GETATTR. */
+	if (request->opcode == OPCODE_STATX)
+		request->opcode = UINT32_MAX;
 	fuse_session_process_buf(worker->pool->session, &buf);
 	if (block_queue_in_flight(worker->queue))
 		block_queue_poll(worker->queue, false);

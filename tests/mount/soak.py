@@ -45,6 +45,8 @@ def test_stress_ng(volume, stressor):
 def test_dbench(volume):
     require("dbench")
     output = run("dbench", "--directory", volume.path, "--timelimit", 30, 8).stdout
+    # dbench says this whenever its semaphore happens to get the id 0.
+    output = output.replace("failed to create barrier semaphore", "")
     assert "ERROR" not in output and "failed" not in output
     assert output.splitlines()[-1].startswith("Throughput")
 

@@ -11,6 +11,7 @@ import time
 
 import pytest
 from support import NOBODY, as_user, fails_with, now_and_after_remount, opened, pattern
+from volume import run
 
 OTHER = 4321
 
@@ -93,6 +94,10 @@ def test_times_keep_nanoseconds_before_1970_and_after_2038(volume):
         (volume / "f").read_text()
         info = (volume / "f").stat()
         assert (info.st_atime_ns, info.st_mtime_ns) == times
+
+
+def test_asking_for_a_birth_time_is_answered_without_one(volume):
+    assert run("stat", "--format=%w", volume.path).stdout == "-\n"
 
 
 def test_changes_move_the_right_times(volume):

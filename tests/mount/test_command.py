@@ -114,6 +114,19 @@ def test_it_takes_what_mount_passes_to_a_helper(small):
     run("fusermount3", "-u", small.path)
 
 
+def test_mount_runs_it_for_a_line_in_fstab(scratch, make_volume, needs_root):
+    volume = make_volume(members=2).format(size="16M")
+    line = f"{volume.source} {volume.path} gpunvme defaults,allow_other,cache=8M,nofail 0 0\n"
+    (scratch / "fstab").write_text(line)
+    script = """
+        mount -t tmpfs none /sbin; ln -s "$1" /sbin; mount --fstab "$2" --all
+        trap 'umount "$3"' EXIT
+        mount --fstab "$2" --all; echo kept >"$3/file"
+    """
+    run("unshare", "--mount", "sh", "-ec", script, "sh", MOUNT, scratch / "fstab", volume.path)
+    assert (volume.mount() / "file").read_text() == "kept\n"
+
+
 def test_a_fake_mount_checks_and_does_nothing(small):
     before = digest(small.source)
     run(MOUNT, "-f", small.source, small.path)

@@ -1,6 +1,7 @@
 """File contents: writes, holes, mappings and reading ahead."""
 
 import errno
+import fcntl
 import mmap
 import os
 import random
@@ -139,12 +140,24 @@ def test_copy_file_range_keeps_holes(volume):
         assert (volume / "to").stat().st_blocks * 512 < 5 * MIB
 
 
+def test_reflinks_and_fiemap_are_not_supported(volume):
+    ficlone, fiemap = 0x40049409, 0xC020660B
+    with opened(volume / "from") as source, opened(volume / "to") as target:
+        os.write(source, pattern(4096))
+        with fails_with(errno.EOPNOTSUPP):
+            fcntl.ioctl(target, ficlone, source)
+        with fails_with(errno.EOPNOTSUPP):
+            fcntl.ioctl(source, fiemap, bytes(32))
+
+
 def test_a_file_reaches_the_largest_offset(volume):
     largest = 2**63 - 1
     with opened(volume / "f", DIRECT) as fd:
         assert os.pwrite(fd, b"z", largest - 1) == 1
         with fails_with(errno.EINVAL):
             os.pwrite(fd, b"z", largest)
+        with fails_with(errno.EFBIG):
+            fallocate(fd, 0, largest, 1)
     for _ in now_and_after_remount(volume):
         with opened(volume / "f", DIRECT) as fd:
             assert os.fstat(fd).st_size == largest

@@ -147,3 +147,18 @@ def test_special_files_keep_their_kind_and_number(volume, needs_root):
             assert (info.st_mode, info.st_rdev) == (kind | 0o600, device)
         listed = run("find", volume.path, "-mindepth", 1, "-printf", "%y").stdout
         assert sorted(listed) == ["b", "c", "p", "s"]
+
+
+def test_a_file_without_a_name_gets_one_where_libfuse_allows(volume):
+    flags = os.O_RDWR | os.O_TMPFILE
+    if run("pkg-config", "--atleast-version=3.17", "fuse3", check=False).returncode:
+        with fails_with(errno.EOPNOTSUPP):
+            os.open(volume.path, flags)
+        return
+    with opened(volume.path, flags) as kept, opened(volume.path, flags) as dropped:
+        os.write(kept, b"kept")
+        os.write(dropped, b"dropped")
+        assert (os.fstat(kept).st_nlink, os.listdir(volume.path)) == (0, [])
+        run("ln", "-L", f"/proc/{os.getpid()}/fd/{kept}", volume / "named")
+    for _ in now_and_after_remount(volume):
+        assert {path.name: path.read_text() for path in volume.path.iterdir()} == {"named": "kept"}
