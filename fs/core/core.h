@@ -21,13 +21,12 @@ struct inode {
 	struct disk_inode disk;
 };
 
-/* An inode that is in use. It exists only while one of its counts is above zero. */
+/* A file with operations or pins. It exists only while it has some, and has one hold on its inode.
+ */
 struct live {
 	struct table_link link; /* keyed by inode number */
-	uint64_t nlookups;      /* for fs_forget() */
 	uint32_t nusers;        /* file operations and pins */
-	bool unlinked;
-	struct file_op *ops; /* oldest first */
+	struct file_op *ops;    /* oldest first */
 	LIST_HEAD(, pin) pins;
 };
 
@@ -83,6 +82,7 @@ struct fs {
 	struct space space;
 	struct btree tree;
 	struct gather gather;
+	struct table holds;
 	struct table lives;
 	uint64_t next_ino;
 	uint64_t ninodes;
@@ -203,11 +203,23 @@ void inode_stat(const struct inode *inode, struct stat *st);
 
 struct live *live_find(struct fs *fs, uint64_t ino);
 
-/* Finds or makes one. The caller raises a count, or else calls live_settle(). */
+/* Finds or makes one. The caller raises its count. */
 int live_get(struct fs *fs, uint64_t ino, struct live **out);
 
-/* After a count has dropped: frees what is no longer in use. It may change the tree. */
+/* After its count has dropped: frees what is no longer in use. It may change the tree. */
 void live_settle(struct fs *fs, struct live *live);
+
+/* ---- hold.c: an inode with no name lives while it has a hold ---- */
+
+int hold_take(struct fs *fs, uint64_t ino);
+uint32_t hold_count(const struct fs *fs, uint64_t ino);
+
+/* Both are for an inode with holds. Dropping an unlinked one's last changes the tree. */
+void hold_set_unlinked(struct fs *fs, uint64_t ino, bool unlinked);
+void hold_drop(struct fs *fs, uint64_t ino, uint32_t count);
+
+/* For table_clear(). */
+void hold_free_group(struct table_link *link);
 
 /* ---- orphan.c ---- */
 

@@ -128,34 +128,31 @@ int dir_set(struct fs *fs, const struct entry *entry, struct inode *inode)
 	return txn_put(fs, entry->key, value, sizeof(dirent) + len) ?: inode_store(fs, inode);
 }
 
-static int lookup(struct fs *fs, uint64_t dir_ino, const char *name, struct stat *st)
+static int lookup(struct fs *fs, uint64_t dir_ino, const char *name, struct entry *out)
 {
-	struct entry entry;
 	struct inode dir;
-	struct live *live;
-	int err = dir_load(fs, dir_ino, &dir);
+	int err;
 
+	if (strcmp(name, ".") == 0)
+		return inode_load(fs, dir_ino, &out->inode);
+	err = dir_load(fs, dir_ino, &dir);
 	if (err)
 		return err;
 	if (is_dots(name))
-		err = dir_load(fs, name[1] ? dir.disk.parent : dir_ino, &entry.inode);
-	else
-		err = dir_find(fs, &dir, name, &entry) ?: entry.exists ? 0 : -ENOENT;
-	err = err ?: live_get(fs, entry.inode.ino, &live);
-	if (err)
-		return err;
-	live->nlookups++;
-	inode_stat(&entry.inode, st);
-	return 0;
+		return dir_load(fs, dir.disk.parent, &out->inode);
+	return dir_find(fs, &dir, name, out) ?: out->exists ? 0 : -ENOENT;
 }
 
 int fs_lookup(struct fs *fs, uint64_t dir, const char *name, struct stat *st)
 {
+	struct entry entry;
 	int err;
 
 	fs_lock(fs);
-	err = lookup(fs, dir, name, st);
+	err = lookup(fs, dir, name, &entry) ?: hold_take(fs, entry.inode.ino);
 	fs_unlock(fs);
+	if (!err)
+		inode_stat(&entry.inode, st);
 	return err;
 }
 
@@ -190,7 +187,6 @@ static int list_name(struct fs *fs, struct listing *listing)
 	struct fs_dirent entry = { .name = name };
 	struct disk_dirent dirent;
 	struct inode inode;
-	struct live *live;
 	struct item item;
 	bool taken;
 	int err = next_entry(fs, listing->dir.ino, listing->cookie, &item);
@@ -205,13 +201,13 @@ static int list_name(struct fs *fs, struct listing *listing)
 	entry.st.st_mode = dirent.kind << 12;
 	if (!listing->plus)
 		return listing->fn(listing->ctx, &entry);
-	err = load_child(fs, &item, &inode) ?: live_get(fs, dirent.ino, &live);
+	err = load_child(fs, &item, &inode) ?: hold_take(fs, dirent.ino);
 	if (err)
 		return err;
 	inode_stat(&inode, &entry.st);
 	taken = listing->fn(listing->ctx, &entry);
-	live->nlookups += taken;
-	live_settle(fs, live);
+	if (!taken)
+		hold_drop(fs, dirent.ino, 1);
 	return taken;
 }
 

@@ -140,7 +140,7 @@ void fs_forget(struct fs *fs, uint64_t ino, uint64_t count);
 
 /* ---- Names ---- */
 
-/* +1. Also takes "." and "..". */
+/* +1. Also takes "..", and ".", which finds an inode of any kind by its number. */
 int fs_lookup(struct fs *fs, uint64_t dir, const char *name, struct stat *st);
 
 struct fs_new {

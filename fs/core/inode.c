@@ -1,4 +1,4 @@
-/* Inodes: their items, their attributes, and the counts that keep them alive. */
+/* Inodes: their items, their attributes, and who is using them. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -28,7 +28,7 @@ int inode_load(struct fs *fs, uint64_t ino, struct inode *out)
 {
 	int err = ino < fs->next_ino ? inode_read(fs, ino, out) : -ENOENT;
 
-	return !err && !out->disk.nlink && !live_find(fs, ino) ? -ENOENT : err;
+	return !err && !out->disk.nlink && !hold_count(fs, ino) ? -ENOENT : err;
 }
 
 int inode_load_file(struct fs *fs, uint64_t ino, struct inode *out)
@@ -93,8 +93,10 @@ int live_get(struct fs *fs, uint64_t ino, struct live **out)
 
 	if (!live) {
 		live = calloc(1, sizeof(*live));
-		if (!live)
+		if (!live || hold_take(fs, ino)) {
+			free(live);
 			return -ENOMEM;
+		}
 		table_add(&fs->lives, &live->link, ino);
 	}
 	*out = live;
@@ -104,26 +106,22 @@ int live_get(struct fs *fs, uint64_t ino, struct live **out)
 void live_settle(struct fs *fs, struct live *live)
 {
 	uint64_t ino = live->link.key;
-	bool unlinked = live->unlinked;
 
-	if (live->nlookups || live->nusers)
+	if (live->nusers)
 		return;
 	table_remove(&fs->lives, &live->link);
 	free(live);
-	if (unlinked)
-		orphan_release(fs, ino);
+	hold_drop(fs, ino, 1);
 }
 
 void fs_forget(struct fs *fs, uint64_t ino, uint64_t count)
 {
-	struct live *live;
+	uint32_t nreferences;
 
 	fs_lock(fs);
-	live = live_find(fs, ino);
-	if (live) {
-		live->nlookups -= MIN(count, live->nlookups);
-		live_settle(fs, live);
-	}
+	nreferences = hold_count(fs, ino) - (live_find(fs, ino) != NULL);
+	if (nreferences)
+		hold_drop(fs, ino, MIN(count, nreferences));
 	fs_unlock(fs);
 }
 

@@ -91,17 +91,16 @@ static int add_inode(struct fs *fs, struct inode *dir, const struct entry *entry
 	return err ?: inode_touch(fs, dir);
 }
 
-/* Ends a call that takes a reference. */
-static int hand_out(struct fs *fs, struct live *live, const struct inode *inode, struct stat *st,
-		    int err)
+/* Ends a call that has taken a hold for its caller. */
+static int hand_out(struct fs *fs, const struct inode *inode, struct stat *st, int err)
 {
-	if (!err) {
-		live->nlookups++;
-		live->unlinked = !inode->disk.nlink;
-		inode_stat(inode, st);
+	if (err) {
+		hold_drop(fs, inode->ino, 1);
+		return err;
 	}
-	live_settle(fs, live);
-	return err;
+	hold_set_unlinked(fs, inode->ino, !inode->disk.nlink);
+	inode_stat(inode, st);
+	return 0;
 }
 
 static int create(struct fs *fs, uint64_t dir_ino, const char *name, const struct fs_new *what,
@@ -109,19 +108,18 @@ static int create(struct fs *fs, uint64_t dir_ino, const char *name, const struc
 {
 	struct inode dir, inode;
 	struct entry entry;
-	struct live *live;
 	int err = begin_in_dir(fs, TXN_GROW, dir_ino, name, &dir, &entry);
 
 	if (!err && name)
 		err = dir_check_free(&dir, &entry);
 	if (!err && S_ISDIR(what->mode) && dir.disk.nlink >= FS_LINK_MAX)
 		err = -EMLINK;
-	err = err ?: check_next_ino(fs) ?: live_get(fs, fs->next_ino, &live);
+	err = err ?: check_next_ino(fs) ?: hold_take(fs, fs->next_ino);
 	if (err)
 		return err;
 	inode = new_inode(fs->next_ino, &dir, what);
 	err = add_inode(fs, &dir, name ? &entry : NULL, what->target, &inode);
-	return hand_out(fs, live, &inode, st, err);
+	return hand_out(fs, &inode, st, err);
 }
 
 int fs_create(struct fs *fs, uint64_t dir, const char *name, const struct fs_new *what,
@@ -142,7 +140,6 @@ static int link_inode(struct fs *fs, uint64_t ino, uint64_t dir_ino, const char 
 {
 	struct inode dir, inode;
 	struct entry entry;
-	struct live *live;
 	int err = txn_begin(fs, TXN_GROW, 0) ?: dir_load(fs, dir_ino, &dir);
 
 	err = err ?: dir_find(fs, &dir, name, &entry) ?: dir_check_free(&dir, &entry);
@@ -153,13 +150,13 @@ static int link_inode(struct fs *fs, uint64_t ino, uint64_t dir_ino, const char 
 		return -EPERM;
 	if (inode.disk.nlink >= FS_LINK_MAX)
 		return -EMLINK;
-	err = live_get(fs, ino, &live);
+	err = hold_take(fs, ino);
 	if (err)
 		return err;
 	if (!inode.disk.nlink++ && !(inode.disk.flags & INODE_TRUNCATING))
 		err = orphan_remove(fs, ino);
 	err = err ?: dir_set(fs, &entry, &inode) ?: inode_touch(fs, &dir);
-	return hand_out(fs, live, &inode, st, err);
+	return hand_out(fs, &inode, st, err);
 }
 
 int fs_link(struct fs *fs, uint64_t ino, uint64_t dir, const char *name, struct stat *st)
@@ -186,12 +183,10 @@ int namei_drop_link(struct fs *fs, struct inode *dir, struct inode *inode)
 
 void namei_settle(struct fs *fs, const struct inode *inode)
 {
-	struct live *live = live_find(fs, inode->ino);
-
 	if (inode->disk.nlink)
 		return;
-	if (live)
-		live->unlinked = true;
+	if (hold_count(fs, inode->ino))
+		hold_set_unlinked(fs, inode->ino, true);
 	else
 		orphan_release(fs, inode->ino);
 }

@@ -46,6 +46,7 @@ int fs_init_parts(struct fs *fs)
 		return -ENOMEM;
 	err = space_init(&fs->space, &fs->vol) ?: btree_init(&fs->tree, &fs->space, item_check);
 	err = err ?: csum_init(&fs->csums, &fs->vol) ?: table_init(&fs->lives);
+	err = err ?: table_init(&fs->holds);
 	return err || fs->options.read_only ? err : gather_init(fs);
 }
 
@@ -69,6 +70,7 @@ void fs_free(struct fs *fs)
 {
 	stop_threads(fs);
 	table_destroy(&fs->lives, free_live);
+	table_destroy(&fs->holds, hold_free_group);
 	run_list_free(&fs->pinned);
 	run_list_free(&fs->discards);
 	gather_destroy(&fs->gather);
@@ -190,6 +192,7 @@ static int finish(struct fs *fs)
 	int err;
 
 	table_clear(&fs->lives, free_live);
+	table_clear(&fs->holds, hold_free_group);
 	for (fs->orphan_cursor = FS_ROOT_INO; fs->orphan_cursor;)
 		orphan_work(fs);
 	err = commit_all(fs);

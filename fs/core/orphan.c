@@ -66,7 +66,7 @@ static int orphan_step(struct fs *fs, uint64_t ino)
 	if (err)
 		return err == -ENOENT ? orphan_remove(fs, ino) : err;
 	if (!inode.disk.nlink)
-		return live_find(fs, ino) ? 0 : reclaim_step(fs, &inode);
+		return hold_count(fs, ino) ? 0 : reclaim_step(fs, &inode);
 	if (inode.disk.flags & INODE_TRUNCATING)
 		return truncate_step(fs, &inode);
 	return orphan_remove(fs, ino);

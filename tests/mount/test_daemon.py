@@ -120,6 +120,18 @@ def test_memory_stays_near_the_cache_size(make_volume):
     assert volume.status("VmHWM") * KIB - start < 24 * MIB
 
 
+def test_the_inodes_that_the_kernel_remembers_cost_little(make_volume):
+    def create(numbers):
+        for number in numbers:
+            os.mknod(str(number), dir_fd=root)
+        return volume.status("RssAnon") * KIB
+
+    volume = make_volume().format().mount("cache=4M")
+    with opened(volume.path, os.O_RDONLY) as root:
+        cache_is_full = create(range(30_000))
+        assert create(range(30_000, 70_000)) - cache_is_full < 40_000 * 32
+
+
 @pytest.mark.threads
 def test_parallel_users_each_agree_with_their_model(make_volume):
     volume = make_volume().format().mount("cache=16M", "commit=0.1")

@@ -1,14 +1,18 @@
 """Directories, links and renames."""
 
+import ctypes
 import errno
 import os
 import stat
+import sys
 
 from support import (
     EXCHANGE,
     NOREPLACE,
     WHITEOUT,
+    checked,
     fails_with,
+    libc,
     now_and_after_remount,
     opened,
     pattern,
@@ -162,3 +166,22 @@ def test_a_file_without_a_name_gets_one_where_libfuse_allows(volume):
         run("ln", "-L", f"/proc/{os.getpid()}/fd/{kept}", volume / "named")
     for _ in now_and_after_remount(volume):
         assert {path.name: path.read_text() for path in volume.path.iterdir()} == {"named": "kept"}
+
+
+def test_a_file_handle_outlasts_a_remount_but_not_its_file(volume, needs_root):
+    """NFS finds files this way."""
+    (volume / "f").write_text("found")
+    handle = ctypes.create_string_buffer((128).to_bytes(4, sys.byteorder), 136)
+    mount_id = ctypes.byref(ctypes.c_int())
+    checked(libc.name_to_handle_at(-1, bytes(volume / "f"), handle, mount_id, 0))
+
+    def read_by_handle():
+        with opened(volume.remount().path, os.O_RDONLY) as root:
+            checked(fd := libc.open_by_handle_at(root, handle, os.O_RDONLY))
+            with open(fd) as file:
+                return file.read()
+
+    assert read_by_handle() == "found"
+    (volume / "f").unlink()
+    with fails_with(errno.ESTALE):
+        read_by_handle()
