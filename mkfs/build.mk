@@ -4,7 +4,7 @@ MKFS_LIB := $(B)/obj/libmkfs.a
 MKFS_LIBS = $(call pkg_libs,blkid uuid)
 PRODUCTS += $(MKFS_PROGRAMS)
 
-$(MKFS_LIB): $(call objects,$(filter-out %_main.c,$(wildcard mkfs/*.c)))
+$(MKFS_LIB): $(call objects,$(filter-out %_main.c,$(wildcard mkfs/*.c mkfs/*/*.c)))
 	$(archive)
 
 $(MKFS_PROGRAMS): $(B)/bin/%.gpunvme: $(B)/obj/mkfs/%_main.o $(MKFS_LIB) $(CORE_LIB) $(DRIVER_LIB)

@@ -1,0 +1,232 @@
+/* fsck.gpunvme: the command line. */
+#include <errno.h>
+#include <getopt.h>
+#include <inttypes.h>
+#include <signal.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "driver/units.h"
+#include "driver/util.h"
+#include "include/gpunvme.h"
+#include "mkfs/fsck/fsck.h"
+
+#define PROGRESS_NS (100 * NS_PER_MS)
+
+/* As in fsck(8). */
+enum {
+	EXIT_CLEAN = 0,
+	EXIT_REPAIRED = 1,
+	EXIT_UNREPAIRED = 4,
+	EXIT_CANNOT_RUN = 8,
+	EXIT_USAGE = 16,
+	EXIT_CANCELLED = 32,
+};
+
+static const char help[] =
+	"usage: fsck.gpunvme [-n|-y] [--data] DEV...\n"
+	"\n"
+	"Checks a gpunvme volume that is not mounted. DEV is an image file, a block device or a PCI\n"
+	"address. Name every device of the volume, in any order, with spaces or commas between.\n"
+	"\n"
+	"  -n                         change nothing (the default)\n"
+	"  -y                         repair; what may be incomplete goes to /lost+found\n"
+	"      --data                 also read all file data, and name the files that are damaged\n"
+	"      --recompute-checksums  with -y: accept data that fails its checksum as it is\n"
+	"  -a, -p, -f                 accepted for fsck(8), and ignored\n"
+	"  -h, --help                 print this\n"
+	"  -V, --version              print the version\n"
+	"\n"
+	"Exit status: 0 clean, 1 repaired, 4 problems remain, 8 could not check, 16 bad usage,\n"
+	"32 cancelled.\n";
+
+struct command {
+	struct fsck_options options;
+	bool no_changes;
+	const char *print_only; /* the help or the version */
+	const char *names[FS_MAX_DEVICES];
+	size_t nnames;
+};
+
+struct terminal {
+	uint64_t next_ns;
+	bool showing;
+};
+
+/* A comma separates names, unless the whole word names a file. */
+static int add_names(struct command *command, char *word, struct diag *diag)
+{
+	const char *separators = access(word, F_OK) ? "," : "";
+
+	while (word) {
+		if (command->nnames == FS_MAX_DEVICES)
+			return diag_set(diag, -EINVAL, "too many devices; a volume has at most %d",
+					FS_MAX_DEVICES);
+		command->names[command->nnames++] = strsep(&word, separators);
+	}
+	return 0;
+}
+
+static int take_option(struct command *command, int option, const char *word, struct diag *diag)
+{
+	switch (option) {
+	case 'n':
+		command->no_changes = true;
+		break;
+	case 'y':
+		command->options.repair = true;
+		break;
+	case 'c':
+		command->options.recompute_checksums = command->options.data = true;
+		break;
+	case 'd':
+		command->options.data = true;
+		break;
+	case 'h':
+		command->print_only = help;
+		break;
+	case 'V':
+		command->print_only = "fsck.gpunvme " GNV_VERSION_STRING "\n";
+		break;
+	case '?':
+		if (strncmp(word, "--", 2) == 0)
+			return diag_set(diag, -EINVAL, "%s: unknown option; try --help", word);
+		return diag_set(diag, -EINVAL, "-%c: unknown option; try --help", optopt);
+	default:
+		break;
+	}
+	return 0;
+}
+
+static int parse(int argc, char **argv, struct command *command, struct diag *diag)
+{
+	static const struct option names[] = {
+		{ "data", no_argument, NULL, 'd' },
+		{ "recompute-checksums", no_argument, NULL, 'c' },
+		{ "help", no_argument, NULL, 'h' },
+		{ "version", no_argument, NULL, 'V' },
+		{ 0 },
+	};
+	int option, err = 0;
+
+	while (!err && (option = getopt_long(argc, argv, ":nyapfhV", names, NULL)) != -1)
+		err = take_option(command, option, argv[optind - 1], diag);
+	if (err || command->print_only)
+		return err;
+	if (command->no_changes && command->options.repair)
+		return diag_set(diag, -EINVAL, "-n and -y contradict each other; give one");
+	if (command->options.recompute_checksums && !command->options.repair)
+		return diag_set(diag, -EINVAL, "--recompute-checksums changes the volume; add -y");
+	if (optind == argc)
+		return diag_set(diag, -EINVAL, "name the volume's devices; try --help");
+	for (int i = optind; i < argc && !err; i++)
+		err = add_names(command, argv[i], diag);
+	return err;
+}
+
+static void clear_progress(struct terminal *terminal)
+{
+	if (terminal->showing)
+		fputs("\r\033[K", stderr);
+	terminal->showing = false;
+}
+
+static void show_progress(void *ctx, const char *stage, uint64_t done, uint64_t total)
+{
+	struct terminal *terminal = ctx;
+
+	if (!total || now_ns() < terminal->next_ns)
+		return;
+	terminal->next_ns = now_ns() + PROGRESS_NS;
+	terminal->showing = true;
+	fprintf(stderr, "\r\033[K%s: %.0f%%", stage, 100.0 * (double)done / (double)total);
+}
+
+static void show_line(void *ctx, const char *line)
+{
+	clear_progress(ctx);
+	puts(line);
+	fflush(stdout);
+}
+
+static const char *plural(uint64_t count)
+{
+	return count == 1 ? "" : "s";
+}
+
+static int conclude(const struct command *command, const struct fsck_result *result)
+{
+	struct diag name;
+
+	printf("%s: ", diag_escape(name.text, sizeof(name.text), command->names[0]));
+	if (!result->nfound)
+		printf("clean");
+	else
+		printf("%" PRIu64 " problem%s", result->nfound, plural(result->nfound));
+	if (result->nfound && command->options.repair)
+		printf(", %" PRIu64 " left after repair", result->nleft);
+	printf("; %" PRIu64 " inode%s, %s used", result->ninodes, plural(result->ninodes),
+	       units_size(result->used_bytes).text);
+	if (command->options.data)
+		printf(", %s of data read", units_size(result->verified_bytes).text);
+	putchar('\n');
+	if (result->nleft > result->ndamaged_files && !command->options.repair)
+		puts("Run fsck.gpunvme -y to repair the volume.");
+	if (result->ndamaged_files)
+		puts("Restore or delete the damaged files. If their data is known to be right, "
+		     "run fsck.gpunvme -y --recompute-checksums.");
+	if (result->nleft)
+		return EXIT_UNREPAIRED;
+	return result->nfound ? EXIT_REPAIRED : EXIT_CLEAN;
+}
+
+/* Stopping anywhere is as safe as a power cut. */
+static void cancel(int signal_number)
+{
+	(void)signal_number;
+	_exit(EXIT_CANCELLED);
+}
+
+static int run(struct command *command, struct fsck_result *result, struct diag *diag)
+{
+	struct fsck_options options = command->options;
+	struct terminal terminal = { 0 };
+	struct fs_devices devices;
+	int err = fs_devices_open(command->names, command->nnames,
+				  options.repair ? BLOCK_OPEN_WRITE : 0, &devices, diag);
+
+	if (err)
+		return err;
+	options.say = show_line;
+	options.progress = isatty(STDERR_FILENO) ? show_progress : NULL;
+	options.ctx = &terminal;
+	err = fsck_run(devices.devs, devices.count, &options, result, diag);
+	clear_progress(&terminal);
+	fs_devices_close(&devices);
+	return err;
+}
+
+int main(int argc, char **argv)
+{
+	struct command command = { 0 };
+	struct fsck_result result;
+	struct diag diag;
+	int err;
+
+	if (parse(argc, argv, &command, &diag)) {
+		fprintf(stderr, "fsck.gpunvme: %s\n", diag.text);
+		return EXIT_USAGE;
+	}
+	if (command.print_only) {
+		fputs(command.print_only, stdout);
+		return EXIT_CLEAN;
+	}
+	signal(SIGINT, cancel);
+	signal(SIGTERM, cancel);
+	err = run(&command, &result, &diag);
+	if (!err)
+		return conclude(&command, &result);
+	fprintf(stderr, "fsck.gpunvme: %s\n", diag.text);
+	return err == -EUCLEAN ? EXIT_UNREPAIRED : EXIT_CANNOT_RUN;
+}
