@@ -1,0 +1,316 @@
+/* Seeded damage to every kind of block: what a mount then shows, and what a repair saves. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "tests/unit/fsck_bed.h"
+
+const char unit_name[] = "damage";
+
+#define FLIPS_PER_KIND 12
+#define WRECKS_PER_SHAPE 30
+
+/* A closed sample volume, with a note of what it held and where. */
+struct victim {
+	struct bed *bed;
+	struct block_map *map;
+	char *listing, *contents; /* with attributes, and without */
+	unsigned nlines;
+};
+
+static struct victim make_victim(int shape)
+{
+	struct victim victim = { .bed = bed_sample(shape) };
+
+	victim.map = bed_map(victim.bed);
+	victim.listing = sample_list(victim.bed->fs, true);
+	victim.contents = sample_list(victim.bed->fs, false);
+	victim.nlines = expect_lines_from(victim.listing, victim.listing, NULL);
+	bed_close(victim.bed);
+	return victim;
+}
+
+static void free_victim(struct victim *victim)
+{
+	free(victim->contents);
+	free(victim->listing);
+	free(victim->map);
+	bed_destroy(victim->bed);
+}
+
+/* Some line must be missing, or none, and whatever is shown is right. */
+static void expect_right_or_eio(const struct victim *victim, bool whole)
+{
+	char *listing = bed_list(victim->bed, true);
+	unsigned nright = expect_lines_from(listing, victim->listing, SAMPLE_ERROR);
+
+	expect_eq(nright == victim->nlines, whole);
+	for (const char *at = listing; (at = strstr(at, SAMPLE_ERROR)); at++)
+		expect(strncmp(at + strlen(SAMPLE_ERROR), "Input/output error\n", 19) == 0 ||
+		       strstr(at, "the root directory is damaged"));
+	free(listing);
+}
+
+static void expect_repair(struct bed *bed)
+{
+	const struct bed_report *report = bed_fsck(bed, BED_REPAIR);
+
+	if (report->error || report->result.nleft != report->result.ndamaged_files)
+		ck_abort_msg("the repair failed:\n%.3000s", report->text);
+}
+
+/* A mount may refuse the volume or fail a change, but must do no harm. */
+static void try_writing(struct bed *bed)
+{
+	struct stat st;
+
+	if (fs_open(bed->devs, bed->ndevs, &bed->options, &bed->fs, NULL))
+		return;
+	if (!fs_create(bed->fs, FS_ROOT_INO, NULL, &(struct fs_new){ .mode = S_IFREG }, &st))
+		fs_write(bed->fs, st.st_ino, "scratch", 7, 0);
+	fs_close(bed->fs);
+	bed->fs = NULL;
+}
+
+static void flip_and_check(int shape, enum block_kind kind, uint64_t *rng, bool mount_first)
+{
+	static const char *const words[NKINDS] = {
+		[KIND_LABEL] = "a copy of its label is damaged",
+		[KIND_RECORD] = "one copy of its record",
+		[KIND_SUMMARY] = "the summary of groups from 0 on is damaged",
+		[KIND_BITMAP] = "its bitmap is damaged",
+		[KIND_INNER_NODE] = "is damaged (wrong checksum)",
+		[KIND_LEAF] = "is damaged (wrong checksum)",
+		[KIND_CHECKSUMS] = ": checksum mismatch in 1 block,",
+		[KIND_DATA] = ": checksum mismatch in 1 block,",
+	};
+	struct victim victim = make_victim(shape);
+	size_t span = unit_random(rng) % victim.map->counts[kind];
+	size_t bit = unit_random(rng) % (victim.map->spans[kind][span].len_bytes * 8);
+	const struct bed_report *report;
+
+	victim.map->spans[kind][span].bytes[bit / 8] ^= 1 << bit % 8;
+	expect_right_or_eio(&victim, kind < KIND_INNER_NODE);
+	report = bed_fsck(victim.bed, BED_CHECK);
+	/* A flip in the record's lists looks like a write that was cut short. */
+	if (kind != KIND_RECORD || !strstr(report->text, "a copy of its commit record is damaged"))
+		expect_text(report->text, words[kind]);
+	if (mount_first)
+		try_writing(victim.bed);
+	if (!mount_first || kind > KIND_RECORD) /* a mount heals those from their copies */
+		expect_repair(victim.bed);
+	expect_right_or_eio(&victim, kind < KIND_CHECKSUMS);
+	if (kind == KIND_CHECKSUMS) {
+		report = bed_fsck(victim.bed, BED_RECOMPUTE);
+		expect(report->result.nfound == 1 && !report->result.nleft);
+		expect_right_or_eio(&victim, true);
+	}
+	if (kind != KIND_DATA)
+		expect_clean(victim.bed);
+	free_victim(&victim);
+}
+
+START_TEST(a_flipped_bit_is_eio_or_healed_and_in_metadata_is_repaired_with_no_loss)
+{
+	uint64_t rng = _i;
+
+	for (int i = 0; i < FLIPS_PER_KIND; i++)
+		flip_and_check(i % 2, _i, &rng, i % 4 >= 2);
+}
+END_TEST
+
+START_TEST(any_bit_of_a_record_that_matters_is_reported_as_damage)
+{
+	struct victim victim = make_victim(0);
+	char *copy = victim.map->spans[KIND_RECORD][_i].bytes;
+
+	for (size_t byte = 0; byte < offsetof(struct disk_record, reserved); byte++) {
+		copy[byte] ^= 1 << byte % 8;
+		expect_text(bed_fsck(victim.bed, BED_CHECK)->text, "commit record is damaged");
+		copy[byte] ^= 1 << byte % 8;
+	}
+	free_victim(&victim);
+}
+END_TEST
+
+START_TEST(damaged_files_are_named_and_checksums_recomputed_only_on_request)
+{
+	struct victim victim = make_victim(_i);
+	char *page = victim.map->spans[KIND_CHECKSUMS][0].bytes;
+	const struct bed_report *report;
+
+	memset(page - (uintptr_t)page % BLOCK_BYTES, 0x5a, BLOCK_BYTES);
+	report = bed_fsck(victim.bed, BED_REPAIR);
+	expect_text(report->text, "/link: checksum mismatch in 10 blocks, the first at offset 0\n");
+	expect_text(report->text, "/dir/sub/other: checksum mismatch in 10 blocks");
+	expect(report->result.ndamaged_files > 2 && report->result.nleft == report->result.nfound);
+	expect_right_or_eio(&victim, false);
+	expect_text(bed_fsck(victim.bed, BED_RECOMPUTE)->text, "offset 0; recomputed");
+	expect_right_or_eio(&victim, true);
+	expect_clean(victim.bed);
+	free_victim(&victim);
+}
+END_TEST
+
+static void wreck(struct victim *victim, enum block_kind kind, uint64_t *rng)
+{
+	char *block = victim->map->spans[kind][unit_random(rng) % victim->map->counts[kind]].bytes;
+	size_t len_bytes = (size_t)8 << unit_random(rng) % 4 * 3; /* up to the whole block */
+	char *start = block + unit_random(rng) % (BLOCK_BYTES / len_bytes) * len_bytes;
+
+	if (unit_random(rng) % 2)
+		memset(start, 0, len_bytes);
+	else
+		unit_pattern(start, len_bytes, 0, unit_random(rng));
+}
+
+/* Returns how many paths are as they were. Any other is in lost+found, and all can be read. */
+static unsigned expect_saved(const struct victim *victim)
+{
+	char *contents = bed_list(victim->bed, false);
+	unsigned nkept = expect_lines_from(contents, victim->contents, "/lost+found");
+
+	expect(!strstr(contents, SAMPLE_ERROR));
+	expect_clean(victim->bed);
+	free(contents);
+	return nkept;
+}
+
+START_TEST(after_heavy_damage_a_repair_leaves_a_clean_volume_and_no_wrong_file)
+{
+	uint64_t rng = 100 + _i, nkept = 0, nlines = 0;
+
+	for (int i = 0; i < WRECKS_PER_SHAPE; i++) {
+		struct victim victim = make_victim(_i);
+
+		for (int j = 0; j <= i % 3; j++)
+			wreck(&victim, KIND_LEAF, &rng);
+		if (i % 2)
+			wreck(&victim, KIND_SUMMARY + unit_random(&rng) % 3, &rng);
+		expect_repair(victim.bed);
+		nkept += expect_saved(&victim);
+		nlines += victim.nlines;
+		bed_open(victim.bed);
+		bed_file(victim.bed, "new", MIB, 1);
+		bed_close(victim.bed);
+		bed_audit(victim.bed);
+		free_victim(&victim);
+	}
+	ck_assert_uint_gt(nkept, nlines / 2);
+}
+END_TEST
+
+static void wipe_root(struct victim *victim)
+{
+	for (size_t i = 0; i < victim->map->counts[KIND_INNER_NODE]; i++)
+		memset(victim->map->spans[KIND_INNER_NODE][i].bytes, 0, BLOCK_BYTES);
+}
+
+START_TEST(the_leaves_under_a_destroyed_root_are_found_and_their_old_versions_are_not)
+{
+	struct bed *bed = bed_sample(_i);
+	struct victim victim = { .bed = bed };
+
+	expect_ok(fs_unlink(bed->fs, SAMPLE_SUB, "other"));
+	bed_write(bed, SAMPLE_FILE, 0, 5000, 1);
+	bed_settle(bed);
+	victim.map = bed_map(bed);
+	victim.listing = sample_list(bed->fs, true);
+	victim.nlines = expect_lines_from(victim.listing, victim.listing, NULL);
+	bed_close(bed);
+	wipe_root(&victim);
+	expect_right_or_eio(&victim, false);
+	expect_repair(bed);
+	expect_right_or_eio(&victim, true);
+	expect_clean(bed);
+	free_victim(&victim);
+}
+END_TEST
+
+/* Returns false if the repair needed fewer than `nth` writes and flushes. */
+static bool interrupt_repair(int64_t nth, bool cut_power)
+{
+	struct victim victim = make_victim(0);
+	struct memdev *mem = victim.bed->mems[0];
+	size_t last_leaf = victim.map->counts[KIND_LEAF] - NODE_BLOCKS;
+	bool interrupted;
+
+	wipe_root(&victim);
+	memset(victim.map->spans[KIND_LEAF][last_leaf + 3].bytes, 0, BLOCK_BYTES);
+	victim.map->spans[KIND_LABEL][0].bytes[100] ^= 1;
+	mem->keeps_undo = cut_power;
+	mem->fail_countdown = nth;
+	bed_fsck(victim.bed, BED_REPAIR);
+	interrupted = mem->fail_countdown <= 0;
+	mem->fail_countdown = 0;
+	memdev_cut_power(mem);
+	expect_repair(victim.bed);
+	expect(expect_saved(&victim) > victim.nlines / 2);
+	free_victim(&victim);
+	return interrupted;
+}
+
+START_TEST(a_repair_that_is_cut_short_at_any_step_can_be_run_again)
+{
+	int64_t nth = 1;
+
+	while (interrupt_repair(nth, _i))
+		nth++;
+	ck_assert_int_gt(nth, 30);
+}
+END_TEST
+
+START_TEST(a_full_volume_can_be_repaired)
+{
+	struct bed *bed = bed_sample(_i);
+	struct victim victim = { .bed = bed };
+
+	bed_fill(bed, "ballast");
+	bed_settle(bed);
+	victim.map = bed_map(bed);
+	victim.contents = sample_list(bed->fs, false);
+	bed_close(bed);
+	wipe_root(&victim);
+	memset(victim.map->spans[KIND_LEAF][2 * NODE_BLOCKS + 3].bytes, 0, BLOCK_BYTES);
+	expect_repair(bed);
+	expect(expect_saved(&victim) > 0);
+	free_victim(&victim);
+}
+END_TEST
+
+START_TEST(a_volume_with_no_sound_label_or_record_is_refused_and_not_written)
+{
+	struct victim victim = make_victim(0);
+	struct memdev *mem = victim.bed->mems[0];
+	uint64_t nchanges = memdev_nchanges(mem);
+	const struct bed_report *report;
+
+	for (uint64_t copy = 0; copy < HEADER_BLOCKS; copy += HEADER_COPY_BLOCKS)
+		for (uint64_t slot = _i; slot <= 2 * (uint64_t)_i; slot++)
+			mem->bytes[(copy + slot * RECORD_BLOCKS) * BLOCK_BYTES + 100] ^= 1;
+	report = bed_fsck(victim.bed, BED_REPAIR);
+	expect_eq(report->error, -EUCLEAN);
+	expect_text(report->text,
+		    _i ? "every copy of its commit record" : "both copies of its label");
+	expect_eq(memdev_nchanges(mem), nchanges);
+	free_victim(&victim);
+}
+END_TEST
+
+void unit_add_tests(TCase *tests)
+{
+	tcase_add_loop_test(tests,
+			    a_flipped_bit_is_eio_or_healed_and_in_metadata_is_repaired_with_no_loss,
+			    0, NKINDS);
+	tcase_add_loop_test(tests, any_bit_of_a_record_that_matters_is_reported_as_damage, 0, 1);
+	tcase_add_loop_test(tests, damaged_files_are_named_and_checksums_recomputed_only_on_request,
+			    0, 2);
+	tcase_add_loop_test(
+		tests, after_heavy_damage_a_repair_leaves_a_clean_volume_and_no_wrong_file, 0, 2);
+	tcase_add_loop_test(
+		tests, the_leaves_under_a_destroyed_root_are_found_and_their_old_versions_are_not,
+		0, 2);
+	tcase_add_loop_test(tests, a_repair_that_is_cut_short_at_any_step_can_be_run_again, 0, 2);
+	tcase_add_loop_test(tests, a_full_volume_can_be_repaired, 0, 2);
+	tcase_add_loop_test(
+		tests, a_volume_with_no_sound_label_or_record_is_refused_and_not_written, 0, 2);
+}
