@@ -74,10 +74,9 @@ static int begin_delivery(const struct host_reader *reader, const struct host_co
 		return err;
 	if (checked_by_gpu(reader, command))
 		return launch_checksums(reader, command);
-	for (uint32_t i = 0; reader->map.crcs && i < piece->nblocks; i++)
-		if (crc32c(data + i * GNV_BLOCK_BYTES, GNV_BLOCK_BYTES) !=
-		    reader->map.crcs[piece->first_crc + i])
-			return bad_checksum(command);
+	if (reader->map.crcs && crc32c_matching(data, reader->map.crcs + piece->first_crc,
+						piece->nblocks) < piece->nblocks)
+		return bad_checksum(command);
 	if (staged && !command->to_device)
 		memcpy(command->dst, data + piece->skip_bytes, piece->len_bytes);
 	else if (staged)

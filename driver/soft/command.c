@@ -162,6 +162,7 @@ bool soft_command_start(struct soft_engine *engine, struct soft_command *command
 	command->status = check_command(engine, sqe, &all, &command->ns);
 	if (command->status)
 		return true;
+	command->nblocks = (unsigned)all.nblocks;
 	nruns = locate_all(command->ns, all, runs, &align);
 	data = take_memory(engine, command, sqe, all.nblocks, align);
 	if (!data)

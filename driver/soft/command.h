@@ -22,6 +22,7 @@ struct soft_command {
 	STAILQ_ENTRY(soft_command) link;
 	uint16_t cid;
 	uint16_t status;
+	unsigned nblocks;
 
 	unsigned nparts; /* in flight */
 	struct soft_namespace *ns;

@@ -14,6 +14,8 @@
 
 #define MAX_LOAD 4096  /* no more is fetched above this */
 #define FETCH_BATCH 32 /* from one queue in one round, so that none starves the rest */
+/* Verified in one round. The devices get no new work meanwhile, and would run dry. */
+#define END_BATCH_BLOCKS 128
 
 enum {
 	PIN_SQ,
@@ -129,23 +131,20 @@ static bool step(struct soft_controller *ctl)
 {
 	struct soft_command *command;
 	struct soft_queue *queue;
+	unsigned nblocks = 0;
 	bool busy = false;
 
 	LIST_FOREACH(queue, &ctl->live, link)
 		busy |= fetch(ctl, queue);
 	block_queue_poll(ctl->engine.io, false);
-	while ((command = soft_command_next_ended(&ctl->engine))) {
-		bool bulk = command->first.run.nblocks > GNV_SLOT_BLOCKS;
-
-		queue = command->queue;
-		queue->nrunning--;
-		STAILQ_INSERT_TAIL(&queue->ended, command, link);
-		if (bulk && !queue->stopped) /* its reader can copy while we verify the next */
-			post(queue);
-		if (ctl->ncallers)
-			pthread_cond_broadcast(&ctl->command_ended);
+	while (nblocks < END_BATCH_BLOCKS && (command = soft_command_next_ended(&ctl->engine))) {
+		nblocks += command->nblocks;
+		command->queue->nrunning--;
+		STAILQ_INSERT_TAIL(&command->queue->ended, command, link);
 		busy = true;
 	}
+	if (nblocks && ctl->ncallers)
+		pthread_cond_broadcast(&ctl->command_ended);
 	LIST_FOREACH(queue, &ctl->live, link)
 		busy |= post(queue);
 	return busy;
