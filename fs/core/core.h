@@ -87,6 +87,7 @@ struct fs {
 	uint64_t next_ino;
 	uint64_t ninodes;
 
+	uint64_t nsteps;
 	bool committing;
 	uint64_t commit_due_ns; /* 0 while nothing has changed */
 	struct disk_record *next_record;

@@ -257,8 +257,8 @@ static void request_done(struct block_req *req)
 		finish_async(op, 0);
 }
 
-/* Returns the length that the read will have, or an error. */
-static ssize_t map_async(struct fs *fs, struct fs_read *read, struct read_op *op)
+/* At the end of the file, it maps nothing and leaves op->len_bytes 0. */
+static int map_async(struct fs *fs, struct fs_read *read, struct read_op *op)
 {
 	struct inode inode;
 	size_t len_bytes;
@@ -267,8 +267,6 @@ static ssize_t map_async(struct fs *fs, struct fs_read *read, struct read_op *op
 	if (err)
 		return err;
 	len_bytes = clip_to_size(&inode, read->len_bytes, read->off_bytes);
-	if (!len_bytes)
-		return 0;
 	*op = (struct read_op){
 		.fs = fs,
 		.ino = read->ino,
@@ -278,21 +276,20 @@ static ssize_t map_async(struct fs *fs, struct fs_read *read, struct read_op *op
 		.read = read,
 		.len_bytes = len_bytes,
 	};
-	return read_map(op, &inode) ?: (ssize_t)len_bytes;
+	return len_bytes ? read_map(op, &inode) : 0;
 }
 
 void fs_read_start(struct fs *fs, struct block_queue *queue, struct fs_read *read)
 {
 	struct read_op *op = malloc(sizeof(*op));
-	ssize_t result;
 	int err;
 
 	fs_lock(fs);
-	result = op ? map_async(fs, read, op) : -ENOMEM;
+	err = op ? map_async(fs, read, op) : -ENOMEM;
 	fs_unlock(fs);
-	if (result <= 0) {
+	if (err || !op->len_bytes) {
 		free(op);
-		read->done(read, result);
+		read->done(read, err);
 		return;
 	}
 	err = read_prepare(op);

@@ -1,9 +1,11 @@
 /* Admitting a step: making sure of its space and memory before it changes anything. */
+#include <sched.h>
 #include <string.h>
 
 #include "fs/core/core.h"
 
 #define STEP_LEAVES 6 /* the most that one step changes: a rename's two names and four inodes */
+#define STEPS_PER_TURN 1024 /* so that a call with a million steps lets others in */
 #define MIN_RESERVE_BLOCKS 512
 #define MAX_RESERVE_BLOCKS 16384
 #define DATA_RESERVE_BLOCKS 16 /* for the copy of a last block, when the metadata is elsewhere */
@@ -83,6 +85,11 @@ int txn_begin(struct fs *fs, enum txn_kind kind, uint64_t ndata)
 {
 	int err = 0;
 
+	if (++fs->nsteps % STEPS_PER_TURN == 0) {
+		fs_unlock(fs);
+		sched_yield();
+		fs_lock(fs);
+	}
 	while (!err && !txn_ready(fs, kind, ndata)) {
 		if (fs->options.read_only || fs->failed)
 			return -EROFS;
