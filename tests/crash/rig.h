@@ -1,0 +1,67 @@
+/* Devices in memory that record every write, discard and flush, and the states that a power cut
+ * could leave them in. Blocks are immutable and shared, so a state costs little to build. */
+#ifndef TESTS_CRASH_RIG_H
+#define TESTS_CRASH_RIG_H
+
+#include <pthread.h>
+
+#include "driver/block.h"
+
+#define RIG_MAX_DEVICES 4
+#define RIG_DEVICE_BLOCKS 4096
+
+/* A device may answer one of a commit's flushes without doing it. */
+enum rig_lie {
+	RIG_HONEST,
+	RIG_SKIPS_FLUSH_BEFORE_RECORD,
+	RIG_SKIPS_FLUSH_AFTER_RECORD,
+};
+
+struct rig_disk {
+	struct block_dev dev;
+	struct rig *rig;
+	bool header_written;                  /* since the last flush */
+	const char *start[RIG_DEVICE_BLOCKS]; /* before the first event; NULL is zeros */
+	const char *now[RIG_DEVICE_BLOCKS];
+};
+
+struct rig_event {
+	enum block_op op;
+	unsigned disk;
+	uint64_t block, nblocks;
+	const char *data;
+};
+
+struct rig {
+	unsigned ndevs;
+	struct block_dev *devs[RIG_MAX_DEVICES];
+	struct rig_disk disks[RIG_MAX_DEVICES];
+	enum rig_lie lie;
+
+	pthread_mutex_t lock; /* guards the rest, and what the disks hold */
+	struct rig_event *events;
+	size_t nevents, capacity;
+	struct rig_memory *memory;
+};
+
+/* What became of the requests that no flush had covered. */
+struct rig_tally {
+	uint64_t nlost, nkept, ntorn;
+};
+
+struct rig *rig_create(unsigned ndevs);
+void rig_destroy(struct rig *rig);
+
+/* Memory that lasts as long as the rig. */
+void *rig_alloc(struct rig *rig, size_t len_bytes);
+
+/* How many events there have been. */
+size_t rig_clock(struct rig *rig);
+
+/* These two make a rig from `rig` as it was at `clock`, and it must not outlive `rig`. A kill loses
+ * nothing, and leaves unflushed what was so. A cut keeps what was flushed, and of the rest any
+ * sectors in any order. */
+struct rig *rig_kill(const struct rig *rig, size_t clock);
+struct rig *rig_cut(const struct rig *rig, size_t clock, uint64_t *rng, struct rig_tally *tally);
+
+#endif
