@@ -36,13 +36,18 @@ GNV_INLINE void gnv_store_release(uint32_t *word, uint32_t value)
 	asm volatile("st.release.gpu.u32 [%0], %1;" ::"l"(word), "r"(value) : "memory");
 }
 
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1202
+#define GNV_STORE_MMIO "st.mmio.relaxed.sys.global.u32"
+#else
+#define GNV_STORE_MMIO "st.volatile.global.u32" /* the nearest that older PTX has */
+#endif
+
 /* Exactly one store, never merged with another or replayed. */
 GNV_INLINE void gnv_store_doorbell(uint32_t *doorbell, uint32_t value)
 {
 	size_t address = __cvta_generic_to_global(doorbell);
 
-	asm volatile("st.mmio.relaxed.sys.global.u32 [%0], %1;" ::"l"(address), "r"(value)
-		     : "memory");
+	asm volatile(GNV_STORE_MMIO " [%0], %1;" ::"l"(address), "r"(value) : "memory");
 }
 
 GNV_INLINE uint64_t gnv_now_ns(void)

@@ -30,7 +30,7 @@ test-queue: $(B)/tests/lib/test_queue ## run the queue protocol under the simula
 	@$<
 
 test-lib: test-programs ## test the library, the command and the demo on every path
-	@GPUNVME_BUILD=$(B) $(PYTHON) -m pytest -q tests/lib
+	@GPUNVME_BUILD=$(B) NVCC=$(NVCC) $(PYTHON) -m pytest -q tests/lib
 
 gpu-check: $(GPU_TESTS) $(B)/examples/read_rows ## on a real GPU: test and time the `local` path
 	@set -e; file=$$(mktemp "$${TMPDIR:-/var/tmp}/gpunvme.XXXXXX"); trap 'rm -f "$$file"' EXIT; \

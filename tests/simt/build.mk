@@ -41,6 +41,6 @@ $(SIMT_LOADED): $(B)/obj/tests/simt/loaded_kernel.simt.o $(SIMT_LIB)
 
 .PHONY: test-simt
 test-simt: $(SIMT_TESTS) $(SIMT_LOADED) ## test the SIMT simulator and the CUDA test double
-	@tests/simt/check-headers.sh $(or $(CUDA_HOME),/usr/local/cuda)/include $(CXX)
+	@tests/simt/check-headers.sh $(dir $(NVCC))../include $(CXX)
 	@set -e; export LD_LIBRARY_PATH=$(dir $(SIMT_LOADED)); \
 		for test in $(SIMT_TESTS); do $$test; GNV_SIMT_PORTABLE=1 $$test; done

@@ -7,15 +7,15 @@ toolkit=$1
 shift
 ours=$(dirname "$0")/include
 
-if [[ ! -f $toolkit/cuda.h ]]; then
-	echo "simt-headers: skipped: there is no $toolkit/cuda.h"
+skip() {
+	echo "simt-headers: skipped: $1"
+	[[ ${CI:-} != true ]]
 	exit
-fi
+}
+
+[[ -f $toolkit/cuda.h ]] || skip "there is no $toolkit/cuda.h"
 version=$(sed -n 's/^#define CUDA_VERSION //p' "$toolkit/cuda.h")
-if ((version < 13000)); then
-	echo "simt-headers: skipped: the test double follows CUDA 13, and the toolkit is older"
-	exit
-fi
+((version >= 13000)) || skip "the test double follows CUDA 13, and the toolkit is older"
 
 # Each prototype is declared again, without its default arguments, once its name is known to exist.
 checks=$(perl -0777 -ne '

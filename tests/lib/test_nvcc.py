@@ -1,0 +1,129 @@
+"""What nvcc makes of the device code. The simulator passes with a fence missing; this does not."""
+
+import os
+import re
+import shutil
+import struct
+from pathlib import Path
+
+import pytest
+from volume import BUILD, ROOT, run
+
+NVCC = os.environ.get("NVCC", shutil.which("nvcc"))
+ARCHS = [80, 90, 100, 120]
+
+pytestmark = pytest.mark.skipif(not NVCC, reason="needs nvcc")
+
+ORDERING = re.compile(
+    r"^\s*(?:@\S+\s+)?(membar\.\w+|fence\.\w+\.\w+|atom|bar\.warp|st\.mmio|"
+    r"(?:ld|st)\.(?:acquire|release|relaxed)\.\w+|(?:ld|st)(?!\.param|\.local))\b",
+    re.M,
+)
+SPELLINGS = {"membar.gl": "fence.sc.gpu", "membar.sys": "fence.sc.sys"}
+
+
+def compile_kernel(folder, body, *flags):
+    source = folder / "kernel.cu"
+    source.write_text(
+        "#include <gpunvme_device.cuh>\n"
+        "__global__ void kernel(gnv_view view, gnv_queue *q, uint32_t *__restrict__ out, size_t n)"
+        f"{{ {body}; }}\n"
+    )
+    return run(NVCC, "-O2", f"-I{ROOT}/include", source, "-o", folder / "out", *flags)
+
+
+def accesses(folder, body):
+    compile_kernel(folder, body, "-arch=sm_80", "--ptx")
+    found = ORDERING.findall((folder / "out").read_text())
+    return " ".join(SPELLINGS.get(name, name) for name in found)
+
+
+def test_the_librarys_kernels_are_built_for_each_gpu_and_as_ptx():
+    fatbin = (BUILD / "obj/gpu/kernels.fatbin").read_bytes()
+    assert fatbin in (BUILD / "lib/libgpunvme.so").read_bytes()
+    entries, at = set(), struct.unpack_from("<H", fatbin, 6)[0]
+    while at < len(fatbin):
+        kind, _, header_bytes, payload_bytes = struct.unpack_from("<HHIQ", fatbin, at)
+        entries.add(({1: "ptx", 2: "elf"}[kind], struct.unpack_from("<I", fatbin, at + 28)[0]))
+        at += header_bytes + payload_bytes
+    if "compute_120" not in run(NVCC, "--list-gpu-arch").stdout:
+        pytest.skip("this nvcc is older than sm_120")
+    assert entries == {("elf", arch) for arch in ARCHS} | {("ptx", 80), ("ptx", 120)}
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_a_read_needs_few_registers_and_no_spill(arch, tmp_path):
+    if f"compute_{arch}" not in run(NVCC, "--list-gpu-arch").stdout:
+        pytest.skip(f"this nvcc is older than sm_{arch}")
+    body = "gnv_read(view, out + threadIdx.x * n, n, threadIdx.x * n)"
+    report = compile_kernel(tmp_path, body, f"-arch=sm_{arch}", "--cubin", "-Xptxas", "-v").stderr
+    assert "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in report
+    assert int(re.search(r"Used (\d+) registers", report)[1]) <= 64
+
+
+def test_nothing_is_read_through_the_cache_that_dma_does_not_update(tmp_path):
+    compile_kernel(tmp_path, "gnv_read(view, out, n, n)", "-arch=sm_80", "--ptx")
+    assert ".nc" not in (tmp_path / "out").read_text()
+
+
+@pytest.mark.parametrize(
+    "body, order",
+    [
+        ("gnv_sq_mark_ready(q, n, 1)", r"st.release.gpu fence.sc.gpu$"),
+        ("*out = gnv_sq_take_tickets(q, n)", r"^atom fence.sc.gpu"),
+        (
+            "gnv_sq_publish(q)",
+            r"atom fence.sc.gpu .*ld.acquire.gpu .*fence.sc.sys (ld )*st.mmio "
+            r".*st.release.gpu fence.sc.gpu",
+        ),
+        (
+            "gnv_cq_reap(__activemask(), q)",
+            r"^bar.warp .*ld.acquire.sys .*st.release.gpu .*bar.warp (ld )*st.mmio "
+            r".*st.release.gpu .*st.release.gpu",
+        ),
+        ("*out = gnv_slot_status(q, n)", r"^ld.acquire.gpu"),
+        ("*out = gnv_slots_grab(q, out, n)", r"atom .*fence.sc.gpu"),
+        ("gnv_slot_free(q, n)", r"^fence.sc.gpu atom"),
+        ("*out = gnv_buffer_take(q)", r"atom .*fence.sc.gpu"),
+        ("gnv_buffer_put(q, n)", r"^fence.sc.gpu atom"),
+    ],
+    ids=lambda value: "".join(re.findall(r"gnv_\w+", value)),
+)
+def test_each_step_has_its_fences_in_order(body, order, tmp_path):
+    found = accesses(tmp_path, body)
+    assert re.search(order, found), found
+
+
+def test_our_declarations_of_the_driver_api_are_nvidias(tmp_path):
+    """Each argument must have the size of the real one, and be a pointer if that is."""
+    (tmp_path / "check.cc").write_text(
+        """
+        #include <cuda.h>
+        #include <type_traits>
+        #include "gpu/cuda_api.h"
+        template <class A, class B> constexpr bool alike() {
+            if constexpr (std::is_pointer_v<A> && std::is_pointer_v<B>) {
+                using PA = std::remove_pointer_t<A>; using PB = std::remove_pointer_t<B>;
+                if constexpr (std::is_same_v<A, B>) return true; else return alike<PA, PB>();
+            } else
+                return std::is_pointer_v<A> == std::is_pointer_v<B> && sizeof(A) == sizeof(B);
+        }
+        template <class... A, class... B> constexpr bool same(int (*)(A...), CUresult (*)(B...)) {
+            return (alike<A, B>() && ...);
+        }
+        #define CONSTANT(ours, theirs, value) static_assert((int)ours == (int)theirs);
+        #define FUNCTION(symbol, parameters) static_assert(same((int (*) parameters)0, &symbol));
+        CUDA_CONSTANTS(CONSTANT) CUDA_FUNCTIONS(FUNCTION) CUDA_OPTIONAL_FUNCTIONS(FUNCTION)
+        #define TEXT(name) #name
+        #define NEWEST(symbol, parameters) static_assert(sizeof(#symbol) == sizeof(TEXT(symbol)));
+        CUDA_FUNCTIONS(NEWEST)
+        int main() {
+            return CUDA_LEGACY_STREAM != CU_STREAM_LEGACY ||
+                   CUDA_THREAD_STREAM != CU_STREAM_PER_THREAD;
+        }
+        """
+    )
+    include = Path(NVCC).parent / "../include"
+    program = tmp_path / "check"
+    run("g++", "-std=c++17", f"-I{ROOT}", f"-I{include}", tmp_path / "check.cc", "-o", program)
+    run(program)
