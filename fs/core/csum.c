@@ -222,8 +222,7 @@ int csum_record(struct csums *csums, uint64_t ino, const struct lease_extent *ru
 
 		part.nblocks = count = blocks_in_page(run, done);
 		for (uint64_t i = 0; i < count; i++)
-			crcs[i] =
-				crc32c((const char *)data + (done + i) * BLOCK_BYTES, BLOCK_BYTES);
+			crcs[i] = crc32c_block(data, done + i, run->nblocks);
 		err = csum_store(csums, ino, &part, crcs);
 	}
 	return err;
@@ -293,13 +292,4 @@ void csum_evict(struct csums *csums, struct run run)
 		}
 	}
 	pthread_mutex_unlock(&csums->lock);
-}
-
-uint64_t csum_matching(const void *data, const uint32_t *crcs, uint64_t nblocks)
-{
-	uint64_t i = 0;
-
-	while (i < nblocks && crc32c((const char *)data + i * BLOCK_BYTES, BLOCK_BYTES) == crcs[i])
-		i++;
-	return i;
 }

@@ -44,7 +44,4 @@ int csum_write_back(struct csums *csums);
 /* Drops the clean pages that cover `run`, so that the next load comes from disk. */
 void csum_evict(struct csums *csums, struct run run);
 
-/* How many of the first `nblocks` of `data` match their CRC. */
-uint64_t csum_matching(const void *data, const uint32_t *crcs, uint64_t nblocks);
-
 #endif

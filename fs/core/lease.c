@@ -1,5 +1,6 @@
 /* Read leases. Each is a pin that lasts. */
 #include "fs/core/lease.h"
+#include "driver/crc32c.h"
 
 #include <stdlib.h>
 
@@ -134,7 +135,7 @@ int lease_verify(struct fs *fs, const struct lease *lease, const struct lease_ex
 
 		if (err)
 			return err;
-		ngood = csum_matching((const char *)buf + done * BLOCK_BYTES, crcs, part.nblocks);
+		ngood = crc32c_matching((const char *)buf + done * BLOCK_BYTES, crcs, part.nblocks);
 		if (ngood < part.nblocks) {
 			read_report_mismatch(fs, lease->ino, part.file_block + ngood,
 					     part.block + ngood);

@@ -5,6 +5,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "driver/crc32c.h"
 #include "fs/core/core.h"
 
 #define BOUNCE_BLOCKS 256
@@ -138,12 +139,13 @@ static int read_verify(struct read_op *op, struct run *damage)
 		const struct lease_extent *run = &op->runs[i];
 		const uint32_t *crcs = op->crcs + (run->file_block - op->first);
 		const char *buf = buf_at(op, run->file_block);
-		uint64_t bad = run->block ? csum_matching(buf, crcs, run->nblocks) : run->nblocks;
+		uint64_t bad = run->block ? crc32c_matching(buf, crcs, run->nblocks) : run->nblocks;
 		uint64_t end = bad + 1;
 
 		if (bad == run->nblocks)
 			continue;
-		while (end < run->nblocks && !csum_matching(buf + end * BLOCK_BYTES, crcs + end, 1))
+		while (end < run->nblocks &&
+		       !crc32c_matching(buf + end * BLOCK_BYTES, crcs + end, 1))
 			end++;
 		if (damage)
 			*damage = (struct run){ run->file_block + bad, end - bad };
