@@ -1,0 +1,122 @@
+/* The version 1 images in tests/data, which every later version must open whole. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "tests/unit/fsck_bed.h"
+
+const char unit_name[] = "fsck_v1";
+
+#define IMAGE_BYTES (16 * MIB)
+
+static const struct {
+	const char *label;
+	const char *images[3];
+} volumes[] = {
+	{ "single", { "single" } },
+	{ "striped", { "member1", "meta", "member0" } },
+};
+
+/* Reads a file of tests/data/v1 through `program`. Tests run from the top of the source tree. */
+static size_t load(const char *program, const char *name, const char *suffix, char *buf,
+		   size_t size_bytes)
+{
+	char command[128];
+	size_t len_bytes;
+	FILE *pipe;
+
+	snprintf(command, sizeof(command), "%s tests/data/v1/%s.%s", program, name, suffix);
+	pipe = popen(command, "re");
+	ck_assert_ptr_nonnull(pipe);
+	len_bytes = fread(buf, 1, size_bytes, pipe);
+	expect_ok(pclose(pipe));
+	return len_bytes;
+}
+
+static struct bed *load_volume(int index)
+{
+	struct bed *bed = calloc(1, sizeof(*bed));
+
+	ck_assert_ptr_nonnull(bed);
+	for (; bed->ndevs < 3 && volumes[index].images[bed->ndevs]; bed->ndevs++) {
+		const char *name = volumes[index].images[bed->ndevs];
+		struct memdev *mem = memdev_create(name, IMAGE_BYTES, 0);
+
+		expect_eq(load("gzip -dc", name, "img.gz", mem->bytes, IMAGE_BYTES), IMAGE_BYTES);
+		bed->mems[bed->ndevs] = mem;
+		bed->devs[bed->ndevs] = &mem->dev;
+	}
+	return bed;
+}
+
+static void expect_listing(struct bed *bed, const char *manifest)
+{
+	char *listing = bed_list(bed, true);
+
+	expect_lines_from(listing, manifest, NULL);
+	expect_ok(strcmp(listing, manifest));
+	free(listing);
+}
+
+static int note_types(void *ctx, const struct btree_visit *visit)
+{
+	for (unsigned slot = 0; !visit->level && slot < visit->node->nitems; slot++)
+		*(unsigned *)ctx |= 1U << visit->node->items[slot].type;
+	return 0;
+}
+
+START_TEST(a_version_1_volume_is_clean_and_reads_as_its_manifest_says)
+{
+	static char manifest[1 << 16];
+	struct bed *bed = load_volume(_i);
+	struct fs_info info;
+	uint64_t ninodes;
+	unsigned types = 0;
+
+	manifest[load("cat", volumes[_i].label, "manifest", manifest, sizeof(manifest) - 1)] = 0;
+	expect_clean(bed);
+	ninodes = bed_fsck(bed, BED_CHECK)->result.ninodes;
+	expect_listing(bed, manifest);
+
+	bed_open(bed);
+	fs_get_info(bed->fs, &info);
+	ck_assert_str_eq(info.label, volumes[_i].label);
+	expect_eq(bed->fs->vol.label.version, 1);
+	fs_lock(bed->fs);
+	expect_ok(btree_walk(&bed->fs->tree, note_types, &types));
+	fs_unlock(bed->fs);
+	expect_eq(types, (2U << ITEM_ORPHAN) - (1U << ITEM_INODE));
+	bed_close(bed); /* which finishes the orphans */
+
+	expect_clean(bed);
+	expect_eq(bed_fsck(bed, BED_CHECK)->result.ninodes, ninodes - 1);
+	expect_listing(bed, manifest);
+	bed_open(bed);
+	bed_file(bed, "new", MIB, 1);
+	bed_finish(bed);
+}
+END_TEST
+
+START_TEST(fsck_refuses_an_unknown_feature_by_name)
+{
+	struct bed *bed = load_volume(0);
+	struct disk_label label;
+
+	expect_eq(label_read(bed->devs[0], &label, NULL), HEADER_COPIES);
+	label.ro_compat = 1 << 5;
+	expect_ok(label_write(bed->devs[0], &label));
+	expect_clean(bed);
+	expect_text(bed_fsck(bed, BED_REPAIR)->text, "unknown feature 'ro_compat bit 5'");
+	label.incompat = 1 << 9;
+	expect_ok(label_write(bed->devs[0], &label));
+	expect_text(bed_fsck(bed, BED_CHECK)->text, "unknown feature 'incompat bit 9'");
+	bed_destroy(bed);
+}
+END_TEST
+
+void unit_add_tests(TCase *tests)
+{
+	tcase_add_loop_test(tests, a_version_1_volume_is_clean_and_reads_as_its_manifest_says, 0,
+			    ARRAY_SIZE(volumes));
+	tcase_add_test(tests, fsck_refuses_an_unknown_feature_by_name);
+}
