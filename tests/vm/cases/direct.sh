@@ -11,7 +11,7 @@ count() {
 
 # read_rows PATH [VARIABLE=VALUE...]: rows of two blocks, so every whole block can go in place.
 read_rows() {
-	local path="$1" size before said
+	local path="$1" size before said sent
 	shift
 	size=$(stat -c %s $file)
 	cat $file >/dev/null # the example compares with stdio, which must not need the daemon
@@ -23,7 +23,8 @@ read_rows() {
 		fail "the aligned part was not in place"
 	[ "$(count proxy_blocks)" = 0 ] || fail "the software controller read for it"
 	# It reads each member's label, for the probes.
-	[ $(($(count daemon_commands) - before)) -le 2 ] || fail "the daemon read for it"
+	sent=$(($(count daemon_commands) - before))
+	[ $sent -le 2 ] || fail "the daemon sent $sent commands"
 }
 
 for members in "$SSD1" "$SSD2" "$SSD1 $SSD2"; do
@@ -31,6 +32,7 @@ for members in "$SSD1" "$SSD2" "$SSD1 $SSD2"; do
 	mkfs.gpunvme -f $members
 	mount.gpunvme "$(echo "$members" | tr ' ' ,)" /mnt
 	cp "$BUILD/bin/mount.gpunvme" $file
+	sync $file
 	read_rows direct
 	read_rows direct GNV_SIMT_ATTRIBUTE_118=100
 	read_rows relay GPUNVME_PATH=relay

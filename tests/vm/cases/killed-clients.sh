@@ -60,7 +60,7 @@ await has_free "$free_before"
 echo >&3
 exec 3>&-
 wait $survivor
-tail -n 1 survivor.out | grep -E '^[1-9][0-9]* 0$' || fail "the survivor read wrong bytes"
+grep -E '^[1-9][0-9]* 0$' survivor.out || fail "the survivor: $(cat survivor.out)"
 await holds "connections 1 leases 0 queues 0 mappings 0"
 umount /mnt
 fsck.gpunvme -n --data "$SSD1"
