@@ -177,7 +177,7 @@ int repair(struct checker *ck)
 	*ck->detail.text = 0;
 	err = volume_flush(vol,
 			   true); /* the commit that was found, before its other slots are used */
-	if (!err && ck->headers_wrong && header_check(vol, true) < 0)
+	if (!err && header_check(vol, true) < 0)
 		err = -ENOMEM;
 	if (!err && (ck->space_wrong || ck->ndamaged_nodes))
 		err = rebuild_space(ck);

@@ -296,8 +296,38 @@ START_TEST(a_volume_with_no_sound_label_or_record_is_refused_and_not_written)
 }
 END_TEST
 
+/* Commits a new mode, and then leaves only one sector of the record, as a power cut could. */
+static void commit_one_sector(struct bed *bed, mode_t mode, size_t off_bytes)
+{
+	static char before[HEADER_BLOCKS * BLOCK_BYTES];
+	char *header = bed->mems[0]->bytes;
+
+	bed_open(bed);
+	off_bytes += (2 - bed->fs->vol.record->generation % 2) * RECORD_BLOCKS * BLOCK_BYTES;
+	memcpy(before, header, sizeof(before));
+	expect_ok(fs_setattr(bed->fs, SAMPLE_FILE, &(struct stat){ .st_mode = mode }, FS_SET_MODE,
+			     NULL));
+	bed_close(bed);
+	memcpy(before + off_bytes, header + off_bytes, 512);
+	memcpy(header, before, sizeof(before));
+}
+
+/* Both commits use the same blocks, so their lists of summaries are the same. */
+START_TEST(two_torn_records_do_not_add_up_to_one)
+{
+	struct victim victim = make_victim(0);
+
+	commit_one_sector(victim.bed, 0600, 0);
+	commit_one_sector(victim.bed, 0700, offsetof(struct disk_record, summaries));
+	expect_right_or_eio(&victim, true);
+	expect_clean(victim.bed);
+	free_victim(&victim);
+}
+END_TEST
+
 void unit_add_tests(TCase *tests)
 {
+	tcase_add_test(tests, two_torn_records_do_not_add_up_to_one);
 	tcase_add_loop_test(tests,
 			    a_flipped_bit_is_eio_or_healed_and_in_metadata_is_repaired_with_no_loss,
 			    0, NKINDS);
