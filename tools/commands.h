@@ -2,10 +2,13 @@
 #ifndef TOOLS_COMMANDS_H
 #define TOOLS_COMMANDS_H
 
+#include <stdbool.h>
+
 #define EXIT_USAGE 2
 
 int command_cat(int argc, char **argv);
 int command_stat(int argc, char **argv);
+int command_scrub(int argc, char **argv);
 int command_doctor(int argc, char **argv);
 int command_bind(int argc, char **argv);
 int command_unbind(int argc, char **argv);
@@ -15,6 +18,9 @@ __attribute__((format(printf, 2, 3))) int command_fail(int status, const char *f
 
 /* For getopt_long()'s '?' and ':', with an option string that starts with ':'. */
 int command_bad_option(int option, char **argv);
+
+/* Reads `[--json] PATH`. If it leaves *path NULL, the command is over, with the status returned. */
+int command_parse_report(int argc, char **argv, bool *as_json, const char **path);
 
 /* Prints the subcommand's usage, and returns 0. */
 int command_help(const char *name);

@@ -20,6 +20,8 @@ static const struct command {
 	  "read a file through a queue pair, to standard output" },
 	{ "stat", command_stat, "[--json] FILE",
 	  "show the path that a file is read by, and what its volume's clients hold" },
+	{ "scrub", command_scrub, "[--json] MOUNT|FILE",
+	  "check every checksum of a mounted volume, or of one file, and name what is damaged" },
 	{ "doctor", command_doctor, "[--json] [PATH]",
 	  "check what the direct path needs, and verify a read of PATH, a file or a folder" },
 	{ "bind", command_bind, "[--owner USER] ADDRESS...",
@@ -47,6 +49,30 @@ int command_bad_option(int option, char **argv)
 	return command_fail(EXIT_USAGE, "%s: %s '%s'; see `gpunvme %s --help`", argv[0],
 			    option == ':' ? "no value after" : "unknown option",
 			    option != ':' && optopt ? letter : argv[optind - 1], argv[0]);
+}
+
+int command_parse_report(int argc, char **argv, bool *as_json, const char **path)
+{
+	static const struct option options[] = {
+		{ "json", no_argument, NULL, 'j' },
+		{ "help", no_argument, NULL, 'h' },
+		{ 0 },
+	};
+	int option;
+
+	*as_json = false;
+	*path = NULL;
+	while ((option = getopt_long(argc, argv, ":h", options, NULL)) != -1) {
+		if (option != 'j')
+			return option == 'h' ? command_help(*argv)
+					     : command_bad_option(option, argv);
+		*as_json = true;
+	}
+	if (optind != argc - 1)
+		return command_fail(EXIT_USAGE, "%s: name one file; see `gpunvme %s --help`", *argv,
+				    *argv);
+	*path = argv[optind];
+	return 0;
 }
 
 int command_help(const char *name)

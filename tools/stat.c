@@ -1,5 +1,4 @@
 /* gpunvme stat */
-#include <getopt.h>
 #include <jansson.h>
 #include <stdbool.h>
 #include <stdio.h>
@@ -31,27 +30,17 @@ static json_t *describe(gnv_file *file, const char *path)
 
 int command_stat(int argc, char **argv)
 {
-	static const struct option options[] = {
-		{ "json", no_argument, NULL, 'j' },
-		{ "help", no_argument, NULL, 'h' },
-		{ 0 },
-	};
-	bool as_json = false;
+	const char *path;
 	gnv_file *file;
 	json_t *report;
-	int option;
+	bool as_json;
+	int status = command_parse_report(argc, argv, &as_json, &path);
 
-	while ((option = getopt_long(argc, argv, ":h", options, NULL)) != -1) {
-		if (option != 'j')
-			return option == 'h' ? command_help(*argv)
-					     : command_bad_option(option, argv);
-		as_json = true;
-	}
-	if (optind != argc - 1)
-		return command_fail(EXIT_USAGE, "stat: name one file; see `gpunvme stat --help`");
-	if (gnv_open(argv[optind], O_RDONLY, 0, &file))
+	if (!path)
+		return status;
+	if (gnv_open(path, O_RDONLY, 0, &file))
 		return command_fail(EXIT_FAILURE, "%s", gnv_last_error());
-	report = describe(file, argv[optind]);
+	report = describe(file, path);
 	gnv_close(file);
 	if (!report)
 		return command_fail(EXIT_FAILURE, "out of memory");

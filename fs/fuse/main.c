@@ -124,6 +124,7 @@ static int mount_and_serve(struct daemon *daemon, struct diag *diag)
 	ops_add_names(&ops);
 	ops_add_attributes(&ops);
 	ops_add_files(&ops);
+	ops_add_ioctl(&ops);
 	err = attach_mount(&daemon->mount, &daemon->options, &ops, &daemon->server, diag);
 	if (err)
 		return err;

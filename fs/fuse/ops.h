@@ -16,8 +16,14 @@ void ops_add_connection(struct fuse_lowlevel_ops *ops);
 void ops_add_names(struct fuse_lowlevel_ops *ops);
 void ops_add_attributes(struct fuse_lowlevel_ops *ops);
 void ops_add_files(struct fuse_lowlevel_ops *ops);
+void ops_add_ioctl(struct fuse_lowlevel_ops *ops);
 
 /* Gives the kernel a handle on a regular file. Returns -ENOMEM or 0. */
 int ops_open_file(fuse_req_t req, uint64_t ino, struct fuse_file_info *fi);
+
+static inline struct handle *handle_of(const struct fuse_file_info *fi)
+{
+	return (struct handle *)(uintptr_t)fi->fh;
+}
 
 #endif

@@ -11,7 +11,7 @@ static void op_init(void *userdata, struct fuse_conn_info *conn)
 	 * space AUTO_INVAL_DATA  every write would cost the file its cached pages HANDLE_KILLPRIV
 	 * only the kernel knows who has CAP_FSETID ATOMIC_O_TRUNC   the kernel would not clear
 	 * setuid; without it, O_TRUNC is a SETATTR */
-	const unsigned wanted = FUSE_CAP_ASYNC_READ | FUSE_CAP_ASYNC_DIO |
+	const unsigned wanted = FUSE_CAP_ASYNC_READ | FUSE_CAP_IOCTL_DIR | FUSE_CAP_ASYNC_DIO |
 				FUSE_CAP_PARALLEL_DIROPS | FUSE_CAP_READDIRPLUS |
 				FUSE_CAP_READDIRPLUS_AUTO | FUSE_CAP_CACHE_SYMLINKS |
 				FUSE_CAP_EXPORT_SUPPORT;

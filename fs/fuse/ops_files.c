@@ -11,11 +11,6 @@
 
 #define MAX_COPY_BYTES GIB /* for one request, which nothing can interrupt */
 
-static struct handle *handle_of(const struct fuse_file_info *fi)
-{
-	return (struct handle *)(uintptr_t)fi->fh;
-}
-
 int ops_open_file(fuse_req_t req, uint64_t ino, struct fuse_file_info *fi)
 {
 	fi->fh = (uintptr_t)server_open_handle(server_of(req), ino, fi->flags);
@@ -165,23 +160,6 @@ static void op_copy_file_range(fuse_req_t req, fuse_ino_t from_ino, off_t from_o
 	reply_count(req, flags ? -EINVAL : copy_range(server_of(req)->fs, from, to, len_bytes));
 }
 
-static void op_ioctl(fuse_req_t req, fuse_ino_t ino, unsigned command, void *arg,
-		     struct fuse_file_info *fi, unsigned flags, const void *in, size_t in_bytes,
-		     size_t out_bytes)
-{
-	struct ticket ticket = { 0 };
-
-	(void)arg;
-	(void)in;
-	(void)in_bytes;
-	if (command != TICKET_IOCTL || (flags & FUSE_IOCTL_DIR) || out_bytes < sizeof(ticket)) {
-		fuse_reply_err(req, ENOTTY);
-		return;
-	}
-	clients_issue_ticket(server_of(req)->clients, ino, handle_of(fi)->oflags, &ticket);
-	fuse_reply_ioctl(req, 0, &ticket, sizeof(ticket));
-}
-
 void ops_add_files(struct fuse_lowlevel_ops *ops)
 {
 	ops->open = op_open;
@@ -193,5 +171,4 @@ void ops_add_files(struct fuse_lowlevel_ops *ops)
 	ops->fallocate = op_fallocate;
 	ops->lseek = op_lseek;
 	ops->copy_file_range = op_copy_file_range;
-	ops->ioctl = op_ioctl;
 }

@@ -1,0 +1,74 @@
+/* resize.gpunvme: grows a volume over its devices. */
+#include <errno.h>
+#include <getopt.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "driver/units.h"
+#include "gpunvme.h"
+#include "mkfs/device_names.h"
+
+static const char help[] =
+	"usage: resize.gpunvme DEV...\n"
+	"\n"
+	"Grows a gpunvme volume that is not mounted, so that it uses as much of each member as the\n"
+	"smallest now has. Grow the members first: an image with `truncate -s SIZE`. Name every\n"
+	"device of the volume, with spaces or commas between. A volume cannot shrink.\n";
+
+static int size_now(const struct fs_devices *devices, struct fs_info *info, struct diag *diag)
+{
+	struct fs_options options = { .read_only = true };
+	struct fs *fs;
+	int err = fs_open(devices->devs, devices->count, &options, &fs, diag);
+
+	if (err)
+		return err;
+	fs_get_info(fs, info);
+	return fs_close(fs);
+}
+
+static int resize(char **words, int nwords, struct diag *diag)
+{
+	struct fs_info before, after;
+	struct device_names names;
+	struct fs_devices devices;
+	int err = device_names_parse(words, nwords, &names, diag)
+			  ?: fs_devices_open(names.names, names.count, BLOCK_OPEN_WRITE, &devices,
+					     diag);
+
+	if (err)
+		return err;
+	err = size_now(&devices, &before, diag)
+		      ?: fs_grow(devices.devs, devices.count, &after, diag);
+	fs_devices_close(&devices);
+	if (err)
+		return err;
+	if (after.size_bytes > before.size_bytes)
+		printf("grew from %s to %s\n", units_size(before.size_bytes).text,
+		       units_size(after.size_bytes).text);
+	else
+		printf("still %s: to grow it, grow every member first\n",
+		       units_size(after.size_bytes).text);
+	return 0;
+}
+
+int main(int argc, char **argv)
+{
+	static const struct option options[] = {
+		{ "help", no_argument, NULL, 'h' },
+		{ "version", no_argument, NULL, 'V' },
+		{ 0 },
+	};
+	int option = getopt_long(argc, argv, ":hV", options, NULL);
+	struct diag diag;
+
+	if (option == 'h' || option == 'V')
+		return fputs(option == 'h' ? help : "resize.gpunvme " GNV_VERSION_STRING "\n",
+			     stdout) < 0;
+	if (option != -1)
+		diag_format(&diag, "it takes no option but --help and --version");
+	else if (!resize(argv + optind, argc - optind, &diag))
+		return EXIT_SUCCESS;
+	fprintf(stderr, "resize.gpunvme: %s\n", diag.text);
+	return EXIT_FAILURE;
+}

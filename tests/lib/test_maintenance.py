@@ -1,0 +1,115 @@
+"""gpunvme scrub on a mounted volume, and resize.gpunvme on one that is not."""
+
+import json
+import os
+import pty
+import shutil
+import subprocess
+
+import pytest
+from support import BLOCK, GPUNVME, find_block, flip_bit, store
+from volume import BUILD, GIB, MIB, run
+
+RESIZE = BUILD / "bin/resize.gpunvme"
+
+
+def scrub(path):
+    result = run(GPUNVME, "scrub", "--json", path, check=False)
+    return result.returncode, json.loads(result.stdout)
+
+
+def test_scrub_names_each_damaged_file_though_it_is_cached(volume):
+    (volume / "models").mkdir()
+    names = ["models/a\nb", "sound", "c"]
+    files = [store(volume / name, 6 * MIB, seed) for seed, name in enumerate(names)]
+    assert scrub(volume.path) == (
+        0,
+        {"ok": True, "inodes": 5, "data_bytes": 18 * MIB, "damage": []},
+    )
+
+    places = [
+        find_block(volume.members[0], files[0][5 * MIB :]),
+        find_block(volume.members[0], files[2]),
+    ]
+    for place in places:
+        flip_bit(volume.members[0], place + 7)
+    status, report = scrub(volume / "models")
+    assert (status, report["ok"], report["data_bytes"]) == (4, False, 18 * MIB)
+    assert report["damage"] == [
+        {"kind": "data", "file": "/models/a\nb", "offset": 5 * MIB, "length": BLOCK},
+        {"kind": "data", "file": "/c", "offset": 0, "length": BLOCK},
+    ]
+    assert scrub(volume / "sound")[0] == 0
+    assert scrub(volume / "c")[1]["damage"] == report["damage"][1:]
+    lines = run(GPUNVME, "scrub", volume.path, check=False).stdout.splitlines()
+    assert len(lines) == 3 and lines[0].startswith("/models/a\\x0ab: 4096 bytes at 5242880")
+    for place in places:
+        flip_bit(volume.members[0], place + 7)
+
+
+def test_scrub_finds_a_damaged_node_that_the_daemon_has_cached(volume):
+    store(volume / "a-name-to-find-the-leaf-by", 1)
+    image = volume.members[0]
+    place = find_block(image, b"a-name-to-find-the-leaf-by")
+    flip_bit(image, place)
+    status, report = scrub(volume.path)
+    assert status == 4 and report["damage"][0]["kind"] == "metadata"
+    flip_bit(image, place)
+
+
+def test_scrub_raises_no_alarm_while_files_change(volume):
+    script = "while :; do head -c 9M /dev/urandom >a; sync a; mv a b; truncate -s 1000 b; done"
+    writer = subprocess.Popen(["sh", "-c", script], cwd=volume.path, start_new_session=True)
+    try:
+        assert all(scrub(volume.path)[0] == 0 for _ in range(100))
+    finally:
+        os.killpg(writer.pid, 9)
+        writer.wait()
+    volume.kill()
+
+
+def test_scrub_shows_progress_on_a_terminal_only(volume):
+    store(volume / "file", 20 * MIB)
+    assert run(GPUNVME, "scrub", volume.path).stderr == ""
+    ours, theirs = pty.openpty()
+    subprocess.run([GPUNVME, "scrub", volume.path], stderr=theirs, stdout=-1, check=True)
+    assert b"scrubbing: " in os.read(ours, 1000)
+    os.close(ours)
+    os.close(theirs)
+
+
+def test_scrub_refuses_other_file_systems_and_other_users(make_volume, scratch, needs_root):
+    assert "not on a mounted gpunvme" in run(GPUNVME, "scrub", scratch, check=False).stderr
+    volume = make_volume().format().mount("allow_other")
+    shutil.copy(GPUNVME, scratch)
+    shutil.copy(BUILD / "lib/libgpunvme.so.0", scratch)
+    env = os.environ | {"LD_LIBRARY_PATH": str(scratch)}
+    result = run(scratch / "gpunvme", "scrub", volume.path, user=65534, env=env, check=False)
+    assert result.returncode == 1 and "only root" in result.stderr
+
+
+@pytest.mark.parametrize("members", [1, 3])
+def test_a_volume_grows_with_its_members_and_keeps_its_files(members, make_volume):
+    volume = make_volume(members=members).format(size="32M").mount()
+    data = store(volume / "old", 10 * MIB)
+    refusal = run(RESIZE, volume.source, check=False)
+    assert refusal.returncode == 1 and "already mounted" in refusal.stderr
+    volume.unmount()
+
+    for member in volume.members:
+        assert run(RESIZE, *volume.devices).stdout.startswith("still")
+        os.truncate(member, 2 * GIB)
+    assert run(RESIZE, volume.source).stdout.startswith("grew")
+    volume.mount()
+    assert volume.free_bytes() > members * 1.9 * GIB
+    new = store(volume / "new", 120 * MIB, 1)
+    volume.remount()
+    assert (volume / "old").read_bytes() == data and (volume / "new").read_bytes() == new
+
+
+@pytest.mark.parametrize("args", [[], ["--size", "1G"], ["missing"], ["noise"]])
+def test_resize_refuses_bad_input_and_changes_nothing(args, scratch):
+    data = store(scratch / "noise", 20 * MIB)
+    result = run(RESIZE, *args, cwd=scratch, check=False)
+    assert result.returncode == 1 and result.stderr.count("\n") == 1
+    assert (scratch / "noise").read_bytes() == data
