@@ -83,11 +83,16 @@ make_tree() {
 	ln -s large tree/link
 }
 
+no_daemon_runs() {
+	! pidof mount.gpunvme
+}
+
 # store DEV[,DEV...]: copies ./tree to a volume.
 store() {
 	mount.gpunvme "$1" /mnt
 	cp -a tree /mnt
 	umount /mnt
+	await no_daemon_runs # set_driver would take the SSD from under its last commit
 }
 
 # verify DEV[,DEV...]: the volume must hold ./tree, and pass fsck.
