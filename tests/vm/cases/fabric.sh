@@ -18,7 +18,14 @@ echo 127.0.0.1 >"$port/addr_traddr"
 echo 4420 >"$port/addr_trsvcid"
 ln -s "$subsystem" "$port/subsystems/$name"
 
+# On loopback the target copies straight from the sender's pages. When TCP has joined two adjacent
+# huge pages into one fragment, Linux 6.1's usercopy check takes that for an overrun, and crashes.
+huge_pages=/sys/kernel/mm/transparent_hugepage/enabled
+huge_pages_were=$(sed 's/.*\[\(.*\)\].*/\1/' $huge_pages)
+echo never >$huge_pages
+
 tear_down() {
+	echo "$huge_pages_were" >$huge_pages
 	for controller in /sys/class/nvme-fabrics/ctl/nvme*; do
 		echo 1 >"$controller/delete_controller"
 	done
