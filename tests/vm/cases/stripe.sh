@@ -9,4 +9,4 @@ verify "$SSD2,$(block_device "$SSD1")"
 to_vfio "$SSD1"
 verify "$SSD1,$SSD2"
 refused missing mount.gpunvme "$SSD2" /mnt
-refused twice mount.gpunvme "$SSD2,${SSD2#0000:}" /mnt
+refused "the same device" mount.gpunvme "$SSD2,$SSD2" /mnt
