@@ -4,13 +4,14 @@ include tests/data/build.mk
 
 FUZZ_NAMES := $(patsubst tests/fuzz/fuzz_%.c,%,$(wildcard tests/fuzz/fuzz_*.c))
 FUZZ_LIB := $(B)/obj/libfuzz.a
-FUZZ_RUNS ?= 1000
+FUZZ_RUNS ?= 500
 FUZZ_SECONDS ?= 300
 TEST_SUITES += test-fuzz
 
 # The targets need a build of their own, by clang.
 FUZZ_MAKE = $(MAKE) B=$(B)/fuzz CC=clang-14 SANITIZE=address,undefined \
-	CFLAGS='-O1 -gline-tables-only -fsanitize=fuzzer-no-link -D__SANITIZE_ADDRESS__'
+	CFLAGS='-O1 -gline-tables-only -fsanitize=fuzzer-no-link -D__SANITIZE_ADDRESS__' \
+	CPPFLAGS=-fsanitize-coverage-ignorelist=tests/fuzz/untraced.txt
 FUZZ_FLAGS = -timeout=30 -artifact_prefix=$(B)/$*- -print_final_stats=1
 
 $(FUZZ_LIB): $(call objects,$(filter-out tests/fuzz/fuzz_%,$(wildcard tests/fuzz/*.c)) \

@@ -296,6 +296,81 @@ START_TEST(a_volume_with_no_sound_label_or_record_is_refused_and_not_written)
 }
 END_TEST
 
+/* A device with one block that can't be read until it has been written. */
+struct worn {
+	struct block_dev dev;
+	struct block_dev *inner;
+	uint64_t bad_off_bytes;
+};
+
+static void worn_submit(struct block_dev *dev, struct block_req *req)
+{
+	struct worn *worn = container_of(dev, struct worn, dev);
+	bool hits = worn->bad_off_bytes - req->off_bytes < req->len_bytes;
+
+	if (hits && req->op == BLOCK_WRITE)
+		worn->bad_off_bytes = UINT64_MAX;
+	if (hits && req->op == BLOCK_READ)
+		block_complete(req, -EIO);
+	else
+		worn->inner->ops->submit(worn->inner, req);
+}
+
+START_TEST(an_unreadable_block_of_any_kind_costs_only_what_it_held)
+{
+	static const struct block_ops ops = { .submit = worn_submit };
+	struct victim victim = make_victim(0);
+	struct bed *bed = victim.bed;
+	char *bytes = victim.map->spans[_i][_i == KIND_LEAF ? 2 * NODE_BLOCKS + 2 : 0].bytes;
+	struct worn worn = { *bed->devs[0], bed->devs[0],
+			     round_down(bytes - bed->mems[0]->bytes, BLOCK_BYTES) };
+	const struct bed_report *report;
+
+	worn.dev.ops = &ops;
+	bed->devs[0] = &worn.dev;
+	expect_right_or_eio(&victim, _i < KIND_INNER_NODE);
+	expect(bed_fsck(bed, BED_CHECK)->result.nfound);
+	report = bed_fsck(bed, BED_RECOMPUTE);
+	expect(!report->error && report->result.nleft == (_i == KIND_DATA));
+	if (_i == KIND_DATA)
+		expect_text(report->text, "/link: unreadable or damaged data in 1 block");
+	else
+		expect(expect_saved(&victim) >= (_i == KIND_LEAF ? 1 : victim.nlines));
+	bed->devs[0] = worn.inner;
+	free_victim(&victim);
+}
+END_TEST
+
+/* Long values make a tree of three levels from few items. */
+START_TEST(a_destroyed_node_in_the_middle_of_a_tall_tree_loses_nothing)
+{
+	struct bed *bed = bed_simple(64 * MIB);
+	struct victim victim = { .bed = bed };
+	char *value = bed_buffer(FS_XATTR_VALUE_MAX);
+	struct disk_node *root;
+	char *middle;
+
+	for (uint64_t i = 0; i < 100; i++) {
+		unit_pattern(value, FS_XATTR_VALUE_MAX, 0, i);
+		expect_ok(fs_setxattr(bed->fs, bed_file(bed, bed_name(i), 100, 1), "user.a", value,
+				      FS_XATTR_VALUE_MAX, 0));
+	}
+	bed_settle(bed);
+	expect_eq(bed->fs->tree.root_level, 2);
+	root = (void *)bed_block(bed, bed->fs->tree.root.blocks[0]);
+	middle = bed_block(bed, ((struct disk_child *)node_value(root, _i))->blocks[0]);
+	victim.listing = sample_list(bed->fs, true);
+	victim.nlines = 100;
+	bed_close(bed);
+	memset(middle, 0, BLOCK_BYTES);
+	expect_repair(bed);
+	expect_right_or_eio(&victim, true);
+	bed_audit(bed);
+	free(value);
+	free_victim(&victim);
+}
+END_TEST
+
 /* Commits a new mode, and then leaves only one sector of the record, as a power cut could. */
 static void commit_one_sector(struct bed *bed, mode_t mode, size_t off_bytes)
 {
@@ -327,6 +402,10 @@ END_TEST
 
 void unit_add_tests(TCase *tests)
 {
+	tcase_add_loop_test(tests, an_unreadable_block_of_any_kind_costs_only_what_it_held, 0,
+			    NKINDS);
+	tcase_add_loop_test(tests, a_destroyed_node_in_the_middle_of_a_tall_tree_loses_nothing, 0,
+			    2);
 	tcase_add_test(tests, two_torn_records_do_not_add_up_to_one);
 	tcase_add_loop_test(tests,
 			    a_flipped_bit_is_eio_or_healed_and_in_metadata_is_repaired_with_no_loss,
