@@ -12,7 +12,8 @@ static void keep_detail(void *ctx, const char *line)
 {
 	struct checker *ck = ctx;
 
-	diag_format(&ck->detail, "%s", line);
+	if (!*ck->detail.text)
+		diag_format(&ck->detail, "%s", line);
 }
 
 /* As fs_assemble(), which would refuse a record whose counts of used blocks are too high. */

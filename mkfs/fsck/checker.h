@@ -88,7 +88,7 @@ struct checker {
 	struct block_dev *const *devs;
 	size_t ndevs;
 	struct fs *fs;
-	struct diag detail; /* what fs/core logged last */
+	struct diag detail; /* the first that fs/core logged since it was cleared */
 	bool quiet;         /* problems are counted, and not printed */
 	int error;          /* the first that a function with no result met */
 
@@ -166,7 +166,7 @@ bool data_block_matches(struct checker *ck, uint64_t ino, uint64_t file_block, u
 /* Commits a free-space map, and counts, that agree with the tree. */
 int rebuild_space(struct checker *ck);
 
-/* Gives the volume a sound tree, of all the items that can be found. The caller commits. */
+/* Commits a sound tree, of all the items that can be found. The volume is open for writing. */
 int salvage_tree(struct checker *ck);
 
 /* The directory that saved files go to, or 0 if there is none yet. */

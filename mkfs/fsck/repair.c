@@ -158,10 +158,10 @@ static int change_tree(struct checker *ck)
 {
 	int err = checker_open(ck, true, &ck->detail);
 
-	if (err)
-		return err;
+	if (err || ck->stage == STAGE_TREE)
+		return err ?: salvage_tree(ck);
 	fs_lock(ck->fs);
-	err = (ck->stage == STAGE_TREE ? salvage_tree : apply_edits)(ck) ?: commit_all(ck->fs);
+	err = apply_edits(ck) ?: commit_all(ck->fs);
 	fs_unlock(ck->fs);
 	return err;
 }
@@ -174,12 +174,11 @@ int repair(struct checker *ck)
 
 	if (highest > MAX_COUNTER - MAX_REPAIR_COMMITS)
 		return diag_set(&ck->detail, -EUCLEAN, "its counters are at their limit");
+	/* The commit that was found must be durable before the slots of the one before are used. */
+	err = volume_flush(vol, true) ?: header_check(vol, true);
 	*ck->detail.text = 0;
-	err = volume_flush(vol,
-			   true); /* the commit that was found, before its other slots are used */
-	if (!err && header_check(vol, true) < 0)
-		err = -ENOMEM;
-	if (!err && (ck->space_wrong || ck->ndamaged_nodes))
-		err = rebuild_space(ck);
+	if (err < 0)
+		return err;
+	err = ck->space_wrong || ck->ndamaged_nodes ? rebuild_space(ck) : 0;
 	return err || ck->stage == STAGE_NONE ? err : change_tree(ck);
 }

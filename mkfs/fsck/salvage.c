@@ -15,6 +15,7 @@
 struct subtree {
 	struct key first, last;
 	struct disk_child pointer;
+	struct disk_node *copy; /* in place of the pointer, for a leaf that has no blocks yet */
 };
 
 struct salvage {
@@ -102,55 +103,65 @@ static bool vouch(struct salvage *s, struct item *item, struct disk_inode *inode
 	}
 }
 
-static void mark_used(struct salvage *s, const struct disk_child *pointer)
+static void mark_used(struct salvage *s, struct run run)
 {
-	for (unsigned i = 0; i < NODE_BLOCKS; i++)
-		checker_fail(s->ck,
-			     block_set_add(&s->ck->used, (struct run){ pointer->blocks[i], 1 }));
+	checker_fail(s->ck, block_set_add(&s->ck->used, run));
 }
 
-/* Its blocks, and those of its extents, are then passed over by the search for lost leaves. */
-static void add_leaf(struct salvage *s, const struct disk_node *node,
-		     const struct disk_child *pointer)
+static void mark_node(struct salvage *s, const struct disk_child *pointer)
 {
-	struct subtree leaf = { node_key(node, 0), node_key(node, node->nitems - 1), *pointer };
+	for (unsigned i = 0; i < NODE_BLOCKS && node_pointer_ok(s->tree->vol, pointer); i++)
+		mark_used(s, (struct run){ pointer->blocks[i], 1 });
+}
 
-	mark_used(s, pointer);
+/* With no `pointer` the node is a copy, and is taken over. */
+static void add_leaf(struct salvage *s, struct disk_node *node, const struct disk_child *pointer)
+{
+	struct subtree leaf = { .first = node_key(node, 0),
+				.last = node_key(node, node->nitems - 1) };
+
+	if (pointer)
+		leaf.pointer = *pointer;
+	else
+		leaf.copy = node;
 	for (unsigned slot = 0; slot < node->nitems; slot++) {
 		const struct disk_extent *extent = node_value(node, slot);
 
 		if (node->items[slot].type == ITEM_EXTENT)
-			checker_fail(s->ck,
-				     block_set_add(&s->ck->used,
-						   (struct run){ extent->block, extent->nblocks }));
+			mark_used(s, (struct run){ extent->block, extent->nblocks });
 	}
-	checker_fail(s->ck, array_push(s->leaves, leaf));
+	if (array_push(s->leaves, leaf)) {
+		free(leaf.copy);
+		checker_fail(s->ck, -ENOMEM);
+	}
 }
 
 static void copy_leaf(struct salvage *s, const struct disk_node *old, struct key_range range,
 		      bool trusted)
 {
 	unsigned nitems = old->magic == NODE_MAGIC ? MIN(old->nitems, MAX_ITEMS) : MAX_ITEMS;
-	struct node *copy = NULL;
+	struct disk_node *copy = calloc(1, NODE_BYTES);
 
-	for (unsigned slot = 0; slot < nitems && !s->ck->error; slot++) {
+	if (!copy) {
+		checker_fail(s->ck, -ENOMEM);
+		return;
+	}
+	for (unsigned slot = 0; slot < nitems; slot++) {
 		struct disk_inode inode;
 		struct item item;
 
 		if (!item_at(s, old, slot, &item) || !in_range(item.key, range) ||
+		    node_used_bytes(copy) + sizeof(struct disk_item) + item.len_bytes >
+			    NODE_CAPACITY ||
 		    !(trusted || vouch(s, &item, &inode)))
 			continue;
-		if (!copy)
-			checker_fail(s->ck, node_new(s->tree, 0, &copy));
-		if (!copy ||
-		    node_used_bytes(copy->disk) + sizeof(struct disk_item) + item.len_bytes >
-			    NODE_CAPACITY)
-			break;
-		node_insert(copy->disk, copy->disk->nitems, &item);
+		node_insert(copy, copy->nitems, &item);
 		range.low = key_next(item.key);
 	}
-	if (copy)
-		add_leaf(s, copy->disk, &copy->self);
+	if (copy->nitems)
+		add_leaf(s, copy, NULL);
+	else
+		free(copy);
 }
 
 static bool is_sound(struct salvage *s, const struct disk_node *node, struct key_range range)
@@ -174,6 +185,7 @@ static void collect(struct salvage *s, struct disk_child pointer, unsigned level
 	uint32_t difference;
 	bool trusted, sound;
 
+	mark_node(s, &pointer);
 	read_blocks_of(s, &pointer, s->buffers[level]);
 	difference = crc32c(node, NODE_BYTES) ^ pointer.crc;
 	trusted = !difference || mend_one_bit((uint8_t *)node, difference);
@@ -212,10 +224,12 @@ static void try_leaf(struct salvage *s, uint64_t block)
 		if (!in_range(node_key(node, 0), range))
 			continue;
 		if (is_sound(s, node, range) && node_pointer_ok(s->tree->vol, &pointer) &&
-		    !block_set_meets(&s->ck->used, (struct run){ block, NODE_BLOCKS }))
+		    !block_set_meets(&s->ck->used, (struct run){ block, NODE_BLOCKS })) {
+			mark_node(s, &pointer);
 			add_leaf(s, node, &pointer);
-		else
+		} else {
 			copy_leaf(s, node, range, false);
+		}
 	}
 }
 
@@ -253,16 +267,32 @@ static int compare_subtrees(const void *left, const void *right)
 				  (a->pointer.generation > b->pointer.generation);
 }
 
-/* Sorts the leaves, and returns how many are left without those that overlap an earlier one. */
-static size_t order_leaves(struct subtree *leaves, size_t count)
+/* Sorts the leaves, and drops those that overlap an earlier one. */
+static void order_leaves(struct salvage *s)
 {
+	struct subtree *leaves = s->leaves.at;
 	size_t nkept = 1;
 
-	qsort(leaves, count, sizeof(*leaves), compare_subtrees);
-	for (size_t i = 1; i < count; i++)
+	qsort(leaves, s->leaves.count, sizeof(*leaves), compare_subtrees);
+	for (size_t i = 1; i < s->leaves.count; i++) {
 		if (key_compare(leaves[nkept - 1].last, leaves[i].first) < 0)
 			leaves[nkept++] = leaves[i];
-	return nkept;
+		else
+			free(leaves[i].copy);
+	}
+	s->leaves.count = nkept;
+}
+
+static int place_copy(struct btree *tree, struct subtree *leaf)
+{
+	struct node *node;
+	int err = node_new(tree, 0, &node);
+
+	if (err)
+		return err;
+	node_copy(node->disk, 0, leaf->copy, 0);
+	leaf->pointer = node->self;
+	return 0;
 }
 
 /* Puts a level of nodes over the subtrees, and leaves those nodes in their place. */
@@ -298,7 +328,11 @@ static int build_tree(struct salvage *s)
 
 	if (!s->leaves.count)
 		return btree_create(tree);
-	count = order_leaves(s->leaves.at, s->leaves.count);
+	order_leaves(s);
+	count = s->leaves.count;
+	for (size_t i = 0; i < count && !err; i++)
+		if (s->leaves.at[i].copy)
+			err = place_copy(tree, &s->leaves.at[i]);
 	for (tree->root_level = 0; count > 1 && !err;)
 		err = build_level(tree, ++tree->root_level, s->leaves.at, &count);
 	tree->root = s->leaves.at[0].pointer;
@@ -319,6 +353,25 @@ static int drop_if_disowned(struct salvage *s, struct key key)
 	return remove_item(s->ck, key);
 }
 
+/* The bitmaps may have been damaged too, so all that was found is marked in them before any block
+ * is taken for a new node. */
+static int commit_tree(struct salvage *s)
+{
+	struct checker *ck = s->ck;
+	int err = rebuild_space(ck) ?: checker_open(ck, true, &ck->detail);
+
+	if (err)
+		return err;
+	s->tree = &ck->fs->tree;
+	fs_lock(ck->fs);
+	err = build_tree(s);
+	for (size_t i = 0; i < s->doubtful_names.count && !err; i++)
+		err = drop_if_disowned(s, s->doubtful_names.at[i]);
+	err = err ?: commit_all(ck->fs);
+	fs_unlock(ck->fs);
+	return err;
+}
+
 int salvage_tree(struct checker *ck)
 {
 	struct salvage *s = aligned_alloc(BLOCK_BYTES, sizeof(*s));
@@ -332,12 +385,13 @@ int salvage_tree(struct checker *ck)
 	collect(s, s->tree->root, s->tree->root_level, (struct key_range){ KEY_MIN, KEY_MAX });
 	if (s->lost.count)
 		search_lost_leaves(s);
-	err = ck->error ?: build_tree(s);
+	*ck->detail.text = 0;
+	err = ck->error ?: commit_tree(s);
 	if (!err)
 		remark(ck, "rebuilt the tree from the leaves that could be saved: %zu",
 		       s->leaves.count);
-	for (size_t i = 0; i < s->doubtful_names.count && !err; i++)
-		err = drop_if_disowned(s, s->doubtful_names.at[i]);
+	for (size_t i = 0; i < s->leaves.count; i++)
+		free(s->leaves.at[i].copy);
 	free(s->doubtful_names.at);
 	free(s->lost.at);
 	free(s->leaves.at);

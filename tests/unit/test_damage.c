@@ -226,6 +226,20 @@ START_TEST(the_leaves_under_a_destroyed_root_are_found_and_their_old_versions_ar
 }
 END_TEST
 
+START_TEST(new_nodes_spare_the_leaves_that_a_damaged_bitmap_no_longer_protects)
+{
+	struct victim victim = make_victim(_i);
+
+	victim.map->spans[KIND_INNER_NODE][0].bytes[40] ^= 1;
+	victim.map->spans[KIND_LEAF][0].bytes[40] ^= 1;
+	victim.map->spans[KIND_SUMMARY][0].bytes[40] ^= 1;
+	expect_repair(victim.bed);
+	expect_right_or_eio(&victim, true);
+	expect_clean(victim.bed);
+	free_victim(&victim);
+}
+END_TEST
+
 /* Returns false if the repair needed fewer than `nth` writes and flushes. */
 static bool interrupt_repair(int64_t nth, bool cut_power)
 {
@@ -406,6 +420,8 @@ void unit_add_tests(TCase *tests)
 			    NKINDS);
 	tcase_add_loop_test(tests, a_destroyed_node_in_the_middle_of_a_tall_tree_loses_nothing, 0,
 			    2);
+	tcase_add_loop_test(
+		tests, new_nodes_spare_the_leaves_that_a_damaged_bitmap_no_longer_protects, 0, 2);
 	tcase_add_test(tests, two_torn_records_do_not_add_up_to_one);
 	tcase_add_loop_test(tests,
 			    a_flipped_bit_is_eio_or_healed_and_in_metadata_is_repaired_with_no_loss,
