@@ -149,8 +149,7 @@ class Volume:
 
     def check(self):
         """Asserts that fsck finds nothing wrong, in metadata or data."""
-        if FSCK.exists():
-            run(FSCK, "-n", "--data", *self.devices)
+        run(FSCK, "-n", "--data", *self.devices)
 
     def close(self):
         """Leaves nothing mounted or running, whatever state a failed test left."""
