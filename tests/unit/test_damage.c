@@ -37,7 +37,7 @@ static void free_victim(struct victim *victim)
 	bed_destroy(victim->bed);
 }
 
-/* Some line must be missing, or none, and whatever is shown is right. */
+/* Whatever is shown is right, and the rest is EIO. `whole` says that nothing is missing. */
 static void expect_right_or_eio(const struct victim *victim, bool whole)
 {
 	char *listing = bed_list(victim->bed, true);
@@ -118,7 +118,7 @@ START_TEST(a_flipped_bit_is_eio_or_healed_and_in_metadata_is_repaired_with_no_lo
 }
 END_TEST
 
-START_TEST(any_bit_of_a_record_that_matters_is_reported_as_damage)
+START_TEST(a_flip_in_a_records_fields_is_not_taken_for_a_torn_write)
 {
 	struct victim victim = make_victim(0);
 	char *copy = victim.map->spans[KIND_RECORD][_i].bytes;
@@ -414,8 +414,50 @@ START_TEST(two_torn_records_do_not_add_up_to_one)
 }
 END_TEST
 
+START_TEST(a_sound_volume_is_clean_and_is_not_written)
+{
+	struct bed *bed = bed_sample(_i);
+	const struct bed_report *report;
+	uint64_t nchanges;
+
+	expect_ok(sample_leave_orphans(bed->fs));
+	bed_drop(bed);
+	nchanges = memdev_nchanges(bed->mems[bed->ndevs - 1]);
+	expect_clean(bed);
+	report = bed_fsck(bed, BED_RECOMPUTE);
+	expect(!report->error && !report->result.nfound);
+	expect_eq(report->result.ninodes, BED_NSMALL_FILES + 16);
+	expect_eq(report->result.verified_bytes, (BED_NSMALL_FILES + 46) * BLOCK_BYTES);
+	expect_eq(memdev_nchanges(bed->mems[bed->ndevs - 1]), nchanges);
+	bed_destroy(bed);
+}
+END_TEST
+
+/* Its extents span whole groups, and its summary takes two pages. */
+START_TEST(a_large_volume_is_checked_and_its_map_rebuilt)
+{
+	struct bed *bed = bed_simple(300 * GIB);
+	uint64_t ino = bed_make(bed, FS_ROOT_INO, "large", S_IFREG);
+	char *page;
+
+	expect_ok(fs_fallocate(bed->fs, ino, 0, 0, 270 * GIB));
+	bed_settle(bed);
+	page = bed_block(bed, volume_table(&bed->fs->vol, GROUPS_PER_SUMMARY) + TABLE_SUMMARIES +
+				      bed->fs->vol.record->summaries[1].slot - 1);
+	bed_close(bed);
+	expect_clean(bed);
+	*page ^= 1;
+	expect_text(bed_fsck(bed, BED_REPAIR)->text,
+		    "the summary of groups from 256 on is damaged");
+	expect_clean(bed);
+	bed_finish(bed);
+}
+END_TEST
+
 void unit_add_tests(TCase *tests)
 {
+	tcase_add_loop_test(tests, a_sound_volume_is_clean_and_is_not_written, 0, 2);
+	tcase_add_test(tests, a_large_volume_is_checked_and_its_map_rebuilt);
 	tcase_add_loop_test(tests, an_unreadable_block_of_any_kind_costs_only_what_it_held, 0,
 			    NKINDS);
 	tcase_add_loop_test(tests, a_destroyed_node_in_the_middle_of_a_tall_tree_loses_nothing, 0,
@@ -426,7 +468,7 @@ void unit_add_tests(TCase *tests)
 	tcase_add_loop_test(tests,
 			    a_flipped_bit_is_eio_or_healed_and_in_metadata_is_repaired_with_no_loss,
 			    0, NKINDS);
-	tcase_add_loop_test(tests, any_bit_of_a_record_that_matters_is_reported_as_damage, 0, 1);
+	tcase_add_loop_test(tests, a_flip_in_a_records_fields_is_not_taken_for_a_torn_write, 0, 2);
 	tcase_add_loop_test(tests, damaged_files_are_named_and_checksums_recomputed_only_on_request,
 			    0, 2);
 	tcase_add_loop_test(

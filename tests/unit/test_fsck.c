@@ -457,25 +457,6 @@ START_TEST(a_broken_tree_is_named_and_repaired)
 }
 END_TEST
 
-START_TEST(a_sound_volume_is_clean_and_is_not_written)
-{
-	struct bed *bed = bed_sample(_i);
-	const struct bed_report *report;
-	uint64_t nchanges;
-
-	expect_ok(sample_leave_orphans(bed->fs));
-	bed_drop(bed);
-	nchanges = memdev_nchanges(bed->mems[bed->ndevs - 1]);
-	expect_clean(bed);
-	report = bed_fsck(bed, BED_RECOMPUTE);
-	expect(!report->error && !report->result.nfound);
-	expect_eq(report->result.ninodes, BED_NSMALL_FILES + 16);
-	expect_eq(report->result.verified_bytes, (BED_NSMALL_FILES + 46) * BLOCK_BYTES);
-	expect_eq(memdev_nchanges(bed->mems[bed->ndevs - 1]), nchanges);
-	bed_destroy(bed);
-}
-END_TEST
-
 START_TEST(a_file_called_lost_found_is_left_alone)
 {
 	struct bed *bed = bed_sample(0);
@@ -493,33 +474,10 @@ START_TEST(a_file_called_lost_found_is_left_alone)
 }
 END_TEST
 
-/* Its extents span whole groups, and its summary takes two pages. */
-START_TEST(a_large_volume_is_checked_and_its_map_rebuilt)
-{
-	struct bed *bed = bed_simple(300 * GIB);
-	uint64_t ino = bed_make(bed, ROOT, "large", S_IFREG);
-	char *page;
-
-	expect_ok(fs_fallocate(bed->fs, ino, 0, 0, 270 * GIB));
-	bed_settle(bed);
-	page = bed_block(bed, volume_table(&bed->fs->vol, GROUPS_PER_SUMMARY) + TABLE_SUMMARIES +
-				      bed->fs->vol.record->summaries[1].slot - 1);
-	bed_close(bed);
-	expect_clean(bed);
-	*page ^= 1;
-	expect_text(bed_fsck(bed, BED_REPAIR)->text,
-		    "the summary of groups from 256 on is damaged");
-	expect_clean(bed);
-	bed_finish(bed);
-}
-END_TEST
-
 void unit_add_tests(TCase *tests)
 {
-	tcase_add_loop_test(tests, a_sound_volume_is_clean_and_is_not_written, 0, 2);
 	tcase_add_loop_test(tests, a_broken_invariant_is_named_and_repaired, 0,
 			    2 * ARRAY_SIZE(cases));
 	tcase_add_loop_test(tests, a_broken_tree_is_named_and_repaired, 0, 5);
 	tcase_add_test(tests, a_file_called_lost_found_is_left_alone);
-	tcase_add_test(tests, a_large_volume_is_checked_and_its_map_rebuilt);
 }
