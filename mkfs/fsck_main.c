@@ -7,12 +7,10 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "driver/progress.h"
 #include "driver/units.h"
-#include "driver/util.h"
 #include "include/gpunvme.h"
 #include "mkfs/fsck/fsck.h"
-
-#define PROGRESS_NS (100 * NS_PER_MS)
 
 /* As in fsck(8). */
 enum {
@@ -47,11 +45,6 @@ struct command {
 	const char *print_only; /* the help or the version */
 	const char *names[FS_MAX_DEVICES];
 	size_t nnames;
-};
-
-struct terminal {
-	uint64_t next_ns;
-	bool showing;
 };
 
 /* A comma separates names, unless the whole word names a file. */
@@ -125,27 +118,14 @@ static int parse(int argc, char **argv, struct command *command, struct diag *di
 	return err;
 }
 
-static void clear_progress(struct terminal *terminal)
-{
-	if (terminal->showing)
-		fputs("\r\033[K", stderr);
-	terminal->showing = false;
-}
-
 static void show_progress(void *ctx, const char *stage, uint64_t done, uint64_t total)
 {
-	struct terminal *terminal = ctx;
-
-	if (!total || now_ns() < terminal->next_ns)
-		return;
-	terminal->next_ns = now_ns() + PROGRESS_NS;
-	terminal->showing = true;
-	fprintf(stderr, "\r\033[K%s: %.0f%%", stage, 100.0 * (double)done / (double)total);
+	progress_show(ctx, stage, done, total);
 }
 
 static void show_line(void *ctx, const char *line)
 {
-	clear_progress(ctx);
+	progress_clear(ctx);
 	puts(line);
 	fflush(stdout);
 }
@@ -191,7 +171,7 @@ static void cancel(int signal_number)
 static int run(struct command *command, struct fsck_result *result, struct diag *diag)
 {
 	struct fsck_options options = command->options;
-	struct terminal terminal = { 0 };
+	struct progress progress = { 0 };
 	struct fs_devices devices;
 	int err = fs_devices_open(command->names, command->nnames,
 				  options.repair ? BLOCK_OPEN_WRITE : 0, &devices, diag);
@@ -199,10 +179,10 @@ static int run(struct command *command, struct fsck_result *result, struct diag 
 	if (err)
 		return err;
 	options.say = show_line;
-	options.progress = isatty(STDERR_FILENO) ? show_progress : NULL;
-	options.ctx = &terminal;
+	options.progress = show_progress;
+	options.ctx = &progress;
 	err = fsck_run(devices.devs, devices.count, &options, result, diag);
-	clear_progress(&terminal);
+	progress_clear(&progress);
 	fs_devices_close(&devices);
 	return err;
 }

@@ -88,7 +88,7 @@ void checker_fail(struct checker *ck, int err)
 void checker_progress(const struct checker *ck, const char *stage, uint64_t done, uint64_t total)
 {
 	if (ck->options->progress)
-		ck->options->progress(ck->options->ctx, stage, MIN(done, total), total);
+		ck->options->progress(ck->options->ctx, stage, done, total);
 }
 
 struct item_walk {
