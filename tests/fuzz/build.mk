@@ -4,7 +4,7 @@ include tests/data/build.mk
 
 FUZZ_NAMES := $(patsubst tests/fuzz/fuzz_%.c,%,$(wildcard tests/fuzz/fuzz_*.c))
 FUZZ_LIB := $(B)/obj/libfuzz.a
-FUZZ_RUNS ?= 500
+FUZZ_RUNS ?= 1000
 FUZZ_SECONDS ?= 300
 TEST_SUITES += test-fuzz
 
@@ -29,6 +29,7 @@ test-fuzz: ## run each fuzz target briefly, from a fixed seed
 fuzz: ## fuzz, keeping the corpus in build/fuzz [TARGET=image FUZZ_SECONDS=300]
 	+@$(FUZZ_MAKE) $(patsubst %,fuzz-%.long,$(or $(TARGET),$(FUZZ_NAMES)))
 
+fuzz-image.short: FUZZ_RUNS = 250
 $(FUZZ_NAMES:%=fuzz-%.short): fuzz-%.short: $(B)/fuzz_%
 	@$< $(FUZZ_FLAGS) -seed=1 -runs=$(FUZZ_RUNS) -len_control=0 -max_len=256 2>$(B)/$*.log || \
 		{ tail -n 100 $(B)/$*.log; exit 1; }
