@@ -2,12 +2,17 @@
 #include <errno.h>
 #include <string.h>
 
+#include "driver/nvme/pci.h"
 #include "fs/core/fs.h"
 
 static bool same_device(const char *a, const char *b)
 {
+	struct pci_address pci_a, pci_b;
+	bool a_is_pci = pci_parse_address(a, &pci_a), b_is_pci = pci_parse_address(b, &pci_b);
 	struct stat st_a, st_b;
 
+	if (a_is_pci || b_is_pci) /* an address is never a file, even if one has its name */
+		return a_is_pci && b_is_pci && strcmp(pci_a.text, pci_b.text) == 0;
 	if (stat(a, &st_a) || stat(b, &st_b))
 		return strcmp(a, b) == 0;
 	if (S_ISBLK(st_a.st_mode) && S_ISBLK(st_b.st_mode))

@@ -79,3 +79,11 @@ def test_mkfs_refuses_a_namespace_with_metadata_and_writes_nothing(make_ssd):
     assert result.returncode != 0
     assert f"{ssd.address}: its namespace has 8 bytes of metadata" in result.stderr
     assert ssd.writes == 0
+
+
+def test_one_controller_in_two_spellings_is_named_twice(ssd):
+    short = ssd.address.removeprefix("0000:")
+    result = run(PROGRAMS / "mkfs.gpunvme", "-f", ssd.address, short, check=False)
+    assert result.returncode != 0
+    assert f"{ssd.address} and {short} are the same device" in result.stderr
+    assert ssd.enables == 0
