@@ -67,11 +67,14 @@ static int disable(struct ssd *ssd)
 	return await_status(ssd, CSTS_READY | CSTS_FATAL, 0, ssd->ready_timeout_ns);
 }
 
-/* On success the controller has no queues, and no command is running. */
-static int stop(struct ssd *ssd)
+/* On success the controller has no queues, and no command is running. Only firmware that was up,
+ * and obeyed, is trusted to have kept its write cache; any other has `*crashed`. */
+static int stop(struct ssd *ssd, bool *crashed)
 {
+	uint32_t status = reg_read(ssd, NVME_REG_CSTS);
 	int err = disable(ssd);
 
+	*crashed = err || (status & (CSTS_READY | CSTS_FATAL)) != CSTS_READY;
 	ssd->enabled = false;
 	if (err && err != -ENODEV && !ssd->bus->ops->reset(ssd->bus))
 		err = disable(ssd);
@@ -97,7 +100,8 @@ static int enable(struct ssd *ssd)
 
 int nvme_ctrl_start(struct ssd *ssd, struct diag *diag)
 {
-	int err = stop(ssd);
+	bool crashed;
+	int err = stop(ssd, &crashed);
 
 	if (!err)
 		err = enable(ssd);
@@ -142,7 +146,7 @@ static void bury_queues(struct ssd *ssd)
 
 int nvme_ctrl_reset(struct ssd *ssd, bool stalled)
 {
-	bool works;
+	bool works, crashed;
 
 	if (ssd->status.lost)
 		return -ENODEV;
@@ -151,7 +155,7 @@ int nvme_ctrl_reset(struct ssd *ssd, bool stalled)
 	ssd->status.resets++;
 	pthread_mutex_unlock(&ssd->lock);
 
-	works = !stop(ssd);
+	works = !stop(ssd, &crashed);
 	if (works) {
 		/* Clients hear now, since an SSD can take many seconds to come back. */
 		pthread_mutex_lock(&ssd->lock);
@@ -170,7 +174,7 @@ int nvme_ctrl_reset(struct ssd *ssd, bool stalled)
 		ssd->status.lost = true;
 		bury_queues(ssd);
 	}
-	nvme_io_resume(ssd, stalled);
+	nvme_io_resume(ssd, stalled, crashed);
 	pthread_mutex_unlock(&ssd->lock);
 	return works ? 0 : -ENODEV;
 }

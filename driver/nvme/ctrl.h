@@ -44,6 +44,7 @@ struct nvme_piece {
 	uint32_t buffer;
 	uint32_t nstalls; /* resets that it was in flight for, and may have caused */
 	uint64_t sent_ns;
+	uint64_t nwrites_before; /* completed when it was sent: what a flush covers */
 };
 
 /* The block back end. ssd->lock guards all but `thread` and `wake_fd`. */
@@ -54,8 +55,11 @@ struct nvme_io {
 	struct nvme_job *cutting;
 	struct block_req *waiting, *last_waiting;
 	uint32_t npieces;
-	bool running; /* false during a reset, when the ring belongs to admin_lock's holder */
-	bool asleep;  /* the thread has no timer running */
+	uint64_t nwrites;  /* completed */
+	uint64_t nflushed; /* those of them that a flush has covered */
+	bool writes_lost;  /* some may have died in the SSD's cache, so no flush succeeds again */
+	bool running;      /* false during a reset, when the ring belongs to admin_lock's holder */
+	bool asleep;       /* the thread has no timer running */
 	bool stopping;
 	bool has_thread;
 	pthread_t thread;
@@ -149,8 +153,9 @@ void nvme_io_submit(struct block_dev *dev, struct block_req *req);
 /* These need `lock`. Ends the requests that the controller has finished, and starts others. */
 void nvme_io_advance(struct ssd *ssd);
 bool nvme_io_is_overdue(const struct ssd *ssd);
-/* After a reset: sends the pieces again, or if the controller is lost, fails everything. */
-void nvme_io_resume(struct ssd *ssd, bool stalled);
+/* After a reset: sends the pieces again, or if the controller is lost, fails everything.
+ * `crashed` says that its write cache may not have survived. */
+void nvme_io_resume(struct ssd *ssd, bool stalled, bool crashed);
 
 /* service.c: the thread that takes interrupts and watches for stalls. */
 int nvme_service_start(struct ssd *ssd, struct diag *diag);

@@ -122,6 +122,7 @@ static void piece_prepare(struct ssd *ssd, struct nvme_piece *piece, uint32_t sl
 static void piece_send(struct nvme_io *io, struct nvme_piece *piece)
 {
 	piece->sent_ns = now_ns();
+	piece->nwrites_before = io->nwrites;
 	nvme_ring_post(&io->ring, &piece->sqe);
 	gnv_sq_publish(&io->ring.q);
 }
@@ -165,6 +166,19 @@ static bool piece_start(struct ssd *ssd, struct nvme_job *job)
 	return true;
 }
 
+/* A flush succeeds on an SSD that has forgotten its cache, so the driver keeps count itself.
+ * Returns the result of a piece that the SSD says went well. */
+static int account_for_cache(struct nvme_io *io, const struct nvme_piece *piece)
+{
+	enum block_op op = piece->job->req->op;
+
+	io->nwrites += op == BLOCK_WRITE;
+	if (op != BLOCK_FLUSH)
+		return 0;
+	io->nflushed = MAX(io->nflushed, piece->nwrites_before);
+	return io->writes_lost ? -EIO : 0;
+}
+
 /* The command has completed, or the controller has been stopped. */
 static void piece_end(struct ssd *ssd, uint32_t slot, int result)
 {
@@ -172,6 +186,8 @@ static void piece_end(struct ssd *ssd, uint32_t slot, int result)
 	const struct block_req *req = piece->job->req;
 	struct gnv_queue *q = &ssd->io.ring.q;
 
+	if (!result)
+		result = account_for_cache(&ssd->io, piece);
 	if (!result && req->op == BLOCK_READ)
 		memcpy((char *)req->buf + piece->off_bytes, gnv_staging(q, slot, piece->buffer).ptr,
 		       piece->len_bytes);
@@ -246,10 +262,11 @@ bool nvme_io_is_overdue(const struct ssd *ssd)
 	return false;
 }
 
-void nvme_io_resume(struct ssd *ssd, bool stalled)
+void nvme_io_resume(struct ssd *ssd, bool stalled, bool crashed)
 {
 	struct nvme_io *io = &ssd->io;
 
+	io->writes_lost |= crashed && io->nflushed != io->nwrites;
 	io->running = !ssd->status.lost;
 	for (uint32_t slot = 0; slot < NVME_RING_DEPTH; slot++) {
 		struct nvme_piece *piece = &io->pieces[slot];

@@ -98,7 +98,8 @@ int ssd_lock_fd(const struct ssd *ssd);
 
 /* Resets the controller. Every client queue dies and keeps its ID; block requests in flight are
  * sent again. Returns -ENODEV if the controller did not come back: it is then lost, which means
- * that it does no more DMA, and that every request fails. Slow. */
+ * that it does no more DMA, and that every request fails. If it had crashed with unflushed block
+ * writes in a volatile cache, every later flush fails. Clients' writes are not counted. Slow. */
 int ssd_reset(struct ssd *ssd);
 
 /* For when a client timed out: resets the controller if it reports a fatal status or does not

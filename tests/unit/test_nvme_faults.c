@@ -6,6 +6,7 @@
 #include <string.h>
 #include <sys/eventfd.h>
 
+#include "driver/nvme/ctrl.h"
 #include "tests/ssd/rig.h"
 
 const char unit_name[] = "nvme_faults";
@@ -144,6 +145,37 @@ START_TEST(a_fatal_status_is_met_with_a_reset_and_requests_go_on)
 	ck_assert_uint_eq(rig_status(&rig).timeouts, 0);
 	expect_resets(1);
 	finish();
+}
+
+static const struct {
+	bool fatal, ignores_disable, restarts_itself, flushed, no_cache;
+	int result;
+} cache_cases[] = {
+	{ .fatal = true, .result = -EIO },           { .ignores_disable = true, .result = -EIO },
+	{ .restarts_itself = true, .result = -EIO }, { .fatal = true, .flushed = true },
+	{ .fatal = true, .no_cache = true },         { .result = 0 },
+};
+
+START_TEST(no_flush_vouches_for_writes_that_a_crash_may_have_lost)
+{
+	rig_make(&rig, "0000:01:00.0");
+	rig.control->write_cache = !cache_cases[_i].no_cache;
+	rig_open(&rig);
+	ck_assert_int_eq(block_write(rig.dev, buf, BLOCK_BYTES, 0), 0);
+	if (cache_cases[_i].flushed)
+		ck_assert_int_eq(block_flush(rig.dev), 0);
+	if (cache_cases[_i].restarts_itself)
+		rig.ssd->bus->ops->write(rig.ssd->bus, NVME_REG_CC, 0);
+	rig.control->ignore_disable = cache_cases[_i].ignores_disable;
+	rig.control->fatal = cache_cases[_i].fatal;
+	if (!cache_cases[_i].fatal) /* otherwise the first flush is in flight for the reset */
+		ck_assert_int_eq(ssd_reset(rig.ssd), 0);
+	for (int i = 0; i < 2; i++) {
+		ck_assert_int_eq(block_flush(rig.dev), cache_cases[_i].result);
+		rig_expect_readable(&rig);
+	}
+	ck_assert_uint_eq(rig_status(&rig).resets, 1);
+	rig_close(&rig);
 }
 
 START_TEST(a_check_resets_only_a_controller_that_is_broken)
@@ -290,6 +322,8 @@ void unit_add_tests(TCase *tests)
 	tcase_add_test(tests, a_dropped_completion_costs_a_reset_and_no_error);
 	tcase_add_loop_test(tests, a_command_that_never_completes_times_out_after_resets, 0, 3);
 	tcase_add_loop_test(tests, a_fatal_status_is_met_with_a_reset_and_requests_go_on, 0, 2);
+	tcase_add_loop_test(tests, no_flush_vouches_for_writes_that_a_crash_may_have_lost, 0,
+			    ARRAY_SIZE(cache_cases));
 	tcase_add_test(tests, a_check_resets_only_a_controller_that_is_broken);
 	tcase_add_test(tests, a_check_resets_a_controller_that_does_not_answer);
 	tcase_add_test(tests, a_pulled_ssd_fails_what_is_in_flight_and_all_that_follows);
