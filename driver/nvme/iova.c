@@ -19,6 +19,9 @@
 /* Above the interrupt window and 32-bit BARs; below the width that any controller lacks. */
 #define IOVA_START (4 * GIB)
 #define IOVA_END (64 * TIB)
+/* Unmapping can leave the IOMMU's page tables allocated, 4 KiB for each 2 MiB ever used. So the
+ * addresses go round after this much, and twice what is mapped. */
+#define LAP_BYTES (64 * GIB)
 #define GAP_BYTES (64 * KIB)
 #define HUGE_PAGE_BYTES (2 * MIB)
 
@@ -75,6 +78,8 @@ static struct mapping *reserve(const struct nvme_iommu *iommu, uint64_t len_byte
 	*new = (struct mapping){ .len_bytes = len_bytes, .counted = counted };
 	iommu->narrow(&start, &end);
 	pthread_mutex_lock(&space.lock);
+	if (space.cursor > start + LAP_BYTES + 2 * space.counted_bytes)
+		space.cursor = start;
 	placed = place(new, MAX(start, space.cursor), end) || place(new, start, end);
 	pthread_mutex_unlock(&space.lock);
 	if (placed)

@@ -43,8 +43,8 @@ const struct ssd_facts *ssd_facts(const struct ssd *ssd);
  * mapped in the process until ssd_unmap().
  *
  * The IOVAs are contiguous, never 0, and good for every controller that the process has open or
- * opens later, whichever is named here. They are not given out again until the whole address
- * space has gone round. -ENOMEM means the locked-memory limit, and `diag` has the fix. */
+ * opens later, whichever is named here. They are dealt in a circle of 64 GiB or more, so none
+ * comes back soon. -ENOMEM means the locked-memory limit, and `diag` has the fix. */
 int ssd_map(struct ssd *ssd, void *addr, size_t len_bytes, uint64_t *iova, struct diag *diag);
 
 /* Undoes the ssd_map() that returned `iova`. No live queue or command in flight may name it. */

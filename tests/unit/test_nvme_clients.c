@@ -247,6 +247,26 @@ START_TEST(an_address_comes_back_only_after_all_the_others)
 	free(page);
 }
 
+START_TEST(clients_that_come_and_go_do_not_spread_the_iommus_page_tables)
+{
+	void *arena = mmap(NULL, GIB, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	uint64_t iova, last = 0;
+	unsigned nlaps = 0;
+
+	make();
+	rig.control->iova_end = 64 * TIB;
+	rig_open(&rig);
+	for (int i = 0; i < 200; i++, last = iova) {
+		ck_assert_int_eq(ssd_map(rig.ssd, arena, GIB, &iova, NULL), 0);
+		ck_assert_uint_lt(iova, 70 * GIB);
+		nlaps += iova <= last;
+		ssd_unmap(rig.ssd, iova);
+	}
+	ck_assert_uint_eq(nlaps, 3);
+	rig_close(&rig);
+	munmap(arena, GIB);
+}
+
 START_TEST(the_locked_memory_limit_is_named_with_its_fix)
 {
 	struct rlimit limit = { 64 * KIB, 64 * KIB };
@@ -276,5 +296,6 @@ void unit_add_tests(TCase *tests)
 	tcase_add_test(tests, a_client_with_the_lock_keeps_the_next_owner_off);
 	tcase_add_test(tests, one_mapping_serves_every_controller);
 	tcase_add_test(tests, an_address_comes_back_only_after_all_the_others);
+	tcase_add_test(tests, clients_that_come_and_go_do_not_spread_the_iommus_page_tables);
 	tcase_add_test(tests, the_locked_memory_limit_is_named_with_its_fix);
 }
