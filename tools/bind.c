@@ -76,6 +76,12 @@ static int check_device(struct move *move, const char *address)
 			diag, -errno,
 			"%s: cannot change its driver: %s; run as root, outside any container",
 			address, strerror(errno));
+	if (strtoul(sysfs_read(move->root, PCI_DEVICES "/%s/sriov_numvfs", address).text, NULL, 10))
+		return diag_set(
+			diag, -EBUSY,
+			"%s: in use: it has virtual functions, which would lose their disks; "
+			"write 0 to its sriov_numvfs first",
+			address);
 	if (has_driver(move, address, "nvme"))
 		return bind_check_idle_on_kernel(move->root, address, diag);
 	if (has_driver(move, address, "vfio-pci"))

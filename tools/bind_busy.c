@@ -17,6 +17,9 @@
 #define WAIT_NS (2 * NS_PER_S)
 #define RETRY_NS (50 * NS_PER_MS)
 
+#define LOOP_FILES "/sys/block/loop*/loop/backing_file"
+#define TARGET_FILES "/sys/kernel/config/nvmet/subsystems/*/namespaces/*/device_path"
+
 /* nvme0n1 stays so. nvme0c1n1 is one path of the multipath disk nvme0n1. */
 static void name_disk(const char *entry, char *disk, size_t disk_bytes)
 {
@@ -26,12 +29,19 @@ static void name_disk(const char *entry, char *disk, size_t disk_bytes)
 		 path ? strchrnul(path, 'n') : "");
 }
 
-static bool is_on_disk(const char *node, const char *disk)
+/* nvme0n1 takes in its partitions, and ng0n1, which passes commands through to it. */
+static bool is_on_disk(const char *name, const char *disk)
 {
 	size_t len = strlen(disk);
 
-	return !strncmp(node, "/dev/", 5) && !strncmp(node + 5, disk, len) &&
-	       (!node[5 + len] || node[5 + len] == 'p');
+	if (!strncmp(name, "ng", 2))
+		return !strcmp(name + 2, disk + strlen("nvme"));
+	return !strncmp(name, disk, len) && (!name[len] || name[len] == 'p');
+}
+
+static bool is_node_on_disk(const char *path, const char *disk)
+{
+	return !strncmp(path, "/dev/", 5) && is_on_disk(basename(path), disk);
 }
 
 /* Reads links and never follows them, so that a hung mount cannot hang this. */
@@ -44,7 +54,8 @@ static int check_openers(const char *root, const char *address, const char *disk
 		long pid = strtol(fds.gl_pathv[i] + strlen(root) + strlen("/proc/"), NULL, 10);
 		char node[64] = "";
 
-		if (readlink(fds.gl_pathv[i], node, sizeof(node) - 1) > 0 && is_on_disk(node, disk))
+		if (readlink(fds.gl_pathv[i], node, sizeof(node) - 1) > 0 &&
+		    is_node_on_disk(node, disk))
 			err = diag_set(
 				diag, -EBUSY,
 				"%s: in use: process %ld (%s) has %s open; unmount it, or end "
@@ -55,12 +66,37 @@ static int check_openers(const char *root, const char *address, const char *disk
 	return err;
 }
 
+/* Loop devices and the NVMe target neither claim a disk nor hold a descriptor. Each names it in a
+ * file that matches `pattern`, perhaps by a link such as those in /dev/disk. */
+static int check_borrowers(const char *root, const char *address, const char *disk,
+			   const char *pattern, struct diag *diag)
+{
+	glob_t files = sysfs_glob(root, "%s", pattern);
+	int err = 0;
+
+	for (size_t i = 0; i < files.gl_pathc && !err; i++) {
+		struct sysfs_text node = sysfs_read("", "%s", files.gl_pathv[i]);
+
+		if (is_node_on_disk(node.text, disk) ||
+		    is_on_disk(sysfs_link(root, "%s", node.text).text, disk))
+			err = diag_set(diag, -EBUSY,
+				       "%s: in use: %s names %s; remove that loop device or export",
+				       address, files.gl_pathv[i] + strlen(root), node.text);
+	}
+	globfree(&files);
+	return err;
+}
+
 /* An exclusive open fails if the kernel holds the disk or any partition of it. */
 static int check_disk(const char *root, const char *address, const char *disk, struct diag *diag)
 {
 	char path[PATH_MAX];
 	int err = check_openers(root, address, disk, diag), fd;
 
+	if (!err)
+		err = check_borrowers(root, address, disk, LOOP_FILES, diag);
+	if (!err)
+		err = check_borrowers(root, address, disk, TARGET_FILES, diag);
 	if (err)
 		return err;
 	snprintf(path, sizeof(path), "%s/dev/%s", root, disk);
@@ -80,8 +116,13 @@ static int check_disk(const char *root, const char *address, const char *disk, s
 static int check_disks(const char *root, const char *address, struct diag *diag)
 {
 	glob_t disks = sysfs_glob(root, PCI_DEVICES "/%s/nvme/nvme*/nvme*n[0-9]*", address);
+	glob_t controllers = sysfs_glob(root, PCI_DEVICES "/%s/nvme/nvme*", address);
 	int err = 0;
 
+	/* A firmware update or a format runs through the controller's own node. */
+	for (size_t i = 0; i < controllers.gl_pathc && !err; i++)
+		err = check_openers(root, address, basename(controllers.gl_pathv[i]), diag);
+	globfree(&controllers);
 	for (size_t i = 0; i < disks.gl_pathc && !err; i++) {
 		char disk[48];
 

@@ -12,10 +12,16 @@ def on_the_kernels_driver(machine):
     machine.write("dev/nvme7n1")
 
 
-def hold_a_partition(machine):
+def hold(machine, node):
     machine.write("proc/42/comm", "postgres")
     (machine.root / "proc/42/fd").mkdir()
-    (machine.root / "proc/42/fd/3").symlink_to("/dev/nvme7n1p2")
+    (machine.root / "proc/42/fd/3").symlink_to(node)
+
+
+def export(machine):
+    machine.link("dev/disk/by-id/ssd", "dev/nvme7n1")
+    namespace = "sys/kernel/config/nvmet/subsystems/s/namespaces/1"
+    machine.write(f"{namespace}/device_path", "/dev/disk/by-id/ssd")
 
 
 REFUSALS = {
@@ -30,7 +36,16 @@ REFUSALS = {
         [SSD],
         "0000:04:00.1 in it is bound to igb",
     ),
-    "open": (hold_a_partition, [SSD], "process 42 (postgres) has /dev/nvme7n1p2 open"),
+    "open": (lambda m: hold(m, "/dev/nvme7n1p2"), [SSD], "42 (postgres) has /dev/nvme7n1p2 open"),
+    "passthrough": (lambda m: hold(m, "/dev/ng7n1"), [SSD], "has /dev/ng7n1 open"),
+    "controller": (lambda m: hold(m, "/dev/nvme0"), [SSD], "has /dev/nvme0 open"),
+    "loop": (
+        lambda m: m.write("sys/block/loop3/loop/backing_file", "/dev/nvme7n1p1"),
+        [SSD],
+        "loop3/loop/backing_file names /dev/nvme7n1p1",
+    ),
+    "exported": (export, [SSD], "device_path names /dev/disk/by-id/ssd"),
+    "sr-iov": (lambda m: m.write(m.device(SSD) / "sriov_numvfs", 2), [SSD], "virtual functions"),
     "no node": (lambda m: (m.root / "dev/nvme7n1").unlink(), [SSD], "cannot tell whether"),
     "other driver": (lambda m: m.set_driver(SSD, "uio_pci_generic"), [SSD], "uio_pci_generic"),
     "no module": (
@@ -54,6 +69,9 @@ def test_a_refusal_says_why_and_changes_nothing(machine, refusal):
 
 
 def test_a_controller_that_vfio_does_not_take_is_given_back(machine):
+    hold(machine, "/dev/nvme7n10")  # none of these is a reason to refuse
+    machine.write("sys/block/loop3/loop/backing_file", "/srv/nvme7n1")
+    machine.write(machine.device(SSD) / "sriov_numvfs", 0)
     result = machine.gpunvme("bind", SSD)
     assert result.returncode == 1
     assert "vfio-pci did not take it" in result.stderr

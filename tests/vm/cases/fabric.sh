@@ -4,10 +4,11 @@
 make_tree
 to_kernel "$SSD2"
 name=nqn.2014-08.org.nvmexpress:uuid:6e7a1f52-0c53-4d0b-9d38-3b1f6f1c0a01
-mkdir config first second
-mount -t configfs configfs config
-subsystem=$PWD/config/nvmet/subsystems/$name
-port=config/nvmet/ports/1
+mkdir first second
+config=/sys/kernel/config
+mount -t configfs configfs $config
+subsystem=$config/nvmet/subsystems/$name
+port=$config/nvmet/ports/1
 mkdir "$subsystem" "$subsystem/namespaces/1" "$port"
 echo 1 >"$subsystem/attr_allow_any_host"
 block_device "$SSD2" >"$subsystem/namespaces/1/device_path"
@@ -33,6 +34,7 @@ tear_down() {
 	rmdir "$port" "$subsystem/namespaces/1" "$subsystem"
 }
 trap tear_down EXIT
+refused "device_path names" gpunvme bind "$SSD2"
 
 has_disks() {
 	set -- /sys/class/nvme-fabrics/ctl/nvme*/nvme*n1
