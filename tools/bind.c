@@ -149,7 +149,8 @@ static int give_to_owner(struct move *move, const char *address)
 	return 0;
 }
 
-/* Every controller is checked before any is moved. */
+/* Every controller is checked before any is moved, and again just before its own move: the others
+ * can take seconds each, in which something may mount it. */
 static int run(struct move *move)
 {
 	int err = 0;
@@ -161,7 +162,9 @@ static int run(struct move *move)
 	for (size_t i = 0; i < move->naddresses && !err; i++) {
 		const char *address = move->addresses[i].text;
 
-		err = move_device(move, address);
+		err = check_device(move, address);
+		if (!err)
+			err = move_device(move, address);
 		if (!err && move->owner)
 			err = give_to_owner(move, address);
 		if (!err)

@@ -1,5 +1,8 @@
 """What bind and unbind refuse, on a made-up machine. The guest's tests move real drivers."""
 
+import os
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from ssd.machine import GPU, SSD, SSD_PORT, SWITCH
@@ -84,3 +87,21 @@ def test_a_controller_that_is_already_there_is_left_alone(machine):
     result = machine.gpunvme("unbind", "04:00.0")
     assert (result.returncode, result.stdout) == (0, f"{SSD}: bound to nvme\n")
     assert machine.snapshot() == before
+
+
+def test_a_disk_that_is_opened_while_bind_waits_for_another_stays(machine):
+    other = "0000:05:00.0"
+    machine.add(other, f"{SWITCH}/0000:02:02.0", 0x010802, "nvme", group=5)
+    machine.write(machine.device(other) / "nvme/nvme1/nvme1n1/size")
+    machine.write("dev/nvme1n1")
+    hold(machine, "/dev/nvme1n1")
+    process = machine.root / "proc/42"
+    (process / "comm").unlink()
+    os.mkfifo(process / "comm")  # bind reads it once it has passed the first disk
+    with ThreadPoolExecutor() as pool:
+        bind = pool.submit(machine.gpunvme, "bind", SSD, other)
+        with (process / "comm").open("w"):
+            (process / "comm").unlink()
+            machine.link("proc/42/fd/3", "/dev/nvme7n1")
+    assert "has /dev/nvme7n1 open" in bind.result().stderr
+    assert (machine.root / "sys/bus/pci/drivers/nvme/unbind").read_text() == "\n"
