@@ -5,7 +5,7 @@ import os
 import random
 
 import pytest
-from volume import MIB, run
+from volume import MIB, run, wait_until
 
 from ssd.ssd import PROGRAMS
 
@@ -43,12 +43,31 @@ def test_a_stripe_of_unlike_ssds_keeps_its_files_and_its_images_mount_too(make_s
     assert (volume.mount() / "file").read_bytes() == DATA
 
 
-def test_a_fatal_status_under_a_mount_loses_nothing(ssd, volume):
+def test_a_fatal_status_with_an_empty_cache_loses_nothing(ssd, volume):
     enables = ssd.enables
     ssd.fatal = 1
     store(volume / "file")
     assert ssd.enables == enables + 1
     assert (volume.remount() / "file").read_bytes() == DATA
+
+
+def test_fsync_fails_for_writes_that_were_in_a_crashed_ssds_cache(ssd, volume):
+    store(volume / "kept")
+    volume.remount("commit=3600")
+    before = ssd.written_bytes
+    with (volume / "lost").open("wb", buffering=0) as file:
+        file.write(DATA)
+        assert (volume / "lost").read_bytes() == DATA
+        wait_until(lambda: ssd.written_bytes - before >= 4 * MIB, "the SSD has the writes")
+        ssd.fatal = 1
+        with pytest.raises(OSError, match=os.strerror(errno.EIO)):
+            os.fsync(file.fileno())
+    with pytest.raises(OSError, match=os.strerror(errno.EROFS)):
+        store(volume / "later")
+    run("fusermount3", "-u", volume.path)
+    volume.wait(status=32)
+    assert (volume.mount() / "kept").read_bytes() == DATA
+    assert not (volume / "lost").exists()
 
 
 def test_checksums_catch_dma_that_went_elsewhere(ssd, volume):
