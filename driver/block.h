@@ -104,7 +104,7 @@ bool block_queue_has_uring(const struct block_queue *queue);
 /* Ends the present or the next wait. Any thread may call it. */
 void block_queue_wake(struct block_queue *queue);
 
-/* An eventfd: adding to it is block_queue_wake(), for another process. */
-int block_queue_wake_fd(const struct block_queue *queue);
+/* For letting another process wake it: see waker.h. */
+struct waker *block_queue_waker(struct block_queue *queue);
 
 #endif

@@ -5,10 +5,9 @@
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
-#include <sys/eventfd.h>
-#include <unistd.h>
 
 #include "driver/block_file.h"
+#include "driver/waker.h"
 
 #define RING_ENTRIES 512
 
@@ -20,7 +19,7 @@ struct block_queue {
 	struct io_uring ring;
 	bool has_uring;
 	bool wake_armed;
-	int wake_fd;
+	struct waker waker;
 	unsigned nin_flight;
 	unsigned nin_ring;       /* below RING_ENTRIES, which leaves one entry for the wake-up */
 	struct req_list backlog; /* waiting for room in the ring */
@@ -65,11 +64,9 @@ int block_queue_create(struct block_queue **out)
 	queue->workers = block_workers_create();
 	if (!queue->workers)
 		goto fail;
-	queue->wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-	if (queue->wake_fd < 0) {
-		err = -errno;
+	err = waker_init(&queue->waker);
+	if (err)
 		goto fail;
-	}
 	pthread_mutex_init(&queue->lock, NULL);
 	queue->has_uring = ring_init(&queue->ring);
 	*out = queue;
@@ -89,7 +86,7 @@ void block_queue_destroy(struct block_queue *queue)
 	block_workers_destroy(queue->workers);
 	if (queue->has_uring)
 		io_uring_queue_exit(&queue->ring);
-	close(queue->wake_fd);
+	waker_destroy(&queue->waker);
 	pthread_mutex_destroy(&queue->lock);
 	free(queue);
 }
@@ -184,9 +181,7 @@ static unsigned mailbox_reap(struct block_queue *queue)
 
 static void take_wake(struct block_queue *queue)
 {
-	eventfd_t count;
-
-	eventfd_read(queue->wake_fd, &count);
+	waker_take(&queue->waker);
 	queue->wake_armed = false;
 }
 
@@ -237,7 +232,7 @@ static void ring_sleep(struct block_queue *queue)
 	if (!queue->wake_armed) {
 		struct io_uring_sqe *sqe = io_uring_get_sqe(&queue->ring);
 
-		io_uring_prep_poll_add(sqe, queue->wake_fd, POLLIN);
+		io_uring_prep_poll_add(sqe, queue->waker.poll_fd, POLLIN);
 		io_uring_sqe_set_data(sqe, NULL);
 		queue->wake_armed = true;
 	}
@@ -252,7 +247,7 @@ static void ring_sleep(struct block_queue *queue)
 
 static void plain_sleep(struct block_queue *queue)
 {
-	struct pollfd wake = { .fd = queue->wake_fd, .events = POLLIN };
+	struct pollfd wake = { .fd = queue->waker.poll_fd, .events = POLLIN };
 
 	if (poll(&wake, 1, -1) > 0)
 		take_wake(queue);
@@ -285,10 +280,10 @@ bool block_queue_has_uring(const struct block_queue *queue)
 
 void block_queue_wake(struct block_queue *queue)
 {
-	eventfd_write(queue->wake_fd, 1);
+	waker_wake(&queue->waker);
 }
 
-int block_queue_wake_fd(const struct block_queue *queue)
+struct waker *block_queue_waker(struct block_queue *queue)
 {
-	return queue->wake_fd;
+	return &queue->waker;
 }

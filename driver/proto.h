@@ -114,7 +114,7 @@ struct proto_reply {
 		struct {
 			uint64_t off_bytes;
 			uint64_t len_bytes;
-			uint32_t lazy;
+
 		} doorbells;
 		uint64_t iova;
 		struct proto_queue queue;
@@ -140,6 +140,7 @@ struct proto_lease_state {
 /* One for each connection. The daemon bases nothing on it but this client's own safety. */
 struct proto_shared {
 	uint32_t nresets; /* the daemon's; every queue made before it moved may be dead */
+	uint32_t fenced;  /* the daemon's; it has ended the connection, and all DMA of it */
 	struct proto_lease_state leases[PROTO_MAX_LEASES];
 	union {
 		struct proto_member members[PROTO_MAX_MEMBERS];

@@ -6,13 +6,13 @@
 #include <sched.h>
 #include <stdatomic.h>
 #include <stdlib.h>
-#include <sys/eventfd.h>
 
 #include "driver/thread.h"
+#include "driver/waker.h"
 
 struct relay {
 	pthread_t thread;
-	int wake_fd;
+	struct waker waker;
 	atomic_bool polling;
 	atomic_bool stopping;
 
@@ -58,9 +58,8 @@ static bool sweep(struct relay *relay, bool asleep)
 static void *run(void *arg)
 {
 	struct relay *relay = arg;
-	struct pollfd wake = { .fd = relay->wake_fd, .events = POLLIN };
+	struct pollfd wake = { .fd = relay->waker.poll_fd, .events = POLLIN };
 	uint64_t busy_ns = 0;
-	eventfd_t count;
 
 	while (!relay->stopping) {
 		enum signals_rest rest = signals_rest(now_ns() - busy_ns, relay->polling);
@@ -72,7 +71,7 @@ static void *run(void *arg)
 		else if (rest == SIGNALS_NAP)
 			sleep_ns(SIGNALS_NAP_NS);
 		else if (poll(&wake, 1, -1) > 0)
-			eventfd_read(relay->wake_fd, &count);
+			waker_take(&relay->waker);
 	}
 	return NULL;
 }
@@ -85,14 +84,14 @@ int relay_create(struct relay **out)
 	if (!relay)
 		return -ENOMEM;
 	pthread_mutex_init(&relay->lock, NULL);
-	relay->wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-	err = relay->wake_fd < 0 ? -errno : thread_start(&relay->thread, "gnv-relay", run, relay);
+	err = waker_init(&relay->waker) ?: waker_share(&relay->waker);
+	if (!err)
+		err = thread_start(&relay->thread, "gnv-relay", run, relay);
 	if (!err) {
 		*out = relay;
 		return 0;
 	}
-	if (relay->wake_fd >= 0)
-		close(relay->wake_fd);
+	waker_destroy(&relay->waker);
 	free(relay);
 	return err;
 }
@@ -102,9 +101,9 @@ void relay_destroy(struct relay *relay)
 	if (!relay)
 		return;
 	relay->stopping = true;
-	eventfd_write(relay->wake_fd, 1);
+	waker_wake(&relay->waker);
 	pthread_join(relay->thread, NULL);
-	close(relay->wake_fd);
+	waker_destroy(&relay->waker);
 	pthread_mutex_destroy(&relay->lock);
 	free(relay);
 }
@@ -127,10 +126,10 @@ void relay_remove(struct relay *relay, struct relay_queue *queue)
 void relay_set_polling(struct relay *relay, bool polling)
 {
 	relay->polling = polling;
-	eventfd_write(relay->wake_fd, 1);
+	waker_wake(&relay->waker);
 }
 
 int relay_wake_fd(const struct relay *relay)
 {
-	return relay->wake_fd;
+	return relay->waker.shared_fd;
 }

@@ -48,8 +48,8 @@ int main(int argc, char **argv)
 
 	require(argc >= 2 && argc <= 3 && row_bytes && row_bytes <= 1 << 20, "usage",
 		"read_rows FILE [ROW_BYTES, up to 1048576]");
-	if (cudaGetDeviceProperties(&gpu, 0) != cudaSuccess) {
-		fprintf(stderr, "read_rows: there is no GPU\n");
+	if (cudaError_t err = cudaGetDeviceProperties(&gpu, 0)) {
+		fprintf(stderr, "read_rows: no usable GPU: %s\n", cudaGetErrorString(err));
 		return 77;
 	}
 	require_gnv(gnv_open(argv[1], O_RDONLY, 0, &file), "gnv_open");

@@ -124,7 +124,7 @@ static struct gnv_region region_of(const struct memory *memory)
 struct target buffers_identify(const struct session *session, const void *ptr)
 {
 	struct cuda_memory device = cuda_identify(ptr);
-	struct target target = { .context = device.context };
+	struct target target = { .context = device.context, .unreachable = device.unreachable };
 	const struct buffer *buffer;
 
 	if (session->path == PATH_LOCAL) {

@@ -10,6 +10,7 @@ struct target {
 	cuda_context context;     /* NULL for host memory */
 	struct gpu *gpu;          /* if it is device memory with a region */
 	struct gnv_region region; /* that the controller can fill; may be empty */
+	bool unreachable;
 };
 
 struct target buffers_identify(const struct session *session, const void *ptr);

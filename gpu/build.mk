@@ -4,12 +4,13 @@ PRODUCTS += $(GPU_LIB)
 
 NVCC ?= $(firstword $(shell command -v nvcc) $(wildcard /usr/local/cuda/bin/nvcc \
 	.venv/lib/python*/site-packages/nvidia/cu*/bin/nvcc))
-# Machine code for each of these that nvcc knows, and PTX for the oldest and the newest.
-CUDA_ARCHS ?= $(filter $(shell $(NVCC) --list-gpu-arch | sed s/compute_//),80 90 100 120)
+# Machine code for each of these that nvcc knows. PTX serves the GPUs after them and before them.
+NVCC_KNOWS = $(shell $(NVCC) --list-gpu-arch | sed s/compute_//)
+CUDA_ARCHS ?= $(filter $(NVCC_KNOWS),80 90 100 120)
+PTX_ARCHS = $(sort $(firstword $(filter $(NVCC_KNOWS),70 75)) $(lastword $(CUDA_ARCHS)))
 NVCC_FLAGS = -std=c++17 -O2 -Iinclude $(if $(WERROR),-Werror all-warnings) \
 	$(foreach arch,$(CUDA_ARCHS),-gencode arch=compute_$(arch),code=sm_$(arch)) \
-	$(foreach arch,$(sort $(firstword $(CUDA_ARCHS)) $(lastword $(CUDA_ARCHS))), \
-		-gencode arch=compute_$(arch),code=compute_$(arch))
+	$(foreach arch,$(PTX_ARCHS),-gencode arch=compute_$(arch),code=compute_$(arch))
 NVCC_LDFLAGS = -L$(B)/lib -L$(dir $(NVCC))../lib -lgpunvme \
 	-Xlinker '-rpath=$$ORIGIN/../lib:$$ORIGIN/../../lib'
 DEVICE_HEADERS := $(wildcard include/*.*h include/gpunvme/*.h)

@@ -39,8 +39,8 @@ struct channel {
 	struct gnv_queue *queues; /* for kernels, only the first state of gpu_queues */
 
 	atomic_bool failed;
-	atomic_uint nusers;      /* changed under the session's lock, or for kernels its gpu_lock */
-	uint32_t nqueues_wanted; /* for kernels: the SSD may have granted fewer */
+	atomic_uint nusers; /* changed under the session's lock, or for kernels its gpu_lock */
+	struct gnv_view_options options; /* of its views; the SSD may have granted less */
 	LIST_ENTRY(channel) link;
 };
 

@@ -6,6 +6,8 @@
 #include <link.h>
 #include <pthread.h>
 #include <stdatomic.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include "driver/util.h"
 #include "gpu/error.h"
@@ -92,8 +94,28 @@ static int count_loads(struct dl_phdr_info *info, size_t size, void *nloads)
 	return 1;
 }
 
-bool cuda_in_use(void)
+/* glibc does not free dl_iterate_phdr()'s lock in the child of a fork, so none may happen in it. */
+static pthread_mutex_t count_lock = PTHREAD_MUTEX_INITIALIZER;
+
+static void lock_count(void)
 {
+	pthread_mutex_lock(&count_lock);
+}
+
+static void unlock_count(void)
+{
+	pthread_mutex_unlock(&count_lock);
+}
+
+static void watch_forks(void)
+{
+	pthread_atfork(lock_count, unlock_count, unlock_count);
+}
+
+/* Whether any pointer can be device memory: the program has loaded the driver. */
+static bool cuda_in_use(void)
+{
+	static pthread_once_t fork_once = PTHREAD_ONCE_INIT;
 	static atomic_ullong nloads_without;
 	unsigned long long nloads = 0;
 	void *library;
@@ -102,7 +124,10 @@ bool cuda_in_use(void)
 		return true;
 	/* Asking for the driver searches the disk, so ask only when some library has been loaded.
 	 */
+	pthread_once(&fork_once, watch_forks);
+	lock_count();
 	dl_iterate_phdr(count_loads, &nloads);
+	unlock_count();
 	if (nloads == nloads_without)
 		return false;
 	library = dlopen(LIBCUDA, RTLD_LAZY | RTLD_NOLOAD);
@@ -115,6 +140,13 @@ bool cuda_in_use(void)
 	return loaded;
 }
 
+/* The kernel reads the mask before it looks at the first argument, which is never valid. */
+static bool cpu_can_read(const void *ptr)
+{
+	syscall(SYS_rt_sigprocmask, -1, round_down((uintptr_t)ptr, 8), NULL, 8);
+	return errno != EFAULT;
+}
+
 struct cuda_memory cuda_identify(const void *ptr)
 {
 	int attributes[] = { CUDA_POINTER_CONTEXT, CUDA_POINTER_MEMORY_TYPE,
@@ -124,17 +156,19 @@ struct cuda_memory cuda_identify(const void *ptr)
 	int ordinal = 0;
 	void *values[] = { &memory.context, &type, &managed, &ordinal, &memory.id };
 
-	/* This fails before cuInit(), and in the child of a fork: then there is no device memory.
+	if (!cuda_in_use())
+		return host;
+	/* This fails before cuInit(), in the child of a fork, and perhaps after a kernel's fault.
 	 */
-	if (!cuda_in_use() ||
-	    cuda_driver.cuPointerGetAttributes(ARRAY_SIZE(attributes), attributes, values,
-					       (uintptr_t)ptr) ||
-	    (type != CUDA_TYPE_DEVICE && !managed))
+	if (cuda_driver.cuPointerGetAttributes(ARRAY_SIZE(attributes), attributes, values,
+					       (uintptr_t)ptr))
+		return (struct cuda_memory){ .unreachable = !cpu_can_read(ptr) };
+	if (type != CUDA_TYPE_DEVICE && !managed)
 		return host;
 	memory.managed = managed;
 	/* Memory from a pool, or from cuMemMap(), belongs to a device but to no context. */
 	if (!memory.context && primary_context(ordinal, &memory.context))
-		return host;
+		return (struct cuda_memory){ .unreachable = true };
 	return memory;
 }
 

@@ -25,12 +25,10 @@ int cuda_current(cuda_context *context);
 int cuda_enter(cuda_context context);
 void cuda_leave(void);
 
-/* Whether any pointer can be device memory: the program has loaded the driver. */
-bool cuda_in_use(void);
-
 struct cuda_memory {
 	cuda_context context; /* NULL for memory that the CPU should write */
 	bool managed;
+	bool unreachable;      /* by the CPU, and CUDA will not say what it is */
 	unsigned long long id; /* never the same for two allocations */
 };
 

@@ -2,9 +2,11 @@
 #include "gpu/file.h"
 
 #include <errno.h>
+#include <linux/magic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/stat.h>
+#include <sys/vfs.h>
 #include <unistd.h>
 
 #include "gpu/error.h"
@@ -88,6 +90,7 @@ static int check_arguments(unsigned flags, gnv_file **out, struct settings *sett
 static int check_descriptor(int fd)
 {
 	int oflags = fcntl(fd, F_GETFL);
+	struct statfs fs;
 	struct stat st;
 
 	if (oflags < 0 || oflags & O_PATH || fstat(fd, &st))
@@ -95,6 +98,9 @@ static int check_descriptor(int fd)
 	if (!S_ISREG(st.st_mode))
 		return S_ISDIR(st.st_mode) ? fail(-EISDIR, "is a directory")
 					   : fail(-EINVAL, "not a regular file");
+	if (!st.st_blocks && !fstatfs(fd, &fs) &&
+	    (fs.f_type == PROC_SUPER_MAGIC || fs.f_type == SYSFS_MAGIC))
+		return fail(-EINVAL, "the kernel makes it up as it is read, so it has no size");
 	return oflags & O_ACCMODE;
 }
 

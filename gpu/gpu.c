@@ -12,7 +12,8 @@
 #define DEFAULT_DEPTH 256U
 #define BUFFER_BLOCKS 32U
 #define ALL_BUFFERS 64U /* over a channel's queues */
-#define SPARE_BYTES (16 * KIB)
+#define MIN_SCRATCH_BYTES (16 * KIB)
+#define MAX_SPARE_BYTES (64 * MIB)
 
 /* From kernels_image.S. Empty if the library was built without nvcc. */
 extern const char gpu_kernels[], gpu_kernels_end[];
@@ -39,17 +40,21 @@ int gpu_zero(struct gpu *gpu, void *dst, size_t len_bytes)
 
 int gpu_scratch_take(struct gpu *gpu, size_t len_bytes, struct gpu_scratch **out)
 {
+	size_t size_bytes = MIN_SCRATCH_BYTES;
 	int err;
 
-	*out = len_bytes <= SPARE_BYTES ? SLIST_FIRST(&gpu->spare) : NULL;
-	if (*out) {
-		SLIST_REMOVE_HEAD(&gpu->spare, link);
-		return 0;
+	while (size_bytes < len_bytes)
+		size_bytes = size_bytes < MAX_SPARE_BYTES ? 2 * size_bytes : len_bytes;
+	SLIST_FOREACH(*out, &gpu->spare, link) {
+		if ((*out)->memory.len_bytes == size_bytes) {
+			SLIST_REMOVE(&gpu->spare, *out, gpu_scratch, link);
+			return 0;
+		}
 	}
 	*out = calloc(1, sizeof(**out));
 	if (!*out)
 		return fail_errno(-ENOMEM, "cannot make a view");
-	err = memory_device_create(&(*out)->memory, MAX(len_bytes, SPARE_BYTES), false);
+	err = memory_device_create(&(*out)->memory, size_bytes, false);
 	if (err) {
 		free(*out);
 		*out = NULL;
@@ -65,7 +70,7 @@ static void scratch_destroy(struct gpu_scratch *scratch)
 
 void gpu_scratch_put(struct gpu *gpu, struct gpu_scratch *scratch)
 {
-	if (scratch && scratch->memory.len_bytes == SPARE_BYTES)
+	if (scratch && scratch->memory.len_bytes <= MAX_SPARE_BYTES)
 		SLIST_INSERT_HEAD(&gpu->spare, scratch, link);
 	else if (scratch)
 		scratch_destroy(scratch);
@@ -240,23 +245,37 @@ static int make_best_channel(struct gpu *gpu, uint32_t nqueues, uint32_t depth,
 	return fail(-ENOTSUP, "%s", gpu->reason.text);
 }
 
-int gpu_enter_channel(struct gpu *gpu, uint32_t nqueues, uint32_t depth, struct channel **out)
+/* Kernels note a timeout in the queue itself, and the host hears of it only when a view is put. */
+static bool can_share(struct channel *channel, const struct gnv_view_options *options)
+{
+	const struct gnv_queue *queues = (const struct gnv_queue *)channel->gpu_queues.ptr;
+	uint32_t failed = 0;
+
+	if (memcmp(&channel->options, options, sizeof(*options)) != 0)
+		return false;
+	for (uint32_t i = 0; channel->nusers && i < channel->nqueues && !failed; i++)
+		if (gpu_download(channel->gpu, &failed, &queues[i].failed, sizeof(failed)))
+			return false;
+	return !failed && channel_is_usable(channel);
+}
+
+int gpu_enter_channel(struct gpu *gpu, struct gnv_view_options options, struct channel **out)
 {
 	struct channel *channel;
 	int err;
 
-	nqueues = nqueues ? nqueues : MAX(DEFAULT_QUEUES / gpu->session->hello.nmembers, 1);
-	depth = depth ? depth : DEFAULT_DEPTH;
+	options.size = sizeof(options);
+	options.nqueues = options.nqueues ?: MAX(DEFAULT_QUEUES / gpu->session->hello.nmembers, 1);
+	options.queue_depth = options.queue_depth ?: DEFAULT_DEPTH;
 	LIST_FOREACH(channel, &gpu->channels, link)
-		if (channel->nqueues_wanted == nqueues && channel->shape.depth == depth &&
-		    channel_is_usable(channel))
+		if (can_share(channel, &options))
 			break;
 	if (!channel) {
 		drop_idle_channels(gpu);
-		err = make_best_channel(gpu, nqueues, depth, &channel);
+		err = make_best_channel(gpu, options.nqueues, options.queue_depth, &channel);
 		if (err)
 			return err;
-		channel->nqueues_wanted = nqueues;
+		channel->options = options;
 		LIST_INSERT_HEAD(&gpu->channels, channel, link);
 	}
 	channel->nusers++;

@@ -26,7 +26,7 @@ struct gpu {
 	SLIST_HEAD(, gpu_scratch) spare;
 };
 
-/* Device memory for a view. cuMemFree() waits for every kernel, so small ones are kept. */
+/* Device memory for a view. cuMemFree() waits for every kernel, so all but huge ones are kept. */
 struct gpu_scratch {
 	struct memory memory;
 	SLIST_ENTRY(gpu_scratch) link;
@@ -35,8 +35,8 @@ struct gpu_scratch {
 int gpu_get(struct session *session, cuda_context context, struct gpu **out);
 void gpu_destroy_all(struct session *session);
 
-/* Gives proven queues for a view, by the best path that works. 0 means the default. */
-int gpu_enter_channel(struct gpu *gpu, uint32_t nqueues, uint32_t depth, struct channel **out);
+/* Gives proven queues for a view, by the best path that works. */
+int gpu_enter_channel(struct gpu *gpu, struct gnv_view_options options, struct channel **out);
 void gpu_leave_channel(struct channel *channel);
 
 int gpu_scratch_take(struct gpu *gpu, size_t len_bytes, struct gpu_scratch **out);

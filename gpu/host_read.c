@@ -46,10 +46,8 @@ static int enter_context(struct host_reader *reader, cuda_context context)
 	/* Copies from pinned memory are the fast kind, but any memory will do for them. */
 	if (memory_kernel_address(&reader->channel->host_memory, &reader->staging_for_kernels))
 		reader->staging_for_kernels = NULL;
-	/* The SSD knows nothing of streams, and must not be overtaken by an earlier fill. */
-	return reader->channel->session->hello.is_ssd && !reader->call->target
-		       ? CUDA(cuStreamSynchronize, CUDA_LEGACY_STREAM)
-		       : 0;
+	/* An earlier fill must not overtake us. The legacy stream waits for every blocking one. */
+	return reader->call->target ? 0 : CUDA(cuStreamSynchronize, CUDA_LEGACY_STREAM);
 }
 
 static int fill_hole(struct host_reader *reader, uint8_t *dst, uint64_t len_bytes)
@@ -117,6 +115,9 @@ static int issue_piece(struct host_reader *reader)
 	struct gnv_piece piece;
 	int err = 0;
 
+	if (target->unreachable)
+		return fail(-EIO,
+			    "the buffer is not host memory, and CUDA has failed in this process");
 	if (target->context && target->context != reader->context)
 		err = reader->ncommands ? -EAGAIN : enter_context(reader, target->context);
 	if (err)

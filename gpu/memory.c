@@ -80,7 +80,10 @@ int memory_device_map(struct memory *memory, struct session *session)
 		return fail(err, "%s; exporting needs the open kernel modules, and room in BAR1",
 			    error_diag()->text);
 	err = map(memory, session, (uint8_t *)start, end - start, fd);
-	close(fd);
+	if (err)
+		close(fd);
+	else
+		memory->dma_buf_fd = fd;
 	return err;
 }
 
@@ -91,9 +94,17 @@ bool memory_is_intact(const struct memory *memory)
 
 int memory_kernel_address(struct memory *memory, uint8_t **address)
 {
+	cuda_address found;
+
 	*address = memory->ptr;
 	if (memory->device.context)
 		return 0;
+	/* What the program has pinned itself stays its own. */
+	if (!memory->shared.ptr &&
+	    !cuda_driver.cuMemHostGetDevicePointer_v2(&found, memory->ptr, 0)) {
+		*address = (uint8_t *)(uintptr_t)found;
+		return 0;
+	}
 	return cuda_pin(&memory->pin, memory->ptr, memory->len_bytes, 0, address);
 }
 
@@ -101,6 +112,8 @@ void memory_destroy(struct memory *memory)
 {
 	if (memory->iova)
 		memory->session->ops->unmap(memory->session, memory->iova);
+	if (memory->iova && memory->device.context)
+		close(memory->dma_buf_fd);
 	cuda_unpin(&memory->pin, memory->ptr);
 	dma_release(&memory->shared);
 	if (memory->allocation && memory_is_intact(memory) &&

@@ -51,27 +51,39 @@ static int check_range(const struct gnv_range *range)
 	return HOST_READ_PENDING;
 }
 
-/* Gives each range that is unread, or worth another try, the result `result`. Returns if any was.
- */
-static bool reset_unfinished(struct host_read *call, int result)
+/* Changes every result that is `from`, and returns whether there was one. */
+static bool change_results(struct host_read *call, int from, int to)
 {
 	bool any = false;
 
 	for (struct gnv_range *range = call->ranges; range < call->ranges + call->nranges;
 	     range++) {
-		if (range->result == HOST_READ_PENDING || range->result == -ECONNRESET ||
-		    range->result == -ESTALE) {
-			range->result = result;
+		if (range->result == from) {
+			range->result = to;
 			any = true;
 		}
 	}
 	return any;
 }
 
+/* The lease outlasts a reset of the SSD, so the call still reads one version of the file. */
+static int read_under_one_lease(gnv_file *file, struct host_read *call)
+{
+	int ntries = 0, err = enter_lease(file, &call->lease);
+
+	if (err)
+		return err;
+	do
+		host_read(call);
+	while (change_results(call, -ECONNRESET, HOST_READ_PENDING) && ++ntries < MAX_TRIES);
+	leave_lease(file, call->lease);
+	return 0;
+}
+
 int gnv_pread_ranges(gnv_file *file, struct gnv_range *ranges, size_t nranges)
 {
 	struct host_read call = { .ranges = ranges, .nranges = nranges };
-	int err = file_attach_readable(file);
+	int ntries = 0, err = file_attach_readable(file);
 
 	if (!ranges)
 		return nranges ? fail(-EFAULT, "the ranges are NULL") : err;
@@ -80,14 +92,10 @@ int gnv_pread_ranges(gnv_file *file, struct gnv_range *ranges, size_t nranges)
 	if (err)
 		return err;
 	call.timeout_ms = file->settings.timeout_ms;
-	for (int i = 0; i < MAX_TRIES && !err && reset_unfinished(&call, HOST_READ_PENDING); i++) {
-		err = enter_lease(file, &call.lease);
-		if (!err) {
-			host_read(&call);
-			leave_lease(file, call.lease);
-		}
-	}
-	reset_unfinished(&call, err ? err : -EIO);
+	do
+		err = read_under_one_lease(file, &call);
+	while (change_results(&call, -ESTALE, HOST_READ_PENDING) && ++ntries < MAX_TRIES);
+	change_results(&call, HOST_READ_PENDING, err ? err : -EIO);
 	file_count(file, &call.stats);
 	for (size_t i = 0; i < nranges; i++)
 		if (ranges[i].result < 0)

@@ -81,7 +81,8 @@ int probe_peer_dma(struct gpu *gpu)
 	if (!err) {
 		struct target target = { memory.device.context,
 					 gpu,
-					 { (uintptr_t)memory.ptr, memory.len_bytes, memory.iova } };
+					 { (uintptr_t)memory.ptr, memory.len_bytes, memory.iova },
+					 false };
 
 		err = verdict(read_labels(session, memory.ptr, &target), "into GPU memory",
 			      "check ACS and the PCIe topology with `gpunvme doctor`");

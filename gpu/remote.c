@@ -6,10 +6,13 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <sys/sysmacros.h>
 #include <unistd.h>
 
 #include "gpu/error.h"
+
+#define UNSEEN_EXIT_MS 1000
 
 int remote_ticket(int fd, struct ticket *ticket)
 {
@@ -63,15 +66,26 @@ int remote_call(struct remote *remote, const struct proto_request *request,
 	return call(remote, request, -1, reply, NULL);
 }
 
-/* For letting go of something, often after a failure whose message must stand. If the daemon has
- * closed the connection, it has let go of everything. */
+/* A killed daemon's socket may close before its SSDs stop, but they stop before it has exited. */
+static void await_fence(const struct remote *remote)
+{
+	struct pollfd watch = { .fd = remote->pidfd, .events = POLLIN };
+
+	if (!gnv_load_acquire(&remote->shared->fenced))
+		TEMP_FAILURE_RETRY(poll(&watch, 1, remote->pidfd < 0 ? UNSEEN_EXIT_MS : -1));
+}
+
+/* For letting go of something, often after a failure whose message must stand. A daemon that has
+ * gone has let go of everything. */
 static void tell(struct session *session, const struct proto_request *request)
 {
 	struct diag before = *error_diag();
 	struct proto_reply reply;
 
-	if (remote_call(remote_of(session), request, &reply))
-		*error_diag() = before;
+	if (remote_call(remote_of(session), request, &reply) == -ENOTCONN &&
+	    request->op != PROTO_LEASE_PUT)
+		await_fence(remote_of(session));
+	*error_diag() = before;
 }
 
 void remote_tell(struct session *session, enum proto_op op, uint32_t id)
@@ -153,10 +167,6 @@ static int map_member_doorbells(struct session *session, uint32_t member, struct
 	if (err)
 		return fail(err, "cannot map the SSD's doorbells (%s); boot with iomem=relaxed",
 			    strerror(-err));
-	/* VFIO fills its mapping in on the first touch, and CUDA takes only one that is filled. */
-	for (size_t off = 0; reply.doorbells.lazy && off < out->region.len_bytes;
-	     off += GNV_PAGE_BYTES)
-		gnv_load_relaxed((const uint32_t *)(out->region.ptr + off));
 	return 0;
 }
 
@@ -200,6 +210,8 @@ static void abandon(struct session *session)
 		close(session->doorbells[i].lock_fd);
 	close(session->wake_fd);
 	close(remote_of(session)->sock);
+	if (remote_of(session)->pidfd >= 0)
+		close(remote_of(session)->pidfd);
 }
 
 static void close_session(struct session *session)
@@ -213,6 +225,8 @@ static void close_session(struct session *session)
 		close(session->wake_fd);
 	if (remote->sock >= 0)
 		close(remote->sock);
+	if (remote->pidfd >= 0)
+		close(remote->pidfd);
 	free(remote);
 }
 
@@ -264,6 +278,7 @@ static int connect_to_owner(struct remote *remote, int fd, const char *name)
 		return fail(-EPERM,
 			    "the daemon's socket belongs to user %u, who does not own the mount",
 			    peer.uid);
+	remote->pidfd = (int)syscall(SYS_pidfd_open, peer.pid, 0);
 	return 0;
 }
 
@@ -338,7 +353,7 @@ int remote_open(const struct source *source, const struct settings *settings, st
 		return fail_errno(-ENOMEM, "cannot connect to the daemon");
 	session_init(&remote->session, &ops, settings);
 	pthread_mutex_init(&remote->lock, NULL);
-	remote->sock = remote->session.wake_fd = -1;
+	remote->sock = remote->pidfd = remote->session.wake_fd = -1;
 	err = greet(remote, source->fd);
 	if (err)
 		close_session(&remote->session);

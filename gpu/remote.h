@@ -10,6 +10,7 @@ struct remote {
 	struct dma_region shared_region;
 	struct dma_region writers_region;
 	struct proto_shared *shared;
+	int pidfd; /* the daemon's, or -1 if it is in a PID namespace that we cannot see */
 
 	pthread_mutex_t lock; /* one request at a time; also guards shared->transfer */
 	int sock;

@@ -68,24 +68,21 @@ static void destroy(struct session *session)
 	session->ops->close(session);
 }
 
-static void unlist_and_destroy(struct session *session)
-{
-	LIST_REMOVE(session, link);
-	destroy(session);
-}
-
 /* Also closes the idle sessions of volumes that have been unmounted. */
-static struct session *find(const char *socket, enum path best_path)
+static struct session *find(const char *socket, const struct settings *settings)
 {
 	struct session *session, *next, *found = NULL;
 
 	for (session = LIST_FIRST(&sessions); session; session = next) {
 		next = LIST_NEXT(session, link);
-		if (!session->nrefs && !session->ops->is_alive(session))
-			unlist_and_destroy(session);
-		else if (!strcmp(session->socket, socket) &&
-			 session->settings.best_path == best_path)
+		if (!session->nrefs && !session->ops->is_alive(session)) {
+			LIST_REMOVE(session, link);
+			destroy(session);
+		} else if (!strcmp(session->socket, socket) &&
+			   session->settings.best_path == settings->best_path &&
+			   session->settings.nbuffers == settings->nbuffers) {
 			found = session;
+		}
 	}
 	return found;
 }
@@ -114,7 +111,7 @@ static int find_or_open(const struct source *source, const char *socket,
 {
 	int err;
 
-	*out = find(socket, settings->best_path);
+	*out = find(socket, settings);
 	if (*out)
 		return 0;
 	err = *socket ? remote_open(source, settings, out) : local_open(settings, out);
@@ -203,12 +200,17 @@ void session_hold(struct session *session)
 /* An idle session stays for the next open, unless it holds an SSD's queues and its lock. */
 void session_release(struct session *session)
 {
+	bool last;
+
 	if (session->generation != generation)
 		return;
 	pthread_mutex_lock(&sessions_lock);
-	if (!--session->nrefs && session->hello.is_ssd)
-		unlist_and_destroy(session);
+	last = !--session->nrefs && session->hello.is_ssd;
+	if (last)
+		LIST_REMOVE(session, link);
 	pthread_mutex_unlock(&sessions_lock);
+	if (last) /* without the lock, since freeing device memory waits for kernels */
+		destroy(session);
 }
 
 void session_count_polling(struct session *session, int delta)

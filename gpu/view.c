@@ -52,8 +52,7 @@ static int enter_channel(struct gnv_view_owner *owner, const struct gnv_view_opt
 	pthread_mutex_lock(&session->gpu_lock);
 	err = gpu_get(session, owner->context, &gpu);
 	if (!err)
-		err = gpu_enter_channel(gpu, options->nqueues, options->queue_depth,
-					&owner->channel);
+		err = gpu_enter_channel(gpu, *options, &owner->channel);
 	if (!err) {
 		owner->path = session->path;
 		if (session->path == PATH_DIRECT && !owner->channel->shape.rings_ssd) {
@@ -150,9 +149,10 @@ int gnv_view_get(gnv_file *file, const struct gnv_view_options *options, gnv_vie
 	owner->session = file->session;
 	file->nrefs++;
 	session_hold(owner->session);
+	chosen.timeout_ms = chosen.timeout_ms ?: file->settings.timeout_ms;
 	err = choose_path(owner, &chosen);
 	if (!err)
-		err = take_snapshot(owner, chosen.timeout_ms ?: file->settings.timeout_ms);
+		err = take_snapshot(owner, chosen.timeout_ms);
 	if (err) {
 		owner_destroy(owner);
 		return err;
@@ -216,10 +216,10 @@ int gnv_view_put(gnv_view view, struct CUstream_st *stream)
 
 const char *gnv_view_path_name(gnv_view view)
 {
-	return path_name(view.owner->path);
+	return view.owner ? path_name(view.owner->path) : "none";
 }
 
 const char *gnv_view_path_reason(gnv_view view)
 {
-	return view.owner->reason.text;
+	return view.owner ? view.owner->reason.text : "the view was not taken";
 }

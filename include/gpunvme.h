@@ -70,8 +70,8 @@ struct gnv_range {
 	ssize_t result; /* out: what gnv_pread() would have returned */
 };
 
-/* Reads many ranges, with up to 64 commands in flight. One's failure does not stop the others.
- * Returns 0, or the error of the first range that failed. */
+/* Reads many ranges, with up to 64 commands in flight. Their buffers must not overlap. One's
+ * failure does not stop the others. Returns 0, or the error of the first range that failed. */
 int gnv_pread_ranges(gnv_file *file, struct gnv_range *ranges, size_t nranges);
 
 /* Buffers that a controller can fill with no copy */

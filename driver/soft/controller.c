@@ -10,6 +10,7 @@
 #include "driver/soft/command.h"
 #include "driver/soft/ring.h"
 #include "driver/thread.h"
+#include "driver/waker.h"
 #include "gpunvme/queue.h"
 
 #define MAX_LOAD 4096  /* no more is fetched above this */
@@ -233,6 +234,8 @@ int soft_create(unsigned flags, struct soft_controller **out)
 	ctl->lowest_free_nsid = 1;
 	ctl->engine.namespaces = calloc(SOFT_MAX_NSID + 1, sizeof(*ctl->engine.namespaces));
 	err = ctl->engine.namespaces ? block_queue_create(&ctl->engine.io) : -ENOMEM;
+	if (!err)
+		err = waker_share(block_queue_waker(ctl->engine.io));
 	if (!err && flags & SOFT_OWN_PROCESS)
 		err = space_add(&ctl->engine.space, GNV_PAGE_BYTES, (void *)GNV_PAGE_BYTES,
 				UINT64_C(1) << 63);
@@ -433,7 +436,7 @@ void soft_set_polling(struct soft_controller *ctl, bool polling)
 
 int soft_wake_fd(const struct soft_controller *ctl)
 {
-	return block_queue_wake_fd(ctl->engine.io);
+	return block_queue_waker(ctl->engine.io)->shared_fd;
 }
 
 bool soft_has_uring(const struct soft_controller *ctl)

@@ -29,8 +29,8 @@ struct soft_namespace {
 
 	/* Fills in the rest of `run`, and may lower its nblocks. */
 	void (*locate)(struct soft_namespace *ns, struct soft_run *run);
-	/* Checks a run's data. Optional. */
-	int (*verify)(struct soft_namespace *ns, const struct soft_run *run, const void *data);
+	/* Checks a run's data, and may mend it. Optional. */
+	int (*verify)(struct soft_namespace *ns, const struct soft_run *run, void *data);
 
 	unsigned ncommands; /* the controller's */
 };

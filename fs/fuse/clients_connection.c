@@ -240,6 +240,7 @@ void *connection_run(void *arg)
 		/* Nothing is released until no command can name it. The client hears of the end
 		 * only then, since it takes that as leave to reuse its buffers. */
 		conn->route->fence(conn);
+		gnv_store_release(&conn->shared->fenced, 1);
 		shutdown(conn->sock, SHUT_RDWR);
 		leases_put_all(conn);
 		for (mapping = LIST_FIRST(&conn->mappings); mapping; mapping = next) {

@@ -1,7 +1,10 @@
 /* The `proxy` route: a software controller for each client, on which a lease is a namespace whose
  * LBAs are the file's blocks. So a client cannot name a block that is not its own. */
 #include <errno.h>
+#include <stdlib.h>
+#include <string.h>
 
+#include "driver/crc32c.h"
 #include "driver/util.h"
 #include "fs/fuse/clients_internal.h"
 
@@ -42,12 +45,32 @@ static void locate(struct soft_namespace *ns, struct soft_run *run)
 	atomic_fetch_add_explicit(&held->conn->proxy_blocks, run->nblocks, memory_order_relaxed);
 }
 
-static int verify(struct soft_namespace *ns, const struct soft_run *run, const void *data)
+/* The client can write to `data`, so only a copy of our own is evidence against the disk. */
+static int read_again(const struct client_lease *held, const struct soft_run *run,
+		      const struct lease_extent *extent, void *data)
+{
+	size_t len_bytes = run->nblocks * BLOCK_BYTES;
+	void *copy = aligned_alloc(BLOCK_BYTES, len_bytes);
+	int err = copy ? block_read(run->dev, copy, len_bytes, run->off_bytes) : -ENOMEM;
+
+	if (!err)
+		err = lease_verify(held->conn->clients->config.fs, held->lease, extent, copy);
+	if (!err)
+		memcpy(data, copy, len_bytes);
+	free(copy);
+	return err;
+}
+
+static int verify(struct soft_namespace *ns, const struct soft_run *run, void *data)
 {
 	struct client_lease *held = container_of(ns, struct client_lease, ns);
 	struct lease_extent extent = { run->block, run->tag, run->nblocks };
+	uint32_t crcs[SOFT_MAX_BLOCKS];
+	int err = lease_checksums(held->conn->clients->config.fs, held->lease, &extent, crcs);
 
-	return lease_verify(held->conn->clients->config.fs, held->lease, &extent, data);
+	if (err || crc32c_matching(data, crcs, run->nblocks) == run->nblocks)
+		return err;
+	return read_again(held, run, &extent, data);
 }
 
 static int attach(struct connection *conn, struct client_lease *held)

@@ -151,7 +151,7 @@ static int queue_create(struct connection *conn, const struct proto_queue_spec *
 	for (int i = 0; i < NPINS; i++)
 		if (made->pins[i])
 			made->pins[i]->nqueues++;
-	if (spec->signals_iova)
+	if (made->pins[PIN_SIGNALS])
 		start_relaying(route, made, spec);
 	route->queues[id] = made;
 	*out = (struct proto_queue){ id, made->queue->sq_doorbell_off_bytes,
@@ -241,10 +241,15 @@ int ssd_route_doorbells(struct connection *conn, uint32_t member, struct proto_r
 	err = ssd_doorbells(ssd, &doorbells, &reply->text);
 	if (err)
 		return err;
+	/* A client that held VFIO's descriptor would keep the SSD running after we were killed. */
+	if (doorbells.lazy)
+		return diag_set(&reply->text, -ENOTSUP,
+				"the kernel does not let the SSD's doorbells be shared; boot with "
+				"iomem=relaxed, and mount as root");
 	conn->ssd->has_doorbells = true;
 	reply->doorbells.off_bytes = doorbells.off_bytes;
 	reply->doorbells.len_bytes = doorbells.len_bytes;
-	reply->doorbells.lazy = doorbells.lazy;
+
 	*fds = (struct proto_fds){ { doorbells.fd, ssd_lock_fd(ssd) }, 2 };
 	return 0;
 }

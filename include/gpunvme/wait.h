@@ -21,13 +21,22 @@ struct gnv_wait {
 	uint64_t deadline_ns;
 	uint32_t head;
 	uint32_t credit; /* completions that may still renew the deadline */
+	uint32_t overdue;
 };
 
 GNV_INLINE struct gnv_wait gnv_wait_begin(struct gnv_queue *q, uint32_t credit)
 {
-	struct gnv_wait wait = { 0, gnv_load_acquire(&q->head), credit };
+	struct gnv_wait wait = { 0, gnv_load_acquire(&q->head), credit, 0 };
 
 	return wait;
+}
+
+/* The clock runs on while a kernel is paused, by a debugger for one. So a deadline that has passed
+ * is followed by a short second one, in which to reap what came meanwhile. */
+GNV_INLINE bool gnv_wait_again(struct gnv_wait *wait, uint64_t timeout_ns)
+{
+	wait->deadline_ns = gnv_now_ns() + timeout_ns / 16;
+	return !wait->overdue++;
 }
 
 /* A group takes fewer slots than it wants, but not crumbs: each grant costs a doorbell. */
@@ -51,8 +60,8 @@ GNV_INLINE uint32_t gnv_wait_poll(struct gnv_queue *q, struct gnv_wait *wait, ui
 		moved = gnv_load_acquire(&q->head) - wait->head;
 		wait->head += moved;
 		if (!wait->deadline_ns || (moved && moved <= wait->credit))
-			wait->deadline_ns = gnv_now_ns() + timeout_ns;
-		else if (gnv_now_ns() > wait->deadline_ns)
+			*wait = { gnv_now_ns() + timeout_ns, wait->head, wait->credit, 0 };
+		else if (gnv_now_ns() > wait->deadline_ns && !gnv_wait_again(wait, timeout_ns))
 			gnv_store_relaxed(&q->failed, 1);
 		if (moved && !want) {
 			wait->credit -= (uint32_t)gnv_min(moved, wait->credit);

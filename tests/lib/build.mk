@@ -2,7 +2,8 @@
 # others on every path.
 LIB_TESTS := $(patsubst %.cu,$(B)/%,$(wildcard tests/lib/test_*.cu))
 LIB_PROGRAMS := $(LIB_TESTS) $(B)/tests/lib/client
-TEST_PROGRAMS += $(LIB_PROGRAMS) $(B)/tests/lib/no_uring
+LIB_HELPERS := $(patsubst %.c,$(B)/%,$(wildcard tests/lib/*.c))
+TEST_PROGRAMS += $(LIB_PROGRAMS) $(LIB_HELPERS)
 VM_PROGRAMS += $(LIB_PROGRAMS) $(EXAMPLE_PROGRAMS)
 TEST_SUITES += test-queue test-lib
 
@@ -10,8 +11,8 @@ $(LIB_PROGRAMS): $(B)/%: $(B)/obj/%.simt.o $(SIMT_KERNELS) $(UNIT_LIB) $(DRIVER_
 		$(GPU_LIB)
 	$(call link,$(GPU_LDFLAGS) $(SIMT_LDFLAGS) $(DRIVER_LIBS) $(call pkg_libs,check))
 
-$(B)/tests/lib/no_uring: $(B)/obj/tests/lib/no_uring.o
-	$(call link)
+$(LIB_HELPERS): $(B)/%: $(B)/obj/%.o $(GPU_LIB)
+	$(call link,$(GPU_LDFLAGS))
 
 # The same tests for a real GPU.
 GPU_TESTS := $(B)/tests/gpu/test_host $(B)/tests/gpu/test_kernel

@@ -16,6 +16,9 @@
 #include "driver/util.h"
 #include "gpunvme_device.cuh"
 #include "tests/unit/unit.h"
+#ifdef GNV_SIMULATED
+#include "simt.h"
+#endif
 
 #define CUDA_OK(call) ck_assert_int_eq(call, cudaSuccess)
 #define GNV_OK(call)                                                                               \

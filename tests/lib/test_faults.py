@@ -7,7 +7,7 @@ import time
 
 import pytest
 from support import BLOCK, crc32c, find_block, flip_bit, held, holds_nothing, is_still, store
-from volume import BUILD, MIB, wait_until
+from volume import BUILD, MIB, run, wait_until
 
 
 @pytest.fixture(params=["proxy", "relay", "direct"])
@@ -118,6 +118,26 @@ def test_a_stopped_daemon_is_a_timeout_and_then_recovers(volume, start):
         volume.daemon.send_signal(signal.SIGCONT)
     assert client("read", 0, 10000) == [10000, crc32c(data)]
     assert held(volume / "file")["queues"] == 1
+
+
+def test_a_new_view_works_while_one_that_timed_out_is_still_held(volume, start):
+    data = store(volume / "file", 10000)
+    client = start(volume / "file", GPUNVME_TIMEOUT_MS=1000)
+    assert client("view")[0] == 0
+    volume.daemon.send_signal(signal.SIGSTOP)
+    os.waitpid(volume.pid, os.WUNTRACED)
+    try:
+        assert client("kernel", 0, 10000)[0] == -errno.ETIMEDOUT
+    finally:
+        volume.daemon.send_signal(signal.SIGCONT)
+    assert client("view")[0] == 0
+    assert client("kernel", 0, 10000) == [0, crc32c(data)]
+
+
+def test_a_child_forked_in_the_middle_of_another_threads_read_can_read(scratch):
+    store(scratch / "file", BLOCK)
+    env = os.environ | {"GPUNVME_BUFFERS": "1"}
+    run(BUILD / "tests/lib/fork_storm", scratch / "file", env=env)
 
 
 def test_nothing_runs_while_a_client_is_idle(path, mounted, start):

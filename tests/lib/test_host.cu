@@ -188,19 +188,62 @@ START_TEST(freed_and_reused_device_memory_is_not_filled_by_its_old_pages)
 }
 END_TEST
 
+static __global__ void fill_slowly(uint8_t *buf, size_t n)
+{
+	for (int i = 0; i < 100; i++)
+		__nanosleep(500000);
+	memset(buf, GUARD, n);
+}
+
+/* With _i the fill is on a stream of its own, for which cudaMemcpy() would wait too. */
 START_TEST(a_read_into_device_memory_follows_an_earlier_fill)
 {
 	gnv_file *file = open_file(unit_pattern_file("file", MIB, 7));
 	uint8_t *buf = allocate(file, DEVICE_BUFFER, MIB);
+	cudaStream_t stream = 0;
 
+	if (_i)
+		CUDA_OK(cudaStreamCreate(&stream));
 	for (int i = 0; i < 3; i++) {
-		CUDA_OK(cudaMemsetAsync(buf, GUARD, MIB, 0));
+		fill_slowly<<<1, 1, 0, stream>>>(buf, 2 * BLOCK);
+		CUDA_OK(cudaMemsetAsync(buf, GUARD, MIB, stream));
 		ck_assert_int_eq(gnv_pread(file, buf, MIB, 0), MIB);
 		expect_bytes(fetch(buf, MIB), pattern(MIB, 7));
 	}
 	gnv_close(file);
 }
 END_TEST
+
+START_TEST(memory_that_the_program_pinned_stays_its_own)
+{
+	gnv_file *file = open_file(unit_pattern_file("file", 1, 7));
+	void *bufs[] = { allocate(file, PINNED, MIB), allocate(file, PLAIN, MIB) }, *address;
+
+	CUDA_OK(cudaHostRegister(bufs[1], MIB, 0));
+	for (void *buf : bufs) {
+		GNV_OK(gnv_mem_register(file, buf, MIB));
+		GNV_OK(gnv_mem_device_pointer(buf, &address));
+		GNV_OK(gnv_mem_free(buf));
+	}
+	CUDA_OK(cudaHostUnregister(bufs[1]));
+	gnv_close(file);
+}
+END_TEST
+
+#ifdef GNV_SIMULATED
+START_TEST(a_failure_in_cuda_is_an_error_for_device_memory_only)
+{
+	gnv_file *file = open_file(unit_pattern_file("file", 100, 7));
+	uint8_t *buf = allocate(file, DEVICE, BLOCK);
+
+	simt_fail_call(1, 700);
+	ck_assert_int_eq(gnv_pread(file, buf, 100, 0), -EIO);
+	simt_fail_call(1, 700);
+	expect_bytes(read_bytes(file, 100, 0), pattern(100, 7));
+	gnv_close(file);
+}
+END_TEST
+#endif
 
 START_TEST(a_batch_completes_each_range_once_with_few_buffers)
 {
@@ -509,7 +552,11 @@ void unit_add_tests(TCase *tests)
 	tcase_add_loop_test(tests, whole_blocks_land_in_place_where_the_path_can_reach, 0, NKINDS);
 	tcase_add_test(tests, transfers_about_a_prp_page_long_are_exact_at_every_dword);
 	tcase_add_test(tests, freed_and_reused_device_memory_is_not_filled_by_its_old_pages);
-	tcase_add_test(tests, a_read_into_device_memory_follows_an_earlier_fill);
+	tcase_add_loop_test(tests, a_read_into_device_memory_follows_an_earlier_fill, 0, 2);
+	tcase_add_test(tests, memory_that_the_program_pinned_stays_its_own);
+#ifdef GNV_SIMULATED
+	tcase_add_test(tests, a_failure_in_cuda_is_an_error_for_device_memory_only);
+#endif
 	tcase_add_test(tests, a_batch_completes_each_range_once_with_few_buffers);
 	tcase_add_test(tests, host_calls_see_the_latest_writes);
 	tcase_add_loop_test(tests, host_calls_see_stores_through_a_mapping, 0, 2);

@@ -2,9 +2,6 @@
 #include <sys/stat.h>
 
 #include "tests/lib/jobs.cuh"
-#ifdef GNV_SIMULATED
-#include "simt.h"
-#endif
 
 static gnv_view take_view(gnv_file *file, uint32_t nqueues = 0, uint32_t depth = 0)
 {

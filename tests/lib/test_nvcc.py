@@ -48,7 +48,8 @@ def test_the_librarys_kernels_are_built_for_each_gpu_and_as_ptx():
         at += header_bytes + payload_bytes
     if "compute_120" not in run(NVCC, "--list-gpu-arch").stdout:
         pytest.skip("this nvcc is older than sm_120")
-    assert entries == {("elf", arch) for arch in ARCHS} | {("ptx", 80), ("ptx", 120)}
+    oldest = 70 if "compute_70" in run(NVCC, "--list-gpu-arch").stdout else 75
+    assert entries == {("elf", arch) for arch in ARCHS} | {("ptx", oldest), ("ptx", 120)}
 
 
 @pytest.mark.parametrize("arch", ARCHS)

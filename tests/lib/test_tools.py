@@ -48,6 +48,7 @@ def test_cat_gives_any_range(where, request):
         (["cat", "no\nsuch"], "no\\x0asuch: No such file"),
         (["cat", "."], "is a directory"),
         (["cat", "/dev/null"], "not a regular file"),
+        (["cat", "/proc/cpuinfo"], "has no size"),
     ],
 )
 def test_bad_input_gets_one_line(args, words):

@@ -1,6 +1,8 @@
 /* The daemon's socket, against a client that asks for what it should not have. */
 #include <nvme/types.h>
+#include <poll.h>
 #include <string.h>
+#include <sys/eventfd.h>
 #include <sys/mman.h>
 
 #include "tests/unit/fs_bed.h"
@@ -103,6 +105,25 @@ START_TEST(a_client_reads_its_leased_blocks_and_no_others)
 }
 END_TEST
 
+START_TEST(a_client_that_spoils_its_own_buffer_does_not_blame_the_disk)
+{
+	struct gnv_sqe sqe = { GNV_OP_READ, .prp1 = RAW_IOVA_OF(data) };
+
+	expect_ok(raw_set_up(&raw, mine));
+	expect_ok(call(raw_lease(&raw, mine, O_RDONLY)));
+	sqe.nsid = raw.reply.lease.nsid;
+	/* Two reads into one place, behind one doorbell. */
+	raw.memory->sq[raw.tail++] = sqe;
+	sqe.cdw10 = 1;
+	raw_ring(&raw, &sqe);
+	while (!gnv_load_acquire(&raw.memory->cq[1].outcome))
+		sleep_ns(NS_PER_US);
+	expect_eq((raw.memory->cq[0].outcome | raw.memory->cq[1].outcome) >> GNV_CQE_STATUS_SHIFT,
+		  0);
+	expect(!*bed->log);
+}
+END_TEST
+
 START_TEST(memory_that_could_fault_is_refused)
 {
 	struct proto_request request = raw_map(2 * RAW_IOVA);
@@ -173,6 +194,19 @@ START_TEST(the_daemon_stops_though_a_client_never_reads_its_replies)
 }
 END_TEST
 
+/* A read or a write of that eventfd by the daemon would now block for good. */
+START_TEST(a_client_cannot_jam_the_daemon_through_its_eventfd)
+{
+	expect_ok(raw_set_up(&raw, mine));
+	expect_ok(fcntl(raw.hello_fds.fd[2], F_SETFL, 0));
+	expect_ok(eventfd_write(raw.hello_fds.fd[2], UINT64_MAX - 1));
+	for (uint32_t i = 1; i < 20; i++, sleep_ns(NS_PER_MS))
+		expect_ok(call_with_id(PROTO_POLL, i % 2));
+	expect(fcntl(raw.hello_fds.fd[2], F_GETFL) == O_RDWR);
+	expect_eq(poll(&(struct pollfd){ raw.hello_fds.fd[2], POLLOUT, 0 }, 1, 0), 0);
+}
+END_TEST
+
 const char unit_name[] = "clients";
 
 void unit_add_tests(TCase *tests)
@@ -181,6 +215,8 @@ void unit_add_tests(TCase *tests)
 	tcase_add_loop_test(tests, a_connection_starts_with_a_good_hello_or_ends, 0, 3);
 	tcase_add_test(tests, a_token_works_once_and_carries_its_access_mode);
 	tcase_add_test(tests, a_client_reads_its_leased_blocks_and_no_others);
+	tcase_add_test(tests, a_client_cannot_jam_the_daemon_through_its_eventfd);
+	tcase_add_test(tests, a_client_that_spoils_its_own_buffer_does_not_blame_the_disk);
 	tcase_add_test(tests, memory_that_could_fault_is_refused);
 	tcase_add_test(tests, a_client_is_held_to_its_limits_and_others_are_served);
 	tcase_add_loop_test(tests, a_message_of_the_wrong_size_ends_the_connection, 0, 2);
