@@ -191,6 +191,7 @@ static int finish(struct fs *fs)
 {
 	int err;
 
+	commit_all(fs); /* reclaiming may take long, or meet damage; a failure here lasts */
 	table_clear(&fs->lives, free_live);
 	table_clear(&fs->holds, hold_free_group);
 	for (fs->orphan_cursor = FS_ROOT_INO; fs->orphan_cursor;)

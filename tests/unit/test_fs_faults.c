@@ -409,6 +409,28 @@ START_TEST(a_cycle_of_directories_is_eio)
 }
 END_TEST
 
+START_TEST(damage_met_while_closing_loses_no_write)
+{
+	struct bed *bed = bed_create((struct bed_shape){ 16 * MIB, .meta_bytes = 16 * MIB });
+	uint64_t dir;
+	char *table;
+
+	bed_file(bed, "open", 5000, 1);
+	bed_remount(bed);
+	table = bed_block(bed, volume_table(&bed->fs->vol, 1));
+	for (size_t slot = 0; slot < 2; slot++)
+		table[slot * BITMAP_BYTES + 500] ^= 1;
+	expect_ok(fs_lookup(bed->fs, ROOT, "open", NULL));
+	expect_ok(fs_unlink(bed->fs, ROOT, "open"));
+	dir = bed_make(bed, ROOT, "new", S_IFDIR);
+	expect_eq(fs_close(bed->fs), -EIO);
+	bed->options.read_only = true;
+	bed_open(bed);
+	expect_eq(bed_find(bed, ROOT, "new"), dir);
+	bed_destroy(bed);
+}
+END_TEST
+
 void unit_add_tests(TCase *tests)
 {
 	tcase_add_loop_test(tests, damaged_data_is_eio_and_names_its_file, 0, 2);
@@ -420,4 +442,5 @@ void unit_add_tests(TCase *tests)
 	tcase_add_test(tests, a_failed_direct_write_changes_nothing);
 	tcase_add_test(tests, a_hostile_image_gets_errors_and_nothing_worse);
 	tcase_add_test(tests, a_cycle_of_directories_is_eio);
+	tcase_add_test(tests, damage_met_while_closing_loses_no_write);
 }
