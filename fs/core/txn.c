@@ -26,7 +26,9 @@ static uint64_t data_floor(const struct fs *fs, enum txn_kind kind)
 {
 	if (fs->space.meta == fs->space.data)
 		return meta_floor(fs, kind);
-	return kind == TXN_GROW ? DATA_RESERVE_BLOCKS : 0;
+	if (kind == TXN_GROW)
+		return DATA_RESERVE_BLOCKS;
+	return kind == TXN_ADJUST ? DATA_RESERVE_BLOCKS / 2 : 0;
 }
 
 static uint64_t above(uint64_t nblocks, uint64_t floor)

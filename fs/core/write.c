@@ -91,6 +91,7 @@ struct source {
 	const char *data;
 	uint64_t first, end;
 	uint64_t end_bytes;
+	bool partial; /* only some of its one block is new */
 };
 
 static int note_piece(struct fs *fs, struct inode *inode, const struct source *src,
@@ -131,6 +132,9 @@ static ssize_t write_gathered(struct file_op *op, const struct source *src, enum
 
 	if (err)
 		return err;
+	/* Ragged writes reach a fallocated block twice. The copy frees as much as it takes. */
+	if (kind == TXN_GROW && src->partial && extent_has_data(&piece) && !txn_ready(fs, kind, 1))
+		kind = TXN_ADJUST;
 	do
 		err = gather_make_room(fs) ?: begin_piece(fs, &piece, kind);
 	while (!err && !gather_room(&fs->gather));
@@ -211,7 +215,7 @@ static int write_part(struct file_op *op, const char *data, size_t len_bytes, ui
 {
 	_Alignas(BLOCK_BYTES) char block[BLOCK_BYTES];
 	uint64_t first = off_bytes / BLOCK_BYTES;
-	struct source src = { block, first, first + 1, data ? off_bytes + len_bytes : 0 };
+	struct source src = { block, first, first + 1, data ? off_bytes + len_bytes : 0, true };
 	struct inode inode;
 	ssize_t err = inode_load(op->fs, op->ino, &inode);
 
@@ -246,7 +250,7 @@ static ssize_t write_some(struct file_op *op, const char *data, size_t len_bytes
 			  uint64_t off_bytes)
 {
 	uint64_t first = off_bytes / BLOCK_BYTES, nblocks = len_bytes / BLOCK_BYTES;
-	struct source src = { data, first, first + nblocks, off_bytes + len_bytes };
+	struct source src = { data, first, first + nblocks, off_bytes + len_bytes, false };
 	ssize_t done;
 
 	if (off_bytes % BLOCK_BYTES || !nblocks) {

@@ -325,6 +325,25 @@ START_TEST(the_timer_commits_and_then_sleeps)
 }
 END_TEST
 
+START_TEST(ragged_writes_fill_a_fallocated_file_on_a_full_volume)
+{
+	struct bed *bed = bed_create((struct bed_shape){ 32 * MIB, .meta_bytes = 16 * MIB * _i });
+	uint64_t ino = bed_file(bed, "f", 0, 1), len_bytes = 10001, count = 600;
+
+	expect_ok(fs_fallocate(bed->fs, ino, 0, 0, count * len_bytes));
+	bed_fill(bed, "filler");
+	for (uint64_t i = 0; i < count; i++) {
+		bed_write(bed, ino, i * len_bytes, len_bytes, 1);
+		if (i % 4 == 0)
+			expect_ok(fs_sync(bed->fs));
+	}
+	expect_eq(fs_write(bed->fs, ino, "x", 1, 16 * MIB), -ENOSPC);
+	bed_remount(bed);
+	bed_expect(bed, ino, 0, count * len_bytes, 1);
+	bed_finish(bed);
+}
+END_TEST
+
 void unit_add_tests(TCase *tests)
 {
 	tcase_add_test(tests, holes_take_no_blocks_and_can_be_sought);
@@ -338,4 +357,5 @@ void unit_add_tests(TCase *tests)
 	tcase_add_loop_test(tests, the_volume_works_while_a_write_or_a_commit_is_stalled, 0, 3);
 	tcase_add_test(tests, waiters_share_a_commit_and_a_clean_file_needs_none);
 	tcase_add_test(tests, the_timer_commits_and_then_sleeps);
+	tcase_add_loop_test(tests, ragged_writes_fill_a_fallocated_file_on_a_full_volume, 0, 2);
 }
