@@ -71,9 +71,10 @@ struct fs {
 	pthread_t threads[2];
 	unsigned nthreads;
 
-	pthread_mutex_t lock;    /* guards the rest, and is held across no I/O but metadata reads */
-	pthread_cond_t wake;     /* the worker has something to do */
-	pthread_cond_t progress; /* a commit or a discard has ended */
+	pthread_mutex_t lock; /* guards the rest, and is held across no I/O but metadata reads */
+	pthread_cond_t wake;  /* the worker has something to do */
+	pthread_cond_t
+		progress; /* a commit, a discard or an unlinked inode's last hold has ended */
 	pthread_cond_t range_unlocked;
 	bool stopping;
 	bool failed;
@@ -83,6 +84,7 @@ struct fs {
 	struct btree tree;
 	struct gather gather;
 	struct table holds;
+	uint64_t nunlinked; /* inodes that only their holds keep alive */
 	struct table lives;
 	uint64_t next_ino;
 	uint64_t ninodes;

@@ -96,6 +96,7 @@ struct fs_options {
 	uint64_t
 		cache_bytes; /* bounds nodes, checksums, bitmaps, idle inodes and gathered writes */
 	uint32_t commit_ms;  /* how long a change may wait for its commit */
+	uint32_t forget_wait_ms; /* how long -ENOSPC is put off while an unlinked inode is held */
 	fs_log_fn *log;
 	void *log_ctx;
 };

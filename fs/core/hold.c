@@ -56,7 +56,10 @@ uint32_t hold_count(const struct fs *fs, uint64_t ino)
 
 void hold_set_unlinked(struct fs *fs, uint64_t ino, bool unlinked)
 {
-	find_group(fs, ino)->holds[ino % GROUP_INODES].unlinked = unlinked;
+	struct hold *hold = &find_group(fs, ino)->holds[ino % GROUP_INODES];
+
+	fs->nunlinked = fs->nunlinked - hold->unlinked + unlinked;
+	hold->unlinked = unlinked;
 }
 
 static bool is_empty(const struct hold_group *group)
@@ -77,11 +80,13 @@ void hold_drop(struct fs *fs, uint64_t ino, uint32_t count)
 		hold->count -= count;
 	if (hold->count)
 		return;
-	hold->unlinked = false;
+	hold_set_unlinked(fs, ino, false);
 	if (is_empty(group)) {
 		table_remove(&fs->holds, &group->link);
 		free(group);
 	}
-	if (unlinked)
-		orphan_release(fs, ino);
+	if (!unlinked)
+		return;
+	orphan_release(fs, ino);
+	pthread_cond_broadcast(&fs->progress);
 }

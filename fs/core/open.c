@@ -25,8 +25,8 @@ struct fs *fs_alloc(const struct fs_options *options)
 	pthread_condattr_init(&monotonic);
 	pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
 	pthread_cond_init(&fs->wake, &monotonic);
+	pthread_cond_init(&fs->progress, &monotonic);
 	pthread_condattr_destroy(&monotonic);
-	pthread_cond_init(&fs->progress, NULL);
 	pthread_cond_init(&fs->range_unlocked, NULL);
 	pthread_cond_init(&fs->gather.sealed, NULL);
 	pthread_cond_init(&fs->gather.drained, NULL);

@@ -64,8 +64,22 @@ bool txn_ready(struct fs *fs, enum txn_kind kind, uint64_t ndata)
 	       fits(fs, kind, ndata, false);
 }
 
+/* The last reference to a file that was just removed may be on its way. */
+static int await_forget(struct fs *fs, uint64_t *deadline_ns)
+{
+	struct timespec due;
+
+	if (!*deadline_ns)
+		*deadline_ns = now_ns() + fs->options.forget_wait_ms * NS_PER_MS;
+	if (!fs->nunlinked || now_ns() >= *deadline_ns)
+		return -ENOSPC;
+	due = timespec_from_ns(*deadline_ns);
+	pthread_cond_timedwait(&fs->progress, &fs->lock, &due);
+	return 0;
+}
+
 /* Does the cheapest thing that could free blocks. -ENOSPC when nothing can. */
-static int find_space(struct fs *fs, enum txn_kind kind, uint64_t ndata)
+static int find_space(struct fs *fs, enum txn_kind kind, uint64_t ndata, uint64_t *deadline_ns)
 {
 	if (fs->nwindow_blocks) {
 		stream_drop_windows(fs);
@@ -75,16 +89,19 @@ static int find_space(struct fs *fs, enum txn_kind kind, uint64_t ndata)
 		pthread_cond_wait(&fs->progress, &fs->lock);
 	} else if (fits(fs, kind, ndata, true)) {
 		return commit_any(fs);
-	} else if (kind != TXN_SHRINK && fs->orphan_cursor) {
+	} else if (kind == TXN_SHRINK) {
+		return -ENOSPC;
+	} else if (fs->orphan_cursor) {
 		orphan_work(fs);
 	} else {
-		return -ENOSPC;
+		return await_forget(fs, deadline_ns);
 	}
 	return 0;
 }
 
 int txn_begin(struct fs *fs, enum txn_kind kind, uint64_t ndata)
 {
+	uint64_t deadline_ns = 0;
 	int err = 0;
 
 	if (++fs->nsteps % STEPS_PER_TURN == 0) {
@@ -95,7 +112,7 @@ int txn_begin(struct fs *fs, enum txn_kind kind, uint64_t ndata)
 	while (!err && !txn_ready(fs, kind, ndata)) {
 		if (fs->options.read_only || fs->failed)
 			return -EROFS;
-		err = too_dirty(fs) ? commit_any(fs) : find_space(fs, kind, ndata);
+		err = too_dirty(fs) ? commit_any(fs) : find_space(fs, kind, ndata, &deadline_ns);
 	}
 	return err;
 }

@@ -10,6 +10,7 @@
 
 #define HUGE_PAGE_BYTES (2 * MIB)
 #define MAX_READ_MEMORY_BYTES (128 * MIB)
+#define FORGET_WAIT_MS 100 /* the kernel lets later requests overtake a FORGET */
 
 static void log_for_core(void *ctx, const char *line)
 {
@@ -56,6 +57,7 @@ int server_open(struct server *server, const struct fs_devices *devices,
 		.no_discard = options->no_discard,
 		.cache_bytes = MAX(options->cache_bytes - read_bytes, FS_MIN_CACHE_BYTES),
 		.commit_ms = options->commit_ms,
+		.forget_wait_ms = FORGET_WAIT_MS,
 		.log = log_for_core,
 	};
 	struct clients_config config = { .direct_group = options->direct_group };

@@ -288,6 +288,45 @@ START_TEST(a_huge_file_keeps_few_bitmaps_in_memory)
 }
 END_TEST
 
+static void *forget_when_awaited(void *arg)
+{
+	struct fs *fs = arg;
+
+	/* The step that needs the space takes the windows back first. */
+	for (bool awaited = false; !awaited; sched_yield()) {
+		fs_lock(fs);
+		awaited = !fs->nwindow_blocks;
+		fs_unlock(fs);
+	}
+	fs_forget(fs, FS_ROOT_INO + 1, 1);
+	return NULL;
+}
+
+START_TEST(enospc_waits_for_the_last_reference_to_a_removed_file)
+{
+	struct bed *bed = bed_simple(32 * MIB);
+	pthread_t thread;
+	uint64_t ino;
+
+	bed_file(bed, "old", 20 * MIB, 1);
+	bed->options.forget_wait_ms = _i ? UINT32_MAX : 1;
+	bed_remount(bed);
+	ino = bed_file(bed, "new", 0, 1);
+	for (uint64_t i = 0; i < 2; i++)
+		bed_write(bed, ino, i * MIB / 2, MIB / 2, 1);
+	expect(bed->fs->nwindow_blocks);
+	expect_ok(fs_lookup(bed->fs, FS_ROOT_INO, "old", NULL));
+	expect_ok(fs_unlink(bed->fs, FS_ROOT_INO, "old"));
+	if (_i) {
+		expect_ok(pthread_create(&thread, NULL, forget_when_awaited, bed->fs));
+		expect_ok(fs_fallocate(bed->fs, ino, 0, 0, 20 * MIB));
+		expect_ok(pthread_join(thread, NULL));
+	}
+	expect_eq(fs_fallocate(bed->fs, ino, 0, 0, 40 * MIB), -ENOSPC);
+	bed_finish(bed);
+}
+END_TEST
+
 void unit_add_tests(TCase *tests)
 {
 	tcase_add_loop_test(tests, random_claims_and_frees_agree_with_a_model, 0, 2);
@@ -298,4 +337,5 @@ void unit_add_tests(TCase *tests)
 	tcase_add_loop_test(tests, freed_space_is_discarded_after_its_commit_unless_that_is_off, 0,
 			    2);
 	tcase_add_test(tests, a_huge_file_keeps_few_bitmaps_in_memory);
+	tcase_add_loop_test(tests, enospc_waits_for_the_last_reference_to_a_removed_file, 0, 2);
 }
