@@ -199,11 +199,10 @@ static int list_name(struct fs *fs, struct listing *listing)
 	entry.next_cookie = listing->cookie = item.key.offset + 1;
 	entry.st.st_ino = dirent.ino;
 	entry.st.st_mode = dirent.kind << 12;
-	if (!listing->plus)
+	/* An inode that can't be read must not hide the names after its own. */
+	entry.held = listing->plus && !load_child(fs, &item, &inode) && !hold_take(fs, dirent.ino);
+	if (!entry.held)
 		return listing->fn(listing->ctx, &entry);
-	err = load_child(fs, &item, &inode) ?: hold_take(fs, dirent.ino);
-	if (err)
-		return err;
 	inode_stat(&inode, &entry.st);
 	taken = listing->fn(listing->ctx, &entry);
 	if (!taken)

@@ -173,15 +173,15 @@ int fs_readlink(struct fs *fs, uint64_t ino, char target[FS_SYMLINK_MAX + 1]);
 struct fs_dirent {
 	const char *name;
 	uint64_t next_cookie; /* resumes after this entry; from 1 to INT64_MAX */
-	struct stat st;       /* without FS_READDIR_PLUS, only st_ino and st_mode's kind */
+	struct stat st;       /* unless `held`, it may have only st_ino and st_mode's kind */
+	bool held;            /* taking the entry takes a reference on its inode */
 };
 
 /* Returns true if it took the entry, or false to refuse it and stop. It must not call back in. */
 typedef bool fs_dirent_fn(void *ctx, const struct fs_dirent *entry);
 
 enum {
-	FS_READDIR_PLUS =
-		1 << 0, /* full attributes, and +1 for each entry taken but "." and ".." */
+	FS_READDIR_PLUS = 1 << 0, /* every entry is `held`, but ".", ".." and damaged inodes */
 };
 
 /* Lists from `cookie` (0 at first), starting with "." and "..". An entry that exists throughout is

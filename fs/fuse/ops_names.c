@@ -172,9 +172,10 @@ static bool add_to_listing(void *ctx, const struct fs_dirent *dirent)
 	off_t cookie = (off_t)dirent->next_cookie;
 
 	if (listing->plus) {
-		/* The kernel takes no reference on "." and "..", and neither does the core. */
 		struct fuse_entry_param entry = entry_for(&dirent->st);
 
+		if (!dirent->held)
+			entry.ino = 0; /* the kernel then takes only the name, and no reference */
 		len_bytes = fuse_add_direntry_plus(listing->req, at, room_bytes, dirent->name,
 						   &entry, cookie);
 	} else {

@@ -108,10 +108,16 @@ static struct disk_child *child_of_root(struct bed *bed, unsigned slot)
 	return node_value((void *)bed_block(bed, bed->fs->vol.record->root.blocks[0]), slot);
 }
 
+static bool count_by_hold(void *ctx, const struct fs_dirent *entry)
+{
+	((uint64_t *)ctx)[entry->held]++;
+	return true;
+}
+
 START_TEST(a_damaged_leaf_costs_only_its_own_items)
 {
 	struct bed *bed = bed_simple(32 * MIB);
-	uint64_t dir = bed_make(bed, ROOT, "d", S_IFDIR), nlost = 0;
+	uint64_t dir = bed_make(bed, ROOT, "d", S_IFDIR), nlost = 0, nlisted[2] = { 0 };
 	struct fs_scrub scrub;
 	struct disk_node *root;
 
@@ -132,6 +138,9 @@ START_TEST(a_damaged_leaf_costs_only_its_own_items)
 	}
 	expect(nlost && nlost <= NODE_CAPACITY / sizeof(struct disk_inode));
 	expect_logged(bed, "is damaged (wrong checksum)");
+	expect_ok(fs_readdir(bed->fs, dir, 0, FS_READDIR_PLUS, count_by_hold, nlisted));
+	expect_eq(nlisted[true], 1000 - nlost);
+	expect_eq(nlisted[false], 2 + nlost);
 	expect_eq(scrub_all(bed, (struct fs_scrub){ 0 }).ninodes, 1002 - nlost);
 	bed_file(bed, "still writable", 1, 1);
 	bed_close(bed);
