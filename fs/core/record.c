@@ -1,5 +1,6 @@
 /* Commit records: two slots that alternate, with two copies of each. */
 #include <errno.h>
+#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -166,13 +167,19 @@ static int check_labels(struct volume *vol, bool heal)
 /* An interrupted commit may have left part of its record. If the next is torn too, its sectors
  * could complete that one, whose blocks it has reused. A record in the wrong slot is never valid.
  */
-static void void_torn_copy(struct volume *vol, unsigned copy, struct disk_record *scratch)
+static void check_torn_copy(struct volume *vol, unsigned copy, bool heal,
+			    struct disk_record *scratch)
 {
 	uint64_t next = vol->record->generation + 1;
 	struct block_dev *dev = volume_primary(vol);
 
-	if (read_copy(vol, next, copy, scratch) == -EUCLEAN && scratch->generation == next &&
-	    !block_write(dev, vol->record, BLOCK_BYTES, record_off_bytes(next, copy)))
+	if (read_copy(vol, next, copy, scratch) != -EUCLEAN || scratch->generation != next)
+		return;
+	volume_log(vol,
+		   "%s: a copy of the record of commit %" PRIu64
+		   " is unfinished or damaged; the volume is as the commit before left it",
+		   dev->name, next);
+	if (heal && !block_write(dev, vol->record, BLOCK_BYTES, record_off_bytes(next, copy)))
 		block_flush(dev);
 }
 
@@ -189,8 +196,7 @@ int header_check(struct volume *vol, bool heal)
 	for (unsigned copy = 0; copy < HEADER_COPIES; copy++) {
 		uint64_t off_bytes = record_off_bytes(record->generation, copy);
 
-		if (heal)
-			void_torn_copy(vol, copy, scratch);
+		check_torn_copy(vol, copy, heal, scratch);
 		if (!read_copy(vol, record->generation, copy, scratch) &&
 		    memcmp(scratch, record, record_bytes(record)) == 0)
 			continue;

@@ -440,6 +440,25 @@ START_TEST(damage_met_while_closing_loses_no_write)
 }
 END_TEST
 
+START_TEST(falling_back_to_an_older_commit_is_logged)
+{
+	struct bed *bed = bed_simple(16 * MIB);
+	uint64_t block;
+
+	bed_file(bed, "f", 5000, 1);
+	bed_remount(bed);
+	block = (1 + bed->fs->vol.record->generation % 2) * RECORD_BLOCKS;
+	bed_close(bed);
+	for (uint64_t i = 0; i < HEADER_COPIES; i++)
+		bed->mems[0]->bytes[(i * HEADER_COPY_BLOCKS + block) * BLOCK_BYTES + 50] ^= 1;
+	bed->options.read_only = _i;
+	bed_open(bed);
+	expect_eq(bed_find(bed, ROOT, "f"), 0);
+	expect_logged(bed, "commit 2 is unfinished or damaged");
+	bed_finish(bed);
+}
+END_TEST
+
 void unit_add_tests(TCase *tests)
 {
 	tcase_add_loop_test(tests, damaged_data_is_eio_and_names_its_file, 0, 2);
@@ -452,4 +471,5 @@ void unit_add_tests(TCase *tests)
 	tcase_add_test(tests, a_hostile_image_gets_errors_and_nothing_worse);
 	tcase_add_test(tests, a_cycle_of_directories_is_eio);
 	tcase_add_test(tests, damage_met_while_closing_loses_no_write);
+	tcase_add_loop_test(tests, falling_back_to_an_older_commit_is_logged, 0, 2);
 }
