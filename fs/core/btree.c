@@ -293,24 +293,36 @@ int btree_delete(struct btree *tree, struct key key)
 	return shrunk < 0 ? shrunk : shrink_root(tree, path.at[tree->root_level].node);
 }
 
-int btree_verify(struct btree *tree, struct key key, bool all, struct key_range *range)
+int btree_list_path(struct btree *tree, struct key key, bool all, struct key_range *range,
+		    struct btree_visit nodes[MAX_HEIGHT])
 {
-	struct disk_node *buf = aligned_alloc(BLOCK_BYTES, NODE_BYTES);
 	struct path path;
-	int err = descend(tree, key, &path);
+	int count = 0, err = descend(tree, key, &path);
 
 	*range = path.at[path.level].range;
-	if (!err && !buf)
-		err = -ENOMEM;
 	for (unsigned level = 0; level <= tree->root_level && !err; level++) {
 		const struct step *step = &path.at[level];
 
 		if (level && step->slot && !all)
 			break;
 		if (step->node->state == NODE_CLEAN)
-			err = node_read(tree, &step->node->self, level, buf);
+			nodes[count++] =
+				(struct btree_visit){ step->node->self, level, step->range, NULL };
+	}
+	return err ?: count;
+}
+
+int btree_verify(struct btree *tree, struct key key, bool all, struct key_range *range)
+{
+	struct disk_node *buf = aligned_alloc(BLOCK_BYTES, NODE_BYTES);
+	struct btree_visit nodes[MAX_HEIGHT] = { 0 };
+	int count = btree_list_path(tree, key, all, range, nodes);
+	int err = count < 0 ? count : buf ? 0 : -ENOMEM;
+
+	for (int i = 0; i < count && !err; i++) {
+		err = node_read(tree, &nodes[i].pointer, nodes[i].level, buf);
 		if (err)
-			*range = step->range;
+			*range = nodes[i].range;
 	}
 	free(buf);
 	return err;

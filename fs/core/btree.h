@@ -29,6 +29,20 @@ struct node {
 
 TAILQ_HEAD(node_list, node);
 
+/* A node that a lookup missed, and that its caller reads with the tree unlocked. Its blocks may be
+ * reused meanwhile, so the result counts only if a later lookup meets the very same pointer. */
+struct node_fetch {
+	enum {
+		FETCH_NONE,
+		FETCH_WANTED,
+		FETCH_READ
+	} state;
+	struct node *node; /* not in the cache; NULL while the state is FETCH_NONE */
+	unsigned level;
+	int result;
+	const char *fault;
+};
+
 struct btree {
 	struct volume *vol;
 	struct space *space;
@@ -38,12 +52,21 @@ struct btree {
 	uint64_t generation; /* the running one */
 	bool changed;        /* since the last freeze */
 
+	struct node_fetch *fetch; /* while it is set, a miss is noted there, and is -EAGAIN */
+
 	struct table cache;
 	struct node_list clean; /* least recently used first */
 	struct node_list frozen;
 	struct node_list spare;
 	uint64_t nclean, ndirty, nfrozen, nspare;
 	struct node_chunk *chunks;
+};
+
+struct btree_visit {
+	struct disk_child pointer;
+	unsigned level;
+	struct key_range range;
+	const struct disk_node *node; /* NULL if it is damaged; nothing under it is visited */
 };
 
 /* ---- btree.c ---- */
@@ -65,8 +88,13 @@ static inline uint64_t btree_path_blocks(const struct btree *tree)
 	return (2 * (tree->root_level + UINT64_C(1)) + 1) * NODE_BLOCKS;
 }
 
-/* Reads again, from disk, the leaf for `key` and each ancestor that it is the first leaf of, or
- * with `all` every ancestor. Sets *range to the keys of the leaf, or of the node that failed. */
+/* Lists the leaf for `key` and each ancestor that it is the first leaf of, or with `all` every
+ * ancestor, if they are on disk. Returns how many. Sets *range to the keys of the leaf, or of the
+ * node that failed. */
+int btree_list_path(struct btree *tree, struct key key, bool all, struct key_range *range,
+		    struct btree_visit nodes[MAX_HEIGHT]);
+
+/* Reads those nodes again, from disk, and sets *range likewise. */
 int btree_verify(struct btree *tree, struct key key, bool all, struct key_range *range);
 
 /* ---- node_cache.c ---- */
@@ -87,6 +115,14 @@ void btree_thaw(struct btree *tree);
 int node_read(struct btree *tree, const struct disk_child *child, unsigned level,
 	      struct disk_node *out);
 
+/* The same, but it only sets *fault for damage. It needs no lock. */
+int node_read_quietly(const struct btree *tree, const struct disk_child *child, unsigned level,
+		      struct disk_node *out, const char **fault);
+
+/* Reads what is wanted. It needs no lock. */
+void node_fetch_read(const struct btree *tree, struct node_fetch *fetch);
+void node_fetch_end(struct btree *tree, struct node_fetch *fetch);
+
 int node_get(struct btree *tree, const struct disk_child *child, unsigned level,
 	     struct key_range range, struct node **out);
 int node_new(struct btree *tree, unsigned level, struct node **out);
@@ -98,13 +134,6 @@ int node_make_dirty(struct btree *tree, struct node **node);
 int node_delete(struct btree *tree, struct node *node);
 
 /* ---- btree_walk.c ---- */
-
-struct btree_visit {
-	struct disk_child pointer;
-	unsigned level;
-	struct key_range range;
-	const struct disk_node *node; /* NULL if it is damaged; nothing under it is visited */
-};
 
 /* A result other than 0 ends the walk, and is its result. */
 typedef int btree_visit_fn(void *ctx, const struct btree_visit *visit);

@@ -130,7 +130,7 @@ int fs_fsync(struct fs *fs, uint64_t ino)
 	int err;
 
 	fs_lock(fs);
-	err = inode_load(fs, ino, &inode);
+	err = fetching(fs, inode_load(fs, ino, &inode));
 	if (!err)
 		err = commit_through(fs, inode.disk.generation);
 	fs_unlock(fs);

@@ -71,10 +71,9 @@ struct fs {
 	pthread_t threads[2];
 	unsigned nthreads;
 
-	pthread_mutex_t lock; /* guards the rest, and is held across no I/O but metadata reads */
-	pthread_cond_t wake;  /* the worker has something to do */
-	pthread_cond_t
-		progress; /* a commit, a discard or an unlinked inode's last hold has ended */
+	pthread_mutex_t lock;    /* guards the rest, held across no I/O but a few metadata reads */
+	pthread_cond_t wake;     /* the worker has something to do */
+	pthread_cond_t progress; /* a commit, a discard or an unlinked inode has ended */
 	pthread_cond_t range_unlocked;
 	bool stopping;
 	bool failed;
@@ -138,6 +137,30 @@ void fs_free(struct fs *fs);
 
 item_check_fn item_check;
 
+/* ---- fetch.c ---- */
+
+struct fetch {
+	struct node_fetch node;
+	unsigned nattempts;
+};
+
+void fetch_attempt(struct fs *fs, struct fetch *fetch);
+bool fetch_missed(struct fs *fs, struct fetch *fetch);
+
+/* May wait. Gives the value of `lookups`, which it evaluates again after reading each node that
+ * they miss. They must not wait or change the tree, and may leave a trace only if every one
+ * succeeded. The lock has been held since their last evaluation began. */
+#define fetching(fs, lookups)                                                                      \
+	__extension__({                                                                            \
+		struct fetch fetch_ = { .nattempts = 0 };                                          \
+		__typeof__(lookups) result_;                                                       \
+		do {                                                                               \
+			fetch_attempt(fs, &fetch_);                                                \
+			result_ = (lookups);                                                       \
+		} while (fetch_missed(fs, &fetch_));                                               \
+		result_;                                                                           \
+	})
+
 /* ---- txn.c ---- */
 
 /* How far into the reserve a step may reach. */
@@ -154,6 +177,16 @@ int txn_begin(struct fs *fs, enum txn_kind kind, uint64_t ndata);
 /* Whether txn_begin() would succeed at once. */
 bool txn_ready(struct fs *fs, enum txn_kind kind, uint64_t ndata);
 uint64_t txn_data_room(struct fs *fs, enum txn_kind kind);
+
+/* May wait. Begins a step with no data, and does its first `lookups` as fetching() would. */
+#define txn_begin_fetching(fs, kind, lookups)                                                      \
+	__extension__({                                                                            \
+		int err_;                                                                          \
+		do                                                                                 \
+			err_ = txn_begin(fs, kind, 0) ?: fetching(fs, lookups);                    \
+		while (!err_ && !txn_ready(fs, kind, 0));                                          \
+		err_;                                                                              \
+	})
 
 /* If `err` is not 0, a step can't be finished or a commit has failed: stops all later commits, and
  * returns -EIO. txn_put() and txn_delete() do that themselves. */
@@ -265,6 +298,9 @@ int extent_next(struct fs *fs, uint64_t ino, uint64_t first, uint64_t end, struc
 
 /* The extent or hole at `first`, cut to the same range. */
 int extent_map(struct fs *fs, uint64_t ino, uint64_t first, uint64_t end, struct extent *out);
+
+/* May wait. As inode_load_file(), and brings the extent at `file_block` into the cache. */
+int extent_fetch_file(struct fs *fs, uint64_t ino, uint64_t file_block, struct inode *out);
 
 /* Maps a range that lies within one extent or hole to blocks that are claimed, to the ones that it
  * has already, or to nothing. Updates inode->disk.nblocks; the caller stores the inode. */

@@ -149,7 +149,7 @@ int fs_lookup(struct fs *fs, uint64_t dir, const char *name, struct stat *st)
 	int err;
 
 	fs_lock(fs);
-	err = lookup(fs, dir, name, &entry) ?: hold_take(fs, entry.inode.ino);
+	err = fetching(fs, lookup(fs, dir, name, &entry)) ?: hold_take(fs, entry.inode.ino);
 	fs_unlock(fs);
 	if (!err)
 		inode_stat(&entry.inode, st);
@@ -164,7 +164,32 @@ struct listing {
 	void *ctx;
 };
 
-/* These two return 1 if an entry was taken, 0 if the listing is to stop, or an error. */
+/* Fills in the entry at the cookie, with `name` as room for its name; or gives -ENOENT. */
+static int read_entry(struct fs *fs, const struct listing *listing, char name[FS_NAME_MAX + 1],
+		      struct fs_dirent *out)
+{
+	const struct disk_dirent *dirent;
+	struct inode inode;
+	struct item item;
+	int err = next_entry(fs, listing->dir.ino, listing->cookie, &item);
+
+	if (err)
+		return err;
+	dirent = item.value;
+	*(char *)mempcpy(name, dirent->name, item.len_bytes - sizeof(*dirent)) = 0;
+	*out = (struct fs_dirent){
+		.name = name,
+		.next_cookie = item.key.offset + 1,
+		.st = { .st_ino = dirent->ino, .st_mode = dirent->kind << 12 },
+	};
+	/* An inode that can't be read must not hide the names after its own. */
+	out->held = listing->plus && !load_child(fs, &item, &inode);
+	if (out->held)
+		inode_stat(&inode, &out->st);
+	return 0;
+}
+
+/* These two may wait. They return 1 if an entry was taken, 0 to stop the listing, or an error. */
 static int list_dots(struct fs *fs, struct listing *listing)
 {
 	bool up = listing->cookie == COOKIE_DOTDOT;
@@ -176,7 +201,7 @@ static int list_dots(struct fs *fs, struct listing *listing)
 	};
 	struct inode inode;
 
-	if (listing->plus && !dir_load(fs, entry.st.st_ino, &inode))
+	if (listing->plus && !fetching(fs, dir_load(fs, entry.st.st_ino, &inode)))
 		inode_stat(&inode, &entry.st);
 	return listing->fn(listing->ctx, &entry);
 }
@@ -184,29 +209,17 @@ static int list_dots(struct fs *fs, struct listing *listing)
 static int list_name(struct fs *fs, struct listing *listing)
 {
 	char name[FS_NAME_MAX + 1];
-	struct fs_dirent entry = { .name = name };
-	struct disk_dirent dirent;
-	struct inode inode;
-	struct item item;
+	struct fs_dirent entry;
 	bool taken;
-	int err = next_entry(fs, listing->dir.ino, listing->cookie, &item);
+	int err = fetching(fs, read_entry(fs, listing, name, &entry));
 
 	if (err)
 		return err == -ENOENT ? 0 : err;
-	memcpy(&dirent, item.value, sizeof(dirent));
-	*(char *)mempcpy(name, (const char *)item.value + sizeof(dirent),
-			 item.len_bytes - sizeof(dirent)) = 0;
-	entry.next_cookie = listing->cookie = item.key.offset + 1;
-	entry.st.st_ino = dirent.ino;
-	entry.st.st_mode = dirent.kind << 12;
-	/* An inode that can't be read must not hide the names after its own. */
-	entry.held = listing->plus && !load_child(fs, &item, &inode) && !hold_take(fs, dirent.ino);
-	if (!entry.held)
-		return listing->fn(listing->ctx, &entry);
-	inode_stat(&inode, &entry.st);
+	listing->cookie = entry.next_cookie;
+	entry.held = entry.held && !hold_take(fs, entry.st.st_ino);
 	taken = listing->fn(listing->ctx, &entry);
-	if (!taken)
-		hold_drop(fs, dirent.ino, 1);
+	if (entry.held && !taken)
+		hold_drop(fs, entry.st.st_ino, 1);
 	return taken;
 }
 
@@ -220,7 +233,7 @@ int fs_readdir(struct fs *fs, uint64_t dir, uint64_t cookie, unsigned flags, fs_
 	int more;
 
 	fs_lock(fs);
-	more = dir_load(fs, dir, &listing.dir) ?: 1;
+	more = fetching(fs, dir_load(fs, dir, &listing.dir)) ?: 1;
 	while (more > 0) {
 		more = (listing.cookie < COOKIE_NAMES ? list_dots : list_name)(fs, &listing);
 		any |= more > 0;

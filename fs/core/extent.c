@@ -64,6 +64,22 @@ int extent_map(struct fs *fs, uint64_t ino, uint64_t first, uint64_t end, struct
 	return 0;
 }
 
+/* An error about the extent is left for whoever needs it. */
+static int load_file_at(struct fs *fs, uint64_t ino, uint64_t file_block, struct inode *out)
+{
+	struct extent extent;
+	int err = inode_load_file(fs, ino, out);
+
+	if (!err)
+		find(fs, ino, file_block, file_block + 1, &extent);
+	return err;
+}
+
+int extent_fetch_file(struct fs *fs, uint64_t ino, uint64_t file_block, struct inode *out)
+{
+	return fetching(fs, load_file_at(fs, ino, file_block, out));
+}
+
 static int put(struct fs *fs, uint64_t ino, struct extent extent)
 {
 	struct disk_extent disk = { extent.block, extent.nblocks,

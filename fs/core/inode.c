@@ -131,7 +131,7 @@ int fs_getattr(struct fs *fs, uint64_t ino, struct stat *st)
 	int err;
 
 	fs_lock(fs);
-	err = inode_load(fs, ino, &inode);
+	err = fetching(fs, inode_load(fs, ino, &inode));
 	fs_unlock(fs);
 	if (!err)
 		inode_stat(&inode, st);
@@ -178,7 +178,7 @@ int fs_setattr(struct fs *fs, uint64_t ino, const struct stat *to, unsigned mask
 	fs_lock(fs);
 	if (mask & FS_SET_SIZE)
 		err = file_truncate(fs, ino, to->st_size);
-	err = err ?: txn_begin(fs, TXN_SHRINK, 0) ?: inode_load(fs, ino, &inode);
+	err = err ?: txn_begin_fetching(fs, TXN_SHRINK, inode_load(fs, ino, &inode));
 	if (!err) {
 		apply_attrs(&inode.disk, to, mask);
 		err = inode_store(fs, &inode);

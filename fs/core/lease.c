@@ -28,13 +28,17 @@ static int add_extent(struct held_lease *held, const struct extent *extent)
 	return 0;
 }
 
-static int list_extents(struct fs *fs, struct held_lease *held, uint64_t off_bytes,
-			uint64_t len_bytes)
+static int snapshot(struct fs *fs, struct held_lease *held, uint64_t off_bytes, uint64_t len_bytes,
+		    struct inode *inode)
 {
-	uint64_t size_bytes = held->lease.size_bytes, at = off_bytes / BLOCK_BYTES, end;
+	uint64_t size_bytes, at = off_bytes / BLOCK_BYTES, end;
 	struct extent extent;
-	int err = 0;
+	int err = inode_load_file(fs, held->lease.ino, inode);
 
+	if (err)
+		return err;
+	held->lease.size_bytes = size_bytes = inode->disk.size_bytes;
+	held->lease.nextents = 0;
 	if (off_bytes >= size_bytes || !len_bytes)
 		return 0;
 	end = div_round_up(off_bytes + MIN(len_bytes, size_bytes - off_bytes), BLOCK_BYTES);
@@ -50,12 +54,8 @@ static int list_extents(struct fs *fs, struct held_lease *held, uint64_t off_byt
 static int take(struct fs *fs, struct held_lease *held, uint64_t off_bytes, uint64_t len_bytes)
 {
 	struct inode inode;
-	int err = inode_load_file(fs, held->lease.ino, &inode);
+	int err = fetching(fs, snapshot(fs, held, off_bytes, len_bytes, &inode));
 
-	if (err)
-		return err;
-	held->lease.size_bytes = inode.disk.size_bytes;
-	err = list_extents(fs, held, off_bytes, len_bytes);
 	held->pin.extents = held->extents;
 	held->pin.nextents = held->lease.nextents;
 	err = err ?: pin_take(fs, inode.ino, &held->pin);

@@ -64,12 +64,18 @@ static int check_next_ino(struct fs *fs)
 	return fs->next_ino + 1 < MAX_COUNTER ? 0 : -ENOSPC;
 }
 
+static int find_in_dir(struct fs *fs, uint64_t dir_ino, const char *name, struct inode *dir,
+		       struct entry *entry)
+{
+	int err = dir_load(fs, dir_ino, dir);
+
+	return err || !name ? err : dir_find(fs, dir, name, entry);
+}
+
 static int begin_in_dir(struct fs *fs, enum txn_kind kind, uint64_t dir_ino, const char *name,
 			struct inode *dir, struct entry *entry)
 {
-	int err = txn_begin(fs, kind, 0) ?: dir_load(fs, dir_ino, dir);
-
-	return err || !name ? err : dir_find(fs, dir, name, entry);
+	return txn_begin_fetching(fs, kind, find_in_dir(fs, dir_ino, name, dir, entry));
 }
 
 static int add_inode(struct fs *fs, struct inode *dir, const struct entry *entry,
@@ -226,18 +232,26 @@ int fs_rmdir(struct fs *fs, uint64_t dir, const char *name)
 	return remove_name(fs, dir, name, true);
 }
 
-int fs_readlink(struct fs *fs, uint64_t ino, char target[FS_SYMLINK_MAX + 1])
+static int copy_target(struct fs *fs, uint64_t ino, char *target)
 {
 	struct inode inode;
 	struct item item;
-	int err;
+	int err = inode_load(fs, ino, &inode) ?: S_ISLNK(inode.disk.mode) ? 0 : -EINVAL;
+
+	if (err)
+		return err;
+	if (btree_find(&fs->tree, (struct key){ ino, ITEM_SYMLINK, 0 }, &item))
+		return -EIO;
+	*(char *)mempcpy(target, item.value, item.len_bytes) = 0;
+	return (int)item.len_bytes;
+}
+
+int fs_readlink(struct fs *fs, uint64_t ino, char target[FS_SYMLINK_MAX + 1])
+{
+	int result;
 
 	fs_lock(fs);
-	err = inode_load(fs, ino, &inode) ?: S_ISLNK(inode.disk.mode) ? 0 : -EINVAL;
-	if (!err && btree_find(&fs->tree, (struct key){ ino, ITEM_SYMLINK, 0 }, &item))
-		err = -EIO;
-	if (!err)
-		*(char *)mempcpy(target, item.value, item.len_bytes) = 0;
+	result = fetching(fs, copy_target(fs, ino, target));
 	fs_unlock(fs);
-	return err ?: (int)item.len_bytes;
+	return result;
 }

@@ -158,45 +158,102 @@ static int damaged(const struct btree *tree, const struct disk_child *child, con
 	return -EIO;
 }
 
-int node_read(struct btree *tree, const struct disk_child *child, unsigned level,
-	      struct disk_node *out)
+static const char *find_fault(const struct btree *tree, const struct disk_child *child,
+			      unsigned level, const struct disk_node *node)
+{
+	if (crc32c(node, NODE_BYTES) != child->crc)
+		return "wrong checksum";
+	if (node->level != level || node->generation != child->generation ||
+	    node->block != child->blocks[0])
+		return "not the node that its parent names";
+	return node_check(tree->vol, node, tree->check);
+}
+
+int node_read_quietly(const struct btree *tree, const struct disk_child *child, unsigned level,
+		      struct disk_node *out, const char **fault)
 {
 	struct io_batch batch;
-	const char *fault;
 	int err;
 
-	if (!node_pointer_ok(tree->vol, child))
-		return damaged(tree, child, "it is outside the volume");
+	*fault = node_pointer_ok(tree->vol, child) ? NULL : "it is outside the volume";
+	if (*fault)
+		return -EIO;
 	io_init(&batch, tree->vol);
 	add_io(&batch, BLOCK_READ, child, out);
 	err = io_run(&batch);
 	if (err)
 		return err;
-	if (crc32c(out, NODE_BYTES) != child->crc)
-		return damaged(tree, child, "wrong checksum");
-	if (out->level != level || out->generation != child->generation ||
-	    out->block != child->blocks[0])
-		return damaged(tree, child, "not the node that its parent names");
-	fault = node_check(tree->vol, out, tree->check);
-	return fault ? damaged(tree, child, fault) : 0;
+	*fault = find_fault(tree, child, level, out);
+	return *fault ? -EIO : 0;
+}
+
+int node_read(struct btree *tree, const struct disk_child *child, unsigned level,
+	      struct disk_node *out)
+{
+	const char *fault;
+	int err = node_read_quietly(tree, child, level, out, &fault);
+
+	return fault ? damaged(tree, child, fault) : err;
+}
+
+void node_fetch_read(const struct btree *tree, struct node_fetch *fetch)
+{
+	struct node *node = fetch->node;
+
+	fetch->result =
+		node_read_quietly(tree, &node->self, fetch->level, node->disk, &fetch->fault);
+	fetch->state = FETCH_READ;
+}
+
+void node_fetch_end(struct btree *tree, struct node_fetch *fetch)
+{
+	if (fetch->node)
+		give_spare(tree, fetch->node);
+	*fetch = (struct node_fetch){ .state = FETCH_NONE };
+}
+
+static int want(struct btree *tree, const struct disk_child *child, unsigned level,
+		struct node_fetch *fetch)
+{
+	if (fetch->state == FETCH_WANTED)
+		return -EAGAIN;
+	fetch->node = fetch->node ?: take_spare(tree);
+	if (!fetch->node)
+		return -ENOMEM;
+	fetch->node->self = *child;
+	fetch->level = level;
+	fetch->state = FETCH_WANTED;
+	return -EAGAIN;
+}
+
+/* Takes the node from `fetch` if that has it, and else asks for it. */
+static int take_fetched(struct btree *tree, const struct disk_child *child, unsigned level,
+			struct node_fetch *fetch, struct node **out)
+{
+	if (fetch->state != FETCH_READ || fetch->level != level ||
+	    memcmp(&fetch->node->self, child, sizeof(*child)) != 0)
+		return want(tree, child, level, fetch);
+	if (fetch->result)
+		return fetch->fault ? damaged(tree, child, fetch->fault) : fetch->result;
+	*out = fetch->node;
+	*fetch = (struct node_fetch){ .state = FETCH_NONE };
+	table_add(&tree->cache, &(*out)->link, child->blocks[0]);
+	list_clean(tree, *out);
+	return 0;
 }
 
 static int load(struct btree *tree, const struct disk_child *child, unsigned level,
 		struct node **out)
 {
-	struct node *node = take_spare(tree);
-	int err = node ? node_read(tree, child, level, node->disk) : -ENOMEM;
+	struct node_fetch own = { .state = FETCH_NONE };
+	int err = take_fetched(tree, child, level, tree->fetch ?: &own, out);
 
-	if (err) {
-		if (node)
-			give_spare(tree, node);
+	if (own.state != FETCH_WANTED)
 		return err;
-	}
-	node->self = *child;
-	table_add(&tree->cache, &node->link, child->blocks[0]);
-	list_clean(tree, node);
-	*out = node;
-	return 0;
+	node_fetch_read(tree, &own);
+	err = take_fetched(tree, child, level, &own, out);
+	node_fetch_end(tree, &own);
+	return err;
 }
 
 int node_get(struct btree *tree, const struct disk_child *child, unsigned level,

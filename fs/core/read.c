@@ -196,7 +196,7 @@ static ssize_t read_some(struct fs *fs, uint64_t ino, char *buf, size_t len_byte
 	bool congruent = (uintptr_t)buf % BLOCK_BYTES == skip;
 	struct inode inode;
 	char *bounce;
-	int err = inode_load_file(fs, ino, &inode);
+	int err = extent_fetch_file(fs, ino, off_bytes / BLOCK_BYTES, &inode);
 
 	if (err)
 		return err;
@@ -287,7 +287,7 @@ void fs_read_start(struct fs *fs, struct block_queue *queue, struct fs_read *rea
 	int err;
 
 	fs_lock(fs);
-	err = op ? map_async(fs, read, op) : -ENOMEM;
+	err = op ? fetching(fs, map_async(fs, read, op)) : -ENOMEM;
 	fs_unlock(fs);
 	if (err || !op->len_bytes) {
 		free(op);
@@ -336,7 +336,7 @@ int64_t fs_seek(struct fs *fs, uint64_t ino, int64_t off_bytes, int whence)
 	if (whence != SEEK_DATA && whence != SEEK_HOLE)
 		return -EINVAL;
 	fs_lock(fs);
-	result = seek(fs, ino, off_bytes, whence == SEEK_DATA);
+	result = fetching(fs, seek(fs, ino, off_bytes, whence == SEEK_DATA));
 	fs_unlock(fs);
 	return result;
 }

@@ -114,8 +114,9 @@ int fs_rename(struct fs *fs, uint64_t old_dir, const char *old_name, uint64_t ne
 	if (flags && flags != RENAME_NOREPLACE && flags != RENAME_EXCHANGE)
 		return -EINVAL;
 	fs_lock(fs);
-	err = txn_begin(fs, TXN_ADJUST, 0);
-	err = err ?: find_end(fs, old_dir, old_name, &from) ?: find_end(fs, new_dir, new_name, &to);
+	err = txn_begin_fetching(fs, TXN_ADJUST,
+				 find_end(fs, old_dir, old_name, &from)
+					 ?: find_end(fs, new_dir, new_name, &to));
 	err = err ?: rename_ends(fs, &from, &to, flags);
 	fs_unlock(fs);
 	return err;

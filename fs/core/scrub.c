@@ -77,10 +77,27 @@ static int scrub_group(struct scrubber *s)
 	return space_read_bitmap(space, group, s->buf);
 }
 
+/* May wait. A node that fails with the lock dropped may only have been replaced meanwhile. */
+static int verify_path(struct scrubber *s, bool all, struct key_range *range)
+{
+	struct btree_visit nodes[MAX_HEIGHT];
+	struct btree *tree = &s->fs->tree;
+	int count = fetching(s->fs, btree_list_path(tree, s->at.key, all, range, nodes)), err = 0;
+	const char *fault;
+
+	if (count <= 0)
+		return count;
+	fs_unlock(s->fs);
+	for (int i = 0; i < count && !err; i++)
+		err = node_read_quietly(tree, &nodes[i].pointer, nodes[i].level, s->buf, &fault);
+	fs_lock(s->fs);
+	return err ? btree_verify(tree, s->at.key, all, range) : 0;
+}
+
 static int scrub_leaf(struct scrubber *s)
 {
 	struct key_range range;
-	int err = btree_verify(&s->fs->tree, s->at.key, s->at.phase == PHASE_FIRST_LEAF, &range);
+	int err = verify_path(s, s->at.phase == PHASE_FIRST_LEAF, &range);
 
 	s->at.phase = PHASE_LEAVES;
 	s->at.leaf_end = range.high;
@@ -134,7 +151,7 @@ static bool past_end(const struct scrubber *s, struct key key)
 static int scrub_item(struct scrubber *s)
 {
 	struct item item;
-	int err = btree_seek(&s->fs->tree, s->at.key, &item);
+	int err = fetching(s->fs, btree_seek(&s->fs->tree, s->at.key, &item));
 
 	if (err == -ENOMEM)
 		return err;

@@ -29,7 +29,7 @@ static struct file_op **find_link(struct live *live, const struct file_op *op)
 int file_begin(struct fs *fs, uint64_t ino, uint64_t first, uint64_t end, struct file_op *op)
 {
 	struct inode inode;
-	int err = inode_load_file(fs, ino, &inode);
+	int err = extent_fetch_file(fs, ino, first, &inode);
 
 	*op = (struct file_op){ .fs = fs, .ino = ino, .first = first, .end = end };
 	if (!err && (fs->options.read_only || fs->failed))

@@ -66,7 +66,7 @@ static int set(struct fs *fs, uint64_t ino, const char *name, const void *value,
 	char item[sizeof(head) + FS_NAME_MAX];
 	struct xattr xattr;
 	size_t name_bytes;
-	int err = txn_begin(fs, TXN_GROW, 0) ?: find(fs, ino, name, &xattr);
+	int err = txn_begin_fetching(fs, TXN_GROW, find(fs, ino, name, &xattr));
 
 	if (err)
 		return err;
@@ -110,17 +110,24 @@ static int copy_value(struct fs *fs, const struct xattr *xattr, char *value)
 	return 0;
 }
 
-ssize_t fs_getxattr(struct fs *fs, uint64_t ino, const char *name, void *value, size_t size_bytes)
+static ssize_t get(struct fs *fs, uint64_t ino, const char *name, void *value, size_t size_bytes)
 {
 	struct xattr xattr;
-	int err;
+	int err = find(fs, ino, name, &xattr) ?: xattr.exists ? 0 : -ENODATA;
 
-	fs_lock(fs);
-	err = find(fs, ino, name, &xattr) ?: xattr.exists ? 0 : -ENODATA;
 	if (!err && size_bytes)
 		err = size_bytes < xattr.value_bytes ? -ERANGE : copy_value(fs, &xattr, value);
-	fs_unlock(fs);
 	return err ?: (ssize_t)xattr.value_bytes;
+}
+
+ssize_t fs_getxattr(struct fs *fs, uint64_t ino, const char *name, void *value, size_t size_bytes)
+{
+	ssize_t result;
+
+	fs_lock(fs);
+	result = fetching(fs, get(fs, ino, name, value, size_bytes));
+	fs_unlock(fs);
+	return result;
 }
 
 static ssize_t copy_names(struct fs *fs, uint64_t ino, char *names, size_t size_bytes)
@@ -150,9 +157,9 @@ ssize_t fs_listxattr(struct fs *fs, uint64_t ino, char *names, size_t size_bytes
 	ssize_t result;
 
 	fs_lock(fs);
-	result = inode_load(fs, ino, &inode);
+	result = fetching(fs, inode_load(fs, ino, &inode));
 	if (!result)
-		result = size_bytes ? copy_names(fs, ino, names, size_bytes)
+		result = size_bytes ? fetching(fs, copy_names(fs, ino, names, size_bytes))
 				    : (ssize_t)inode.disk.xattr_list_bytes;
 	fs_unlock(fs);
 	return result;
@@ -164,7 +171,7 @@ int fs_removexattr(struct fs *fs, uint64_t ino, const char *name)
 	int err;
 
 	fs_lock(fs);
-	err = txn_begin(fs, TXN_SHRINK, 0) ?: find(fs, ino, name, &xattr);
+	err = txn_begin_fetching(fs, TXN_SHRINK, find(fs, ino, name, &xattr));
 	if (!err && !xattr.exists)
 		err = -ENODATA;
 	if (!err) {
