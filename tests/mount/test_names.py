@@ -185,3 +185,16 @@ def test_a_file_handle_outlasts_a_remount_but_not_its_file(volume, needs_root):
     (volume / "f").unlink()
     with fails_with(errno.ESTALE):
         read_by_handle()
+
+
+def test_a_listing_goes_on_past_damaged_inodes(make_volume):
+    volume = make_volume(fsck=False).format(size="16M").mount()
+    for i in range(1000):
+        os.symlink(f"target-{i:04}", volume / str(i))
+    volume.unmount()
+    image = volume.members[0].read_bytes()
+    volume.members[0].write_bytes(image.replace(b"target-0500", b"target-0501"))
+    found = {}
+    for entry in os.scandir(volume.mount().path):  # lookups keep the kernel asking for attributes
+        found[entry.name] = os.path.lexists(entry)
+    assert len(found) == 1000 and not found["500"] and sum(found.values()) > 800
