@@ -10,6 +10,7 @@
 #include "driver/progress.h"
 #include "driver/units.h"
 #include "include/gpunvme.h"
+#include "mkfs/device_names.h"
 #include "mkfs/fsck/fsck.h"
 
 /* As in fsck(8). */
@@ -43,23 +44,8 @@ struct command {
 	struct fsck_options options;
 	bool no_changes;
 	const char *print_only; /* the help or the version */
-	const char *names[FS_MAX_DEVICES];
-	size_t nnames;
+	struct device_names devices;
 };
-
-/* A comma separates names, unless the whole word names a file. */
-static int add_names(struct command *command, char *word, struct diag *diag)
-{
-	const char *separators = access(word, F_OK) ? "," : "";
-
-	while (word) {
-		if (command->nnames == FS_MAX_DEVICES)
-			return diag_set(diag, -EINVAL, "too many devices; a volume has at most %d",
-					FS_MAX_DEVICES);
-		command->names[command->nnames++] = strsep(&word, separators);
-	}
-	return 0;
-}
 
 static int take_option(struct command *command, int option, const char *word, struct diag *diag)
 {
@@ -111,16 +97,12 @@ static int parse(int argc, char **argv, struct command *command, struct diag *di
 		return diag_set(diag, -EINVAL, "-n and -y contradict each other; give one");
 	if (command->options.recompute_checksums && !command->options.repair)
 		return diag_set(diag, -EINVAL, "--recompute-checksums changes the volume; add -y");
-	if (optind == argc)
-		return diag_set(diag, -EINVAL, "name the volume's devices; try --help");
-	for (int i = optind; i < argc && !err; i++)
-		err = add_names(command, argv[i], diag);
-	return err;
+	return device_names_parse(argv + optind, argc - optind, &command->devices, diag);
 }
 
-static void show_progress(void *ctx, const char *stage, uint64_t done, uint64_t total)
+static void show_progress(void *progress, const char *stage, uint64_t done, uint64_t total)
 {
-	progress_show(ctx, stage, done, total);
+	progress_show(progress, stage, done, total);
 }
 
 static void show_line(void *ctx, const char *line)
@@ -139,7 +121,7 @@ static int conclude(const struct command *command, const struct fsck_result *res
 {
 	struct diag name;
 
-	printf("%s: ", diag_escape(name.text, sizeof(name.text), command->names[0]));
+	printf("%s: ", diag_escape(name.text, sizeof(name.text), command->devices.names[0]));
 	if (!result->nfound)
 		printf("clean");
 	else
@@ -173,7 +155,7 @@ static int run(struct command *command, struct fsck_result *result, struct diag 
 	struct fsck_options options = command->options;
 	struct progress progress = { 0 };
 	struct fs_devices devices;
-	int err = fs_devices_open(command->names, command->nnames,
+	int err = fs_devices_open(command->devices.names, command->devices.count,
 				  options.repair ? BLOCK_OPEN_WRITE : 0, &devices, diag);
 
 	if (err)
