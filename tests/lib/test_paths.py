@@ -71,13 +71,13 @@ def test_on_an_ssd(program, path, env, make_ssd, make_volume):
 
 
 @pytest.mark.parametrize("program", ["host", "kernel"])
-def test_direct_on_unlike_striped_ssds(program, make_ssd, make_volume):
+def test_direct_on_unlike_striped_ssds_with_metadata_on_io_uring(program, make_ssd, make_volume):
     ssds = [
         make_ssd(depth_limit=2, dstrd=4, mdts=0, lba_shift=12),
         make_ssd(depth_limit=128, dstrd=1, mdts=1, reorder=2),
         make_ssd(depth_limit=1000, dstrd=3, mdts=7, late_prp=1, cqr=0),
     ]
-    volume = make_volume(devices=[ssd.address for ssd in ssds])
-    volume.format("--stripe", "64K", size=None).mount()
+    volume = make_volume(devices=[ssd.address for ssd in ssds], meta=True)
+    volume.format("--stripe", "64K").mount()
     check_on_volume(program, volume, "direct", shrink=64, **PEER)
     assert all(ssd.client_reads > 100 for ssd in ssds)
