@@ -6,9 +6,11 @@
 #include "gpu/error.h"
 #include "gpu/gpu.h"
 #include "gpu/host_reader.h"
+#include "gpu/stream_copy.h"
 
 /* Staged bytes between two refills of the window, so that the device stays busy while we copy. */
 #define BATCH_BYTES MIB
+#define STREAM_BYTES (8 * MIB) /* a read this long would not stay in the cache anyway */
 
 static uint64_t file_offset(const struct host_command *command)
 {
@@ -77,7 +79,9 @@ static int begin_delivery(const struct host_reader *reader, const struct host_co
 	if (reader->map.crcs && crc32c_matching(data, reader->map.crcs + piece->first_crc,
 						piece->nblocks) < piece->nblocks)
 		return bad_checksum(command);
-	if (staged && !command->to_device)
+	if (staged && !command->to_device && command->range->n >= STREAM_BYTES)
+		stream_copy(command->dst, data + piece->skip_bytes, piece->len_bytes);
+	else if (staged && !command->to_device)
 		memcpy(command->dst, data + piece->skip_bytes, piece->len_bytes);
 	else if (staged)
 		err = CUDA(cuMemcpyHtoDAsync_v2, (uintptr_t)command->dst, data + piece->skip_bytes,

@@ -22,6 +22,7 @@ static void part_done(struct block_req *req)
 {
 	struct soft_engine *engine = req->ctx;
 
+	engine->device_bytes -= req->len_bytes;
 	STAILQ_INSERT_TAIL(&engine->ended, container_of(req, struct soft_part, req), link);
 }
 
@@ -127,6 +128,7 @@ static void start_part(struct soft_engine *engine, struct soft_command *command,
 	};
 	command->nparts++;
 	engine->load++;
+	engine->device_bytes += part->req.len_bytes;
 	block_queue_add(engine->io, &part->req);
 }
 

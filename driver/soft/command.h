@@ -31,13 +31,16 @@ struct soft_command {
 	struct soft_part first; /* most commands have no other */
 };
 
-/* What commands run on. The controller's lock guards it, except as noted. */
+/* What commands run on. The controller's lock guards it, but for the last two. */
 struct soft_engine {
 	struct space space;
 	struct block_queue *io;
 	struct soft_namespace **namespaces; /* by NSID, up to SOFT_MAX_NSID */
 	uint64_t load;                      /* parts and bounced blocks: a measure of memory held */
-	STAILQ_HEAD(, soft_part) ended;     /* the controller's thread's alone */
+
+	/* The controller's thread's alone. */
+	uint64_t device_bytes; /* that devices are reading now */
+	STAILQ_HEAD(, soft_part) ended;
 };
 
 /* Checks and starts a command. Returns true if it has already ended. */

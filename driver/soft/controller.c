@@ -15,6 +15,9 @@
 
 #define MAX_LOAD 4096  /* no more is fetched above this */
 #define FETCH_BATCH 32 /* from one queue in one round, so that none starves the rest */
+/* Half of what a host call stages. The other half is verified and copied meanwhile, and waits in
+ * the SQ again by the time that the devices want more. */
+#define MAX_DEVICE_BYTES (8 * MIB)
 /* Verified in one round. The devices get no new work meanwhile, and would run dry. */
 #define END_BATCH_BLOCKS 128
 
@@ -75,7 +78,7 @@ static void drain(struct soft_controller *ctl, const unsigned *ncommands)
 static bool can_fetch(const struct soft_controller *ctl, const struct soft_queue *queue)
 {
 	return queue->nunposted < queue->sq.depth && ctl->engine.load < MAX_LOAD &&
-	       ring_sq_pending(&queue->sq);
+	       ctl->engine.device_bytes < MAX_DEVICE_BYTES && ring_sq_pending(&queue->sq);
 }
 
 static bool can_post(const struct soft_queue *queue)
@@ -133,12 +136,16 @@ static bool step(struct soft_controller *ctl)
 	struct soft_command *command;
 	struct soft_queue *queue;
 	unsigned nblocks = 0;
-	bool busy = false;
+	bool busy = false, refill;
 
 	LIST_FOREACH(queue, &ctl->live, link)
 		busy |= fetch(ctl, queue);
-	block_queue_poll(ctl->engine.io, false);
-	while (nblocks < END_BATCH_BLOCKS && (command = soft_command_next_ended(&ctl->engine))) {
+	refill = ctl->engine.device_bytes >= MAX_DEVICE_BYTES;
+	refill &= block_queue_poll(ctl->engine.io, false) > 0;
+	busy |= refill;
+	/* What has just ended made room, and the devices come before the checksums. */
+	while (!refill && nblocks < END_BATCH_BLOCKS &&
+	       (command = soft_command_next_ended(&ctl->engine))) {
 		nblocks += command->nblocks;
 		command->queue->nrunning--;
 		STAILQ_INSERT_TAIL(&command->queue->ended, command, link);

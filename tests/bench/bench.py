@@ -33,6 +33,17 @@ FIO_JOBS = {
 }
 
 
+def data_range(image, size):
+    """Where a volume's one large file lies in its image, as options for fio."""
+    with open(image, "rb") as file:
+        end = 0
+        while True:
+            start = os.lseek(file.fileno(), end, os.SEEK_DATA)
+            end = os.lseek(file.fileno(), start, os.SEEK_HOLE)
+            if end - start >= size:
+                return [f"--offset={end - size}", f"--size={size}"]
+
+
 def fio(file, job, seed):
     # The tunable puts fio's buffers on transparent huge pages, like ours.
     result = run(
@@ -57,19 +68,25 @@ def summary(work, rates):
     return f"{middle:6.0f} {name:4} ({low:.0f} to {high:.0f})"
 
 
-def compare(work, plain, rows, rounds):
-    peer, rates = [], {row: [] for row in rows}
+def compare(work, peers, rows, rounds):
+    """`peers` has, for each path, the file and the options by which fio reads the same blocks."""
+    theirs, rates = {path: [] for path in peers}, {row: [] for row in rows}
     for seed in range(rounds):
-        peer.append(max(fio(plain, job, seed) for job in FIO_JOBS[work]))
-        for row in rows:
-            rates[row].append(ours(work, *row, seed))
+        for path, (file, where) in peers.items():
+            theirs[path].append(max(fio(file, job + where, seed) for job in FIO_JOBS[work]))
+            for row in rows:
+                if row[1] == path:
+                    rates[row].append(ours(work, *row, seed))
     print(f"\n{TITLES[work]}, checksums on where the path has them; target {TARGETS[work]}")
-    print(f"  {'fio':28}      {summary(work, peer)}")
     for (_, path, memory), measured in rates.items():
-        ratio = statistics.median(measured) / statistics.median(peer)
+        ratio = statistics.median(measured) / statistics.median(theirs[path])
         label = f"{path}, {'gnv_mem_alloc' if memory == 'buffer' else 'ordinary'} memory"
         verdict = "" if ratio >= TARGETS[work] else "  below the target"
-        print(f"  {label:28} {ratio:.2f} {summary(work, measured)}{verdict}", flush=True)
+        print(
+            f"  {label:28} {ratio:.2f} {summary(work, measured)}"
+            f"   fio {summary(work, theirs[path])}{verdict}",
+            flush=True,
+        )
 
 
 def main():
@@ -85,11 +102,13 @@ def main():
         volume.format(size=f"{args.gib + 1}G").mount()
         for file in (plain, inside):
             run(PREAD, "write", file, args.gib * GIB, timeout=None)
-        volume.remount()
+        volume.remount("ro")
         print(f"Ratios to fio: medians of {args.rounds} interleaved runs on {args.gib} GiB")
         rows = [(inside, "proxy", "plain"), (inside, "proxy", "buffer"), (plain, "local", "plain")]
+        image = volume.members[0]
+        peers = {"proxy": (image, data_range(image, args.gib * GIB)), "local": (plain, [])}
         for work in TARGETS:
-            compare(work, plain, rows, args.rounds)
+            compare(work, peers, rows, args.rounds)
         volume.unmount()
 
 
