@@ -14,12 +14,12 @@
 #include "gpunvme/queue.h"
 
 #define MAX_LOAD 4096  /* no more is fetched above this */
-#define FETCH_BATCH 32 /* from one queue in one round, so that none starves the rest */
+#define FETCH_BATCH 16 /* from one queue in one round, so that none starves the rest */
 /* Half of what a host call stages. The other half is verified and copied meanwhile, and waits in
  * the SQ again by the time that the devices want more. */
 #define MAX_DEVICE_BYTES (8 * MIB)
 /* Verified in one round. The devices get no new work meanwhile, and would run dry. */
-#define END_BATCH_BLOCKS 128
+#define END_BATCH_BLOCKS 32
 
 enum {
 	PIN_SQ,
