@@ -124,7 +124,7 @@ static void check_doorbells(struct doctor *doctor)
 			doctor, "doorbells", VERDICT_LIMIT,
 			"boot with `iomem=relaxed`, or accept relay",
 			"with CONFIG_IO_STRICT_DEVMEM, sysfs does not map an SSD's doorbells, "
-			"and CUDA may refuse VFIO's mapping");
+			"so the best path is relay");
 	else
 		doctor_report(doctor, "doorbells", VERDICT_OK, NULL,
 			      "sysfs can map an SSD's doorbells");

@@ -86,7 +86,6 @@ struct ssd_doorbells {
 	int fd; /* the controller's: send it or dup() it, but do not close it */
 	uint64_t off_bytes;
 	uint64_t len_bytes;
-	bool lazy; /* VFIO's mapping, not sysfs's: load from each page before giving it to CUDA */
 };
 
 /* Fails with -ENOTSUP, and the fix in `diag`, when the kernel allows no such mapping. */

@@ -74,23 +74,21 @@ static int vfio_reset(struct nvme_bus *bus)
 	return ioctl(vfio_of(bus)->device_fd, VFIO_DEVICE_RESET) ? -errno : 0;
 }
 
+/* Only through sysfs. VFIO could map them too, but whoever held its descriptor would keep the SSD
+ * running after this process was killed. */
 static int vfio_share(struct nvme_bus *bus, struct ssd_doorbells *out, struct diag *diag)
 {
-	struct vfio_bus *vfio = vfio_of(bus);
 	void *trial = MAP_FAILED;
 
-	(void)diag; /* VFIO's own mapping is there to fall back on, since bus->bar is one */
-	if (bus->lock.owner_fd >= 0)
-		trial = mmap(NULL, out->len_bytes, PROT_READ | PROT_WRITE, MAP_SHARED,
-			     bus->lock.client_fd, (off_t)out->off_bytes);
-	out->lazy = trial == MAP_FAILED;
-	if (out->lazy) {
-		out->fd = vfio->device_fd;
-		out->off_bytes += vfio->bar_off_bytes;
-	} else {
-		out->fd = bus->lock.client_fd;
-		munmap(trial, out->len_bytes);
-	}
+	out->fd = bus->lock.client_fd;
+	if (out->fd >= 0)
+		trial = mmap(NULL, out->len_bytes, PROT_READ | PROT_WRITE, MAP_SHARED, out->fd,
+			     (off_t)out->off_bytes);
+	if (trial == MAP_FAILED)
+		return diag_set(
+			diag, -ENOTSUP, "the kernel does not let the SSD's doorbells be shared; %s",
+			out->fd < 0 ? "mount as root" : "boot with iomem=relaxed, and no lockdown");
+	munmap(trial, out->len_bytes);
 	return 0;
 }
 
@@ -102,8 +100,6 @@ static void vfio_close(struct nvme_bus *bus)
 		munmap(bus->bar, bus->bar_bytes);
 	if (bus->irq_fd >= 0)
 		close(bus->irq_fd);
-	if (bus->lock.client_fd == vfio->device_fd)
-		bus->lock.client_fd = -1;
 	if (vfio->device_fd >= 0)
 		close(vfio->device_fd);
 	if (vfio->group_fd >= 0)
@@ -182,10 +178,7 @@ static int lock_and_open(struct vfio_bus *vfio, int group, struct diag *diag)
 	vfio->group_fd = vfio_group_get(group, vfio->address, diag);
 	if (vfio->group_fd < 0)
 		return vfio->group_fd;
-	err = open_device(vfio, diag);
-	if (lock->client_fd < 0)
-		lock->client_fd = vfio->device_fd;
-	return err;
+	return open_device(vfio, diag);
 }
 
 int nvme_bus_open(const char *address, struct nvme_bus **out, struct diag *diag)

@@ -241,11 +241,6 @@ int ssd_route_doorbells(struct connection *conn, uint32_t member, struct proto_r
 	err = ssd_doorbells(ssd, &doorbells, &reply->text);
 	if (err)
 		return err;
-	/* A client that held VFIO's descriptor would keep the SSD running after we were killed. */
-	if (doorbells.lazy)
-		return diag_set(&reply->text, -ENOTSUP,
-				"the kernel does not let the SSD's doorbells be shared; boot with "
-				"iomem=relaxed, and mount as root");
 	conn->ssd->has_doorbells = true;
 	reply->doorbells.off_bytes = doorbells.off_bytes;
 	reply->doorbells.len_bytes = doorbells.len_bytes;

@@ -95,7 +95,7 @@ START_TEST(a_reset_kills_client_queues_and_leaves_their_doorbells_harmless)
 
 START_TEST(mapped_doorbells_ring_and_keep_the_next_owner_off)
 {
-	const char *source = getenv("DOORBELLS");
+
 	struct rig *rig = &rigs[1];
 	struct ssd_doorbells bells;
 	char *mapped;
@@ -103,8 +103,16 @@ START_TEST(mapped_doorbells_ring_and_keep_the_next_owner_off)
 
 	start(rig);
 	client_open(&client, rig, 8);
+	if (getenv("STRICT_IOMEM")) {
+		struct diag diag;
+
+		ck_assert_int_eq(ssd_doorbells(rig->ssd, &bells, &diag), -ENOTSUP);
+		ck_assert_ptr_nonnull(strstr(diag.text, "iomem=relaxed"));
+		client_close(&client);
+		block_close(rig->dev);
+		return;
+	}
 	ck_assert_int_eq(ssd_doorbells(rig->ssd, &bells, NULL), 0);
-	ck_assert_pstr_eq(bells.lazy ? "vfio" : "sysfs", source);
 	mapped = mmap(NULL, bells.len_bytes, PROT_READ | PROT_WRITE, MAP_SHARED, bells.fd,
 		      (off_t)bells.off_bytes);
 	ck_assert(mapped != MAP_FAILED);

@@ -1,8 +1,16 @@
 # shellcheck shell=dash
 # kernel: iomem=strict
-# With the distribution's defaults sysfs refuses to map the doorbells, and VFIO maps them instead.
+# With the distribution's defaults sysfs refuses to map the doorbells, so clients get the relay.
 to_vfio "$SSD1" "$SSD2"
-DOORBELLS=vfio "$BUILD/tests/vm/test_vfio"
+export STRICT_IOMEM=1
+"$BUILD/tests/vm/test_vfio"
+mkfs.gpunvme -f "$SSD1"
+mount.gpunvme "$SSD1" /mnt
+head -c 100001 /dev/urandom | tee original >/mnt/file
+gpunvme stat /mnt/file | tr -s ' \n' ' ' | grep 'path relay .*iomem=relaxed'
+gpunvme cat /mnt/file | cmp - original
+umount /mnt
+fsck.gpunvme -n "$SSD1"
 
 # One fault on purpose, which also shows that the other cases' faults would be seen. The kernel
 # limits the rate of these messages, so this comes last in its boot.

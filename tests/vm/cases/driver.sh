@@ -1,4 +1,4 @@
 # shellcheck shell=dash
 # The driver on VFIO itself: peer DMA, shared doorbells, resets and locks.
 to_vfio "$SSD1" "$SSD2"
-DOORBELLS=sysfs "$BUILD/tests/vm/test_vfio"
+"$BUILD/tests/vm/test_vfio"
