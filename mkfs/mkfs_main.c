@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 #include <uuid.h>
 
 #include "driver/units.h"
@@ -106,6 +107,13 @@ static int parse(int argc, char **argv, struct command *command, struct diag *di
 	}
 	if (!err && optind == argc && !command->print_only)
 		err = diag_set(diag, -EINVAL, "name at least one device; try --help");
+	/* mount.gpunvme takes such a word as a list, and one file of that name is no use to it. */
+	for (int i = optind; i < argc && !err; i++)
+		if (strchr(argv[i], ',') && access(argv[i], F_OK))
+			err = diag_set(
+				diag, -EINVAL,
+				"%s: separate devices with spaces; for an image with a comma in its name, create the file first",
+				argv[i]);
 	command->request.members = (const char *const *)argv + optind;
 	command->request.nmembers = (size_t)(argc - optind);
 	return err;

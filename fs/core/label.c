@@ -51,8 +51,10 @@ static int read_copy(struct block_dev *dev, unsigned copy, struct disk_label *la
 static int explain_no_label(const struct block_dev *dev, int err, struct diag *diag)
 {
 	if (err == -EMEDIUMTYPE)
-		return diag_set(diag, err, "%s: not a gpunvme volume; mkfs.gpunvme makes one",
-				dev->name);
+		return diag_set(
+			diag, err,
+			"%s: not a gpunvme volume, or its first MiB has been overwritten; mkfs.gpunvme makes a new, empty one",
+			dev->name);
 	if (err == -EUCLEAN)
 		return diag_set(diag, err, "%s: both copies of its label are damaged", dev->name);
 	return diag_set(diag, err, "%s: cannot read its label: %s", dev->name, strerror(-err));

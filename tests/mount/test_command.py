@@ -102,6 +102,7 @@ def test_it_returns_once_mounted_and_takes_relative_paths(small):
 
 
 def test_names_with_commas_spaces_and_backslashes(make_volume, scratch):
+    (scratch / "a,b c\\d.img").touch()
     volume = make_volume(devices=[scratch / "a,b c\\d.img"]).format(size="16M").mount()
     assert mount_entry(volume.path)[0] == volume.source
 

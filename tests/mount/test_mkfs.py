@@ -40,6 +40,10 @@ def test_an_existing_file_keeps_its_size_unless_one_is_given(make_volume):
         volume.unmount()
 
 
+def test_a_list_with_commas_is_not_made_into_one_image(scratch):
+    assert_refused([MKFS, "--size=16M", "a.img,b.img"], "with spaces", scratch, cwd=scratch)
+
+
 def test_the_summary_keeps_a_label_as_text(scratch):
     output = run(MKFS, "--size=16M", "-L", "a\nb\x1b[2J", "vol.img", cwd=scratch).stdout
     assert "label:     a\\x0ab\\x1b[2J\n" in output
