@@ -7,10 +7,10 @@
 static void op_init(void *userdata, struct fuse_conn_info *conn)
 {
 	/* Left out, with the reason:
-	 *   WRITEBACK_CACHE  the kernel would own size and mtime, and acknowledge writes with no
-	 * space AUTO_INVAL_DATA  every write would cost the file its cached pages HANDLE_KILLPRIV
-	 * only the kernel knows who has CAP_FSETID ATOMIC_O_TRUNC   the kernel would not clear
-	 * setuid; without it, O_TRUNC is a SETATTR */
+	 * - WRITEBACK_CACHE: the kernel would own size and mtime, and accept writes with no space.
+	 * - AUTO_INVAL_DATA: every write would cost the file its cached pages.
+	 * - HANDLE_KILLPRIV: only the kernel knows who has CAP_FSETID.
+	 * - ATOMIC_O_TRUNC: the kernel would not clear setuid. Without it, O_TRUNC is a SETATTR. */
 	const unsigned wanted = FUSE_CAP_ASYNC_READ | FUSE_CAP_IOCTL_DIR | FUSE_CAP_ASYNC_DIO |
 				FUSE_CAP_PARALLEL_DIROPS | FUSE_CAP_READDIRPLUS |
 				FUSE_CAP_READDIRPLUS_AUTO | FUSE_CAP_CACHE_SYMLINKS |

@@ -6,8 +6,8 @@ import shutil
 
 import pytest
 import volume as programs
+from probes import BLOCK, GPUNVME, crc32c, find_block, held, holds_nothing, store
 from ssd.ssd import ALWAYS, CLIENTS
-from support import BLOCK, GPUNVME, crc32c, find_block, held, holds_nothing, store
 from volume import BUILD, run, wait_until
 
 SIZE = 40 * BLOCK + 17

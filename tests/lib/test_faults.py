@@ -6,7 +6,7 @@ import signal
 import time
 
 import pytest
-from support import BLOCK, crc32c, find_block, flip_bit, held, holds_nothing, is_still, store
+from probes import BLOCK, crc32c, find_block, flip_bit, held, holds_nothing, is_still, store
 from volume import BUILD, MIB, run, wait_until
 
 

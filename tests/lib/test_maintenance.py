@@ -7,7 +7,7 @@ import shutil
 import subprocess
 
 import pytest
-from support import BLOCK, GPUNVME, find_block, flip_bit, store
+from probes import BLOCK, GPUNVME, find_block, flip_bit, store
 from volume import BUILD, GIB, MIB, run
 
 RESIZE = BUILD / "bin/resize.gpunvme"

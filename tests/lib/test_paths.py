@@ -3,7 +3,7 @@
 import os
 
 import pytest
-from support import holds_nothing, store
+from probes import holds_nothing, store
 from volume import BUILD, run, wait_until
 
 PEER = {"GNV_SIMT_BAR": "memfd"}

@@ -7,7 +7,7 @@ import shutil
 import subprocess
 
 import pytest
-from support import GPUNVME, store
+from probes import GPUNVME, store
 from volume import BUILD, MIB, ROOT, run
 
 AWKWARD = 'it\'s a $(file) "with"\na newline'

@@ -385,8 +385,57 @@ START_TEST(an_inode_number_gives_a_path)
 }
 END_TEST
 
+START_TEST(a_directory_is_usable_once_its_parent_is_synced)
+{
+	struct bed *bed = bed_simple(32 * MIB);
+	uint64_t parent = bed_make(bed, FS_ROOT_INO, "parent", S_IFDIR), child;
+
+	bed_remount(bed);
+	bed->mems[0]->keeps_undo = true;
+	child = bed_make(bed, parent, "child", S_IFDIR);
+	expect_ok(fs_fsync(bed->fs, parent));
+	bed_crash(bed);
+	bed_open(bed);
+	expect_eq(bed_find(bed, parent, "child"), child);
+	expect_eq(bed_make(bed, child, "file", S_IFREG), child + 1);
+	bed_finish(bed);
+}
+END_TEST
+
+static void set_link_count(struct fs *fs, uint64_t ino, uint32_t nlink)
+{
+	struct inode inode;
+
+	fs_lock(fs);
+	expect_ok(txn_begin(fs, TXN_GROW, 0) ?: inode_load(fs, ino, &inode));
+	inode.disk.nlink = nlink;
+	expect_ok(inode_store(fs, &inode));
+	fs_unlock(fs);
+}
+
+START_TEST(a_link_count_stops_at_its_limit)
+{
+	struct bed *bed = bed_simple(32 * MIB);
+	uint64_t file = bed_file(bed, "file", 0, 1),
+		 dir = bed_make(bed, FS_ROOT_INO, "dir", S_IFDIR);
+	struct fs_new subdir = { .mode = S_IFDIR };
+
+	bed_make(bed, FS_ROOT_INO, "other", S_IFDIR);
+	set_link_count(bed->fs, file, FS_LINK_MAX);
+	set_link_count(bed->fs, dir, FS_LINK_MAX);
+	expect_eq(fs_link(bed->fs, file, FS_ROOT_INO, "again", NULL), -EMLINK);
+	expect_eq(fs_create(bed->fs, dir, "sub", &subdir, NULL), -EMLINK);
+	expect_eq(fs_rename(bed->fs, FS_ROOT_INO, "other", dir, "sub", 0), -EMLINK);
+	set_link_count(bed->fs, file, 1);
+	set_link_count(bed->fs, dir, 2);
+	bed_finish(bed);
+}
+END_TEST
+
 void unit_add_tests(TCase *tests)
 {
+	tcase_add_test(tests, a_directory_is_usable_once_its_parent_is_synced);
+	tcase_add_test(tests, a_link_count_stops_at_its_limit);
 	tcase_add_loop_test(tests, every_kind_of_inode_survives_a_remount, 0, 7);
 	tcase_add_test(tests, a_name_is_any_255_bytes);
 	tcase_add_test(tests, a_setgid_directory_passes_on_its_group);
