@@ -67,13 +67,17 @@ static void unlist(struct buffer *buffer)
 	memmove(&table[at], &table[at + 1], (--ntable - at) * sizeof(*table));
 }
 
-static void release(struct buffer *buffer)
+static void destroy(struct buffer *buffer)
 {
-	if (buffer->nrefs-- > 1)
-		return;
 	memory_destroy(&buffer->memory);
 	session_release(buffer->session);
 	free(buffer);
+}
+
+static void release(struct buffer *buffer)
+{
+	if (buffer->nrefs-- == 1)
+		destroy(buffer);
 }
 
 /* Needs the lock. */
@@ -104,7 +108,7 @@ static int add(struct buffer *buffer)
 		other = find(memory->ptr, memory->len_bytes);
 		if (!other)
 			err = list(buffer);
-		else if ((memory->shared.ptr || memory->allocation) ||
+		else if (memory->shared.ptr || memory->allocation ||
 			 !memory_is_intact(&other->memory))
 			unlist(other);
 		else
@@ -249,7 +253,7 @@ static int end_buffer(gnv_file *file, struct buffer *buffer, int err)
 	if (!err)
 		err = add(buffer);
 	if (err)
-		release(buffer);
+		destroy(buffer);
 	return err;
 }
 

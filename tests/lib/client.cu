@@ -156,8 +156,7 @@ int main(int argc, char **argv)
 	Client client;
 
 	if (argc < 2 ||
-	    gnv_open(argv[1], O_RDONLY,
-		     getenv("GNV_TEST_FLAGS") ? atoi(getenv("GNV_TEST_FLAGS")) : 0, &client.file)) {
+	    gnv_open(argv[1], O_RDONLY, std::stoul(setting("GNV_TEST_FLAGS", "0")), &client.file)) {
 		std::cerr << "client: "
 			  << (argc < 2 ? "usage: client FILE [ORIGINAL]" : gnv_last_error())
 			  << '\n';

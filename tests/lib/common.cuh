@@ -34,7 +34,9 @@ constexpr size_t BLOCK = GNV_BLOCK_BYTES;
 
 inline std::string setting(const char *name, const std::string &otherwise)
 {
-	return getenv(name) ? getenv(name) : otherwise;
+	const char *value = getenv(name);
+
+	return value ? value : otherwise;
 }
 
 inline std::string expected_path()

@@ -1,5 +1,6 @@
 """What clients and the daemon do when the other, or the medium, lets them down."""
 
+import contextlib
 import errno
 import os
 import signal
@@ -105,17 +106,23 @@ def test_a_killed_daemon_is_an_error_and_no_hang(path, mounted, start):
     client.exit()
 
 
+@contextlib.contextmanager
+def stopped(volume):
+    volume.daemon.send_signal(signal.SIGSTOP)
+    os.waitpid(volume.pid, os.WUNTRACED)
+    try:
+        yield
+    finally:
+        volume.daemon.send_signal(signal.SIGCONT)
+
+
 def test_a_stopped_daemon_is_a_timeout_and_then_recovers(volume, start):
     data = store(volume / "file", 10000)
     client = start(volume / "file", GPUNVME_TIMEOUT_MS=1500)
     wait_until(lambda: is_still(volume.pid), "the daemon has seen the writer go")
     assert client("read", 0, 10000) == [10000, crc32c(data)]
-    volume.daemon.send_signal(signal.SIGSTOP)
-    os.waitpid(volume.pid, os.WUNTRACED)
-    try:
+    with stopped(volume):
         assert client("read", 0, 10000)[0] == -errno.ETIMEDOUT
-    finally:
-        volume.daemon.send_signal(signal.SIGCONT)
     assert client("read", 0, 10000) == [10000, crc32c(data)]
     assert held(volume / "file")["queues"] == 1
 
@@ -124,12 +131,8 @@ def test_a_new_view_works_while_one_that_timed_out_is_still_held(volume, start):
     data = store(volume / "file", 10000)
     client = start(volume / "file", GPUNVME_TIMEOUT_MS=1000)
     assert client("view")[0] == 0
-    volume.daemon.send_signal(signal.SIGSTOP)
-    os.waitpid(volume.pid, os.WUNTRACED)
-    try:
+    with stopped(volume):
         assert client("kernel", 0, 10000)[0] == -errno.ETIMEDOUT
-    finally:
-        volume.daemon.send_signal(signal.SIGCONT)
     assert client("view")[0] == 0
     assert client("kernel", 0, 10000) == [0, crc32c(data)]
 

@@ -45,7 +45,7 @@ static inline int raw_connect(struct raw_client *raw, struct clients *clients)
 	*raw = (struct raw_client){ clients,
 				    .sock = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0) };
 	if (connect(raw->sock, (struct sockaddr *)&address, len))
-		return -errno;
+		return -ENOTCONN;
 	if (dma_create(&raw->region, "raw", sizeof(*raw->memory), false))
 		return -ENOMEM;
 	raw->memory = (struct raw_memory *)raw->region.ptr;
