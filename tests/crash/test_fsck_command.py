@@ -75,6 +75,7 @@ def test_a_mounted_volume_is_refused(volume):
 
 
 def test_devices_may_be_parted_by_spaces_or_commas(scratch):
+    (scratch / "b,c").touch()
     run(MKFS, "--size=16M", "--meta=m", "a", "b,c", "d", cwd=scratch)
     assert fsck("-a", "d,m", "b,c", "a", status=0, cwd=scratch).startswith("d: clean; 1 inode,")
 
