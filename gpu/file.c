@@ -5,12 +5,12 @@
 #include <linux/magic.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/vfs.h>
 #include <unistd.h>
 
 #include "gpu/error.h"
-#include "gpu/remote.h"
 
 #define KNOWN_FLAGS (GNV_REQUIRE_DIRECT | GNV_NO_VERIFY)
 
@@ -69,11 +69,37 @@ int file_attach(gnv_file *file)
 	return err;
 }
 
+static int check_access(const gnv_file *file, int mode, const char *purpose)
+{
+	int has = file->oflags & O_ACCMODE;
+
+	return has == mode || has == O_RDWR ? 0
+					    : fail(-EBADF, "the file is not open for %s", purpose);
+}
+
 int file_attach_readable(gnv_file *file)
 {
-	return file_attach(file)
-		       ?: file->readable ? 0
-					 : fail(-EBADF, "the file is not open for reading");
+	return file_attach(file) ?: check_access(file, O_RDONLY, "reading");
+}
+
+int file_attach_writable(gnv_file *file, off_t off_bytes, size_t len_bytes)
+{
+	int err = file_attach(file) ?: check_access(file, O_WRONLY, "writing");
+	struct rlimit limit;
+
+	if (err)
+		return err;
+	if (file->oflags & O_APPEND)
+		return fail(-EINVAL, "the file is open for appending, so an offset means nothing");
+	if (off_bytes < 0)
+		return fail(-EINVAL, "the offset is negative");
+	if (len_bytes > (uint64_t)(INT64_MAX - off_bytes))
+		return fail(-EFBIG, "the write would end past the largest offset");
+	if (len_bytes && !getrlimit(RLIMIT_FSIZE, &limit) &&
+	    (uint64_t)off_bytes + len_bytes > limit.rlim_cur)
+		return fail(-EFBIG,
+			    "the write would end past this process's limit; raise `ulimit -f`");
+	return 0;
 }
 
 static int check_arguments(unsigned flags, gnv_file **out, struct settings *settings)
@@ -86,7 +112,7 @@ static int check_arguments(unsigned flags, gnv_file **out, struct settings *sett
 	return settings_read(settings);
 }
 
-/* Returns the descriptor's access mode. */
+/* Returns the descriptor's flags. */
 static int check_descriptor(int fd)
 {
 	int oflags = fcntl(fd, F_GETFL);
@@ -101,11 +127,11 @@ static int check_descriptor(int fd)
 	if (!st.st_blocks && !fstatfs(fd, &fs) &&
 	    (fs.f_type == PROC_SUPER_MAGIC || fs.f_type == SYSFS_MAGIC))
 		return fail(-EINVAL, "the kernel makes it up as it is read, so it has no size");
-	return oflags & O_ACCMODE;
+	return oflags;
 }
 
 /* Takes source.fd over, whatever happens. */
-static int adopt(struct source source, int access, unsigned flags, const struct settings *settings,
+static int adopt(struct source source, int oflags, unsigned flags, const struct settings *settings,
 		 gnv_file **out)
 {
 	gnv_file *file = calloc(1, sizeof(*file));
@@ -115,7 +141,7 @@ static int adopt(struct source source, int access, unsigned flags, const struct 
 	if (file) {
 		file->nrefs = 1;
 		file->flags = flags;
-		file->readable = access == O_RDONLY || access == O_RDWR;
+		file->oflags = oflags;
 		file->source = source;
 		file->source.verify = !(flags & GNV_NO_VERIFY);
 		file->settings = *settings;
@@ -158,22 +184,22 @@ int gnv_fdopen(int fd, unsigned flags, gnv_file **out)
 	struct settings settings;
 	struct source source = { 0 };
 	char path[48];
-	int access = check_arguments(flags, out, &settings);
+	int oflags = check_arguments(flags, out, &settings);
 
-	if (access)
-		return access;
-	access = check_descriptor(fd);
-	if (access < 0)
-		return fail(access, "descriptor %d: %s", fd, error_diag()->text);
+	if (oflags)
+		return oflags;
+	oflags = check_descriptor(fd);
+	if (oflags < 0)
+		return fail(oflags, "descriptor %d: %s", fd, error_diag()->text);
 	/* A description of our own, so that O_DIRECT does not change the caller's. */
 	snprintf(path, sizeof(path), "/proc/thread-self/fd/%d", fd);
-	source.fd = open(path, access | O_CLOEXEC);
+	source.fd = open(path, (oflags & (O_ACCMODE | O_APPEND | O_SYNC)) | O_CLOEXEC);
 	source.shared_flags = source.fd < 0;
 	if (source.shared_flags)
 		source.fd = fcntl(fd, F_DUPFD_CLOEXEC, 0);
 	if (source.fd < 0)
 		return fail_errno(-errno, "cannot copy the descriptor");
-	return adopt(source, access, flags, &settings, out);
+	return adopt(source, oflags, flags, &settings, out);
 }
 
 void file_release(gnv_file *file)
@@ -212,49 +238,4 @@ off_t gnv_size(gnv_file *file)
 	if (!file)
 		return fail(-EBADF, "the file handle is NULL");
 	return fstat(file->source.fd, &st) ? fail_errno(-errno, "fstat") : st.st_size;
-}
-
-void file_count(gnv_file *file, const struct gnv_stats *stats)
-{
-	file->commands += stats->commands;
-	file->bytes_in_place += stats->bytes_in_place;
-	file->bytes_staged += stats->bytes_staged;
-}
-
-/* Fills as much of a struct that starts with its size as the caller knows of, and zeroes whatever
- * of it we do not. */
-static int copy_out(void *out, const void *ours, size_t our_bytes)
-{
-	uint32_t size = out ? *(uint32_t *)out : 0;
-
-	if (size < sizeof(uint64_t) || size > GNV_PAGE_BYTES)
-		return fail(-EINVAL, "set the struct's `size` to its sizeof");
-	memset(out, 0, size);
-	memcpy(out, ours, MIN(size, our_bytes));
-	*(uint32_t *)out = size;
-	return 0;
-}
-
-int gnv_get_stats(const gnv_file *file, struct gnv_stats *stats)
-{
-	struct gnv_stats ours = { 0 };
-
-	if (!file)
-		return fail(-EBADF, "the file handle is NULL");
-	ours.commands = file->commands;
-	ours.bytes_in_place = file->bytes_in_place;
-	ours.bytes_staged = file->bytes_staged;
-	return copy_out(stats, &ours, sizeof(ours));
-}
-
-int gnv_get_volume_stats(gnv_file *file, struct gnv_volume_stats *stats)
-{
-	struct gnv_volume_stats ours;
-	int err = file_attach(file);
-
-	if (err)
-		return err;
-	if (file->session->path == PATH_LOCAL)
-		return fail(-ENOTSUP, "no daemon serves this file: %s", file->reason.text);
-	return remote_stats(file->session, &ours) ?: copy_out(stats, &ours, sizeof(ours));
 }

@@ -3,11 +3,12 @@
 #define GPU_FILE_H
 
 #include "gpu/lease.h"
+#include "gpunvme/counters.h"
 
 struct gnv_file {
 	atomic_uint nrefs; /* the program's, and one for each view */
 	unsigned flags;
-	bool readable;
+	int oflags; /* as F_GETFL gave them */
 	struct source source;
 	struct settings settings;
 
@@ -19,16 +20,16 @@ struct gnv_file {
 	pthread_mutex_t lock; /* guards the lease */
 	struct lease *lease;  /* for host calls, kept while it is current */
 
-	_Atomic uint64_t commands;
-	_Atomic uint64_t bytes_in_place;
-	_Atomic uint64_t bytes_staged;
+	struct gnv_counters counters;
 };
 
 /* Checks a handle, and makes sure that its session is this process's. */
 int file_attach(gnv_file *file);
 int file_attach_readable(gnv_file *file);
 
-void file_count(gnv_file *file, const struct gnv_stats *stats);
+/* Also checks that the range may be written. */
+int file_attach_writable(gnv_file *file, off_t off_bytes, size_t len_bytes);
+
 void file_release(gnv_file *file);
 
 /* -ENOTSUP and the reason, if the file insists on `direct` and `path` is another. */

@@ -93,7 +93,6 @@ static int begin_delivery(const struct host_reader *reader, const struct host_co
 static void end_delivery(struct host_reader *reader, const struct host_command *command, int err)
 {
 	const struct gnv_piece *piece = &command->piece;
-	struct gnv_stats *stats = &reader->call->stats;
 
 	if (!err && checked_by_gpu(reader, command) &&
 	    memcmp(staging(command), reader->map.crcs + piece->first_crc,
@@ -102,8 +101,9 @@ static void end_delivery(struct host_reader *reader, const struct host_command *
 	if (err)
 		range_fail(command->range, err);
 	else
-		*(piece->kind == GNV_PIECE_STAGED ? &stats->bytes_staged
-						  : &stats->bytes_in_place) += piece->len_bytes;
+		stats_add(reader->call->counters,
+			  piece->kind == GNV_PIECE_STAGED ? GNV_BYTES_STAGED : GNV_BYTES_IN_PLACE,
+			  piece->len_bytes);
 	if (command->buffer != GNV_NONE) {
 		gnv_buffer_put(command->queue, command->buffer);
 		reader->nbuffers--;

@@ -101,7 +101,7 @@ static bool submit(struct host_reader *reader, struct gnv_piece *piece, uint8_t 
 		reader->target.gpu,
 	};
 	reader->nbuffers += buffer != GNV_NONE;
-	reader->call->stats.commands++;
+	stats_add(reader->call->counters, GNV_COMMANDS, 1);
 	return true;
 }
 

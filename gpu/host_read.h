@@ -6,6 +6,7 @@
 
 #include "gpu/buffers.h"
 #include "gpu/lease.h"
+#include "gpu/stats.h"
 
 #define HOST_READ_PENDING (-EINPROGRESS)
 
@@ -14,8 +15,8 @@ struct host_read {
 	struct gnv_range *ranges;
 	size_t nranges;
 	uint32_t timeout_ms;
-	const struct target *target; /* of every range, or NULL to look each up */
-	struct gnv_stats stats;      /* added to */
+	const struct target *target;   /* of every range, or NULL to look each up */
+	struct gnv_counters *counters; /* added to; may be NULL */
 };
 
 /* Reads the ranges whose result is HOST_READ_PENDING, and sets their results. Two are worth another

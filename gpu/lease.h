@@ -16,6 +16,14 @@ struct lease {
 	struct gnv_extent whole;
 };
 
+/* What a write lease is to publish. Only the whole blocks of its range go through a queue. */
+struct lease_writes {
+	const uint32_t *written; /* a bit for each whole block, from the first; NULL for all */
+	const uint32_t *crcs;    /* likewise, a word for each; only on the SSDs' own queues */
+	const void *head;        /* the bytes before the first whole block, or NULL if unwritten */
+	const void *tail;        /* and after the last; see struct gnv_span */
+};
+
 /* Sets a lease up as a namespace of a software controller, with one reference. */
 static inline void lease_init(struct lease *lease, struct session *session, uint64_t size_bytes)
 {

@@ -92,11 +92,11 @@ int gnv_pread_ranges(gnv_file *file, struct gnv_range *ranges, size_t nranges)
 	if (err)
 		return err;
 	call.timeout_ms = file->settings.timeout_ms;
+	call.counters = &file->counters;
 	do
 		err = read_under_one_lease(file, &call);
 	while (change_results(&call, -ESTALE, HOST_READ_PENDING) && ++ntries < MAX_TRIES);
 	change_results(&call, HOST_READ_PENDING, err ? err : -EIO);
-	file_count(file, &call.stats);
 	for (size_t i = 0; i < nranges; i++)
 		if (ranges[i].result < 0)
 			return (int)ranges[i].result;

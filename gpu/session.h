@@ -16,6 +16,7 @@
 #include "gpu/settings.h"
 
 struct lease;
+struct lease_writes;
 struct session;
 
 /* An open file, as a session needs it. */
@@ -47,7 +48,17 @@ struct session_ops {
 	bool (*lease_enter)(struct lease *lease, const struct source *source);
 	/* Returns whether the lease is worth keeping. */
 	bool (*lease_leave)(struct lease *lease);
+	/* Of a write lease too, none of whose commands may be out. */
 	void (*lease_put)(struct lease *lease);
+
+	/* Gives a write lease, whose map has a place for each whole block of a range that is not
+	 * empty, and whose size is the range's end. An extent's first_crc counts from the first
+	 * whole block. Neither call uses CUDA, or takes a lock that is held while it is used. */
+	int (*lease_reserve)(struct session *session, const struct source *source,
+			     uint64_t off_bytes, uint64_t len_bytes, struct lease **out);
+	/* At most once, when the lease's commands have all completed. */
+	int (*lease_publish)(struct lease *lease, const struct source *source,
+			     const struct lease_writes *writes);
 
 	bool (*is_alive)(struct session *session);
 	/* In the child of a fork: closes the descriptors, and touches nothing else. */

@@ -5,6 +5,8 @@
 #include "gpu/buffers.h"
 #include "gpu/error.h"
 #include "gpu/file.h"
+#include "gpu/sized.h"
+#include "gpu/stats.h"
 #include "gpu/view_state.h"
 
 #define MAX_QUEUES 16U
@@ -24,16 +26,10 @@ struct gnv_view_owner {
 static int read_options(const struct gnv_view_options *given, struct gnv_view_options *options)
 {
 	uint32_t depth;
+	int err = sized_copy_in(options, sizeof(*options), given);
 
-	*options = (struct gnv_view_options){ 0 };
-	if (!given)
-		return 0;
-	if (given->size < sizeof(given->size) || given->size > GNV_PAGE_BYTES)
-		return fail(-EINVAL, "set the options' `size` to their sizeof");
-	for (size_t i = sizeof(*options); i < given->size; i++)
-		if (((const uint8_t *)given)[i])
-			return fail(-E2BIG, "an option is set that needs a newer libgpunvme");
-	memcpy(options, given, MIN(given->size, sizeof(*options)));
+	if (err)
+		return err;
 	depth = options->queue_depth;
 	if (options->nqueues > MAX_QUEUES)
 		return fail(-EINVAL, "nqueues is %u; the most is %u", options->nqueues, MAX_QUEUES);
@@ -205,9 +201,10 @@ int gnv_view_put(gnv_view view, struct CUstream_st *stream)
 	if (err || state.timed_out)
 		channel_stop(owner->channel);
 	if (!err) {
-		file_count(owner->file, &(struct gnv_stats){ .commands = state.ncommands,
-							     .bytes_in_place = state.bytes_in_place,
-							     .bytes_staged = state.bytes_staged });
+		struct gnv_counters counters = { .count = { state.ncommands, state.bytes_in_place,
+							    state.bytes_staged } };
+
+		stats_add_queue(owner->file, owner->channel, 0, &counters);
 		err = describe_error(owner, -(int)state.error);
 	}
 	owner_destroy(owner);

@@ -1,4 +1,4 @@
-/* libgpunvme: read files through NVMe queue pairs, from host threads and from CUDA kernels.
+/* libgpunvme: file I/O through NVMe queue pairs, from host threads and from CUDA kernels.
  *
  * Caveats first:
  * - Calls return a count, 0, or -errno; `errno` is not used. gnv_last_error() has the words.
@@ -14,6 +14,7 @@
 #include <stddef.h>
 #include <stdint.h>
 #include <sys/types.h>
+#include <sys/uio.h>
 
 #ifdef __cplusplus
 extern "C" {
@@ -74,7 +75,109 @@ struct gnv_range {
  * failure does not stop the others. Returns 0, or the error of the first range that failed. */
 int gnv_pread_ranges(gnv_file *file, struct gnv_range *ranges, size_t nranges);
 
-/* Buffers that a controller can fill with no copy */
+/* As gnv_pread(), of one range of the file into a list of buffers, of any kinds and any length. */
+ssize_t gnv_preadv(gnv_file *file, const struct iovec *iov, size_t niov, off_t off);
+
+/* Rows of a table in a file. Zero means the default. Structs that begin with `size` may grow: set
+ * it to their sizeof. */
+struct gnv_rows {
+	uint32_t size;
+	uint32_t index_bytes; /* 4 or 8 (the default); indices are signed */
+	const void *indices;
+	size_t nindices;
+	void *dst; /* row indices[i] goes to dst + i * row_bytes */
+	size_t row_bytes;
+	size_t stride_bytes; /* from one row of the file to the next; by default row_bytes */
+	off_t first_off;     /* of row 0 */
+	uint64_t nrows;      /* in the table; by default, all that the file holds whole */
+};
+
+/* Reads rows by indices in host memory, into memory of any kind. Rows in one block share a command.
+ * -ERANGE: an index is outside the table. For indices on a GPU, see gnv_view_gather(). */
+int gnv_gather(gnv_file *file, const struct gnv_rows *rows);
+
+/* Writes from host threads */
+
+/* Writes at any offset, length and alignment, from memory of any kind, which it never changes.
+ * Device memory is read in order with the default stream. On return every reader sees the bytes,
+ * through the library, read(2) or a mapping. Short only if an error, such as -ENOSPC, followed
+ * part of it. -EINVAL on a file opened with O_APPEND. */
+ssize_t gnv_pwrite(gnv_file *file, const void *buf, size_t n, off_t off);
+ssize_t gnv_pwritev(gnv_file *file, const struct iovec *iov, size_t niov, off_t off);
+
+/* Makes durable every write that has returned, and every write view that has been put. */
+int gnv_fsync(gnv_file *file);
+
+/* Batches: host calls that run in the background */
+
+typedef struct gnv_batch gnv_batch;
+
+enum gnv_direction {
+	GNV_READ,
+	GNV_WRITE,
+};
+
+struct gnv_io {
+	gnv_file *file;
+	void *buf;
+	size_t n;
+	off_t off;
+	void *cookie; /* the caller's own */
+	uint32_t direction;
+	uint32_t reserved; /* 0 */
+};
+
+struct gnv_event {
+	void *cookie;
+	ssize_t result; /* of gnv_pread() or gnv_pwrite(), or -ECANCELED */
+};
+
+int gnv_batch_create(gnv_batch **out);
+
+/* Starts entries, of any files and in no set order, and copies the list. It takes all or none. Each
+ * yields one event, and its buffer is in use until then. Its file may be closed at once. */
+int gnv_batch_submit(gnv_batch *batch, const struct gnv_io *ios, size_t nios);
+
+/* Takes up to `most` events, and returns how many. It waits until there are `least`, or no entry is
+ * left to run, or `timeout_ns` has passed; a negative timeout is none. */
+ssize_t gnv_batch_wait(gnv_batch *batch, struct gnv_event *events, size_t least, size_t most,
+		       int64_t timeout_ns);
+
+/* Ends the entries that have not started, with -ECANCELED. */
+int gnv_batch_cancel(gnv_batch *batch);
+
+/* Waits for every entry, and frees the batch. Returns the error of the first entry that failed,
+ * whether or not its event was taken. NULL is allowed. */
+int gnv_batch_finish(gnv_batch *batch);
+
+/* Stream-ordered calls, in which a kernel of the library's drives the queues */
+
+struct CUstream_st;
+
+/* Enqueue a transfer on `stream` (a cudaStream_t; NULL for the default one), from or to device,
+ * managed or pinned memory. It happens when the stream gets there: a read sees the writes before
+ * it, and a write is seen by all once the stream has passed it. Then *result, in host memory, is
+ * what gnv_pread() or gnv_pwrite() would have returned. The file may be closed at once. */
+int gnv_stream_read(gnv_file *file, void *buf, size_t n, off_t off, ssize_t *result,
+		    struct CUstream_st *stream);
+int gnv_stream_write(gnv_file *file, const void *buf, size_t n, off_t off, ssize_t *result,
+		     struct CUstream_st *stream);
+
+/* A transfer whose arguments, in host memory, are read only when the stream gets there. */
+struct gnv_stream_io {
+	uint32_t size;
+	uint32_t direction;
+	gnv_file *file;
+	void *buf;
+	const size_t *n;
+	const off_t *off;
+	const off_t *buf_off; /* may be NULL; the transfer must lie in the allocation of `buf` */
+	ssize_t *result;
+};
+
+int gnv_stream_enqueue(const struct gnv_stream_io *io, struct CUstream_st *stream);
+
+/* Buffers that a controller can reach with no copy */
 
 enum gnv_memory {
 	GNV_MEMORY_HOST,   /* CPU memory; kernels reach it through gnv_mem_device_pointer() */
@@ -98,7 +201,7 @@ int gnv_mem_device_pointer(void *ptr, void **out);
  * or kernel may be using the buffer. NULL is allowed. */
 int gnv_mem_free(void *buf);
 
-/* Views, for reads from CUDA kernels: see gpunvme_device.cuh */
+/* Views, for CUDA kernels: see gpunvme_device.cuh */
 
 /* Pass it to kernels by value. */
 typedef struct gnv_view {
@@ -107,25 +210,41 @@ typedef struct gnv_view {
 	struct gnv_view_owner *owner; /* private, in host memory */
 } gnv_view;
 
-/* Zero means the default. Structs that begin with `size` may grow: set it to their sizeof. */
+/* Zero means the default. */
 struct gnv_view_options {
 	uint32_t size;
 	uint32_t nqueues;     /* for each SSD; 1 to 16; by default 4 among them all */
 	uint32_t queue_depth; /* a power of two, 2 to 1024, default 256; lowered to the SSD's limit
 			       */
 	uint32_t timeout_ms;  /* how long a thread waits with no progress; default 30,000 */
+	uint64_t cache_bytes; /* of device memory, to keep a read view's blocks in; default none */
 };
-
-struct CUstream_st;
 
 /* Takes a snapshot of the file for kernels of the current CUDA context (device 0's if there is
  * none). `options` may be NULL. -ENODEV: there is no GPU. Unless the path is `direct`, a CPU thread
  * polls for as long as a view is held. */
 int gnv_view_get(gnv_file *file, const struct gnv_view_options *options, gnv_view *out);
 
-/* Waits for `stream` (a cudaStream_t; NULL for the default one), then releases the view. Kernels
- * on other streams must have finished with it. Returns the first error that any thread met. */
+/* One view of many files of one volume, or of files that are on none. See gnv_view_file(). */
+int gnv_view_get_many(gnv_file *const *files, size_t nfiles, const struct gnv_view_options *options,
+		      gnv_view *out);
+
+/* A view through which kernels write `n` bytes at `off`, with gnv_write(). On a volume it reserves
+ * that much fresh space, and the file does not change until the view is put. */
+int gnv_view_get_writable(gnv_file *file, off_t off, size_t n,
+			  const struct gnv_view_options *options, gnv_view *out);
+
+/* Enqueues a kernel that gathers rows by indices that are on the GPU, and stay there. What goes
+ * wrong in the kernel, an index outside the table included, is reported by gnv_view_put(). */
+int gnv_view_gather(gnv_view view, const struct gnv_rows *rows, struct CUstream_st *stream);
+
+/* Waits for `stream`, then releases the view. Kernels on other streams must have finished with it.
+ * Returns the first error that any thread met. If there was none, all that was written through the
+ * view becomes part of the file, on a volume in one step. */
 int gnv_view_put(gnv_view view, struct CUstream_st *stream);
+
+/* The same, but on a volume what was written is dropped. */
+int gnv_view_discard(gnv_view view, struct CUstream_st *stream);
 
 /* As for a file. A GPU may have to take a slower path than host calls do. */
 const char *gnv_view_path_name(gnv_view view);
@@ -137,12 +256,30 @@ struct gnv_stats {
 	uint32_t size;
 	uint32_t reserved;
 	uint64_t commands;
-	uint64_t bytes_in_place; /* put into the caller's buffer by the controller */
-	uint64_t bytes_staged;   /* copied there from a staging buffer */
+	uint64_t bytes_in_place; /* that the controller moved to or from the caller's buffer */
+	uint64_t bytes_staged;   /* that were copied on the way */
+	uint64_t bytes_written;  /* of those two */
+	uint64_t doorbells;      /* of submission queues */
+	uint64_t polls;          /* looks at a completion queue */
+	uint64_t idle_polls;     /* that found nothing */
+	uint64_t completions;    /* that the others found, anyone's */
+	uint64_t slot_waits;     /* times that a queue had no free slot */
+	uint64_t bank_waits;     /* or no free staging buffer */
+	uint64_t errors;         /* commands that failed, were lost or had a wrong checksum */
+	uint64_t resets;         /* of an SSD, that ended a queue in use */
+	uint64_t cache_hits;     /* blocks that needed no command of their own */
+	uint64_t cache_misses;
+	/* From a command's submission until its completion was seen, to within a fifth. */
+	uint64_t latency_p50_ns;
+	uint64_t latency_p99_ns;
+	uint64_t latency_p999_ns;
 };
 
 /* Counts the file's host calls, and the views of it that have been put. */
 int gnv_get_stats(const gnv_file *file, struct gnv_stats *stats);
+
+/* Counts what a view's kernels have done so far. */
+int gnv_view_get_stats(gnv_view view, struct gnv_stats *stats);
 
 struct gnv_volume_stats {
 	uint32_t size;
