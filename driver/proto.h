@@ -20,6 +20,8 @@
 #define PROTO_MAX_LEASES 65536U
 #define PROTO_INLINE_EXTENTS 8
 #define PROTO_TRANSFER_BYTES (256U << 10)
+#define PROTO_RECORD_BLOCKS 32768U
+#define PROTO_MAX_RESERVED_BYTES (UINT64_C(1) << 40) /* in a connection's write leases */
 #define PROTO_WRITERS 16384U /* words in the table of writers, which inodes share by hash */
 
 enum proto_op {
@@ -34,6 +36,8 @@ enum proto_op {
 	PROTO_LEASE_TAKE,   /* lease -> lease */
 	PROTO_LEASE_EXTENTS,   /* fetch -> shared transfer */
 	PROTO_LEASE_CHECKSUMS, /* fetch -> shared transfer */
+	PROTO_LEASE_RECORD,    /* record, and the shared transfer; on the SSDs' own queues only */
+	PROTO_LEASE_PUBLISH,   /* id, publish_flags, and the shared transfer */
 	PROTO_LEASE_PUT,       /* id */
 	PROTO_STATS,           /* -> stats */
 };
@@ -41,6 +45,19 @@ enum proto_op {
 enum {
 	PROTO_LEASE_SNAPSHOT = 1 << 0, /* never goes stale, and is never recalled */
 	PROTO_LEASE_NO_VERIFY = 1 << 1,
+	PROTO_LEASE_WRITE = 1 << 2, /* of fresh blocks, for a range */
+};
+
+/* Which ragged edges the shared transfer holds. */
+enum {
+	PROTO_PUBLISH_HEAD = 1 << 0,
+	PROTO_PUBLISH_TAIL = 1 << 1,
+};
+
+/* What a client has written of some of a write lease's whole blocks. */
+struct proto_record {
+	uint32_t written[PROTO_RECORD_BLOCKS / 32];
+	uint32_t crcs[PROTO_RECORD_BLOCKS];
 };
 
 struct proto_queue_spec {
@@ -75,7 +92,14 @@ struct proto_request {
 		struct {
 			struct ticket_token token;
 			uint32_t flags;
+			uint64_t off_bytes; /* these two for a write lease */
+			uint64_t len_bytes;
 		} lease;
+		struct {
+			uint64_t first; /* a multiple of 32 */
+			uint64_t count;
+		} record;
+		uint32_t publish_flags;
 		struct {
 			uint64_t first_extent;
 			uint64_t skip_blocks; /* of that extent; checksums only */
@@ -114,7 +138,6 @@ struct proto_reply {
 		struct {
 			uint64_t off_bytes;
 			uint64_t len_bytes;
-
 		} doorbells;
 		uint64_t iova;
 		struct proto_queue queue;
@@ -146,6 +169,11 @@ struct proto_shared {
 		struct proto_member members[PROTO_MAX_MEMBERS];
 		struct gnv_extent extents[PROTO_TRANSFER_BYTES / sizeof(struct gnv_extent)];
 		uint32_t crcs[PROTO_TRANSFER_BYTES / sizeof(uint32_t)];
+		struct proto_record record;
+		struct {
+			uint8_t head[GNV_BLOCK_BYTES];
+			uint8_t tail[GNV_BLOCK_BYTES];
+		} edges;
 	} transfer;
 };
 

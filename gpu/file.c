@@ -7,6 +7,7 @@
 #include <stdlib.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
+#include <sys/statvfs.h>
 #include <sys/vfs.h>
 #include <unistd.h>
 
@@ -130,6 +131,13 @@ static int check_descriptor(int fd)
 	return oflags;
 }
 
+static bool is_mounted_sync(int fd)
+{
+	struct statfs fs;
+
+	return !fstatfs(fd, &fs) && fs.f_flags & ST_SYNCHRONOUS;
+}
+
 /* Takes source.fd over, whatever happens. */
 static int adopt(struct source source, int oflags, unsigned flags, const struct settings *settings,
 		 gnv_file **out)
@@ -143,8 +151,10 @@ static int adopt(struct source source, int oflags, unsigned flags, const struct 
 		file->flags = flags;
 		file->oflags = oflags;
 		file->source = source;
+		file->source.buffered_fd = -1;
 		file->source.verify = !(flags & GNV_NO_VERIFY);
 		file->settings = *settings;
+		file->source.sync = oflags & O_DSYNC || is_mounted_sync(source.fd);
 		err = join_session(file);
 	}
 	if (err) {
@@ -210,7 +220,7 @@ void file_release(gnv_file *file)
 		lease_release(file->lease);
 		session_release(file->session);
 	}
-	close(file->source.fd);
+	source_close(&file->source);
 	free(file);
 }
 

@@ -3,6 +3,7 @@
 #define GPU_LEASE_H
 
 #include "gpu/session.h"
+#include "gpunvme/span.h"
 
 /* A back end embeds it. */
 struct lease {
@@ -14,6 +15,7 @@ struct lease {
 	/* Makes a range of map.crcs valid. NULL if it all is. */
 	int (*load_crcs)(struct lease *lease, uint64_t first, uint64_t count);
 	struct gnv_extent whole;
+	struct gnv_span span; /* of a write lease */
 };
 
 /* What a write lease is to publish. Only the whole blocks of its range go through a queue. */
@@ -41,6 +43,15 @@ static inline void lease_init(struct lease *lease, struct session *session, uint
 		},
 		.whole = { .nblocks = (size_bytes + GNV_BLOCK_BYTES - 1) / GNV_BLOCK_BYTES },
 	};
+}
+
+/* Makes that a write lease. */
+static inline void lease_set_span(struct lease *lease, uint64_t off_bytes, uint64_t len_bytes)
+{
+	struct gnv_span span = gnv_span_of(off_bytes, len_bytes);
+
+	lease->span = span;
+	lease->whole = (struct gnv_extent){ span.first_block, span.first_block, span.nblocks, 0 };
 }
 
 static inline void lease_release(struct lease *lease)

@@ -1,4 +1,4 @@
-/* The `local` path. A lease is the file at a certain size, and pins nothing. */
+/* The `local` path. A lease is the file at a certain size, and pins and reserves nothing. */
 #include "gpu/local.h"
 
 #include <errno.h>
@@ -84,29 +84,34 @@ bool local_go_direct(struct source *source)
 	return fcntl(source->fd, F_GETFL) & O_DIRECT;
 }
 
-static int lease_take(struct session *session, const struct source *source, bool snapshot,
-		      struct lease **out)
+static struct local_lease *lease_create(struct session *session, const struct source *source,
+					uint64_t size_bytes)
 {
-	struct local_lease *local;
-	struct stat st;
-	int nsid;
+	struct local_lease *local = malloc(sizeof(*local));
 
-	(void)snapshot;
-	if (fstat(source->fd, &st))
-		return fail_errno(-errno, "fstat");
-	local = malloc(sizeof(*local));
 	if (!local)
-		return fail_errno(-ENOMEM, "cannot take a lease");
-	lease_init(&local->lease, session, (uint64_t)st.st_size);
+		return NULL;
+	lease_init(&local->lease, session, size_bytes);
 	local->lease.map.dma_align = MAX(source->mem_align, sizeof(uint32_t));
-	local->ns = (struct soft_namespace){ .size_bytes = (uint64_t)st.st_size, .locate = locate };
+	local->ns = (struct soft_namespace){ .size_bytes = size_bytes, .locate = locate };
 	local->dev = (struct block_dev){
 		.fd = source->fd,
 		.mem_align = source->mem_align,
+		.writable = true,
 		.is_file = true,
 		.buffered = !(fcntl(source->fd, F_GETFL) & O_DIRECT),
 	};
-	nsid = soft_attach(controller(session), &local->ns);
+	return local;
+}
+
+/* Takes `local` over, which may be NULL. */
+static int attach(struct local_lease *local, struct lease **out)
+{
+	int nsid;
+
+	if (!local)
+		return fail_errno(-ENOMEM, "cannot take a lease");
+	nsid = soft_attach(controller(local->lease.session), &local->ns);
 	if (nsid < 0) {
 		free(local);
 		return fail(nsid, "a process may hold %u files and views; release some",
@@ -115,6 +120,48 @@ static int lease_take(struct session *session, const struct source *source, bool
 	local->lease.nsid = (uint32_t)nsid;
 	*out = &local->lease;
 	return 0;
+}
+
+static int lease_take(struct session *session, const struct source *source, bool snapshot,
+		      struct lease **out)
+{
+	struct stat st;
+
+	(void)snapshot;
+	if (fstat(source->fd, &st))
+		return fail_errno(-errno, "fstat");
+	return attach(lease_create(session, source, (uint64_t)st.st_size), out);
+}
+
+static int lease_reserve(struct session *session, const struct source *source, uint64_t off_bytes,
+			 uint64_t len_bytes, struct lease **out)
+{
+	struct local_lease *local = lease_create(session, source, off_bytes + len_bytes);
+
+	if (local) {
+		lease_set_span(&local->lease, off_bytes, len_bytes);
+		soft_namespace_for_writes(&local->ns, &local->lease.span);
+	}
+	return attach(local, out);
+}
+
+static int write_edge(const struct source *source, const void *data, size_t len_bytes,
+		      uint64_t off_bytes)
+{
+	size_t done = 0;
+
+	return data && len_bytes ? source_pwrite(source, data, len_bytes, off_bytes, &done) : 0;
+}
+
+/* The whole blocks are in the file already. */
+static int lease_publish(struct lease *lease, const struct source *source,
+			 const struct lease_writes *writes)
+{
+	const struct gnv_span *span = &lease->span;
+
+	return write_edge(source, writes->head, span->head_bytes, span->off_bytes)
+		       ?: write_edge(source, writes->tail, span->tail_bytes,
+				     span->end_bytes - span->tail_bytes);
 }
 
 static bool lease_enter(struct lease *lease, const struct source *source)
@@ -166,6 +213,8 @@ int local_open(const struct settings *settings, struct session **out)
 		.lease_enter = lease_enter,
 		.lease_leave = lease_leave,
 		.lease_put = lease_put,
+		.lease_reserve = lease_reserve,
+		.lease_publish = lease_publish,
 		.is_alive = is_alive,
 		.abandon = abandon,
 		.close = close_session,

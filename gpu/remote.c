@@ -342,6 +342,8 @@ int remote_open(const struct source *source, const struct settings *settings, st
 		.lease_enter = remote_lease_enter,
 		.lease_leave = remote_lease_leave,
 		.lease_put = remote_lease_put,
+		.lease_reserve = remote_lease_reserve,
+		.lease_publish = remote_lease_publish,
 		.is_alive = is_alive,
 		.abandon = abandon,
 		.close = close_session,

@@ -3,7 +3,7 @@
 #define GPU_REMOTE_H
 
 #include "driver/util.h"
-#include "gpu/session.h"
+#include "gpu/lease.h"
 
 struct remote {
 	struct session session;
@@ -19,6 +19,20 @@ struct remote {
 static inline struct remote *remote_of(struct session *session)
 {
 	return container_of(session, struct remote, session);
+}
+
+struct remote_lease {
+	struct lease lease;
+	uint32_t id;
+	/* On the SSDs' own queues only. */
+	struct gnv_extent *extents;
+	uint32_t *crcs;
+	atomic_bool *chunk_loaded; /* set under the connection's lock */
+};
+
+static inline struct remote_lease *remote_lease_of(struct lease *lease)
+{
+	return container_of(lease, struct remote_lease, lease);
 }
 
 /* Fails on a file of any other file system. */
@@ -44,5 +58,14 @@ int remote_lease_take(struct session *session, const struct source *source, bool
 bool remote_lease_enter(struct lease *lease, const struct source *source);
 bool remote_lease_leave(struct lease *lease);
 void remote_lease_put(struct lease *lease);
+int remote_lease_reserve(struct session *session, const struct source *source, uint64_t off_bytes,
+			 uint64_t len_bytes, struct lease **out);
+
+/* Has the kernel send the daemon what has been stored through mappings of the file. */
+void remote_deliver_mapped_pages(struct session *session, const struct source *source);
+
+/* From remote_publish.c. */
+int remote_lease_publish(struct lease *lease, const struct source *source,
+			 const struct lease_writes *writes);
 
 #endif

@@ -10,20 +10,6 @@
 #define CHUNK_CRCS 4096U /* fetched at a time: 16 MiB of the file */
 #define TICKET_TRIES 8
 
-struct remote_lease {
-	struct lease lease;
-	uint32_t id;
-	/* On the SSDs' own queues only. */
-	struct gnv_extent *extents;
-	uint32_t *crcs;
-	atomic_bool *chunk_loaded; /* set under the connection's lock */
-};
-
-static struct remote_lease *remote_lease_of(struct lease *lease)
-{
-	return container_of(lease, struct remote_lease, lease);
-}
-
 static struct proto_lease_state *state_of(struct lease *lease)
 {
 	return &remote_of(lease->session)->shared->leases[remote_lease_of(lease)->id];
@@ -32,7 +18,7 @@ static struct proto_lease_state *state_of(struct lease *lease)
 /* Stores through a shared mapping wait in the page cache, where the daemon cannot see them.
  * Closing any descriptor of the file sends them, but also drops the process's fcntl() locks on
  * it. So where the file has locks, take the slower way that commits too. */
-static void deliver_mapped_pages(struct session *session, const struct source *source)
+void remote_deliver_mapped_pages(struct session *session, const struct source *source)
 {
 	const uint32_t *writers = (const uint32_t *)remote_of(session)->writers_region.ptr;
 	struct flock lock = { .l_type = F_WRLCK };
@@ -151,9 +137,9 @@ static int take_physical_map(struct remote_lease *held, const struct proto_reply
 	return 0;
 }
 
-static int ask_for_lease(struct session *session, int fd, uint32_t flags, struct proto_reply *reply)
+static int ask_for_lease(struct session *session, int fd, struct proto_request request,
+			 struct proto_reply *reply)
 {
-	struct proto_request request = { .op = PROTO_LEASE_TAKE, .lease.flags = flags };
 	int err = -ESTALE;
 
 	/* A flood of other tickets can push ours out before we use it. */
@@ -170,19 +156,17 @@ static int ask_for_lease(struct session *session, int fd, uint32_t flags, struct
 	return err;
 }
 
-int remote_lease_take(struct session *session, const struct source *source, bool snapshot,
-		      struct lease **out)
+static int take(struct session *session, int fd, const struct proto_request *request,
+		struct lease **out)
 {
-	uint32_t flags = (snapshot ? PROTO_LEASE_SNAPSHOT : 0) |
-			 (source->verify ? 0 : PROTO_LEASE_NO_VERIFY);
+	bool verify = !(request->lease.flags & (PROTO_LEASE_NO_VERIFY | PROTO_LEASE_WRITE));
 	struct remote_lease *held = calloc(1, sizeof(*held));
 	struct proto_reply reply;
 	int err;
 
 	if (!held)
 		return fail_errno(-ENOMEM, "cannot take a lease");
-	deliver_mapped_pages(session, source);
-	err = ask_for_lease(session, source->fd, flags, &reply);
+	err = ask_for_lease(session, fd, *request, &reply);
 	if (err) {
 		free(held);
 		return err;
@@ -190,7 +174,7 @@ int remote_lease_take(struct session *session, const struct source *source, bool
 	lease_init(&held->lease, session, reply.lease.size_bytes);
 	held->id = reply.lease.id;
 	held->lease.nsid = reply.lease.nsid;
-	err = session->hello.is_ssd ? take_physical_map(held, &reply, source->verify) : 0;
+	err = session->hello.is_ssd ? take_physical_map(held, &reply, verify) : 0;
 	if (err)
 		remote_lease_put(&held->lease);
 	else
@@ -198,11 +182,61 @@ int remote_lease_take(struct session *session, const struct source *source, bool
 	return err;
 }
 
+int remote_lease_take(struct session *session, const struct source *source, bool snapshot,
+		      struct lease **out)
+{
+	struct proto_request request = { .op = PROTO_LEASE_TAKE };
+
+	request.lease.flags = (snapshot ? PROTO_LEASE_SNAPSHOT : 0) |
+			      (source->verify ? 0 : PROTO_LEASE_NO_VERIFY);
+	remote_deliver_mapped_pages(session, source);
+	return take(session, source->fd, &request, out);
+}
+
+/* The daemon's extents have room for the ragged edges too, which it writes itself. */
+static void keep_whole_blocks(struct remote_lease *held)
+{
+	struct lease *lease = &held->lease;
+	uint64_t first = lease->span.first_block, end = first + lease->span.nblocks, nkept = 0;
+
+	for (uint64_t i = 0; i < lease->map.nextents; i++) {
+		struct gnv_extent extent = held->extents[i];
+		uint64_t from = MAX(extent.file_block, first);
+		uint64_t to = MIN(extent.file_block + extent.nblocks, end);
+
+		if (from < to)
+			held->extents[nkept++] =
+				(struct gnv_extent){ from, extent.block + from - extent.file_block,
+						     to - from, from - first };
+	}
+	lease->map.nextents = nkept;
+	lease->ncrcs = lease->span.nblocks;
+}
+
+int remote_lease_reserve(struct session *session, const struct source *source, uint64_t off_bytes,
+			 uint64_t len_bytes, struct lease **out)
+{
+	const struct proto_request request = {
+		.op = PROTO_LEASE_TAKE,
+		.lease = { .flags = PROTO_LEASE_WRITE,
+			   .off_bytes = off_bytes,
+			   .len_bytes = len_bytes },
+	};
+	int err = take(session, source->fd, &request, out);
+
+	if (err)
+		return err;
+	lease_set_span(*out, off_bytes, len_bytes);
+	if (session->hello.is_ssd)
+		keep_whole_blocks(remote_lease_of(*out));
+	return 0;
+}
+
 bool remote_lease_enter(struct lease *lease, const struct source *source)
 {
 	struct proto_lease_state *state = state_of(lease);
 
-	deliver_mapped_pages(lease->session, source);
+	remote_deliver_mapped_pages(lease->session, source);
 	__atomic_fetch_add(&state->nusers, 1, __ATOMIC_SEQ_CST);
 	if (!__atomic_load_n(&state->stale, __ATOMIC_SEQ_CST))
 		return true;

@@ -14,19 +14,11 @@
 #include "driver/proto.h"
 #include "gpu/cuda.h"
 #include "gpu/settings.h"
+#include "gpu/source.h"
 
 struct lease;
 struct lease_writes;
 struct session;
-
-/* An open file, as a session needs it. */
-struct source {
-	int fd;
-	bool shared_flags; /* fd is a dup() of the caller's, so its flags must be left alone */
-	bool verify;
-	uint32_t writers_index; /* from a ticket */
-	uint32_t mem_align;     /* on `local` */
-};
 
 /* Calls that can fail set the thread's message. */
 struct session_ops {

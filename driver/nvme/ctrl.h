@@ -57,9 +57,10 @@ struct nvme_io {
 	uint32_t npieces;
 	uint64_t nwrites;  /* completed */
 	uint64_t nflushed; /* those of them that a flush has covered */
-	bool writes_lost;  /* some may have died in the SSD's cache, so no flush succeeds again */
-	bool running;      /* false during a reset, when the ring belongs to admin_lock's holder */
-	bool asleep;       /* the thread has no timer running */
+	uint64_t ncrashes;
+	bool writes_lost; /* some may have died in the SSD's cache, so no flush succeeds again */
+	bool running;     /* false during a reset, when the ring belongs to admin_lock's holder */
+	bool asleep;      /* the thread has no timer running */
 	bool stopping;
 	bool has_thread;
 	pthread_t thread;

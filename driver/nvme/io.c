@@ -267,6 +267,7 @@ void nvme_io_resume(struct ssd *ssd, bool stalled, bool crashed)
 	struct nvme_io *io = &ssd->io;
 
 	io->writes_lost |= crashed && io->nflushed != io->nwrites;
+	io->ncrashes += crashed;
 	io->running = !ssd->status.lost;
 	for (uint32_t slot = 0; slot < NVME_RING_DEPTH; slot++) {
 		struct nvme_piece *piece = &io->pieces[slot];
@@ -316,4 +317,25 @@ void nvme_io_submit(struct block_dev *dev, struct block_req *req)
 		block_complete(req, result);
 	}
 	pthread_mutex_unlock(&ssd->lock);
+}
+
+uint64_t ssd_count_crashes(struct ssd *ssd)
+{
+	uint64_t ncrashes;
+
+	pthread_mutex_lock(&ssd->lock);
+	ncrashes = ssd->io.ncrashes;
+	pthread_mutex_unlock(&ssd->lock);
+	return ncrashes;
+}
+
+bool ssd_adopt_writes(struct ssd *ssd, uint64_t ncrashes)
+{
+	bool kept;
+
+	pthread_mutex_lock(&ssd->lock);
+	kept = ssd->io.ncrashes == ncrashes;
+	ssd->io.nwrites += kept;
+	pthread_mutex_unlock(&ssd->lock);
+	return kept;
 }

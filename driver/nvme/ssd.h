@@ -98,8 +98,13 @@ int ssd_lock_fd(const struct ssd *ssd);
 /* Resets the controller. Every client queue dies and keeps its ID; block requests in flight are
  * sent again. Returns -ENODEV if the controller did not come back: it is then lost, which means
  * that it does no more DMA, and that every request fails. If it had crashed with unflushed block
- * writes in a volatile cache, every later flush fails. Clients' writes are not counted. Slow. */
+ * writes in a volatile cache, every later flush fails. Slow. */
 int ssd_reset(struct ssd *ssd);
+
+/* Counts a client's completed writes among those, unless there has been a crash since the count
+ * was taken, before the first of them. Then it returns false. */
+uint64_t ssd_count_crashes(struct ssd *ssd);
+bool ssd_adopt_writes(struct ssd *ssd, uint64_t ncrashes);
 
 /* For when a client timed out: resets the controller if it reports a fatal status or does not
  * answer an admin command. Returns 0 if it works now, and -ENODEV if it is lost. Slow. */

@@ -1,4 +1,4 @@
-/* Turns a checked read command into block requests, and their results into a status. */
+/* Turns a checked command into block requests, and their results into a status. */
 #include "driver/soft/command.h"
 
 #include <errno.h>
@@ -10,7 +10,7 @@
 
 #define MEDIA_STATUS(code) (NVME_SCT_MEDIA << 8 | (code))
 
-/* For a destination that is scattered, or too ill-aligned for the device. */
+/* For memory that is scattered, or too ill-aligned for the device. */
 struct soft_bounce {
 	uint8_t *data;
 	uint64_t nblocks;
@@ -31,17 +31,21 @@ static uint16_t check_command(const struct soft_engine *engine, const struct gnv
 {
 	uint64_t ns_blocks;
 
-	if (sqe->opcode != GNV_OP_READ)
+	if (sqe->opcode != GNV_OP_READ && sqe->opcode != GNV_OP_WRITE)
 		return NVME_SC_INVALID_OPCODE;
 	*ns = sqe->nsid <= SOFT_MAX_NSID ? engine->namespaces[sqe->nsid] : NULL;
 	if (!*ns)
 		return NVME_SC_INVALID_NS;
+	if ((*ns)->for_writes != (sqe->opcode == GNV_OP_WRITE))
+		return (*ns)->for_writes ? MEDIA_STATUS(NVME_SC_ACCESS_DENIED)
+					 : NVME_SC_NS_WRITE_PROTECTED;
 	all->block = (uint64_t)sqe->cdw11 << 32 | sqe->cdw10;
 	all->nblocks = (sqe->cdw12 & 0xffff) + 1;
 	if (sqe->flags || all->nblocks > SOFT_MAX_BLOCKS) /* flags: fused commands, SGLs */
 		return NVME_SC_INVALID_FIELD;
 	ns_blocks = div_round_up((*ns)->size_bytes, BLOCK_BYTES);
-	if (all->block >= ns_blocks || all->nblocks > ns_blocks - all->block)
+	if (all->block < (*ns)->first_block || all->block >= ns_blocks ||
+	    all->nblocks > ns_blocks - all->block)
 		return NVME_SC_LBA_RANGE;
 	return NVME_SC_SUCCESS;
 }
@@ -81,7 +85,7 @@ static struct soft_bounce *bounce_create(const struct prp_span *spans, unsigned 
 	return bounce;
 }
 
-/* Finds where the devices are to put the data, or sets the command's status and returns NULL. */
+/* Finds the memory that the devices are to use, or sets the command's status and returns NULL. */
 static uint8_t *take_memory(struct soft_engine *engine, struct soft_command *command,
 			    const struct gnv_sqe *sqe, uint64_t nblocks, uint32_t align)
 {
@@ -103,14 +107,19 @@ static uint8_t *take_memory(struct soft_engine *engine, struct soft_command *com
 		return NULL;
 	}
 	engine->load += nblocks;
+	if (command->ns->for_writes)
+		command->status = prp_gather(&engine->space, spans, nspans, command->bounce->data);
 	return command->bounce->data;
 }
 
 static void start_part(struct soft_engine *engine, struct soft_command *command,
 		       const struct soft_run *run, uint8_t *data)
 {
-	struct soft_part *part = command->nparts ? malloc(sizeof(*part)) : &command->first;
+	struct soft_namespace *ns = command->ns;
+	struct soft_part *part = NULL;
 
+	if (!ns->for_writes || !ns->seal || !ns->seal(ns, run, data))
+		part = command->nparts ? malloc(sizeof(*part)) : &command->first;
 	if (!part) {
 		command->status = NVME_SC_INTERNAL;
 		return;
@@ -119,7 +128,7 @@ static void start_part(struct soft_engine *engine, struct soft_command *command,
 	part->run = *run;
 	part->req = (struct block_req){
 		.dev = run->dev,
-		.op = BLOCK_READ,
+		.op = ns->for_writes ? BLOCK_WRITE : BLOCK_READ,
 		.off_bytes = run->off_bytes,
 		.len_bytes = run->nblocks * BLOCK_BYTES,
 		.buf = data,
@@ -141,7 +150,7 @@ static void end_command(struct soft_engine *engine, struct soft_command *command
 		command->region->ncommands--;
 		return;
 	}
-	if (!command->status)
+	if (!command->status && !command->ns->for_writes)
 		command->status =
 			prp_scatter(&engine->space, bounce->spans, bounce->nspans, bounce->data);
 	engine->load -= bounce->nblocks;
@@ -170,7 +179,8 @@ bool soft_command_start(struct soft_engine *engine, struct soft_command *command
 	if (!data)
 		return true;
 	command->ns->ncommands++;
-	for (unsigned i = 0; i < nruns; data += runs[i++].nblocks * BLOCK_BYTES) {
+	for (unsigned i = 0; i < nruns && !command->status;
+	     data += runs[i++].nblocks * BLOCK_BYTES) {
 		if (runs[i].dev)
 			start_part(engine, command, &runs[i], data);
 		else
@@ -182,7 +192,20 @@ bool soft_command_start(struct soft_engine *engine, struct soft_command *command
 	return true;
 }
 
-static uint16_t part_status(struct soft_namespace *ns, const struct soft_part *part)
+static uint16_t write_status(struct soft_namespace *ns, const struct soft_part *part)
+{
+	int err = part->req.result;
+
+	if (ns->wrote)
+		ns->wrote(ns, &part->run, !err);
+	if (err == -ENOSPC || err == -EDQUOT || err == -EFBIG)
+		return NVME_SC_CAP_EXCEEDED;
+	if (err == -EFAULT)
+		return NVME_SC_DATA_XFER_ERROR;
+	return err ? MEDIA_STATUS(NVME_SC_WRITE_FAULT) : NVME_SC_SUCCESS;
+}
+
+static uint16_t read_status(struct soft_namespace *ns, const struct soft_part *part)
 {
 	const struct block_req *req = &part->req;
 
@@ -208,7 +231,8 @@ struct soft_command *soft_command_next_ended(struct soft_engine *engine)
 
 	while ((part = STAILQ_FIRST(&engine->ended))) {
 		struct soft_command *command = part->command;
-		uint16_t status = part_status(command->ns, part);
+		uint16_t status = command->ns->for_writes ? write_status(command->ns, part)
+							  : read_status(command->ns, part);
 
 		STAILQ_REMOVE_HEAD(&engine->ended, link);
 		engine->load--;

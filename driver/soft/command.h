@@ -26,7 +26,7 @@ struct soft_command {
 
 	unsigned nparts; /* in flight */
 	struct soft_namespace *ns;
-	struct space_region *region; /* that the device fills; NULL when bounced */
+	struct space_region *region; /* that the device uses; NULL when bounced */
 	struct soft_bounce *bounce;
 	struct soft_part first; /* most commands have no other */
 };
@@ -39,7 +39,7 @@ struct soft_engine {
 	uint64_t load;                      /* parts and bounced blocks: a measure of memory held */
 
 	/* The controller's thread's alone. */
-	uint64_t device_bytes; /* that devices are reading now */
+	uint64_t device_bytes; /* that devices are moving now */
 	STAILQ_HEAD(, soft_part) ended;
 };
 

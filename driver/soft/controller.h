@@ -7,6 +7,7 @@
 #define DRIVER_SOFT_CONTROLLER_H
 
 #include "driver/block.h"
+#include "gpunvme/span.h"
 
 #define SOFT_MAX_QUEUES 256U
 #define SOFT_MAX_NSID 65536U
@@ -26,14 +27,27 @@ struct soft_run {
 /* Its owner embeds it. The callbacks run on the controller's thread. */
 struct soft_namespace {
 	uint64_t size_bytes; /* the last block may be cut short on its device, and is zero-filled */
+	uint64_t first_block; /* those before it can't be named */
+	bool for_writes;      /* and then it can't be read */
 
 	/* Fills in the rest of `run`, and may lower its nblocks. */
 	void (*locate)(struct soft_namespace *ns, struct soft_run *run);
 	/* Checks a run's data, and may mend it. Optional. */
 	int (*verify)(struct soft_namespace *ns, const struct soft_run *run, void *data);
+	/* Before and after a run is written. Optional. */
+	int (*seal)(struct soft_namespace *ns, const struct soft_run *run, void *data);
+	void (*wrote)(struct soft_namespace *ns, const struct soft_run *run, bool succeeded);
 
 	unsigned ncommands; /* the controller's */
 };
+
+/* Makes it a namespace of a span's whole blocks. */
+static inline void soft_namespace_for_writes(struct soft_namespace *ns, const struct gnv_span *span)
+{
+	ns->size_bytes = (span->first_block + span->nblocks) * BLOCK_BYTES;
+	ns->first_block = span->first_block;
+	ns->for_writes = true;
+}
 
 enum {
 	SOFT_OWN_PROCESS = 1 << 0, /* every address is a pointer of this process: nothing to map */

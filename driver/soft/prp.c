@@ -67,24 +67,34 @@ uint16_t prp_walk(const struct space *space, const struct gnv_sqe *sqe, uint64_t
 	return NVME_SC_SUCCESS;
 }
 
-uint16_t prp_scatter(const struct space *space, const struct prp_span *spans, unsigned nspans,
-		     const void *data)
+static uint16_t copy(const struct space *space, const struct prp_span *spans, unsigned nspans,
+		     uint8_t *data, bool to_spans)
 {
-	const uint8_t *from = data;
-
 	for (const struct prp_span *span = spans; span < spans + nspans; span++) {
 		/* A page at a time, since a span may cross from one region into the next. */
 		for (uint64_t iova = span->iova, left = span->len_bytes, len; left; left -= len) {
-			void *to;
+			uint8_t *page;
 
 			len = MIN(left, GNV_PAGE_BYTES - iova % GNV_PAGE_BYTES);
-			to = space_translate(space, iova, len);
-			if (!to)
+			page = space_translate(space, iova, len);
+			if (!page)
 				return NVME_SC_DATA_XFER_ERROR;
-			memcpy(to, from, len);
-			from += len;
+			memcpy(to_spans ? page : data, to_spans ? data : page, len);
+			data += len;
 			iova += len;
 		}
 	}
 	return NVME_SC_SUCCESS;
+}
+
+uint16_t prp_gather(const struct space *space, const struct prp_span *spans, unsigned nspans,
+		    void *data)
+{
+	return copy(space, spans, nspans, data, false);
+}
+
+uint16_t prp_scatter(const struct space *space, const struct prp_span *spans, unsigned nspans,
+		     const void *data)
+{
+	return copy(space, spans, nspans, (void *)data, true);
 }

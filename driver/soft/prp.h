@@ -18,7 +18,9 @@ struct prp_span {
 uint16_t prp_walk(const struct space *space, const struct gnv_sqe *sqe, uint64_t len_bytes,
 		  struct prp_span *spans, unsigned *nspans);
 
-/* Copies between `data` and the spans, in order. Returns an NVMe status. */
+/* Copy from the spans to `data`, and from `data` to the spans. Both return an NVMe status. */
+uint16_t prp_gather(const struct space *space, const struct prp_span *spans, unsigned nspans,
+		    void *data);
 uint16_t prp_scatter(const struct space *space, const struct prp_span *spans, unsigned nspans,
 		     const void *data);
 

@@ -174,6 +174,9 @@ enum txn_kind {
  * leaves, and `ndata` data blocks. A commit sees all of a step or none. */
 int txn_begin(struct fs *fs, enum txn_kind kind, uint64_t ndata);
 
+/* The same, for a TXN_ADJUST step that may also touch `nitems` neighbouring extents. */
+int txn_begin_wide(struct fs *fs, uint64_t nitems);
+
 /* Whether txn_begin() would succeed at once. */
 bool txn_ready(struct fs *fs, enum txn_kind kind, uint64_t ndata);
 uint64_t txn_data_room(struct fs *fs, enum txn_kind kind);
@@ -291,6 +294,11 @@ static inline uint64_t extent_end(const struct extent *extent)
 	return extent->file_block + extent->nblocks;
 }
 
+static inline struct lease_extent extent_run(const struct extent *extent)
+{
+	return (struct lease_extent){ extent->file_block, extent->block, extent->nblocks };
+}
+
 struct extent extent_from_item(const struct item *item);
 
 /* The first extent that has blocks in [first, end), cut to that range; or -ENOENT. */
@@ -339,6 +347,10 @@ int file_changed(struct fs *fs, struct inode *inode, uint64_t end_bytes);
 
 /* May wait. Zeros bytes within one block, if it has data. Leaves a step open either way. */
 int file_zero_part(struct file_op *op, uint64_t off_bytes, size_t len_bytes, enum txn_kind kind);
+
+/* May wait. Writes a copy of one block, with some bytes changed, to a claimed block. */
+int file_write_merged(struct file_op *op, const void *data, size_t len_bytes, uint64_t off_bytes,
+		      const struct extent *to);
 
 /* ---- resize.c ---- */
 

@@ -23,8 +23,7 @@ static int add_extent(struct held_lease *held, const struct extent *extent)
 	if (!extents)
 		return -ENOMEM;
 	held->lease.extents = held->extents = extents;
-	extents[held->lease.nextents++] =
-		(struct lease_extent){ extent->file_block, extent->block, extent->nblocks };
+	extents[held->lease.nextents++] = extent_run(extent);
 	return 0;
 }
 

@@ -11,6 +11,15 @@
 #define DATA_RESERVE_BLOCKS 16 /* for the copy of a last block, when the metadata is elsewhere */
 #define INODE_COST_BYTES 256   /* an estimate, with its name, for statfs */
 
+#define LEAF_EXTENTS 32 /* the fewest in a leaf, with a margin for the nodes above it */
+
+/* What a step takes beyond the usual. */
+struct need {
+	enum txn_kind kind;
+	uint64_t ndata;
+	uint64_t nmeta;
+};
+
 /* The free blocks that there must be where the nodes go, before a step of this kind. */
 static uint64_t meta_floor(const struct fs *fs, enum txn_kind kind)
 {
@@ -41,12 +50,14 @@ uint64_t txn_data_room(struct fs *fs, enum txn_kind kind)
 	return above(fs->space.data->nfree, data_floor(fs, kind));
 }
 
-static bool fits(const struct fs *fs, enum txn_kind kind, uint64_t ndata, bool with_pending)
+static bool fits(const struct fs *fs, struct need need, bool with_pending)
 {
 	const struct zone *meta = fs->space.meta, *data = fs->space.data;
 
-	return meta->nfree + with_pending * meta->npending >= meta_floor(fs, kind) &&
-	       above(data->nfree + with_pending * data->npending, data_floor(fs, kind)) >= ndata;
+	return meta->nfree + with_pending * meta->npending >=
+		       meta_floor(fs, need.kind) + need.nmeta &&
+	       above(data->nfree + with_pending * data->npending, data_floor(fs, need.kind)) >=
+		       need.ndata;
 }
 
 /* What can't be evicted must leave room for the other caches' shares. */
@@ -58,10 +69,14 @@ static bool too_dirty(const struct fs *fs)
 	return commit_dirty_bytes(fs) + frozen_bytes > fs->vol.budget.limit_bytes / 8 * 5;
 }
 
+static bool is_ready(const struct fs *fs, struct need need)
+{
+	return !fs->options.read_only && !fs->failed && !too_dirty(fs) && fits(fs, need, false);
+}
+
 bool txn_ready(struct fs *fs, enum txn_kind kind, uint64_t ndata)
 {
-	return !fs->options.read_only && !fs->failed && !too_dirty(fs) &&
-	       fits(fs, kind, ndata, false);
+	return is_ready(fs, (struct need){ kind, ndata, 0 });
 }
 
 /* The last reference to a file that was just removed may be on its way. */
@@ -79,7 +94,7 @@ static int await_forget(struct fs *fs, uint64_t *deadline_ns)
 }
 
 /* Does the cheapest thing that could free blocks. -ENOSPC when nothing can. */
-static int find_space(struct fs *fs, enum txn_kind kind, uint64_t ndata, uint64_t *deadline_ns)
+static int find_space(struct fs *fs, struct need need, uint64_t *deadline_ns)
 {
 	if (fs->nwindow_blocks) {
 		stream_drop_windows(fs);
@@ -87,9 +102,9 @@ static int find_space(struct fs *fs, enum txn_kind kind, uint64_t ndata, uint64_
 		return 0;
 	} else if (fs->ndiscarding) {
 		pthread_cond_wait(&fs->progress, &fs->lock);
-	} else if (fits(fs, kind, ndata, true)) {
+	} else if (fits(fs, need, true)) {
 		return commit_any(fs);
-	} else if (kind == TXN_SHRINK) {
+	} else if (need.kind == TXN_SHRINK) {
 		return -ENOSPC;
 	} else if (fs->orphan_cursor) {
 		orphan_work(fs);
@@ -99,7 +114,7 @@ static int find_space(struct fs *fs, enum txn_kind kind, uint64_t ndata, uint64_
 	return 0;
 }
 
-int txn_begin(struct fs *fs, enum txn_kind kind, uint64_t ndata)
+static int begin(struct fs *fs, struct need need)
 {
 	uint64_t deadline_ns = 0;
 	int err = 0;
@@ -109,12 +124,22 @@ int txn_begin(struct fs *fs, enum txn_kind kind, uint64_t ndata)
 		sched_yield();
 		fs_lock(fs);
 	}
-	while (!err && !txn_ready(fs, kind, ndata)) {
+	while (!err && !is_ready(fs, need)) {
 		if (fs->options.read_only || fs->failed)
 			return -EROFS;
-		err = too_dirty(fs) ? commit_any(fs) : find_space(fs, kind, ndata, &deadline_ns);
+		err = too_dirty(fs) ? commit_any(fs) : find_space(fs, need, &deadline_ns);
 	}
 	return err;
+}
+
+int txn_begin(struct fs *fs, enum txn_kind kind, uint64_t ndata)
+{
+	return begin(fs, (struct need){ kind, ndata, 0 });
+}
+
+int txn_begin_wide(struct fs *fs, uint64_t nitems)
+{
+	return begin(fs, (struct need){ TXN_ADJUST, 0, nitems / LEAF_EXTENTS * NODE_BLOCKS });
 }
 
 int txn_check(struct fs *fs, int err)

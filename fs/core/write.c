@@ -81,11 +81,6 @@ static int map_written(struct fs *fs, struct inode *inode, struct extent piece)
 	return extent_replace(fs, inode, &piece);
 }
 
-static struct lease_extent to_run(const struct extent *piece)
-{
-	return (struct lease_extent){ piece->file_block, piece->block, piece->nblocks };
-}
-
 /* Whole blocks to be written, and how far into the last of them the file is to reach. */
 struct source {
 	const char *data;
@@ -117,7 +112,7 @@ static int gather_piece(struct file_op *op, struct inode *inode, const char *dat
 	err = place_piece(op, inode, kind, piece);
 	if (err)
 		return err;
-	run = to_run(piece);
+	run = extent_run(piece);
 	gather_add(gather, op->ino, &run, data);
 	return map_written(op->fs, inode, *piece);
 }
@@ -172,7 +167,7 @@ static int send_direct(struct file_op *op, const char *data, const struct extent
 
 	io_init(&batch, &op->fs->vol);
 	for (size_t i = 0; i < count; i++) {
-		struct lease_extent run = to_run(&pieces[i]);
+		struct lease_extent run = extent_run(&pieces[i]);
 		int err = csum_record(&op->fs->csums, op->ino, &run, data);
 
 		if (err) {
@@ -209,15 +204,13 @@ static ssize_t write_direct(struct file_op *op, const struct source *src)
 	return done ?: err;
 }
 
-/* Changes bytes within one block: to `data`, or if that is NULL to zeros, leaving the size. */
-static int write_part(struct file_op *op, const char *data, size_t len_bytes, uint64_t off_bytes,
-		      enum txn_kind kind)
+/* Gives one block of the file with some of its bytes changed: to `data`, or to zeros. */
+static int merge_part(struct file_op *op, const char *data, size_t len_bytes, uint64_t off_bytes,
+		      char *block)
 {
-	_Alignas(BLOCK_BYTES) char block[BLOCK_BYTES];
 	uint64_t first = off_bytes / BLOCK_BYTES;
-	struct source src = { block, first, first + 1, data ? off_bytes + len_bytes : 0, true };
 	struct inode inode;
-	ssize_t err = inode_load(op->fs, op->ino, &inode);
+	int err = inode_load(op->fs, op->ino, &inode);
 
 	if (err)
 		return err;
@@ -229,8 +222,34 @@ static int write_part(struct file_op *op, const char *data, size_t len_bytes, ui
 		memcpy(block + off_bytes % BLOCK_BYTES, data, len_bytes);
 	else
 		memset(block + off_bytes % BLOCK_BYTES, 0, len_bytes);
-	err = err ?: write_gathered(op, &src, kind);
+	return err;
+}
+
+/* Zeroing leaves the size. */
+static int write_part(struct file_op *op, const char *data, size_t len_bytes, uint64_t off_bytes,
+		      enum txn_kind kind)
+{
+	_Alignas(BLOCK_BYTES) char block[BLOCK_BYTES];
+	uint64_t first = off_bytes / BLOCK_BYTES;
+	struct source src = { block, first, first + 1, data ? off_bytes + len_bytes : 0, true };
+	ssize_t err =
+		merge_part(op, data, len_bytes, off_bytes, block) ?: write_gathered(op, &src, kind);
+
 	return MIN(err, 0);
+}
+
+int file_write_merged(struct file_op *op, const void *data, size_t len_bytes, uint64_t off_bytes,
+		      const struct extent *to)
+{
+	_Alignas(BLOCK_BYTES) char block[BLOCK_BYTES];
+	int err = merge_part(op, data, len_bytes, off_bytes, block);
+
+	if (err)
+		return err;
+	fs_unlock(op->fs);
+	err = send_direct(op, block, to, 1);
+	fs_lock(op->fs);
+	return err;
 }
 
 int file_zero_part(struct file_op *op, uint64_t off_bytes, size_t len_bytes, enum txn_kind kind)

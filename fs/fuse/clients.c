@@ -234,6 +234,8 @@ int clients_start(const struct clients_config *config, struct clients **out, str
 	clients->config = *config;
 	clients->listen_fd = -1;
 	pthread_mutex_init(&clients->lock, NULL);
+	clients->invalidate_lock =
+		(pthread_rwlock_t)PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP;
 	clients->stop_fd = eventfd(0, EFD_CLOEXEC);
 	clients->reap_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
 	err = clients->stop_fd < 0 || clients->reap_fd < 0 ? -errno : tickets_init(clients);

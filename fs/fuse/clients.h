@@ -22,6 +22,13 @@ int clients_start(const struct clients_config *config, struct clients **out, str
 /* Drains every queue and returns every lease. Call it before closing the file system. */
 void clients_stop(struct clients *clients);
 
+/* Called when a client has written a range, before it is answered, with no lock of the file
+ * system's held. */
+typedef void clients_invalidate_fn(void *ctx, uint64_t ino, uint64_t off_bytes, uint64_t len_bytes);
+
+/* Waits for the calls in progress. `invalidate` may be NULL, as it is at first. */
+void clients_set_invalidate(struct clients *clients, clients_invalidate_fn *invalidate, void *ctx);
+
 /* Answers TICKET_IOCTL on a regular file. `oflags` are the ones saved when it was opened. */
 void clients_issue_ticket(struct clients *clients, uint64_t ino, int oflags, struct ticket *out);
 

@@ -15,6 +15,7 @@
 #include "driver/soft/controller.h"
 #include "fs/core/lease.h"
 #include "fs/fuse/clients.h"
+#include "gpunvme/span.h"
 
 /* What one client may hold. The totals keep the daemon clear of the kernel's own limits. */
 #define CLIENTS_MAX 1024U
@@ -47,6 +48,10 @@ struct clients {
 	struct dma_region writers;
 	struct tickets tickets;
 
+	pthread_rwlock_t invalidate_lock; /* guards the two below, and is held across calls */
+	clients_invalidate_fn *invalidate;
+	void *invalidate_ctx;
+
 	atomic_uint nleases;
 	atomic_uint nqueues;
 	atomic_uint nmappings;
@@ -56,9 +61,20 @@ struct clients {
 	uint64_t past_proxy_blocks;
 };
 
+/* On `proxy` the controller's thread fills the two tables, so a client can publish only what it
+ * has really written. */
+struct client_writes {
+	struct gnv_span span;
+	uint32_t *written; /* a bit for each whole block */
+	uint32_t *crcs;
+	uint64_t ncrashes[PROTO_MAX_MEMBERS];
+	bool published;
+};
+
 struct client_lease {
 	struct connection *conn;
-	struct lease *lease; /* NULL once recalled */
+	struct lease *lease;          /* NULL once recalled */
+	struct client_writes *writes; /* NULL for a read lease */
 	uint32_t id;
 	bool snapshot;
 	bool verify;
@@ -84,7 +100,7 @@ struct route_ops {
 	int (*queue_stop)(struct connection *conn, uint32_t id);
 	int (*queue_delete)(struct connection *conn, uint32_t id);
 	void (*set_polling)(struct connection *conn, bool polling);
-	/* Optional. After detach, no command of ours reads the lease's blocks. */
+	/* Optional. After detach, no command of ours names the lease's blocks. */
 	int (*attach)(struct connection *conn, struct client_lease *lease);
 	void (*detach)(struct connection *conn, struct client_lease *lease);
 	/* Ends all DMA, so that mappings and leases can go; then close follows. */
@@ -117,6 +133,7 @@ struct connection {
 	uint32_t lease_ids_used;      /* no ID from here on is taken */
 	uint32_t lowest_free_lease;
 	uint64_t nextents;
+	uint64_t reserved_bytes;
 	int stale_fd; /* added to when the list below grows */
 	pthread_mutex_t stale_lock;
 	LIST_HEAD(, client_lease) stale;
@@ -141,6 +158,15 @@ int leases_fetch_checksums(struct connection *conn, const struct proto_request *
 int leases_put(struct connection *conn, uint32_t id);
 void leases_recall_stale(struct connection *conn);
 void leases_put_all(struct connection *conn);
+struct client_lease *leases_find(const struct connection *conn, uint32_t id);
+void leases_detach(struct client_lease *held);
+
+/* clients_write.c */
+int writes_reserve(struct client_lease *held, uint64_t ino, const struct proto_request *request,
+		   struct diag *diag);
+int writes_record(struct connection *conn, const struct proto_request *request);
+int writes_publish(struct connection *conn, const struct proto_request *request, struct diag *diag);
+void writes_release(struct client_lease *held);
 
 /* clients_proxy.c and clients_ssd.c. Opening sets conn->route, fills in the hello and the shared
  * members, and returns the eventfd that wakes whoever watches the doorbells. */

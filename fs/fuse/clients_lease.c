@@ -1,4 +1,4 @@
-/* A client's read leases: granting them, describing them, and recalling the stale ones. */
+/* A client's leases: granting them, describing them, and recalling the stale ones. */
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
@@ -40,16 +40,30 @@ static struct client_lease *unlist(struct connection *conn, struct client_lease 
 	return held;
 }
 
+struct client_lease *leases_find(const struct connection *conn, uint32_t id)
+{
+	return id < PROTO_MAX_LEASES ? conn->leases[id] : NULL;
+}
+
+void leases_detach(struct client_lease *held)
+{
+	if (held->nsid)
+		held->conn->route->detach(held->conn, held);
+	held->nsid = 0;
+}
+
 /* Gives the blocks back. The ID stays the client's. */
 static void unpin(struct connection *conn, struct client_lease *held)
 {
 	if (!held->lease)
 		return;
-	if (held->nsid)
-		conn->route->detach(conn, held);
+	leases_detach(held);
 	conn->nextents -= held->lease->nextents;
 	conn->clients->nleases--;
-	lease_put(conn->clients->config.fs, held->lease);
+	if (held->writes)
+		writes_release(held);
+	else
+		lease_put(conn->clients->config.fs, held->lease);
 	held->lease = NULL;
 }
 
@@ -98,7 +112,7 @@ static struct client_lease *lease_create(struct connection *conn, uint32_t flags
 		return NULL;
 	held->conn = conn;
 	held->id = id;
-	held->snapshot = flags & PROTO_LEASE_SNAPSHOT;
+	held->snapshot = flags & (PROTO_LEASE_SNAPSHOT | PROTO_LEASE_WRITE);
 	held->verify = !(flags & PROTO_LEASE_NO_VERIFY);
 	set_stale(held, false);
 	conn->leases[id] = held;
@@ -108,7 +122,7 @@ static struct client_lease *lease_create(struct connection *conn, uint32_t flags
 
 int leases_put(struct connection *conn, uint32_t id)
 {
-	struct client_lease *held = id < PROTO_MAX_LEASES ? conn->leases[id] : NULL;
+	struct client_lease *held = leases_find(conn, id);
 
 	if (!held)
 		return -EINVAL;
@@ -136,16 +150,30 @@ static void export_extents(const struct connection *conn, const struct lease_ext
 					      extents[i].nblocks, 0 };
 }
 
-static int pin(struct connection *conn, struct client_lease *held, uint64_t ino)
+static int check_access(int oflags, uint32_t flags, struct diag *diag)
 {
-	struct lease *lease;
-	int err = lease_take(conn->clients->config.fs, ino, 0, UINT64_MAX,
-			     held->snapshot ? NULL : on_stale, held, &lease);
+	bool writes = flags & PROTO_LEASE_WRITE;
+	int mode = oflags & O_ACCMODE;
+
+	if (mode != O_RDWR && mode != (writes ? O_WRONLY : O_RDONLY))
+		return diag_set(diag, -EBADF, "the file is not open for %s",
+				writes ? "writing" : "reading");
+	if (writes && oflags & O_APPEND)
+		return diag_set(diag, -EINVAL, "the file was opened for appending");
+	return 0;
+}
+
+static int pin(struct connection *conn, struct client_lease *held, uint64_t ino,
+	       const struct proto_request *request, struct diag *diag)
+{
+	int err = request->lease.flags & PROTO_LEASE_WRITE
+			  ? writes_reserve(held, ino, request, diag)
+			  : lease_take(conn->clients->config.fs, ino, 0, UINT64_MAX,
+				       held->snapshot ? NULL : on_stale, held, &held->lease);
 
 	if (err)
 		return err;
-	held->lease = lease;
-	conn->nextents += lease->nextents;
+	conn->nextents += held->lease->nextents;
 	conn->clients->nleases++;
 	return conn->route->attach ? conn->route->attach(conn, held) : 0;
 }
@@ -157,17 +185,16 @@ int leases_take(struct connection *conn, const struct proto_request *request,
 	uint64_t ino;
 	int oflags, err = tickets_redeem(conn->clients, &request->lease.token, &ino, &oflags);
 
+	err = err ?: check_access(oflags, request->lease.flags, &reply->text);
 	if (err)
 		return err;
-	if ((oflags & O_ACCMODE) != O_RDONLY && (oflags & O_ACCMODE) != O_RDWR)
-		return diag_set(&reply->text, -EBADF, "the file is not open for reading");
 	held = make_room(conn) ? lease_create(conn, request->lease.flags) : NULL;
 	if (!held)
 		return diag_set(
 			&reply->text, -EMFILE,
 			"a process may hold %u files and views, of %u extents in all; release some",
 			PROTO_MAX_LEASES, CLIENT_MAX_EXTENTS);
-	err = pin(conn, held, ino);
+	err = pin(conn, held, ino, request, &reply->text);
 	if (err) {
 		leases_put(conn, held->id);
 		return err;
@@ -188,8 +215,7 @@ int leases_take(struct connection *conn, const struct proto_request *request,
 static const struct lease *fetched(const struct connection *conn,
 				   const struct proto_request *request)
 {
-	const struct client_lease *held =
-		request->id < PROTO_MAX_LEASES ? conn->leases[request->id] : NULL;
+	const struct client_lease *held = leases_find(conn, request->id);
 
 	if (!held || !held->lease || request->fetch.first_extent >= held->lease->nextents)
 		return NULL;

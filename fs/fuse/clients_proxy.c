@@ -42,7 +42,9 @@ static void locate(struct soft_namespace *ns, struct soft_run *run)
 	adjacent = lease_locate(lease_layout(held->conn->clients->config.fs), run->tag, &run->dev,
 				&run->off_bytes);
 	run->nblocks = MIN(run->nblocks, MIN(adjacent, extent->nblocks - into));
-	atomic_fetch_add_explicit(&held->conn->proxy_blocks, run->nblocks, memory_order_relaxed);
+	if (!held->writes)
+		atomic_fetch_add_explicit(&held->conn->proxy_blocks, run->nblocks,
+					  memory_order_relaxed);
 }
 
 /* The client can write to `data`, so only a copy of our own is evidence against the disk. */
@@ -73,6 +75,32 @@ static int verify(struct soft_namespace *ns, const struct soft_run *run, void *d
 	return read_again(held, run, &extent, data);
 }
 
+static void mark_written(struct client_writes *writes, const struct soft_run *run, bool written)
+{
+	uint64_t first = run->block - writes->span.first_block;
+
+	for (uint64_t i = first; i < first + run->nblocks; i++) {
+		writes->written[i / 32] &= ~(1U << i % 32);
+		writes->written[i / 32] |= (uint32_t)written << i % 32;
+	}
+}
+
+/* A client that changes `data` meanwhile spoils only blocks that it could have overwritten. */
+static int seal(struct soft_namespace *ns, const struct soft_run *run, void *data)
+{
+	struct client_writes *writes = container_of(ns, struct client_lease, ns)->writes;
+	uint32_t *crcs = writes->crcs + (run->block - writes->span.first_block);
+
+	for (uint64_t i = 0; i < run->nblocks; i++)
+		crcs[i] = crc32c_block(data, i, run->nblocks);
+	return 0;
+}
+
+static void wrote(struct soft_namespace *ns, const struct soft_run *run, bool succeeded)
+{
+	mark_written(container_of(ns, struct client_lease, ns)->writes, run, succeeded);
+}
+
 static int attach(struct connection *conn, struct client_lease *held)
 {
 	int nsid;
@@ -81,7 +109,11 @@ static int attach(struct connection *conn, struct client_lease *held)
 		.size_bytes = held->lease->size_bytes,
 		.locate = locate,
 		.verify = held->verify ? verify : NULL,
+		.seal = seal,
+		.wrote = wrote,
 	};
+	if (held->writes)
+		soft_namespace_for_writes(&held->ns, &held->writes->span);
 	nsid = soft_attach(conn->soft, &held->ns);
 	if (nsid < 0)
 		return nsid;

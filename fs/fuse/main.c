@@ -96,6 +96,12 @@ static void announce_closing(const struct fs_devices *devices)
 		block_announce_closing(devices->devs[i]);
 }
 
+/* Drops the kernel's attributes too. It fails only if the kernel has no such inode cached. */
+static void drop_cached_pages(void *session, uint64_t ino, uint64_t off_bytes, uint64_t len_bytes)
+{
+	fuse_lowlevel_notify_inval_inode(session, ino, (off_t)off_bytes, (off_t)len_bytes);
+}
+
 /* Returns once the mount is gone. */
 static int serve(struct daemon *daemon, struct diag *diag)
 {
@@ -105,12 +111,15 @@ static int serve(struct daemon *daemon, struct diag *diag)
 
 	if (err)
 		return err;
+	clients_set_invalidate(daemon->server.clients, drop_cached_pages, daemon->mount.session);
 	attach_raise_read_ahead(&daemon->mount, WORKERS_IO_BYTES);
 	report_mounted(daemon);
 	signalled = workers_supervise(workers, daemon->signal_fd);
 	announce_closing(&daemon->devices);
 	if (signalled)
 		attach_write_back(&daemon->mount);
+	/* Dropping a page waits for its READ, which takes a worker. */
+	clients_set_invalidate(daemon->server.clients, NULL, NULL);
 	workers_stop(workers);
 	return 0;
 }

@@ -145,7 +145,8 @@ START_TEST(a_bad_command_gets_its_status_and_touches_nothing)
 
 	set_up(SOFT_NO_THREAD);
 #define EXPECT(field, value, status) (sqe = good, sqe.field = (value), execute(sqe) == (status))
-	ck_assert(EXPECT(opcode, GNV_OP_WRITE, NVME_SC_INVALID_OPCODE));
+	ck_assert(EXPECT(opcode, GNV_OP_FLUSH, NVME_SC_INVALID_OPCODE));
+	ck_assert(EXPECT(opcode, GNV_OP_WRITE, NVME_SC_NS_WRITE_PROTECTED));
 	ck_assert(EXPECT(flags, 0x40, NVME_SC_INVALID_FIELD));
 	ck_assert(EXPECT(nsid, 0, NVME_SC_INVALID_NS));
 	ck_assert(EXPECT(nsid, 2, NVME_SC_INVALID_NS));

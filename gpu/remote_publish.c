@@ -1,0 +1,84 @@
+/* Has the daemon make what a write lease holds a part of its file. */
+#include <errno.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "gpu/error.h"
+#include "gpu/remote.h"
+
+static bool any_bit(const uint32_t *words, size_t nwords)
+{
+	for (size_t i = 0; i < nwords; i++)
+		if (words[i])
+			return true;
+	return false;
+}
+
+/* The daemon sees none of the commands on an SSD's own queues. Needs the connection's lock. */
+static int record(struct remote *remote, struct remote_lease *held,
+		  const struct lease_writes *writes)
+{
+	struct proto_request request = { .op = PROTO_LEASE_RECORD, .id = held->id };
+	struct proto_record *transfer = &remote->shared->transfer.record;
+	uint64_t nblocks = held->lease.span.nblocks;
+	struct proto_reply reply;
+	int err = 0;
+
+	for (uint64_t first = 0; first < nblocks && !err; first += PROTO_RECORD_BLOCKS) {
+		uint64_t count = MIN(nblocks - first, PROTO_RECORD_BLOCKS);
+		size_t nwords = div_round_up(count, 32);
+
+		if (writes->written)
+			memcpy(transfer->written, writes->written + first / 32,
+			       nwords * sizeof(uint32_t));
+		else
+			memset(transfer->written, 0xff, nwords * sizeof(uint32_t));
+		if (!any_bit(transfer->written, nwords))
+			continue;
+		memcpy(transfer->crcs, writes->crcs + first, count * sizeof(uint32_t));
+		request.record.first = first;
+		request.record.count = count;
+		err = remote_call_locked(remote, &request, -1, &reply, NULL);
+	}
+	return err;
+}
+
+/* Needs the connection's lock. */
+static int publish(struct remote *remote, struct remote_lease *held,
+		   const struct lease_writes *writes)
+{
+	struct proto_request request = { .op = PROTO_LEASE_PUBLISH, .id = held->id };
+	const struct gnv_span *span = &held->lease.span;
+	struct proto_reply reply;
+
+	if (writes->head && span->head_bytes) {
+		memcpy(remote->shared->transfer.edges.head, writes->head, span->head_bytes);
+		request.publish_flags |= PROTO_PUBLISH_HEAD;
+	}
+	if (writes->tail && span->tail_bytes) {
+		memcpy(remote->shared->transfer.edges.tail, writes->tail, span->tail_bytes);
+		request.publish_flags |= PROTO_PUBLISH_TAIL;
+	}
+	return remote_call_locked(remote, &request, -1, &reply, NULL);
+}
+
+int remote_lease_publish(struct lease *lease, const struct source *source,
+			 const struct lease_writes *writes)
+{
+	struct remote *remote = remote_of(lease->session);
+	struct stat st;
+	int err;
+
+	/* An earlier store through a mapping must not land on top of this write. */
+	remote_deliver_mapped_pages(lease->session, source);
+	pthread_mutex_lock(&remote->lock);
+	err = lease->session->hello.is_ssd ? record(remote, remote_lease_of(lease), writes) : 0;
+	err = err ?: publish(remote, remote_lease_of(lease), writes);
+	pthread_mutex_unlock(&remote->lock);
+	if (err)
+		return err;
+	/* Page faults and appends go by the size that the kernel last asked for. */
+	if (fstat(source->fd, &st) || (source->sync && fsync(source->fd)))
+		return fail_errno(-errno, "cannot finish the write");
+	return 0;
+}
