@@ -9,6 +9,7 @@
 #include <sys/socket.h>
 #include <sys/un.h>
 
+#include "driver/counters.h"
 #include "driver/diag.h"
 #include "driver/ticket.h"
 #include "gpunvme.h"
@@ -17,6 +18,7 @@
 #define PROTO_VERSION 1
 #define PROTO_MAX_FDS 3
 #define PROTO_MAX_MEMBERS 64
+#define PROTO_MAX_QUEUES 2048U
 #define PROTO_MAX_LEASES 65536U
 #define PROTO_INLINE_EXTENTS 8
 #define PROTO_TRANSFER_BYTES (256U << 10)
@@ -66,6 +68,7 @@ struct proto_queue_spec {
 	uint64_t signals_iova; /* 0 when the client rings the SSD itself */
 	uint32_t depth;
 	uint32_t member;
+	uint32_t for_kernels;
 };
 
 struct proto_queue {
@@ -175,6 +178,9 @@ struct proto_shared {
 			uint8_t tail[GNV_BLOCK_BYTES];
 		} edges;
 	} transfer;
+	/* The client adds to them. The daemon sums them, and zeroes one when its ID is freed. */
+	struct gnv_counters queue_counters[PROTO_MAX_QUEUES];
+	struct gnv_counters lease_counters[PROTO_MAX_LEASES];
 };
 
 struct proto_fds {

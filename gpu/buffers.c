@@ -2,6 +2,7 @@
 #include "gpu/buffers.h"
 
 #include <errno.h>
+#include <limits.h>
 #include <stdlib.h>
 
 #include "gpu/error.h"
@@ -145,6 +146,30 @@ struct target buffers_identify(const struct session *session, const void *ptr)
 	}
 	pthread_rwlock_unlock(&table_lock);
 	return target;
+}
+
+int target_check(const struct target *target)
+{
+	if (target->unreachable)
+		return fail(-EIO,
+			    "the buffer is not host memory, and CUDA has failed in this process");
+	return 0;
+}
+
+ssize_t buffers_check_list(const struct iovec *iov, size_t niov)
+{
+	size_t total = 0;
+
+	if (!iov && niov)
+		return fail(-EFAULT, "the list of buffers is NULL");
+	for (size_t i = 0; i < niov; i++) {
+		if (iov[i].iov_len > SSIZE_MAX - total)
+			return fail(-EINVAL, "the length is above SSIZE_MAX");
+		if (!iov[i].iov_base && iov[i].iov_len)
+			return fail(-EFAULT, "the buffer is NULL");
+		total += iov[i].iov_len;
+	}
+	return (ssize_t)total;
 }
 
 /* Only data that goes to the same memory as the CQ is sure to arrive before its CQE. */

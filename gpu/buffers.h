@@ -5,7 +5,7 @@
 #include "gpu/channel.h"
 #include "gpunvme/view.h"
 
-/* A destination of a host call. Zeroed, it is host memory that must be staged. */
+/* The caller's memory in a host call. Zeroed, it is host memory that must be staged. */
 struct target {
 	cuda_context context;     /* NULL for host memory */
 	struct gpu *gpu;          /* if it is device memory with a region */
@@ -14,6 +14,10 @@ struct target {
 };
 
 struct target buffers_identify(const struct session *session, const void *ptr);
+int target_check(const struct target *target);
+
+/* Gives the length of a caller's scatter list, or what is wrong with it. */
+ssize_t buffers_check_list(const struct iovec *iov, size_t niov);
 
 /* The buffers that one view fills in place. They last until it is put, even if they are freed. */
 struct buffer_set {

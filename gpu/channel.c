@@ -40,7 +40,8 @@ static void carve_queue(const struct channel *channel, uint32_t index, struct ca
 	struct gnv_dma sq = carve(commands, depth * sizeof(struct gnv_sqe));
 	struct gnv_dma cq = carve(data, depth * sizeof(struct gnv_cqe));
 
-	*spec = (struct proto_queue_spec){ sq.iova, cq.iova, 0, (uint32_t)depth, member };
+	*spec = (struct proto_queue_spec){ sq.iova,         cq.iova, 0,
+					   (uint32_t)depth, member,  channel->gpu != NULL };
 	*q = (struct gnv_queue){
 		.sq = (struct gnv_sqe *)sq.ptr,
 		.cq = (struct gnv_cqe *)cq.ptr,
@@ -138,6 +139,8 @@ static int make_queue(struct channel *channel, struct carvers *carvers)
 		return err;
 	channel->nqueues++;
 	handle->id = made.id;
+	if (channel->session->queue_counters)
+		handle->counters = &channel->session->queue_counters[made.id % PROTO_MAX_QUEUES];
 	if (doorbells) {
 		q->sq_doorbell = (uint32_t *)(doorbells + made.sq_doorbell_off_bytes);
 		q->cq_doorbell = (uint32_t *)(doorbells + made.cq_doorbell_off_bytes);

@@ -21,7 +21,11 @@ struct channel_shape {
 
 struct channel_queue {
 	uint32_t id;
-	struct signals *signals; /* NULL if it rings the SSD */
+	struct signals *signals;       /* NULL if it rings the SSD */
+	struct gnv_counters *counters; /* that the daemon reads; NULL if there is none */
+	/* What host calls have counted of the queue's own tallies. */
+	_Atomic uint32_t ndoorbells;
+	_Atomic uint32_t ncompletions;
 };
 
 struct channel {

@@ -3,7 +3,6 @@
 #define GPU_FILE_H
 
 #include "gpu/lease.h"
-#include "gpunvme/counters.h"
 
 struct gnv_file {
 	atomic_uint nrefs; /* the program's, and one for each view */

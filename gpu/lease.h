@@ -9,8 +9,9 @@
 struct lease {
 	struct session *session;
 	atomic_uint nrefs;
-	struct gnv_map map; /* without members, which depend on who reads */
-	uint32_t nsid;      /* on a software controller */
+	struct gnv_map map;            /* without members, which depend on who reads */
+	uint32_t nsid;                 /* on a software controller */
+	struct gnv_counters *counters; /* that the daemon reads; NULL if there is none */
 	uint64_t ncrcs;
 	/* Makes a range of map.crcs valid. NULL if it all is. */
 	int (*load_crcs)(struct lease *lease, uint64_t first, uint64_t count);

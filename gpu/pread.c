@@ -1,5 +1,7 @@
-/* gnv_pread() and gnv_pread_ranges(): argument checks, the file's lease, and retries. */
+/* gnv_pread(), gnv_preadv() and gnv_pread_ranges(): argument checks, the file's lease, and retries.
+ */
 #include <limits.h>
+#include <stdlib.h>
 
 #include "gpu/error.h"
 #include "gpu/file.h"
@@ -69,14 +71,14 @@ static bool change_results(struct host_read *call, int from, int to)
 /* The lease outlasts a reset of the SSD, so the call still reads one version of the file. */
 static int read_under_one_lease(gnv_file *file, struct host_read *call)
 {
-	int ntries = 0, err = enter_lease(file, &call->lease);
+	int ntries = 0, err = enter_lease(file, &call->job.lease);
 
 	if (err)
 		return err;
 	do
 		host_read(call);
 	while (change_results(call, -ECONNRESET, HOST_READ_PENDING) && ++ntries < MAX_TRIES);
-	leave_lease(file, call->lease);
+	leave_lease(file, call->job.lease);
 	return 0;
 }
 
@@ -91,8 +93,8 @@ int gnv_pread_ranges(gnv_file *file, struct gnv_range *ranges, size_t nranges)
 		ranges[i].result = err ? err : check_range(&ranges[i]);
 	if (err)
 		return err;
-	call.timeout_ms = file->settings.timeout_ms;
-	call.counters = &file->counters;
+	call.job.timeout_ms = file->settings.timeout_ms;
+	call.job.counters = &file->counters;
 	do
 		err = read_under_one_lease(file, &call);
 	while (change_results(&call, -ESTALE, HOST_READ_PENDING) && ++ntries < MAX_TRIES);
@@ -109,4 +111,27 @@ ssize_t gnv_pread(gnv_file *file, void *buf, size_t n, off_t off)
 
 	gnv_pread_ranges(file, &range, 1);
 	return range.result;
+}
+
+ssize_t gnv_preadv(gnv_file *file, const struct iovec *iov, size_t niov, off_t off)
+{
+	ssize_t total = buffers_check_list(iov, niov);
+	struct gnv_range *ranges;
+	int err;
+
+	if (total <= 0 || off < 0)
+		return total < 0 ? total : gnv_pread(file, NULL, 0, off);
+	ranges = calloc(niov, sizeof(*ranges));
+	if (!ranges)
+		return fail_errno(-ENOMEM, "cannot hold the list");
+	for (size_t i = 0; i < niov; i++) {
+		ranges[i] = (struct gnv_range){ iov[i].iov_base, iov[i].iov_len, off, 0 };
+		off += MIN((off_t)iov[i].iov_len, INT64_MAX - off);
+	}
+	err = gnv_pread_ranges(file, ranges, niov);
+	total = 0;
+	for (size_t i = 0; i < niov && !err; i++)
+		total += ranges[i].result;
+	free(ranges);
+	return err ?: total;
 }

@@ -47,7 +47,7 @@ static int read_labels(struct session *session, void *buf, const struct target *
 {
 	struct labels labels;
 	struct gnv_range range = { .buf = buf, .result = HOST_READ_PENDING };
-	struct host_read call = { &labels.lease, &range, 1, timeout_ms(session), target, NULL };
+	struct host_read call = { { &labels.lease, timeout_ms(session), NULL }, &range, 1, target };
 
 	labels_init(&labels, session);
 	range.n = labels.lease.map.size_bytes;

@@ -301,6 +301,7 @@ static int accept_hello(struct remote *remote, const struct proto_reply *reply,
 	session->hello = reply->hello;
 	session->reason = reply->text;
 	session->path = PATH_PROXY;
+	session->queue_counters = remote->shared->queue_counters;
 	session->nresets = reply->hello.is_ssd ? &remote->shared->nresets : NULL;
 	memcpy(session->members, remote->shared->transfer.members, sizeof(session->members));
 	return 0;

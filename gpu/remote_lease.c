@@ -174,6 +174,7 @@ static int take(struct session *session, int fd, const struct proto_request *req
 	lease_init(&held->lease, session, reply.lease.size_bytes);
 	held->id = reply.lease.id;
 	held->lease.nsid = reply.lease.nsid;
+	held->lease.counters = &remote_of(session)->shared->lease_counters[held->id];
 	err = session->hello.is_ssd ? take_physical_map(held, &reply, verify) : 0;
 	if (err)
 		remote_lease_put(&held->lease);

@@ -76,7 +76,8 @@ struct session {
 	struct proto_member members[PROTO_MAX_MEMBERS];
 	struct doorbells *doorbells; /* for each member; NULL unless the path is `direct` */
 	int wake_fd;
-	const uint32_t *nresets; /* NULL on a software controller */
+	const uint32_t *nresets;             /* NULL on a software controller */
+	struct gnv_counters *queue_counters; /* by ID; NULL on `local` */
 	unsigned generation;
 
 	unsigned nrefs; /* the list's lock */

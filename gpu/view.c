@@ -204,7 +204,7 @@ int gnv_view_put(gnv_view view, struct CUstream_st *stream)
 		struct gnv_counters counters = { .count = { state.ncommands, state.bytes_in_place,
 							    state.bytes_staged } };
 
-		stats_add_queue(owner->file, owner->channel, 0, &counters);
+		stats_add_queue(owner->file, owner->lease, owner->channel, 0, &counters);
 		err = describe_error(owner, -(int)state.error);
 	}
 	owner_destroy(owner);

@@ -12,8 +12,6 @@
 #include "driver/soft/space.h"
 #include "fs/fuse/clients_internal.h"
 
-#define MAX_QUEUES 2048U
-
 enum {
 	PIN_SQ,
 	PIN_CQ,
@@ -32,7 +30,7 @@ struct ssd_route {
 	struct space space;
 	struct relay *relay;
 	bool has_doorbells;
-	struct route_queue *queues[MAX_QUEUES];
+	struct route_queue *queues[PROTO_MAX_QUEUES];
 };
 
 static struct ssd *member_ssd(const struct ssd_route *route, uint32_t member)
@@ -135,9 +133,9 @@ static int queue_create(struct connection *conn, const struct proto_queue_spec *
 	int err = -EINVAL;
 
 	while (route->queues[id])
-		if (++id == MAX_QUEUES)
+		if (++id == PROTO_MAX_QUEUES)
 			return diag_set(diag, -EBUSY, "a process may have %u queues at most",
-					MAX_QUEUES);
+					PROTO_MAX_QUEUES);
 	made = calloc(1, sizeof(*made));
 	if (!made)
 		return -ENOMEM;
@@ -161,7 +159,7 @@ static int queue_create(struct connection *conn, const struct proto_queue_spec *
 
 static int queue_stop(struct connection *conn, uint32_t id)
 {
-	struct route_queue *made = id < MAX_QUEUES ? conn->ssd->queues[id] : NULL;
+	struct route_queue *made = id < PROTO_MAX_QUEUES ? conn->ssd->queues[id] : NULL;
 
 	if (!made)
 		return -EINVAL;
@@ -195,7 +193,7 @@ static void set_polling(struct connection *conn, bool polling)
 
 static void fence(struct connection *conn)
 {
-	for (uint32_t id = 0; id < MAX_QUEUES; id++)
+	for (uint32_t id = 0; id < PROTO_MAX_QUEUES; id++)
 		queue_stop(conn, id);
 }
 
@@ -218,7 +216,7 @@ static void close_route(struct connection *conn)
 	relay_destroy(route->relay);
 	if (route->has_doorbells && conn->nqueues)
 		wait_for_exit(conn);
-	for (uint32_t id = 0; id < MAX_QUEUES; id++)
+	for (uint32_t id = 0; id < PROTO_MAX_QUEUES; id++)
 		queue_delete(conn, id);
 	space_clear(&route->space);
 	free(route);
