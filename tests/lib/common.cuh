@@ -10,6 +10,7 @@
 #include <cstring>
 #include <cuda_runtime.h>
 #include <string>
+#include <sys/wait.h>
 #include <unistd.h>
 #include <vector>
 
@@ -154,6 +155,61 @@ inline Bytes fetch(const void *ptr, size_t len_bytes)
 
 	CUDA_OK(cudaMemcpy(bytes.data(), ptr, len_bytes, cudaMemcpyDefault));
 	return bytes;
+}
+
+inline Bytes read_bytes(gnv_file *file, size_t n, off_t off)
+{
+	Bytes bytes(n);
+	ssize_t got = gnv_pread(file, bytes.data(), n, off);
+
+	ck_assert_msg(got >= 0, "gnv_pread gave %zd: %s", got, gnv_last_error());
+	bytes.resize((size_t)got);
+	return bytes;
+}
+
+inline void expect_child_passed(pid_t child)
+{
+	int status;
+
+	ck_assert_int_eq(waitpid(child, &status, 0), child);
+	ck_assert_int_eq(status, 0);
+}
+
+enum Kind {
+	PLAIN,
+	SHARED,
+	PINNED,
+	MANAGED,
+	DEVICE,
+	DEVICE_BUFFER,
+	REGISTERED,
+	NKINDS
+};
+
+inline uint8_t *allocate(gnv_file *file, int kind, size_t len_bytes)
+{
+	void *ptr = NULL;
+
+	if (kind == PLAIN)
+		ptr = aligned_alloc(BLOCK, len_bytes);
+	else if (kind == PINNED)
+		CUDA_OK(cudaMallocHost(&ptr, len_bytes));
+	else if (kind == MANAGED)
+		CUDA_OK(cudaMallocManaged(&ptr, len_bytes));
+	else if (kind == DEVICE || kind == REGISTERED)
+		CUDA_OK(cudaMalloc(&ptr, len_bytes));
+	else
+		GNV_OK(gnv_mem_alloc(file, len_bytes,
+				     kind == SHARED ? GNV_MEMORY_HOST : GNV_MEMORY_DEVICE, &ptr));
+	if (kind == REGISTERED)
+		GNV_OK(gnv_mem_register(file, ptr, len_bytes));
+	return (uint8_t *)ptr;
+}
+
+inline void expect_refusal(long result, int err, const char *words)
+{
+	ck_assert_int_eq(result, err);
+	ck_assert_msg(strstr(gnv_last_error(), words), "no '%s' in '%s'", words, gnv_last_error());
 }
 
 /* Gives another thread or process time to do what it has been told to. */

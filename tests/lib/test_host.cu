@@ -6,28 +6,9 @@
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
-#include <sys/wait.h>
 #include <thread>
 
 #include "tests/lib/common.cuh"
-
-static Bytes read_bytes(gnv_file *file, size_t n, off_t off)
-{
-	Bytes bytes(n);
-	ssize_t got = gnv_pread(file, bytes.data(), n, off);
-
-	ck_assert_msg(got >= 0, "gnv_pread gave %zd: %s", got, gnv_last_error());
-	bytes.resize((size_t)got);
-	return bytes;
-}
-
-static void expect_child_passed(pid_t child)
-{
-	int status;
-
-	ck_assert_int_eq(waitpid(child, &status, 0), child);
-	ck_assert_int_eq(status, 0);
-}
 
 START_TEST(a_huge_ragged_read_is_exact)
 {
@@ -71,37 +52,6 @@ START_TEST(a_read_is_short_only_at_the_end)
 	gnv_close(file);
 }
 END_TEST
-
-enum Kind {
-	PLAIN,
-	SHARED,
-	PINNED,
-	MANAGED,
-	DEVICE,
-	DEVICE_BUFFER,
-	REGISTERED,
-	NKINDS
-};
-
-static uint8_t *allocate(gnv_file *file, int kind, size_t len_bytes)
-{
-	void *ptr = NULL;
-
-	if (kind == PLAIN)
-		ptr = aligned_alloc(BLOCK, len_bytes);
-	else if (kind == PINNED)
-		CUDA_OK(cudaMallocHost(&ptr, len_bytes));
-	else if (kind == MANAGED)
-		CUDA_OK(cudaMallocManaged(&ptr, len_bytes));
-	else if (kind == DEVICE || kind == REGISTERED)
-		CUDA_OK(cudaMalloc(&ptr, len_bytes));
-	else
-		GNV_OK(gnv_mem_alloc(file, len_bytes,
-				     kind == SHARED ? GNV_MEMORY_HOST : GNV_MEMORY_DEVICE, &ptr));
-	if (kind == REGISTERED)
-		GNV_OK(gnv_mem_register(file, ptr, len_bytes));
-	return (uint8_t *)ptr;
-}
 
 START_TEST(ragged_reads_of_a_sparse_file_reach_every_kind_of_memory)
 {
@@ -494,12 +444,6 @@ START_TEST(requiring_direct_gives_it_or_the_reason)
 	gnv_close(file);
 }
 END_TEST
-
-static void expect_refusal(long result, int err, const char *words)
-{
-	ck_assert_int_eq(result, err);
-	ck_assert_msg(strstr(gnv_last_error(), words), "no '%s' in '%s'", words, gnv_last_error());
-}
 
 START_TEST(bad_arguments_are_refused_with_their_cause)
 {

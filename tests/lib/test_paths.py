@@ -9,6 +9,8 @@ from volume import BUILD, run, wait_until
 PEER = {"GNV_SIMT_BAR": "memfd"}
 ORDERED = PEER | {"GNV_SIMT_ATTRIBUTE_118": 100}
 
+PROGRAMS = ["host", "write", "kernel"]
+
 pytestmark = pytest.mark.timeout(600)
 
 
@@ -25,12 +27,12 @@ def check_on_volume(program, volume, path, **kwargs):
     wait_until(lambda: holds_nothing(volume / "probe"), "the daemon holds nothing for clients")
 
 
-@pytest.mark.parametrize("program", ["host", "kernel"])
+@pytest.mark.parametrize("program", PROGRAMS)
 def test_local(program, scratch):
     check(program, scratch, "local", shrink=1)
 
 
-@pytest.mark.parametrize("program", ["host", "kernel"])
+@pytest.mark.parametrize("program", PROGRAMS)
 def test_local_on_a_file_system_in_memory(program):
     check(program, "/dev/shm", "local", shrink=64)
 
@@ -39,12 +41,12 @@ def test_local_without_io_uring(scratch):
     check("host", scratch, "local", shrink=64, wrapper=[BUILD / "tests/lib/no_uring"])
 
 
-@pytest.mark.parametrize("program", ["host", "kernel"])
+@pytest.mark.parametrize("program", PROGRAMS)
 def test_proxy(program, make_volume):
     check_on_volume(program, make_volume().format(size="4G").mount(), "proxy", shrink=1)
 
 
-@pytest.mark.parametrize("program", ["host", "kernel"])
+@pytest.mark.parametrize("program", PROGRAMS)
 def test_proxy_on_striped_members(program, make_volume):
     volume = make_volume(members=3, meta=True).format("--stripe", "64K").mount()
     check_on_volume(program, volume, "proxy", shrink=64)
@@ -55,6 +57,8 @@ def test_proxy_on_striped_members(program, make_volume):
     [
         ("host", "direct", PEER),
         ("host", "relay", {"GPUNVME_PATH": "relay"}),
+        ("write", "direct", PEER),
+        ("write", "relay", {"GPUNVME_PATH": "relay"}),
         ("kernel", "direct", {}),
         ("kernel", "direct", PEER),
         ("kernel", "direct", ORDERED),
@@ -67,10 +71,10 @@ def test_on_an_ssd(program, path, env, make_ssd, make_volume):
     ssd = make_ssd(size=1 << 30, reorder=1, late_prp=1, nqueues=32)
     volume = make_volume(devices=[ssd.address]).format(size=None).mount()
     check_on_volume(program, volume, path, **env)
-    assert ssd.client_reads > 1000 and ssd.client_queues == 0
+    assert ssd.client_reads + ssd.client_writes > 1000 and ssd.client_queues == 0
 
 
-@pytest.mark.parametrize("program", ["host", "kernel"])
+@pytest.mark.parametrize("program", PROGRAMS)
 def test_direct_on_unlike_striped_ssds_with_metadata_on_io_uring(program, make_ssd, make_volume):
     ssds = [
         make_ssd(depth_limit=2, dstrd=4, mdts=0, lba_shift=12),
