@@ -1,0 +1,112 @@
+"""SPIN searches every interleaving of queue.pml, and must find the fault in each mutant of it."""
+
+import os
+import re
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from volume import run
+
+MODEL = (Path(__file__).parent / "queue.pml").read_text()
+
+pytestmark = pytest.mark.skipif(not shutil.which("spin"), reason="needs spin")
+
+WRAPPING = dict(DEPTH=2, NGROUPS=2, LANES=1, NROUNDS=0, NTICKETS=0, START=0)
+CROWDED = dict(DEPTH=2, NGROUPS=3, LANES=2, NROUNDS=1, NTICKETS=1, START=1)
+WARPS = dict(DEPTH=4, NGROUPS=2, LANES=3, NROUNDS=1, NTICKETS=0, START=3)
+TICKETS = dict(DEPTH=4, NGROUPS=2, LANES=2, NROUNDS=1, NTICKETS=1, START=3)
+HOARDER = dict(DEPTH=4, NGROUPS=1, LANES=3, NROUNDS=0, NTICKETS=3, START=0)
+
+DEADLOCK = "invalid end state"
+
+SHAPES = dict(tickets=TICKETS, wrapping=WRAPPING, crowded=CROWDED, warps=WARPS, hoarder=HOARDER)
+
+# The shape, the text to replace, its replacement, and what SPIN must report.
+MUTANTS = {
+    "no second look after unlocking the tail": (
+        WARPS,
+        "tail_lock = 0 /* and look again */",
+        "tail_lock = 0; break",
+        "npublishers>0",
+    ),
+    "no lock on the tail": (WARPS, "!tail_lock -> tail_lock = 1", "!tail_lock", "assertion"),
+    "no lock on the head": (WARPS, "-> head_lock = 1", "", "assertion|" + DEADLOCK),
+    "the tail passes entries that are not marked": (
+        WARPS,
+        "sq_doorbell = tail;",
+        "sq_doorbell = next_ticket;",
+        r"sq\[sq_head\]!=0",
+    ),
+    "no limit on tickets": (HOARDER, "async_room = DEPTH / 2 - 1", "async_room = 99", DEADLOCK),
+    "tickets may hold half the queue": (
+        HOARDER,
+        "async_room = DEPTH / 2 - 1",
+        "async_room = DEPTH / 2",
+        DEADLOCK,
+    ),
+    "a group waits for all the slots that it wants": (
+        HOARDER,
+        "nfree >= LEAST_GRANT(want)",
+        "nfree >= want",
+        DEADLOCK,
+    ),
+    "as many slots as ring entries": (
+        WRAPPING,
+        "NSLOTS (DEPTH - 1)",
+        "NSLOTS DEPTH",
+        "assertion|" + DEADLOCK,
+    ),
+    "the excess of a reservation is kept": (
+        WARPS,
+        "count = count + want - got",
+        "skip",
+        r"nfree==|" + DEADLOCK,
+    ),
+    "a slot keeps its last status": (WRAPPING, "done = done & ~(1 << i);", "", r"life\[i\]=="),
+    "the head is read after the statuses": (
+        WARPS,
+        "do\n\t\t:: !(head_unmoved & ME) -> break",
+        "head_unmoved = head_unmoved | ME;\ndo\n:: !(head_unmoved & ME) -> break",
+        DEADLOCK,
+    ),
+    "no CQ doorbell": (WRAPPING, "cq_doorbell = at % DEPTH;", "skip;", DEADLOCK),
+}
+
+
+def search(folder, model, shape):
+    (folder / "queue.pml").write_text(model)
+    settings = [f"-D{name}={value}" for name, value in shape.items()]
+    run("spin", *settings, "-a", "queue.pml", cwd=folder)
+    optimize = "-O1" if shape is TICKETS else "-O0"  # the others take less time than -O1 would
+    run("cc", optimize, "-w", "-DSAFETY", "-DNOFAIR", "-o", "pan", "pan.c", cwd=folder)
+    return run("./pan", "-n", "-w22", "-m100000", cwd=folder).stdout
+
+
+@pytest.fixture(scope="module")
+def reports(tmp_path_factory):
+    """The verifier's reports, as futures, so that the searches use every core."""
+    jobs = {name: (MODEL, shape) for name, shape in SHAPES.items()}
+    for name, (shape, old, new, _) in MUTANTS.items():
+        assert MODEL.count(old) == 1, name
+        jobs[name] = MODEL.replace(old, new), shape
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        yield {
+            name: pool.submit(search, tmp_path_factory.mktemp("spin"), *job)
+            for name, job in jobs.items()
+        }
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_no_interleaving_goes_wrong(name, reports):
+    report = reports[name].result()
+    assert "errors: 0" in report, report
+    assert "Search not completed" not in report and "too small" not in report, report
+    assert int(re.search(r"(\d+) states, stored", report)[1]) > 10000
+
+
+@pytest.mark.parametrize("name", MUTANTS)
+def test_the_search_finds_the_fault(name, reports):
+    report = reports[name].result()
+    assert re.search(f"^pan:1: .*({MUTANTS[name][3]})", report, re.M), report
