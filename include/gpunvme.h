@@ -5,7 +5,7 @@
  * - Every call is thread-safe, but a handle must outlive the calls that use it.
  * - Host calls see the latest data. A view is a snapshot, except on the `local` path.
  * - Closing a file, like close(2), drops the process's fcntl() locks on it.
- * - After fork() the child may use the files that it inherited, but not the views or buffers.
+ * - After fork() the child may use the files that it inherited, but no view, buffer or batch.
  * - No call needs a GPU or a CUDA driver until it is given device memory or asked for a view. */
 #ifndef GPUNVME_H
 #define GPUNVME_H
@@ -129,13 +129,14 @@ struct gnv_io {
 
 struct gnv_event {
 	void *cookie;
-	ssize_t result; /* of gnv_pread() or gnv_pwrite(), or -ECANCELED */
+	ssize_t result; /* as of gnv_pread() or gnv_pwrite(), or -ECANCELED; no write is short */
 };
 
 int gnv_batch_create(gnv_batch **out);
 
 /* Starts entries, of any files and in no set order, and copies the list. It takes all or none. Each
- * yields one event, and its buffer is in use until then. Its file may be closed at once. */
+ * yields one event, and its buffer is in use until then. Its file may be closed at once. Device
+ * memory is used after the work that is on the default stream now. exit() cancels every batch. */
 int gnv_batch_submit(gnv_batch *batch, const struct gnv_io *ios, size_t nios);
 
 /* Takes up to `most` events, and returns how many. It waits until there are `least`, or no entry is

@@ -3,6 +3,7 @@
  *
  *   read OFF N [shared|device]  gnv_pread():                       RESULT CRC32C MESSAGE
  *   ranges N LEN                N adjacent ranges:                 RESULT RESULT...
+ *   batch N LEN                 the same in a batch:               RESULT RESULT... MESSAGE
  *   view [DEPTH]                gnv_view_get():                    RESULT PATH REASON
  *   kernel OFF N                gnv_read() of 4 KiB rows:          FIRST-ERROR CRC32C
  *   put                         gnv_view_put():                    RESULT MESSAGE
@@ -67,7 +68,7 @@ struct Client {
 
 	int take_view(uint32_t depth)
 	{
-		const gnv_view_options options = { sizeof(options), 1, depth, 0 };
+		const gnv_view_options options = { sizeof(options), 1, depth, 0, 0 };
 
 		buffer(GNV_MEMORY_DEVICE);
 		return gnv_view_get(file, &options, &view);
@@ -115,6 +116,29 @@ struct Client {
 			std::cout << ' ' << range.result;
 	}
 
+	void batch(size_t count, size_t len)
+	{
+		std::vector<gnv_event> events(count);
+		std::vector<ssize_t> results(count);
+		std::vector<gnv_io> ios;
+		gnv_batch *started;
+
+		for (size_t i = 0; i < count; i++)
+			ios.push_back({ file, &got[i * len], len, (off_t)(i * len), &results[i],
+					GNV_READ, 0 });
+		if (gnv_batch_create(&started) || gnv_batch_submit(started, ios.data(), count) ||
+		    gnv_batch_wait(started, events.data(), count, count, -1) != (ssize_t)count)
+			exit(1);
+		for (const gnv_event &event : events)
+			*(ssize_t *)event.cookie = event.result;
+		const int err = gnv_batch_finish(started);
+
+		std::cout << err;
+		for (ssize_t result : results)
+			std::cout << ' ' << result;
+		std::cout << ' ' << (err ? gnv_last_error() : "");
+	}
+
 	void answer(const std::string &line)
 	{
 		std::istringstream words(line);
@@ -133,6 +157,8 @@ struct Client {
 				  << (result < 0 ? gnv_last_error() : "");
 		} else if (verb == "ranges") {
 			ranges(first, second);
+		} else if (verb == "batch") {
+			batch(first, second);
 		} else if (verb == "view") {
 			result = take_view(first);
 			std::cout << result << ' ' << (result ? "none" : gnv_view_path_name(view))

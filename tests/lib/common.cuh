@@ -9,6 +9,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <cuda_runtime.h>
+#include <dirent.h>
 #include <string>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -165,6 +166,17 @@ inline Bytes read_bytes(gnv_file *file, size_t n, off_t off)
 	ck_assert_msg(got >= 0, "gnv_pread gave %zd: %s", got, gnv_last_error());
 	bytes.resize((size_t)got);
 	return bytes;
+}
+
+inline size_t count_descriptors()
+{
+	DIR *folder = opendir("/proc/self/fd");
+	size_t count = 0;
+
+	while (readdir(folder))
+		count++;
+	closedir(folder);
+	return count;
 }
 
 inline void expect_child_passed(pid_t child)

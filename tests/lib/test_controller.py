@@ -232,3 +232,22 @@ def test_a_client_with_the_doorbells_keeps_the_next_daemon_away(rig, start):
     client.exit()
     rig.volume.mount()
     assert reads_right(start(file), crc)
+
+
+def test_a_media_error_fails_one_entry_of_a_batch(rig, start):
+    ssd, file, _ = rig()
+    ssd.bad_lba, ssd.bad_nlbas = find_block(ssd.image, rig.data[3 * BLOCK :]) // 512, 1
+    client = start(file)
+    assert client("batch", 8, BLOCK)[:9] == [-errno.EIO] + [BLOCK] * 3 + [-errno.EIO] + [BLOCK] * 4
+    assert f"bytes at {3 * BLOCK} failed" in client.line
+
+
+def test_a_batch_of_small_reads_fills_the_queue(rig, start):
+    ssd, file, _ = rig()
+    store(file, 1024 * BLOCK)
+    client = start(file)
+    ssd.stall = 1
+    client.send("batch", 1024, BLOCK)
+    wait_until(lambda: ssd.commands_held >= 250, "the SSD holds a queue's worth of reads")
+    ssd.stall = 0
+    assert client.receive() == [0] + [BLOCK] * 1024

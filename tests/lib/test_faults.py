@@ -34,7 +34,10 @@ def test_a_damaged_block_fails_only_the_reads_that_touch_it(path, mounted, start
     client = start(mounted / "weights")
     assert client.path == path
 
-    assert client("ranges", 8, 2 * BLOCK) == [-errno.EIO] + [8192] * 3 + [-errno.EIO] + [8192] * 4
+    results = [-errno.EIO] + [8192] * 3 + [-errno.EIO] + [8192] * 4
+    assert client("ranges", 8, 2 * BLOCK) == results
+    assert client("batch", 8, 2 * BLOCK)[:9] == results and "checksum" in client.line
+    assert start(mounted / "weights", GPUNVME_PATH="local")("batch", 8, 2 * BLOCK)[:9] == results
     for memory in ("", "shared", "device"):
         assert client("read", 0, len(data), memory)[0] == -errno.EIO
         assert "checksum" in client.line

@@ -1,6 +1,5 @@
 /* Host calls, on whichever path the environment leads to. */
 #include <atomic>
-#include <dirent.h>
 #include <malloc.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
@@ -357,17 +356,6 @@ START_TEST(two_processes_read_much_more_than_they_may_lock)
 	expect_child_passed(child);
 }
 END_TEST
-
-static size_t count_descriptors()
-{
-	DIR *folder = opendir("/proc/self/fd");
-	size_t count = 0;
-
-	while (readdir(folder))
-		count++;
-	closedir(folder);
-	return count;
-}
 
 static void open_read_close(const char *path, size_t count)
 {

@@ -9,7 +9,7 @@ from volume import BUILD, run, wait_until
 PEER = {"GNV_SIMT_BAR": "memfd"}
 ORDERED = PEER | {"GNV_SIMT_ATTRIBUTE_118": 100}
 
-PROGRAMS = ["host", "write", "kernel"]
+PROGRAMS = ["host", "write", "batch", "kernel"]
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -59,6 +59,8 @@ def test_proxy_on_striped_members(program, make_volume):
         ("host", "relay", {"GPUNVME_PATH": "relay"}),
         ("write", "direct", PEER),
         ("write", "relay", {"GPUNVME_PATH": "relay"}),
+        ("batch", "direct", PEER),
+        ("batch", "relay", {"GPUNVME_PATH": "relay"}),
         ("kernel", "direct", {}),
         ("kernel", "direct", PEER),
         ("kernel", "direct", ORDERED),
