@@ -9,7 +9,7 @@
 static inline void counters_add(struct gnv_counters *counters, enum gnv_counter which,
 				uint64_t count)
 {
-	if (counters)
+	if (counters && count)
 		__atomic_fetch_add(&counters->count[which], count, __ATOMIC_RELAXED);
 }
 

@@ -12,6 +12,7 @@
 #include <unistd.h>
 
 #include "gpu/error.h"
+#include "gpu/sized.h"
 
 #define KNOWN_FLAGS (GNV_REQUIRE_DIRECT | GNV_NO_VERIFY)
 
@@ -239,6 +240,17 @@ const char *gnv_path_name(const gnv_file *file)
 const char *gnv_path_reason(const gnv_file *file)
 {
 	return file->reason.text;
+}
+
+int gnv_get_settings(const gnv_file *file, struct gnv_settings *settings)
+{
+	struct gnv_settings ours = { 0 };
+
+	if (!file)
+		return fail(-EBADF, "the file handle is NULL");
+	ours.timeout_ms = file->settings.timeout_ms;
+	ours.nbuffers = file->settings.nbuffers;
+	return sized_copy_out(settings, &ours, sizeof(ours));
 }
 
 off_t gnv_size(gnv_file *file)

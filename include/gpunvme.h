@@ -53,6 +53,17 @@ const char *gnv_path_name(const gnv_file *file);
 /* Why the path is not a better one, and the fix. Both strings last until gnv_close(). */
 const char *gnv_path_reason(const gnv_file *file);
 
+/* What the environment set when the file was opened. Structs that begin with `size` may grow: set
+ * it to their sizeof. */
+struct gnv_settings {
+	uint32_t size;
+	uint32_t timeout_ms;
+	uint32_t nbuffers;
+	uint32_t reserved;
+};
+
+int gnv_get_settings(const gnv_file *file, struct gnv_settings *settings);
+
 /* The size now, or -errno. */
 off_t gnv_size(gnv_file *file);
 
@@ -78,8 +89,7 @@ int gnv_pread_ranges(gnv_file *file, struct gnv_range *ranges, size_t nranges);
 /* As gnv_pread(), of one range of the file into a list of buffers, of any kinds and any length. */
 ssize_t gnv_preadv(gnv_file *file, const struct iovec *iov, size_t niov, off_t off);
 
-/* Rows of a table in a file. Zero means the default. Structs that begin with `size` may grow: set
- * it to their sizeof. */
+/* Rows of a table in a file. Zero means the default. */
 struct gnv_rows {
 	uint32_t size;
 	uint32_t index_bytes; /* 4 or 8 (the default); indices are signed */

@@ -21,6 +21,12 @@ json_t *json_text(const char *text)
 	return string;
 }
 
+void json_set_count(json_t *object, const char *key, uint64_t count)
+{
+	json_object_set_new(object, key,
+			    json_integer(count > INT64_MAX ? INT64_MAX : (json_int_t)count));
+}
+
 void json_print(json_t *report, bool as_json)
 {
 	const char *key;
@@ -37,6 +43,8 @@ void json_print(json_t *report, bool as_json)
 		if (json_is_string(value))
 			printf("%-16s %s\n", key,
 			       diag_escape(line.text, sizeof(line.text), json_string_value(value)));
+		else if (json_is_boolean(value))
+			printf("%-16s %s\n", key, json_is_true(value) ? "yes" : "no");
 		else
 			printf("%-16s %" JSON_INTEGER_FORMAT "\n", key, json_integer_value(value));
 	}

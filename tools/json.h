@@ -4,11 +4,14 @@
 
 #include <jansson.h>
 #include <stdbool.h>
+#include <stdint.h>
 
 /* A string of any bytes. JSON is UTF-8, so in text that is not, bytes above 127 become \xNN. */
 json_t *json_text(const char *text);
 
-/* Prints an object of strings and integers, as JSON or as a line for each. */
+void json_set_count(json_t *object, const char *key, uint64_t count);
+
+/* Prints an object of strings, integers and booleans, as JSON or as a line for each. */
 void json_print(json_t *report, bool as_json);
 
 #endif

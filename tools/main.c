@@ -18,8 +18,10 @@ static const struct command {
 } commands[] = {
 	{ "cat", command_cat, "[--offset N] [--length N] FILE",
 	  "read a file through a queue pair, to standard output" },
-	{ "stat", command_stat, "[--json] FILE",
-	  "show the path that a file is read by, and what its volume's clients hold" },
+	{ "stat", command_stat, "[--json] FILE|MOUNT",
+	  "show a file's path and extents, the settings in force, and what clients have done" },
+	{ "top", command_top, "[--interval SECONDS] [--count N] [--json] FILE|MOUNT",
+	  "show what clients are doing, for each device and queue" },
 	{ "scrub", command_scrub, "[--json] MOUNT|FILE",
 	  "check every checksum of a mounted volume, or of one file, and name what is damaged" },
 	{ "doctor", command_doctor, "[--json] [PATH]",

@@ -1,23 +1,45 @@
 /* gpunvme stat */
-#include <jansson.h>
-#include <stdbool.h>
-#include <stdio.h>
+#include <errno.h>
+#include <inttypes.h>
 #include <stdlib.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
-#include "gpunvme.h"
+#include "driver/util.h"
 #include "tools/commands.h"
 #include "tools/json.h"
+#include "tools/sample.h"
 
-static json_t *describe(gnv_file *file, const char *path)
+#define EXTENTS_SHOWN 16 /* to people */
+
+/* What a program that opened the file now would get. */
+static int describe_file(json_t *report, const char *path)
 {
-	struct gnv_volume_stats stats = { .size = sizeof(stats) };
-	json_t *report = json_pack("{so sI ss so}", "file", json_text(path), "size",
-				   (json_int_t)gnv_size(file), "path", gnv_path_name(file),
-				   "reason", json_text(gnv_path_reason(file)));
+	struct gnv_settings settings = { .size = sizeof(settings) };
+	gnv_file *file;
 
-	if (gnv_get_volume_stats(file, &stats))
-		return report;
-#define ADD(field) json_object_set_new(report, #field, json_integer((json_int_t)stats.field))
+	if (gnv_open(path, O_RDONLY, 0, &file))
+		return command_fail(EXIT_FAILURE, "%s", gnv_last_error());
+	gnv_get_settings(file, &settings);
+	json_set_count(report, "size", (uint64_t)gnv_size(file));
+	json_object_set_new(report, "path", json_string(gnv_path_name(file)));
+	json_object_set_new(report, "reason", json_text(gnv_path_reason(file)));
+	json_set_count(report, "timeout_ms", settings.timeout_ms);
+	json_set_count(report, "buffers", settings.nbuffers);
+	gnv_close(file);
+	return 0;
+}
+
+static void describe_volume(json_t *report, const struct stats_volume *volume)
+{
+	json_set_count(report, "cache_bytes", volume->cache_bytes);
+	json_set_count(report, "commit_ms", volume->commit_ms);
+	json_set_count(report, "stripe_bytes", volume->stripe_bytes);
+	json_object_set_new(report, "read_only", json_boolean(volume->read_only));
+	json_object_set_new(report, "discard", json_boolean(volume->discards));
+	if (volume->direct_group != (gid_t)-1)
+		json_set_count(report, "direct_group", volume->direct_group);
+#define ADD(field) json_set_count(report, #field, volume->held.field)
 	ADD(connections);
 	ADD(leases);
 	ADD(queues);
@@ -25,26 +47,93 @@ static json_t *describe(gnv_file *file, const char *path)
 	ADD(proxy_blocks);
 	ADD(daemon_commands);
 	ADD(resets);
-	return report;
+}
+
+static json_t *extents_json(const struct stats_extents *extents)
+{
+	json_t *list = json_array();
+
+	for (size_t i = 0; i < MIN(extents->nextents, STATS_EXTENTS); i++)
+		json_array_append_new(list,
+				      json_pack("{sI sI sI}", "file_block",
+						(json_int_t)extents->first[i].file_block,
+						"volume_block", (json_int_t)extents->first[i].block,
+						"blocks", (json_int_t)extents->first[i].nblocks));
+	return list;
+}
+
+static void print_extents(const struct stats_extents *extents)
+{
+	if (extents->nextents)
+		printf("\n%14s %14s %10s\n", "FILE BLOCK", "VOLUME BLOCK", "BLOCKS");
+	for (size_t i = 0; i < MIN(extents->nextents, EXTENTS_SHOWN); i++)
+		printf("%14" PRIu64 " %14" PRIu64 " %10" PRIu64 "\n", extents->first[i].file_block,
+		       extents->first[i].block, extents->first[i].nblocks);
+	if (extents->nextents > EXTENTS_SHOWN)
+		printf("and %" PRIu64 " more\n", extents->nextents - EXTENTS_SHOWN);
+}
+
+static int report_volume(json_t *report, const char *path, int fd, const struct sample *sample,
+			 bool as_json)
+{
+	bool is_file = sample->scopes[STATS_FILE].count;
+	struct stats_extents extents = { 0 };
+
+	if (is_file && ioctl(fd, STATS_EXTENTS_IOCTL, &extents))
+		return command_fail(EXIT_FAILURE, "%s: cannot list its extents: %m", path);
+	if (is_file)
+		json_set_count(report, "extent_count", extents.nextents);
+	describe_volume(report, &sample->volume);
+	if (as_json && is_file)
+		json_object_set_new(report, "extents", extents_json(&extents));
+	if (as_json)
+		sample_add_json(report, sample, NULL);
+	json_print(report, as_json);
+	if (!as_json) {
+		print_extents(&extents);
+		putchar('\n');
+		sample_print(sample, NULL, SIZE_MAX);
+	}
+	return 0;
+}
+
+/* The sample comes first, so that it shows nothing of ours. */
+static int report_on(json_t *report, const char *path, int fd, bool as_json)
+{
+	struct sample sample;
+	struct stat st;
+	bool is_file = fstat(fd, &st) || !S_ISDIR(st.st_mode);
+	int status = 0, err = sample_take(fd, &sample);
+
+	json_object_set_new(report, is_file ? "file" : "mount", json_text(path));
+	if (err && (err != -ENOTTY || !is_file))
+		status = sample_fail(path, err);
+	else if (is_file)
+		status = describe_file(report, path);
+	if (!status && err)
+		json_print(report, as_json);
+	else if (!status)
+		status = report_volume(report, path, fd, &sample, as_json);
+	sample_free(&sample);
+	return status;
 }
 
 int command_stat(int argc, char **argv)
 {
 	const char *path;
-	gnv_file *file;
 	json_t *report;
 	bool as_json;
-	int status = command_parse_report(argc, argv, &as_json, &path);
+	int fd, status = command_parse_report(argc, argv, &as_json, &path);
 
 	if (!path)
 		return status;
-	if (gnv_open(path, O_RDONLY, 0, &file))
-		return command_fail(EXIT_FAILURE, "%s", gnv_last_error());
-	report = describe(file, path);
-	gnv_close(file);
-	if (!report)
-		return command_fail(EXIT_FAILURE, "out of memory");
-	json_print(report, as_json);
+	fd = sample_open(path);
+	if (fd < 0)
+		return EXIT_FAILURE;
+	report = json_object();
+	status = report ? report_on(report, path, fd, as_json)
+			: command_fail(EXIT_FAILURE, "out of memory");
 	json_decref(report);
-	return 0;
+	close(fd);
+	return status;
 }

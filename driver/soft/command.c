@@ -126,6 +126,7 @@ static void start_part(struct soft_engine *engine, struct soft_command *command,
 	}
 	part->command = command;
 	part->run = *run;
+	part->started_ns = engine->time_ns;
 	part->req = (struct block_req){
 		.dev = run->dev,
 		.op = ns->for_writes ? BLOCK_WRITE : BLOCK_READ,
@@ -225,6 +226,23 @@ static uint16_t read_status(struct soft_namespace *ns, const struct soft_part *p
 	return NVME_SC_SUCCESS;
 }
 
+static void count_part(const struct soft_engine *engine, const struct soft_part *part, bool failed)
+{
+	struct gnv_counters *counters = part->run.counters;
+	uint64_t len_bytes = failed ? 0 : part->req.len_bytes;
+
+	if (!counters)
+		return;
+	counters_add(counters, GNV_COMMANDS, 1);
+	counters_add(counters, GNV_ERRORS, failed);
+	counters_add(counters, part->command->bounce ? GNV_BYTES_STAGED : GNV_BYTES_IN_PLACE,
+		     len_bytes);
+	counters_add(counters, GNV_BYTES_WRITTEN, part->req.op == BLOCK_WRITE ? len_bytes : 0);
+	__atomic_fetch_add(
+		&counters->latency[gnv_latency_bucket(engine->time_ns - part->started_ns)], 1,
+		__ATOMIC_RELAXED);
+}
+
 struct soft_command *soft_command_next_ended(struct soft_engine *engine)
 {
 	struct soft_part *part;
@@ -234,6 +252,7 @@ struct soft_command *soft_command_next_ended(struct soft_engine *engine)
 		uint16_t status = command->ns->for_writes ? write_status(command->ns, part)
 							  : read_status(command->ns, part);
 
+		count_part(engine, part, status);
 		STAILQ_REMOVE_HEAD(&engine->ended, link);
 		engine->load--;
 		if (!command->status)

@@ -14,6 +14,7 @@ struct soft_part {
 	struct block_req req;
 	struct soft_run run;
 	struct soft_command *command;
+	uint64_t started_ns;
 	STAILQ_ENTRY(soft_part) link;
 };
 
@@ -31,7 +32,7 @@ struct soft_command {
 	struct soft_part first; /* most commands have no other */
 };
 
-/* What commands run on. The controller's lock guards it, but for the last two. */
+/* What commands run on. The controller's lock guards it, but for the last three. */
 struct soft_engine {
 	struct space space;
 	struct block_queue *io;
@@ -39,6 +40,7 @@ struct soft_engine {
 	uint64_t load;                      /* parts and bounced blocks: a measure of memory held */
 
 	/* The controller's thread's alone. */
+	uint64_t time_ns;      /* at the start of this round */
 	uint64_t device_bytes; /* that devices are moving now */
 	STAILQ_HEAD(, soft_part) ended;
 };

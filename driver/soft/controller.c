@@ -138,6 +138,7 @@ static bool step(struct soft_controller *ctl)
 	unsigned nblocks = 0;
 	bool busy = false, refill;
 
+	ctl->engine.time_ns = now_ns();
 	LIST_FOREACH(queue, &ctl->live, link)
 		busy |= fetch(ctl, queue);
 	refill = ctl->engine.device_bytes >= MAX_DEVICE_BYTES;
@@ -213,7 +214,7 @@ static void *serve(void *arg)
 		enum signals_rest rest;
 
 		if (step(ctl)) {
-			busy_ns = now_ns();
+			busy_ns = ctl->engine.time_ns;
 			if (ctl->ncallers)
 				give_way(ctl, true);
 			continue;

@@ -7,6 +7,7 @@
 #define DRIVER_SOFT_CONTROLLER_H
 
 #include "driver/block.h"
+#include "driver/counters.h"
 #include "gpunvme/span.h"
 
 #define SOFT_MAX_QUEUES 256U
@@ -21,7 +22,8 @@ struct soft_run {
 	uint64_t nblocks;
 	struct block_dev *dev; /* NULL for a hole */
 	uint64_t off_bytes;
-	uint64_t tag; /* the namespace's own */
+	struct gnv_counters *counters; /* the device's; optional */
+	uint64_t tag;                  /* the namespace's own */
 };
 
 /* Its owner embeds it. The callbacks run on the controller's thread. */

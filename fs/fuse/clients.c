@@ -91,7 +91,6 @@ static void reap(struct clients *clients, bool all)
 		pthread_join(conn->thread, NULL);
 		pthread_mutex_lock(&clients->lock);
 		LIST_REMOVE(conn, link);
-		clients->past_proxy_blocks += conn->proxy_blocks;
 		pthread_mutex_unlock(&clients->lock);
 		connection_free(conn);
 	}
@@ -153,36 +152,6 @@ static void *listen_for_clients(void *arg)
 	return NULL;
 }
 
-void clients_get_stats(struct clients *clients, struct gnv_volume_stats *stats)
-{
-	const struct lease_layout *layout = lease_layout(clients->config.fs);
-	const struct connection *conn;
-
-	*stats = (struct gnv_volume_stats){
-		.size = sizeof(*stats),
-		.leases = clients->nleases,
-		.queues = clients->nqueues,
-		.mappings = clients->nmappings,
-	};
-	pthread_mutex_lock(&clients->lock);
-	stats->proxy_blocks = clients->past_proxy_blocks;
-	LIST_FOREACH(conn, &clients->connections, link) {
-		stats->connections += !conn->ended;
-		stats->proxy_blocks += conn->proxy_blocks;
-	}
-	pthread_mutex_unlock(&clients->lock);
-	for (uint32_t i = 0; i < layout->nmembers; i++) {
-		struct ssd *ssd = ssd_from_block(layout->members[i]);
-		struct ssd_status status;
-
-		if (!ssd)
-			continue;
-		ssd_status(ssd, &status);
-		stats->daemon_commands += status.commands;
-		stats->resets += status.resets;
-	}
-}
-
 /* An abstract name needs no folder that every user can reach, and no cleaning up. */
 static int open_socket(struct clients *clients)
 {
@@ -233,6 +202,8 @@ int clients_start(const struct clients_config *config, struct clients **out, str
 	raise_limit(RLIMIT_MEMLOCK);
 	clients->config = *config;
 	clients->listen_fd = -1;
+	TAILQ_INIT(&clients->queue_tallies);
+	TAILQ_INIT(&clients->lease_tallies);
 	pthread_mutex_init(&clients->lock, NULL);
 	clients->invalidate_lock =
 		(pthread_rwlock_t)PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP;

@@ -6,6 +6,7 @@
 #include <sys/types.h>
 
 #include "driver/diag.h"
+#include "driver/stats_ioctl.h"
 #include "driver/ticket.h"
 
 struct clients;
@@ -31,6 +32,12 @@ void clients_set_invalidate(struct clients *clients, clients_invalidate_fn *inva
 
 /* Answers TICKET_IOCTL on a regular file. `oflags` are the ones saved when it was opened. */
 void clients_issue_ticket(struct clients *clients, uint64_t ino, int oflags, struct ticket *out);
+
+void clients_get_stats(struct clients *clients, struct gnv_volume_stats *stats);
+
+/* Answers STATS_PAGE_IOCTL. An unknown scope has no rows. */
+void clients_list_stats(struct clients *clients, uint64_t ino, uint32_t scope, uint32_t first,
+			struct stats_page *page);
 
 /* Counts the handles that are open for writing, whose mapped pages may be dirty: +1 before the
  * reply to open or create, -1 at release. */

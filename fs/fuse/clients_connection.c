@@ -133,12 +133,49 @@ static int unmap(struct connection *conn, uint64_t iova)
 	return -EINVAL;
 }
 
-static int count_queue(struct connection *conn, int err, int delta)
+static int queue_create(struct connection *conn, const struct proto_queue_spec *spec,
+			struct proto_reply *reply)
 {
-	if (!err) {
-		conn->nqueues += (unsigned)delta;
-		conn->clients->nqueues += (unsigned)delta;
+	struct tally *tally = malloc(sizeof(*tally));
+	int err = tally ? conn->route->queue_create(conn, spec, &reply->queue, &reply->text)
+			: -ENOMEM;
+
+	if (err) {
+		free(tally);
+		return err;
 	}
+	*tally = (struct tally){
+		.counters = &conn->shared->queue_counters[reply->queue.id],
+		.pid = (uint32_t)conn->peer.pid,
+		.depth = spec->depth,
+		.member = spec->member,
+		.on_ssd = conn->ssd,
+		.for_kernels = spec->for_kernels,
+	};
+	tally_begin(conn->clients, tally);
+	conn->queue_tallies[reply->queue.id] = tally;
+	conn->nqueues++;
+	conn->clients->nqueues++;
+	return 0;
+}
+
+static void forget_queue(struct connection *conn, uint32_t id)
+{
+	if (!conn->queue_tallies[id])
+		return;
+	tally_end(conn->clients, conn->queue_tallies[id]);
+	free(conn->queue_tallies[id]);
+	conn->queue_tallies[id] = NULL;
+	conn->nqueues--;
+	conn->clients->nqueues--;
+}
+
+static int queue_delete(struct connection *conn, uint32_t id)
+{
+	int err = conn->route->queue_delete(conn, id);
+
+	if (!err)
+		forget_queue(conn, id);
 	return err;
 }
 
@@ -157,13 +194,11 @@ static int dispatch(struct connection *conn, const struct proto_request *request
 	case PROTO_UNMAP:
 		return unmap(conn, request->map.address);
 	case PROTO_QUEUE_CREATE:
-		return count_queue(
-			conn,
-			route->queue_create(conn, &request->queue, &reply->queue, &reply->text), 1);
+		return queue_create(conn, &request->queue, reply);
 	case PROTO_QUEUE_STOP:
 		return route->queue_stop(conn, request->id);
 	case PROTO_QUEUE_DELETE:
-		return count_queue(conn, route->queue_delete(conn, request->id), -1);
+		return queue_delete(conn, request->id);
 	case PROTO_POLL:
 		route->set_polling(conn, request->id);
 		return 0;
@@ -252,7 +287,8 @@ void *connection_run(void *arg)
 			drop_mapping(conn, mapping);
 		}
 		conn->route->close(conn);
-		conn->clients->nqueues -= conn->nqueues;
+		for (uint32_t id = 0; id < PROTO_MAX_QUEUES; id++)
+			forget_queue(conn, id);
 	}
 	set_shared(conn, NULL);
 	dma_release(&conn->shared_region);

@@ -38,6 +38,33 @@ struct tickets {
 	} issued[TICKETS];
 };
 
+/* A client's counters for one queue or lease. */
+struct tally {
+	struct gnv_counters *counters; /* in its shared memory */
+	uint64_t ino;                  /* 0 for a queue, which has the rest */
+	uint32_t pid;
+	uint32_t depth;
+	uint32_t member;
+	bool on_ssd;
+	bool for_kernels;
+
+	uint64_t serial;
+	TAILQ_ENTRY(tally) link;
+};
+
+TAILQ_HEAD(tallies, tally);
+
+#define PAST_FILES 1024U
+
+/* What the tallies that have ended came to. */
+struct past_counts {
+	uint64_t ntallies;
+	struct gnv_counters volume;
+	uint64_t nfiles;
+	uint64_t inos[PAST_FILES];
+	struct gnv_counters files[PAST_FILES];
+};
+
 struct clients {
 	struct clients_config config;
 	char socket_name[sizeof(((struct ticket *)NULL)->socket)];
@@ -56,9 +83,15 @@ struct clients {
 	atomic_uint nqueues;
 	atomic_uint nmappings;
 
-	pthread_mutex_t lock; /* guards the two below */
+	_Atomic uint64_t proxy_blocks;
+	struct gnv_counters
+		devices[PROTO_MAX_MEMBERS]; /* the software controllers', and past queues' */
+
+	pthread_mutex_t lock; /* guards the rest */
 	LIST_HEAD(, connection) connections;
-	uint64_t past_proxy_blocks;
+	struct tallies queue_tallies;
+	struct tallies lease_tallies;
+	struct past_counts past;
 };
 
 /* On `proxy` the controller's thread fills the two tables, so a client can publish only what it
@@ -80,7 +113,8 @@ struct client_lease {
 	bool verify;
 	struct soft_namespace ns;
 	uint32_t nsid;
-	bool listed; /* stale_lock: on the connection's stale list */
+	struct tally tally; /* begun if it has counters */
+	bool listed;        /* stale_lock: on the connection's stale list */
 	LIST_ENTRY(client_lease) link;
 };
 
@@ -122,12 +156,12 @@ struct connection {
 	struct ssd_route *ssd;
 	struct dma_region shared_region;
 	struct proto_shared *shared; /* set and cleared under clients.lock */
-	_Atomic uint64_t proxy_blocks;
 
 	LIST_HEAD(, client_mapping) mappings;
 	unsigned nmappings;
 	uint64_t mapped_bytes;
 	unsigned nqueues;
+	struct tally *queue_tallies[PROTO_MAX_QUEUES]; /* by ID */
 
 	struct client_lease **leases; /* by ID, up to PROTO_MAX_LEASES */
 	uint32_t lease_ids_used;      /* no ID from here on is taken */
@@ -139,8 +173,9 @@ struct connection {
 	LIST_HEAD(, client_lease) stale;
 };
 
-/* clients.c */
-void clients_get_stats(struct clients *clients, struct gnv_volume_stats *stats);
+/* clients_stats.c. Ending a tally keeps its counts, and zeroes them for the next. */
+void tally_begin(struct clients *clients, struct tally *tally);
+void tally_end(struct clients *clients, struct tally *tally);
 
 /* clients_ticket.c. Redeeming gives -ESTALE for a token that is unknown or used. */
 int tickets_init(struct clients *clients);

@@ -127,6 +127,8 @@ int leases_put(struct connection *conn, uint32_t id)
 	if (!held)
 		return -EINVAL;
 	unpin(conn, held);
+	if (held->tally.counters)
+		tally_end(conn->clients, &held->tally);
 	free(unlist(conn, held));
 	conn->leases[id] = NULL;
 	conn->lowest_free_lease = MIN(conn->lowest_free_lease, id);
@@ -175,6 +177,8 @@ static int pin(struct connection *conn, struct client_lease *held, uint64_t ino,
 		return err;
 	conn->nextents += held->lease->nextents;
 	conn->clients->nleases++;
+	held->tally = (struct tally){ &conn->shared->lease_counters[held->id], .ino = ino };
+	tally_begin(conn->clients, &held->tally);
 	return conn->route->attach ? conn->route->attach(conn, held) : 0;
 }
 

@@ -29,7 +29,10 @@ static void locate(struct soft_namespace *ns, struct soft_run *run)
 {
 	struct client_lease *held = container_of(ns, struct client_lease, ns);
 	const struct lease_extent *extent = find_extent(held->lease, run->block);
+	struct clients *clients = held->conn->clients;
+	const struct lease_layout *layout = lease_layout(clients->config.fs);
 	uint64_t into, adjacent;
+	uint32_t member = 0;
 
 	if (!extent || extent->file_block > run->block) {
 		run->dev = NULL;
@@ -39,11 +42,13 @@ static void locate(struct soft_namespace *ns, struct soft_run *run)
 	}
 	into = run->block - extent->file_block;
 	run->tag = extent->block + into;
-	adjacent = lease_locate(lease_layout(held->conn->clients->config.fs), run->tag, &run->dev,
-				&run->off_bytes);
+	adjacent = lease_locate(layout, run->tag, &run->dev, &run->off_bytes);
 	run->nblocks = MIN(run->nblocks, MIN(adjacent, extent->nblocks - into));
+	while (layout->members[member] != run->dev)
+		member++;
+	run->counters = &clients->devices[member];
 	if (!held->writes)
-		atomic_fetch_add_explicit(&held->conn->proxy_blocks, run->nblocks,
+		atomic_fetch_add_explicit(&clients->proxy_blocks, run->nblocks,
 					  memory_order_relaxed);
 }
 

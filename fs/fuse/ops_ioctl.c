@@ -1,10 +1,11 @@
-/* The ioctls: a ticket for the library, and a step of a scrub. */
+/* The ioctls: a ticket for the library, a step of a scrub, and statistics. */
 #include <errno.h>
 #include <string.h>
 #include <unistd.h>
 
 #include "driver/scrub_ioctl.h"
 #include "driver/util.h"
+#include "fs/core/lease.h"
 #include "fs/fuse/ops.h"
 
 static void reply_ticket(fuse_req_t req, uint64_t ino, const struct handle *handle)
@@ -51,6 +52,54 @@ static void reply_scrub(fuse_req_t req, uint64_t only_ino, const struct scrub_st
 	fuse_reply_ioctl(req, 0, &step, sizeof(step));
 }
 
+static void reply_page(fuse_req_t req, uint64_t ino, const void *in)
+{
+	struct stats_page page;
+
+	memcpy(&page, in, offsetof(struct stats_page, rows));
+	clients_list_stats(server_of(req)->clients, ino, page.scope, page.first, &page);
+	fuse_reply_ioctl(req, 0, &page, sizeof(page));
+}
+
+static void reply_volume(fuse_req_t req)
+{
+	struct server *server = server_of(req);
+	const struct options *options = server->options;
+	struct stats_volume volume = {
+		.cache_bytes = options->cache_bytes,
+		.stripe_bytes = (uint64_t)lease_layout(server->fs)->stripe_blocks * BLOCK_BYTES,
+		.commit_ms = options->commit_ms,
+		.direct_group = options->direct_group,
+		.discards = !options->no_discard,
+	};
+	struct statvfs st;
+
+	volume.read_only = !fs_statfs(server->fs, &st) && st.f_flag & ST_RDONLY;
+	clients_get_stats(server->clients, &volume.held);
+	fuse_reply_ioctl(req, 0, &volume, sizeof(volume));
+}
+
+static void reply_extents(fuse_req_t req, uint64_t ino)
+{
+	struct fs *fs = server_of(req)->fs;
+	struct stats_extents extents = { 0 };
+	struct lease *lease;
+	int err = lease_take(fs, ino, 0, UINT64_MAX, NULL, NULL, &lease);
+
+	if (err) {
+		fuse_reply_err(req, -err);
+		return;
+	}
+	extents.nextents = lease->nextents;
+	for (size_t i = 0; i < MIN(lease->nextents, STATS_EXTENTS); i++) {
+		extents.first[i].file_block = lease->extents[i].file_block;
+		extents.first[i].block = lease->extents[i].block;
+		extents.first[i].nblocks = lease->extents[i].nblocks;
+	}
+	lease_put(fs, lease);
+	fuse_reply_ioctl(req, 0, &extents, sizeof(extents));
+}
+
 static void op_ioctl(fuse_req_t req, fuse_ino_t ino, unsigned command, void *arg,
 		     struct fuse_file_info *fi, unsigned flags, const void *in, size_t in_bytes,
 		     size_t out_bytes)
@@ -62,6 +111,14 @@ static void op_ioctl(fuse_req_t req, fuse_ino_t ino, unsigned command, void *arg
 		reply_ticket(req, ino, handle_of(fi));
 	else if (command == SCRUB_IOCTL && MIN(in_bytes, out_bytes) >= sizeof(struct scrub_step))
 		reply_scrub(req, is_directory ? 0 : ino, in);
+	else if (command == STATS_PAGE_IOCTL &&
+		 MIN(in_bytes, out_bytes) >= sizeof(struct stats_page))
+		reply_page(req, ino, in);
+	else if (command == STATS_VOLUME_IOCTL && out_bytes >= sizeof(struct stats_volume))
+		reply_volume(req);
+	else if (command == STATS_EXTENTS_IOCTL && !is_directory &&
+		 out_bytes >= sizeof(struct stats_extents))
+		reply_extents(req, ino);
 	else
 		fuse_reply_err(req, ENOTTY);
 }

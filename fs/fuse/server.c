@@ -64,6 +64,7 @@ int server_open(struct server *server, const struct fs_devices *devices,
 	int err;
 
 	*server = (struct server){
+		.options = options,
 		.sync_names = options->sync || options->dirsync,
 		.lock = PTHREAD_MUTEX_INITIALIZER,
 	};

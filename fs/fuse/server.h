@@ -17,6 +17,7 @@ struct handle {
 };
 
 struct server {
+	const struct options *options;
 	struct fs *fs;
 	struct clients *clients;
 	struct reads *reads;

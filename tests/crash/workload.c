@@ -7,6 +7,7 @@
 #include <string.h>
 
 #include "fs/core/core.h"
+#include "tests/unit/lease_holder.h"
 #include "tests/unit/unit.h"
 
 #define MAX_FILES 12 /* at their largest they nearly fill a volume, so blocks are soon reused */
@@ -265,6 +266,22 @@ static int do_write(struct workload *w, struct model_node *file)
 	return end_change(w, file, write_range(w, file->ino, bytes, range.block, range.nblocks));
 }
 
+/* As a write view does, with a commit while it is held. No state may show a part of it. */
+static int do_publish(struct workload *w, struct model_node *file)
+{
+	struct holder *holder = rig_alloc(w->rig, sizeof(*holder));
+	struct run range = pick_range(w, file);
+	char *bytes = begin_change(w, file, MAX(file->data.len_bytes, run_end(range)));
+	int err = holder_take(holder, w->fs, file->ino, range.block, range.nblocks);
+
+	if (err)
+		return err;
+	unit_pattern(bytes + range.block, range.nblocks, range.block, unit_random(w->rng));
+	err = below(w, 2) ? fs_sync(w->fs) : 0;
+	err = err ?: holder_write_all(holder, bytes);
+	return end_change(w, file, holder_publish(holder) ?: err);
+}
+
 /* Leaves more extents than one batch of an orphan's or a truncate's work removes. */
 static int do_comb(struct workload *w, struct model_node *file)
 {
@@ -352,6 +369,7 @@ static const struct operation {
 	{ "comb", 4, false, NULL, do_comb },          { "truncate", 7, true, NULL, do_truncate },
 	{ "fallocate", 6, true, NULL, do_fallocate }, { "attribute", 5, false, do_attribute, NULL },
 	{ "fsync", 15, false, do_fsync, NULL },       { "sync", 2, false, do_sync, NULL },
+	{ "publish", 10, true, NULL, do_publish },
 };
 
 static const struct operation *pick_operation(struct workload *w)

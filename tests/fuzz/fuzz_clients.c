@@ -84,6 +84,12 @@ static void send_request(struct raw_client *raw, struct input *input, uint8_t op
 		request = raw_queue();
 	else if (op == PROTO_LEASE_TAKE)
 		request = raw_lease(raw, ino - request.id / 3, request.id);
+	if (op == PROTO_LEASE_TAKE && request.id == 0 && next(input) % 2) {
+		request = raw_lease(raw, ino, O_RDWR);
+		request.lease.flags = PROTO_LEASE_WRITE;
+		request.lease.off_bytes = next(input) * UINT64_C(512);
+		request.lease.len_bytes = next(input) * UINT64_C(512);
+	}
 	spoil(input, &request, sizeof(request));
 	raw_call(raw, request, next(input) % 8 == 7 ? -1 : raw->region.fd);
 }
@@ -94,6 +100,8 @@ static void send_command(struct raw_client *raw, struct input *input)
 			       .prp2 = RAW_IOVA_OF(data) };
 	uint64_t *list = (uint64_t *)raw->memory->data;
 
+	sqe.nsid += next(input) % 2;
+	sqe.opcode = sqe.nsid == 1 ? GNV_OP_READ : GNV_OP_WRITE;
 	sqe.cdw10 = next(input);
 	sqe.cdw12 = next(input) % 16;
 	for (uint64_t i = 0; i < 16; i++)
@@ -122,7 +130,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 		else if (step == 20)
 			spoil(&input, &raw.memory->signals, sizeof(raw.memory->signals));
 		else if (step == 21)
-			require(fs_write(fs, ino, contents, 1, next(&input) * 999U) == 1);
+			change_file(&input);
 		else if (step == 22)
 			proto_send(raw.sock, contents, next(&input) % sizeof(struct proto_request),
 				   NULL);

@@ -52,11 +52,9 @@ def flip_bit(image, offset):
 
 
 def held(path):
-    """The daemon's counts, without the connection that asks, which takes no queue."""
+    """The daemon's counts. Asking takes no queue from the SSDs."""
     result = run(GPUNVME, "stat", "--json", path, env=os.environ | {"GPUNVME_PATH": "proxy"})
-    counts = json.loads(result.stdout)
-    counts["connections"] -= 1
-    return counts
+    return json.loads(result.stdout)
 
 
 def holds_nothing(path):

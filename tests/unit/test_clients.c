@@ -40,17 +40,32 @@ static int call_with_id(enum proto_op op, uint32_t id)
 	return call((struct proto_request){ .op = op, .id = id });
 }
 
-static uint32_t read_block(uint32_t nsid, uint32_t block)
+static uint32_t run_command(uint8_t opcode, uint32_t nsid, uint32_t block)
 {
 	const uint32_t *outcome = &raw.memory->cq[raw.tail % RAW_DEPTH].outcome;
 	uint32_t before = gnv_load_acquire(outcome);
 
-	raw_ring(&raw, &(struct gnv_sqe){ GNV_OP_READ, .nsid = nsid, .prp1 = RAW_IOVA_OF(data),
+	raw_ring(&raw, &(struct gnv_sqe){ opcode, .nsid = nsid, .prp1 = RAW_IOVA_OF(data),
 					  .cdw10 = block });
 	while (gnv_load_acquire(outcome) == before)
 		sleep_ns(NS_PER_US);
 	gnv_store_doorbell(&raw.memory->signals.cq_head, raw.tail % RAW_DEPTH);
 	return *outcome >> GNV_CQE_STATUS_SHIFT;
+}
+
+static uint32_t read_block(uint32_t nsid, uint32_t block)
+{
+	return run_command(GNV_OP_READ, nsid, block);
+}
+
+static int reserve(int oflags, uint64_t off_bytes, uint64_t len_bytes)
+{
+	struct proto_request request = raw_lease(&raw, mine, oflags);
+
+	request.lease.flags = PROTO_LEASE_WRITE;
+	request.lease.off_bytes = off_bytes;
+	request.lease.len_bytes = len_bytes;
+	return call(request);
 }
 
 START_TEST(a_connection_starts_with_a_good_hello_or_ends)
@@ -102,6 +117,45 @@ START_TEST(a_client_reads_its_leased_blocks_and_no_others)
 	expect_ok(call_with_id(PROTO_LEASE_PUT, id));
 	expect_eq(call_with_id(PROTO_LEASE_PUT, id), -EINVAL);
 	expect_eq(read_block(nsid, 0), NVME_SC_INVALID_NS);
+}
+END_TEST
+
+START_TEST(a_write_lease_needs_a_descriptor_that_may_write_and_a_sane_range)
+{
+	expect_ok(raw_set_up(&raw, mine));
+	expect_eq(reserve(O_RDONLY, 0, BLOCK_BYTES), -EBADF);
+	expect_eq(reserve(O_RDWR | O_APPEND, 0, BLOCK_BYTES), -EINVAL);
+	expect_eq(reserve(O_WRONLY, 0, 0), -EINVAL);
+	expect_eq(reserve(O_WRONLY, UINT64_MAX, 2), -EFBIG);
+	expect_eq(reserve(O_WRONLY, 0, PROTO_MAX_RESERVED_BYTES + 1), -EFBIG);
+	expect_eq(reserve(O_WRONLY, 0, GIB), -ENOSPC);
+	expect_ok(call(raw_lease(&raw, mine, O_RDWR)));
+	expect_eq(run_command(GNV_OP_WRITE, raw.reply.lease.nsid, 0), NVME_SC_NS_WRITE_PROTECTED);
+	expect_eq(call_with_id(PROTO_LEASE_PUBLISH, raw.reply.lease.id), -EINVAL);
+}
+END_TEST
+
+START_TEST(a_client_publishes_only_what_it_wrote_and_reads_nothing_that_it_reserved)
+{
+	uint32_t nsid, id;
+
+	expect_ok(raw_set_up(&raw, mine));
+	expect_ok(reserve(O_WRONLY, 10, 6 * BLOCK_BYTES));
+	nsid = raw.reply.lease.nsid;
+	id = raw.reply.lease.id;
+	unit_pattern(raw.memory->data, BLOCK_BYTES, 4 * BLOCK_BYTES, 3);
+	expect_ok(run_command(GNV_OP_WRITE, nsid, 4));
+	expect_eq(read_block(nsid, 3), NVME_SCT_MEDIA << 8 | NVME_SC_ACCESS_DENIED);
+	expect_eq(run_command(GNV_OP_WRITE, nsid, 0), NVME_SC_LBA_RANGE);
+	expect_eq(run_command(GNV_OP_WRITE, nsid, 6), NVME_SC_LBA_RANGE);
+	expect_eq(call_with_id(PROTO_LEASE_RECORD, id), -EPERM);
+	expect_ok(call_with_id(PROTO_LEASE_PUBLISH, id));
+	expect_eq(call_with_id(PROTO_LEASE_PUBLISH, id), -EINVAL);
+	expect_eq(run_command(GNV_OP_WRITE, nsid, 4), NVME_SC_INVALID_NS);
+	expect_eq(bed_stat(bed, mine).st_size, 5 * BLOCK_BYTES);
+	bed_expect(bed, mine, 0, 3 * BLOCK_BYTES, 1);
+	bed_expect(bed, mine, 3 * BLOCK_BYTES, BLOCK_BYTES, BED_ZEROS);
+	bed_expect(bed, mine, 4 * BLOCK_BYTES, BLOCK_BYTES, 3);
 }
 END_TEST
 
@@ -216,6 +270,9 @@ void unit_add_tests(TCase *tests)
 	tcase_add_test(tests, a_token_works_once_and_carries_its_access_mode);
 	tcase_add_test(tests, a_client_reads_its_leased_blocks_and_no_others);
 	tcase_add_test(tests, a_client_cannot_jam_the_daemon_through_its_eventfd);
+	tcase_add_test(tests, a_write_lease_needs_a_descriptor_that_may_write_and_a_sane_range);
+	tcase_add_test(tests,
+		       a_client_publishes_only_what_it_wrote_and_reads_nothing_that_it_reserved);
 	tcase_add_test(tests, a_client_that_spoils_its_own_buffer_does_not_blame_the_disk);
 	tcase_add_test(tests, memory_that_could_fault_is_refused);
 	tcase_add_test(tests, a_client_is_held_to_its_limits_and_others_are_served);

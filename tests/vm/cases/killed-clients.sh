@@ -61,6 +61,6 @@ echo >&3
 exec 3>&-
 wait $survivor
 grep -E '^[1-9][0-9]* 0$' survivor.out || fail "the survivor: $(cat survivor.out)"
-await holds "connections 1 leases 0 queues 0 mappings 0"
+await holds "connections 0 leases 0 queues 0 mappings 0"
 umount /mnt
 fsck.gpunvme -n --data "$SSD1"
