@@ -2,6 +2,8 @@
  * each line of its input with one line:
  *
  *   read OFF N [shared|device]  gnv_pread():                       RESULT CRC32C MESSAGE
+ *   write OFF N [shared|device] gnv_pwrite() of Ws, if GNV_TEST_OFLAGS lets it: RESULT MESSAGE
+ *   fsync                       gnv_fsync():                       RESULT
  *   ranges N LEN                N adjacent ranges:                 RESULT RESULT...
  *   batch N LEN                 the same in a batch:               RESULT RESULT... MESSAGE
  *   view [DEPTH]                gnv_view_get():                    RESULT PATH REASON
@@ -52,11 +54,22 @@ struct Client {
 		return (uint8_t *)buffers[memory];
 	}
 
+	uint8_t *buffer(const std::string &memory)
+	{
+		if (memory.empty())
+			return got.data();
+		return buffer(memory == "shared" ? GNV_MEMORY_HOST : GNV_MEMORY_DEVICE);
+	}
+
+	ssize_t write(size_t off, size_t n, const std::string &memory)
+	{
+		cudaMemcpy(buffer(memory), Bytes(n, 'W').data(), n, cudaMemcpyDefault);
+		return gnv_pwrite(file, buffer(memory), n, (off_t)off);
+	}
+
 	ssize_t read(size_t off, size_t n, const std::string &memory)
 	{
-		uint8_t *buf = memory.empty() ? got.data()
-					      : buffer(memory == "shared" ? GNV_MEMORY_HOST
-									  : GNV_MEMORY_DEVICE);
+		uint8_t *buf = buffer(memory);
 		ssize_t result = gnv_pread(file, buf, n, (off_t)off);
 
 		if (result > 0 && memory == "device")
@@ -155,6 +168,11 @@ struct Client {
 			std::cout << result << ' '
 				  << crc32c(got.data(), std::max<ssize_t>(result, 0)) << ' '
 				  << (result < 0 ? gnv_last_error() : "");
+		} else if (verb == "write") {
+			result = write(first, second, word);
+			std::cout << result << ' ' << (result < 0 ? gnv_last_error() : "");
+		} else if (verb == "fsync") {
+			std::cout << gnv_fsync(file);
 		} else if (verb == "ranges") {
 			ranges(first, second);
 		} else if (verb == "batch") {
@@ -181,8 +199,8 @@ int main(int argc, char **argv)
 {
 	Client client;
 
-	if (argc < 2 ||
-	    gnv_open(argv[1], O_RDONLY, std::stoul(setting("GNV_TEST_FLAGS", "0")), &client.file)) {
+	if (argc < 2 || gnv_open(argv[1], std::stoi(setting("GNV_TEST_OFLAGS", "0")),
+				 std::stoul(setting("GNV_TEST_FLAGS", "0")), &client.file)) {
 		std::cerr << "client: "
 			  << (argc < 2 ? "usage: client FILE [ORIGINAL]" : gnv_last_error())
 			  << '\n';
