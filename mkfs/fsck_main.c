@@ -9,6 +9,7 @@
 
 #include "driver/progress.h"
 #include "driver/units.h"
+#include "fs/core/key.h"
 #include "include/gpunvme.h"
 #include "mkfs/device_names.h"
 #include "mkfs/fsck/fsck.h"
@@ -24,7 +25,7 @@ enum {
 };
 
 static const char help[] =
-	"usage: fsck.gpunvme [-n|-y] [--data] DEV...\n"
+	"usage: fsck.gpunvme [-n|-y] [--data] [--key-file FILE] DEV...\n"
 	"\n"
 	"Checks a gpunvme volume that is not mounted. DEV is an image file, a block device or a PCI\n"
 	"address. Name every device of the volume, in any order, with spaces or commas between.\n"
@@ -33,6 +34,7 @@ static const char help[] =
 	"  -y                         repair; what may be incomplete goes to /lost+found\n"
 	"      --data                 also read all file data, and name the files that are damaged\n"
 	"      --recompute-checksums  with -y: accept data that fails its checksum as it is\n"
+	"      --key-file FILE        the key of an encrypted volume; without it, fsck asks\n"
 	"  -a, -p, -f                 accepted for fsck(8), and ignored\n"
 	"  -h, --help                 print this\n"
 	"  -V, --version              print the version\n"
@@ -43,6 +45,7 @@ static const char help[] =
 struct command {
 	struct fsck_options options;
 	bool no_changes;
+	const char *key_file;
 	const char *print_only; /* the help or the version */
 	struct device_names devices;
 };
@@ -62,6 +65,11 @@ static int take_option(struct command *command, int option, const char *word, st
 	case 'd':
 		command->options.data = true;
 		break;
+	case 'k':
+		command->key_file = optarg;
+		break;
+	case ':':
+		return diag_set(diag, -EINVAL, "%s needs a value; try --help", word);
 	case 'h':
 		command->print_only = help;
 		break;
@@ -83,6 +91,7 @@ static int parse(int argc, char **argv, struct command *command, struct diag *di
 	static const struct option names[] = {
 		{ "data", no_argument, NULL, 'd' },
 		{ "recompute-checksums", no_argument, NULL, 'c' },
+		{ "key-file", required_argument, NULL, 'k' },
 		{ "help", no_argument, NULL, 'h' },
 		{ "version", no_argument, NULL, 'V' },
 		{ 0 },
@@ -155,6 +164,7 @@ static int run(struct command *command, struct fsck_result *result, struct diag 
 	struct fsck_options options = command->options;
 	struct progress progress = { 0 };
 	struct fs_devices devices;
+	struct fs_key *key;
 	int err = fs_devices_open(command->devices.names, command->devices.count,
 				  options.repair ? BLOCK_OPEN_WRITE : 0, &devices, diag);
 
@@ -163,7 +173,10 @@ static int run(struct command *command, struct fsck_result *result, struct diag 
 	options.say = show_line;
 	options.progress = show_progress;
 	options.ctx = &progress;
-	err = fsck_run(devices.devs, devices.count, &options, result, diag);
+	err = key_obtain(&devices, command->key_file, "--key-file", &key, diag);
+	options.key = key;
+	err = err ?: fsck_run(devices.devs, devices.count, &options, result, diag);
+	key_free(key);
 	progress_clear(&progress);
 	fs_devices_close(&devices);
 	return err;
@@ -190,5 +203,7 @@ int main(int argc, char **argv)
 	if (!err)
 		return conclude(&command, &result);
 	fprintf(stderr, "fsck.gpunvme: %s\n", diag.text);
+	if (err == -ECANCELED)
+		return EXIT_CANCELLED;
 	return err == -EUCLEAN ? EXIT_UNREPAIRED : EXIT_CANNOT_RUN;
 }

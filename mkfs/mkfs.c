@@ -26,6 +26,7 @@ struct job {
 	uint64_t old_bytes[FS_MAX_DEVICES];
 	uint64_t new_bytes[FS_MAX_DEVICES];
 	struct fs_devices devices;
+	const struct fs_key *key;
 };
 
 /* Returns false if the name's folder does not exist. */
@@ -120,6 +121,7 @@ static int format(const struct job *job, struct block_dev *const *devs, bool no_
 		.root_uid = geteuid(),
 		.root_gid = getegid(),
 		.no_discard = no_discard,
+		.key = job->key,
 	};
 
 	return fs_format(devs, request->nmembers, &options, info, diag);
@@ -222,6 +224,8 @@ static int make_on_devices(struct job *job, struct fs_info *info, struct diag *d
 		err = rehearse(job, diag);
 	for (size_t i = 0; i < job->count && !err && !job->request->force; i++)
 		err = check_unused(job->devices.devs[i], diag);
+	if (!err && job->request->get_key)
+		err = job->request->get_key(job->request->ctx, &job->key, diag);
 	if (!err)
 		err = grow_images(job, diag);
 	for (size_t i = 0; i < job->count && !err; i++)

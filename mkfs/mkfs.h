@@ -13,6 +13,11 @@ struct mkfs_request {
 	uint64_t stripe_bytes; /* 0 for the default */
 	bool force;            /* overwrite a file system or a partition table */
 	bool no_discard;
+
+	/* For an encrypted volume. It is called at most once, after all that can refuse, and before
+	 * anything is changed. The key stays its own. */
+	int (*get_key)(void *ctx, const struct fs_key **key, struct diag *diag);
+	void *ctx;
 };
 
 /* Short of a device error, a failure leaves no new file and changes no existing one. */

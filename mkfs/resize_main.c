@@ -5,19 +5,22 @@
 #include <stdlib.h>
 
 #include "driver/units.h"
+#include "fs/core/key.h"
 #include "gpunvme.h"
 #include "mkfs/device_names.h"
 
 static const char help[] =
-	"usage: resize.gpunvme DEV...\n"
+	"usage: resize.gpunvme [--key-file FILE] DEV...\n"
 	"\n"
 	"Grows a gpunvme volume that is not mounted, so that it uses as much of each member as the\n"
 	"smallest now has. Grow the members first: an image with `truncate -s SIZE`. Name every\n"
-	"device of the volume, with spaces or commas between. A volume cannot shrink.\n";
+	"device of the volume, with spaces or commas between. A volume cannot shrink.\n"
+	"\n"
+	"  --key-file FILE  the key of an encrypted volume; without it, resize asks\n";
 
-static int size_now(const struct fs_devices *devices, struct fs_info *info, struct diag *diag)
+static int size_now(const struct fs_devices *devices, const struct fs_key *key, struct fs_info *info, struct diag *diag)
 {
-	struct fs_options options = { .read_only = true };
+	struct fs_options options = { .read_only = true, .key = key };
 	struct fs *fs;
 	int err = fs_open(devices->devs, devices->count, &options, &fs, diag);
 
@@ -27,19 +30,22 @@ static int size_now(const struct fs_devices *devices, struct fs_info *info, stru
 	return fs_close(fs);
 }
 
-static int resize(char **words, int nwords, struct diag *diag)
+static int resize(char **words, int nwords, const char *key_file, struct diag *diag)
 {
 	struct fs_info before, after;
 	struct device_names names;
 	struct fs_devices devices;
+	struct fs_key *key;
 	int err = device_names_parse(words, nwords, &names, diag)
 			  ?: fs_devices_open(names.names, names.count, BLOCK_OPEN_WRITE, &devices,
 					     diag);
 
 	if (err)
 		return err;
-	err = size_now(&devices, &before, diag)
-		      ?: fs_grow(devices.devs, devices.count, &after, diag);
+	err = key_obtain(&devices, key_file, "--key-file", &key, diag);
+	err = err ?: size_now(&devices, key, &before, diag);
+	err = err ?: fs_grow(devices.devs, devices.count, key, &after, diag);
+	key_free(key);
 	fs_devices_close(&devices);
 	if (err)
 		return err;
@@ -55,19 +61,25 @@ static int resize(char **words, int nwords, struct diag *diag)
 int main(int argc, char **argv)
 {
 	static const struct option options[] = {
+		{ "key-file", required_argument, NULL, 'k' },
 		{ "help", no_argument, NULL, 'h' },
 		{ "version", no_argument, NULL, 'V' },
 		{ 0 },
 	};
-	int option = getopt_long(argc, argv, ":hV", options, NULL);
+	const char *key_file = NULL;
 	struct diag diag;
+	int option;
 
+	while ((option = getopt_long(argc, argv, ":hV", options, NULL)) == 'k')
+		key_file = optarg;
 	if (option == 'h' || option == 'V')
 		return fputs(option == 'h' ? help : "resize.gpunvme " GNV_VERSION_STRING "\n",
 			     stdout) < 0;
-	if (option != -1)
-		diag_format(&diag, "it takes no option but --help and --version");
-	else if (!resize(argv + optind, argc - optind, &diag))
+	if (option == ':')
+		diag_format(&diag, "--key-file needs a value; try --help");
+	else if (option != -1)
+		diag_format(&diag, "it takes no option but --key-file, --help and --version");
+	else if (!resize(argv + optind, argc - optind, key_file, &diag))
 		return EXIT_SUCCESS;
 	fprintf(stderr, "resize.gpunvme: %s\n", diag.text);
 	return EXIT_FAILURE;

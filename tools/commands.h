@@ -11,6 +11,7 @@ int command_stat(int argc, char **argv);
 int command_top(int argc, char **argv);
 int command_scrub(int argc, char **argv);
 int command_doctor(int argc, char **argv);
+int command_key(int argc, char **argv);
 int command_bind(int argc, char **argv);
 int command_unbind(int argc, char **argv);
 

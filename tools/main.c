@@ -26,6 +26,8 @@ static const struct command {
 	  "check every checksum of a mounted volume, or of one file, and name what is damaged" },
 	{ "doctor", command_doctor, "[--json] [PATH]",
 	  "check what the direct path needs, and verify a read of PATH, a file or a folder" },
+	{ "key", command_key, "change [--key-file OLD] [--new-key-file NEW] DEV...",
+	  "change the passphrase or key of an encrypted volume that is not mounted" },
 	{ "bind", command_bind, "[--owner USER] ADDRESS...",
 	  "move idle NVMe controllers to vfio-pci; --owner lets USER format and mount them" },
 	{ "unbind", command_unbind, "ADDRESS...",

@@ -10,7 +10,7 @@
 
 #define MEDIA_STATUS(code) (NVME_SCT_MEDIA << 8 | (code))
 
-/* For memory that is scattered, or too ill-aligned for the device. */
+/* For memory that is scattered, or too ill-aligned for the device, and for data to be converted. */
 struct soft_bounce {
 	uint8_t *data;
 	uint64_t nblocks;
@@ -67,14 +67,14 @@ static unsigned locate_all(struct soft_namespace *ns, struct soft_run all, struc
 	return (unsigned)(run - runs);
 }
 
-static struct soft_bounce *bounce_create(const struct prp_span *spans, unsigned nspans,
+static struct soft_bounce *bounce_create(struct arena *arena, const struct prp_span *spans, unsigned nspans,
 					 uint64_t nblocks)
 {
 	struct soft_bounce *bounce = malloc(sizeof(*bounce) + nspans * sizeof(*spans));
 
 	if (!bounce)
 		return NULL;
-	bounce->data = aligned_alloc(BLOCK_BYTES, nblocks * BLOCK_BYTES);
+	bounce->data = arena ? arena_take(arena, nblocks) : aligned_alloc(BLOCK_BYTES, nblocks * BLOCK_BYTES);
 	if (!bounce->data) {
 		free(bounce);
 		return NULL;
@@ -90,26 +90,47 @@ static uint8_t *take_memory(struct soft_engine *engine, struct soft_command *com
 			    const struct gnv_sqe *sqe, uint64_t nblocks, uint32_t align)
 {
 	struct prp_span spans[PRP_MAX_SPANS(SOFT_MAX_BLOCKS * BLOCK_BYTES)];
+	bool converts = command->ns->convert;
 	unsigned nspans;
 
 	command->status = prp_walk(&engine->space, sqe, nblocks * BLOCK_BYTES, spans, &nspans);
 	if (command->status)
 		return NULL;
-	if (nspans == 1 && spans->iova % align == 0)
+	if (nspans == 1 && (converts || spans->iova % align == 0))
 		command->region = space_find(&engine->space, spans->iova, spans->len_bytes);
+	if (!command->region || converts) {
+		command->bounce =
+			bounce_create(converts ? &engine->arena : NULL, spans, nspans, nblocks);
+		if (!command->bounce) {
+			command->status = NVME_SC_INTERNAL;
+			return NULL;
+		}
+		engine->load += nblocks;
+		command->data = command->bounce->data;
+	}
 	if (command->region) {
 		command->region->ncommands++;
-		return space_region_ptr(command->region, spans->iova);
+		command->data = space_region_ptr(command->region, spans->iova);
+	} else if (command->ns->for_writes) {
+		command->status = prp_gather(&engine->space, spans, nspans, command->data);
 	}
-	command->bounce = bounce_create(spans, nspans, nblocks);
-	if (!command->bounce) {
-		command->status = NVME_SC_INTERNAL;
-		return NULL;
-	}
-	engine->load += nblocks;
-	if (command->ns->for_writes)
-		command->status = prp_gather(&engine->space, spans, nspans, command->bounce->data);
-	return command->bounce->data;
+	return command->bounce ? command->bounce->data : command->data;
+}
+
+/* The submitter's side of what a device has at `data`. */
+static uint8_t *submitter_data(const struct soft_command *command, uint8_t *data)
+{
+	return command->bounce ? command->data + (data - command->bounce->data) : data;
+}
+
+static int prepare_write(const struct soft_command *command, const struct soft_run *run,
+			 uint8_t *data)
+{
+	struct soft_namespace *ns = command->ns;
+
+	if (ns->convert)
+		return ns->convert(ns, run, data, submitter_data(command, data));
+	return ns->seal ? ns->seal(ns, run, data) : 0;
 }
 
 static void start_part(struct soft_engine *engine, struct soft_command *command,
@@ -118,7 +139,7 @@ static void start_part(struct soft_engine *engine, struct soft_command *command,
 	struct soft_namespace *ns = command->ns;
 	struct soft_part *part = NULL;
 
-	if (!ns->for_writes || !ns->seal || !ns->seal(ns, run, data))
+	if (!ns->for_writes || !prepare_write(command, run, data))
 		part = command->nparts ? malloc(sizeof(*part)) : &command->first;
 	if (!part) {
 		command->status = NVME_SC_INTERNAL;
@@ -147,15 +168,15 @@ static void end_command(struct soft_engine *engine, struct soft_command *command
 	struct soft_bounce *bounce = command->bounce;
 
 	command->ns->ncommands--;
-	if (!bounce) {
+	if (command->region)
 		command->region->ncommands--;
+	if (!bounce)
 		return;
-	}
-	if (!command->status && !command->ns->for_writes)
+	if (!command->region && !command->status && !command->ns->for_writes)
 		command->status =
 			prp_scatter(&engine->space, bounce->spans, bounce->nspans, bounce->data);
 	engine->load -= bounce->nblocks;
-	free(bounce->data);
+	arena_give(&engine->arena, bounce->data, bounce->nblocks);
 	free(bounce);
 }
 
@@ -185,7 +206,7 @@ bool soft_command_start(struct soft_engine *engine, struct soft_command *command
 		if (runs[i].dev)
 			start_part(engine, command, &runs[i], data);
 		else
-			memset(data, 0, runs[i].nblocks * BLOCK_BYTES);
+			memset(submitter_data(command, data), 0, runs[i].nblocks * BLOCK_BYTES);
 	}
 	if (command->nparts)
 		return false;
@@ -218,6 +239,10 @@ static uint16_t read_status(struct soft_namespace *ns, const struct soft_part *p
 		return req->result == -EFAULT ? NVME_SC_DATA_XFER_ERROR
 					      : MEDIA_STATUS(NVME_SC_READ_ERROR);
 	}
+	if (ns->convert)
+		return ns->convert(ns, &part->run, submitter_data(part->command, req->buf), req->buf)
+			       ? MEDIA_STATUS(NVME_SC_GUARD_CHECK)
+			       : NVME_SC_SUCCESS;
 	if (ns->verify && ns->verify(ns, &part->run, req->buf)) {
 		/* A misdirected write may have left another file's bytes there. */
 		memset(req->buf, 0, req->len_bytes);

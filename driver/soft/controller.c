@@ -274,6 +274,7 @@ void soft_destroy(struct soft_controller *ctl)
 	}
 	block_queue_destroy(ctl->engine.io);
 	space_clear(&ctl->engine.space);
+	arena_destroy(&ctl->engine.arena);
 	free(ctl->engine.namespaces);
 	pthread_cond_destroy(&ctl->command_ended);
 	pthread_mutex_destroy(&ctl->lock);

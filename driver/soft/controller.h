@@ -39,6 +39,10 @@ struct soft_namespace {
 	/* Before and after a run is written. Optional. */
 	int (*seal)(struct soft_namespace *ns, const struct soft_run *run, void *data);
 	void (*wrote)(struct soft_namespace *ns, const struct soft_run *run, bool succeeded);
+	/* In place of verify and seal, where the devices' bytes are not the submitter's. They use
+	 * memory that it can't touch, and this turns one into the other. `dst` may be `src`. */
+	int (*convert)(struct soft_namespace *ns, const struct soft_run *run, void *dst,
+		       const void *src);
 
 	unsigned ncommands; /* the controller's */
 };

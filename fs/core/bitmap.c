@@ -80,7 +80,7 @@ static int read_slot(struct space *space, struct disk_slot slot, struct run run,
 	if (err)
 		return err;
 	if (slot.slot <= 2 && crc32c(buf, run.nblocks * BLOCK_BYTES) == slot.crc)
-		return 0;
+		return volume_crypt(space->vol, CIPHER_DECRYPT, run, buf);
 	volume_log(space->vol, "the free-space map at block %" PRIu64 " is damaged", run.block);
 	return -EIO;
 }
@@ -237,22 +237,36 @@ int space_bitmap(struct space *space, uint64_t group, struct bitmap **out)
 }
 
 /* Moves to the slot that the last durable commit does not use. */
-static struct disk_slot other_slot(struct disk_slot old, const void *buf, uint32_t len_bytes)
+static uint32_t other_slot(struct disk_slot old)
 {
-	return (struct disk_slot){ .crc = crc32c(buf, len_bytes), .slot = old.slot == 1 ? 2 : 1 };
+	return old.slot == 1 ? 2 : 1;
+}
+
+/* Adds the write of a copy of `buf` to the batch, and returns its CRC. */
+static uint32_t add_snapshot(struct space *space, struct run run, const void *buf,
+			     struct io_batch *batch)
+{
+	char *snapshot = space->snapshots + space->snapshot_bytes;
+	size_t len_bytes = run.nblocks * BLOCK_BYTES;
+
+	memcpy(snapshot, buf, len_bytes);
+	space->snapshot_bytes += len_bytes;
+	space->vol->budget.used_bytes += len_bytes;
+	batch->error = batch->error ?: volume_crypt(space->vol, CIPHER_ENCRYPT, run, snapshot);
+	io_add(batch, BLOCK_WRITE, run, snapshot);
+	return crc32c(snapshot, len_bytes);
 }
 
 static void freeze_bitmap(struct space *space, struct bitmap *bitmap, struct io_batch *batch)
 {
-	char *snapshot = space->snapshots + space->nfrozen++ * BITMAP_BYTES;
 	struct disk_group *disk = &space->summary[bitmap->group];
 
-	memcpy(snapshot, bitmap->used, BITMAP_BYTES);
-	space->vol->budget.used_bytes += BITMAP_BYTES;
-	disk->bitmap = other_slot(disk->bitmap, snapshot, BITMAP_BYTES);
+	space->nfrozen++;
+	disk->bitmap.slot = other_slot(disk->bitmap);
+	disk->bitmap.crc = add_snapshot(space, bitmap_run(space, bitmap->group, disk->bitmap.slot),
+					bitmap->used, batch);
 	disk->nused = bitmap->nused;
 	disk->longest_free = bits_find_clear(bitmap->used, 0, GROUP_BLOCKS, GROUP_BLOCKS).nblocks;
-	io_add(batch, BLOCK_WRITE, bitmap_run(space, bitmap->group, disk->bitmap.slot), snapshot);
 	bitmap->dirty = false;
 	bitmap->frozen = true;
 }
@@ -263,7 +277,7 @@ int space_freeze(struct space *space, struct disk_record *record, struct io_batc
 	uint64_t npages = record->nsummaries;
 	struct bitmap *bitmap;
 
-	space->snapshots = aligned_alloc(BLOCK_BYTES, MAX(space->ndirty, 1) * BITMAP_BYTES);
+	space->snapshots = aligned_alloc(BLOCK_BYTES, MAX(space->ndirty, 1) * (BITMAP_BYTES + BLOCK_BYTES));
 	if (!space->snapshots)
 		return -ENOMEM;
 	TAILQ_FOREACH(bitmap, &space->loaded, link) {
@@ -275,10 +289,10 @@ int space_freeze(struct space *space, struct disk_record *record, struct io_batc
 	space->ndirty = 0;
 	for (uint64_t page = 0; (page = bits_find(changed, page, npages, true)) < npages; page++) {
 		const void *buf = &space->summary[page * GROUPS_PER_SUMMARY];
-		struct disk_slot slot = other_slot(record->summaries[page], buf, BLOCK_BYTES);
+		struct disk_slot *slot = &record->summaries[page];
 
-		record->summaries[page] = slot;
-		io_add(batch, BLOCK_WRITE, summary_run(space, page, slot.slot), buf);
+		slot->slot = other_slot(*slot);
+		slot->crc = add_snapshot(space, summary_run(space, page, slot->slot), buf, batch);
 	}
 	record->nused_data = space->zones[0].nused;
 	record->nused_meta = space->zones[1].nused;
@@ -291,8 +305,8 @@ void space_thaw(struct space *space)
 
 	TAILQ_FOREACH(bitmap, &space->loaded, link)
 		bitmap->frozen = false;
-	space->vol->budget.used_bytes -= space->nfrozen * BITMAP_BYTES;
-	space->nfrozen = 0;
+	space->vol->budget.used_bytes -= space->snapshot_bytes;
+	space->nfrozen = space->snapshot_bytes = 0;
 	free(space->snapshots);
 	space->snapshots = NULL;
 	trim(space);

@@ -25,6 +25,7 @@ struct node {
 	enum node_state state;
 	struct disk_child self; /* its CRC is 0 while it is dirty */
 	struct disk_node *disk;
+	struct node *encrypted; /* while it is frozen, if the volume is: the buffer being written */
 };
 
 TAILQ_HEAD(node_list, node);
@@ -110,6 +111,16 @@ void btree_trim(struct btree *tree);
  * stay as they are until btree_thaw(), which is called only once they are on disk. */
 void btree_freeze(struct btree *tree, struct disk_record *record, struct io_batch *batch);
 void btree_thaw(struct btree *tree);
+
+/* What a dirty or frozen node may come to hold, in a commit. */
+static inline uint64_t btree_commit_node_bytes(const struct btree *tree)
+{
+	return tree->vol->key ? 2 * NODE_BYTES : NODE_BYTES;
+}
+
+/* Encrypts or decrypts a node's bytes, as volume_crypt() does. `dst` may be `src`. */
+int node_crypt(const struct volume *vol, enum cipher_direction direction,
+	       const struct disk_child *child, void *dst, const void *src);
 
 /* Reads a node into an aligned buffer and validates it, past the cache. Damage is logged. */
 int node_read(struct btree *tree, const struct disk_child *child, unsigned level,

@@ -8,7 +8,7 @@
 
 uint64_t commit_dirty_bytes(const struct fs *fs)
 {
-	return fs->tree.ndirty * NODE_BYTES +
+	return fs->tree.ndirty * btree_commit_node_bytes(&fs->tree) +
 	       fs->space.ndirty * (sizeof(struct bitmap) + BITMAP_BYTES) +
 	       fs->space.freed.count * sizeof(struct run);
 }

@@ -336,6 +336,24 @@ int read_blocks(struct fs *fs, const struct inode *inode, uint64_t first, uint64
 /* Logs a checksum mismatch. No lock is held. */
 void read_report_mismatch(struct fs *fs, uint64_t ino, uint64_t file_block, uint64_t block);
 
+/* ---- data_write.c: no lock is held ---- */
+
+/* Runs of file data that are to be written together. It must not be copied. */
+struct data_write {
+	struct fs *fs;
+	struct io_batch batch;
+	char *encrypted;  /* what goes to the devices, if the volume has a key */
+	uint64_t nblocks; /* so far */
+};
+
+/* `nblocks` is the most that will be added. data_write_run() must follow, and gives any error. */
+void data_write_init(struct data_write *write, struct fs *fs, uint64_t nblocks);
+
+/* Stores the checksums of blocks that nothing can be reading. `data` is not changed. */
+void data_write_add(struct data_write *write, uint64_t ino, struct lease_extent run,
+		    const void *data);
+int data_write_run(struct data_write *write);
+
 /* ---- write.c ---- */
 
 /* May wait. Locks blocks [first, end) of a regular file, and finishes any pending truncate. */

@@ -81,6 +81,8 @@ static int plan_label(struct volume *vol, struct block_dev *const *members, size
 	};
 	memcpy(vol->label.name, name, strlen(name));
 	uuid_generate_random(vol->label.uuid);
+	if (vol->key)
+		key_fill_label(vol->key, &vol->label);
 	return 0;
 }
 
@@ -182,6 +184,8 @@ static int write_labels(struct volume *vol, struct diag *diag)
 		int err;
 
 		label.index = i < label.nmembers ? i : LABEL_META_INDEX;
+		if (vol->devs[i] != volume_primary(vol))
+			label.key_wrap = (struct disk_key_wrap){ 0 };
 		err = label_write(vol->devs[i], &label);
 		if (err)
 			return cannot_write(vol->devs[i], err, diag);
@@ -192,7 +196,7 @@ static int write_labels(struct volume *vol, struct diag *diag)
 int fs_format(struct block_dev *const *members, size_t nmembers,
 	      const struct fs_format_options *options, struct fs_info *info, struct diag *diag)
 {
-	struct fs *fs = fs_alloc(&(struct fs_options){ .cache_bytes = FS_MIN_CACHE_BYTES });
+	struct fs *fs = fs_alloc(&(struct fs_options){ .cache_bytes = FS_MIN_CACHE_BYTES, .key = options->key });
 	int err;
 
 	if (!fs)
@@ -277,9 +281,9 @@ static int grow(struct fs *fs, struct diag *diag)
 	return err ? cannot_write(volume_primary(vol), err, diag) : 0;
 }
 
-int fs_grow(struct block_dev *const *devs, size_t ndevs, struct fs_info *info, struct diag *diag)
+int fs_grow(struct block_dev *const *devs, size_t ndevs, const struct fs_key *key, struct fs_info *info, struct diag *diag)
 {
-	struct fs_options options = { .cache_bytes = FS_MIN_CACHE_BYTES };
+	struct fs_options options = { .cache_bytes = FS_MIN_CACHE_BYTES, .key = key };
 	struct fs *fs;
 	int err = fs_assemble(devs, ndevs, &options, &fs, diag);
 

@@ -1,5 +1,6 @@
 /* The checksum table. It is updated in place: a live block's entry never changes, so a torn write
- * of a page can hurt only entries that nothing refers to yet. */
+ * of a page can hurt only entries that nothing refers to yet. That holds under XTS too, where
+ * every 16 bytes are encrypted by themselves, and always alike at one place. */
 #include "fs/core/csum.h"
 
 #include <errno.h>
@@ -109,6 +110,7 @@ static int read_pages(struct csums *csums, uint64_t index, uint64_t last)
 	buf = aligned_alloc(BLOCK_BYTES, npages * BLOCK_BYTES);
 	err = buf ? volume_io(csums->vol, BLOCK_READ, page_run(csums, index, npages), buf)
 		  : -ENOMEM;
+	err = err ?: volume_crypt(csums->vol, CIPHER_DECRYPT, page_run(csums, index, npages), buf);
 	pthread_mutex_lock(&csums->lock);
 	for (uint64_t i = 0; i < npages; i++) {
 		if (err) {
@@ -248,6 +250,10 @@ static int write_pages(struct csums *csums, uint64_t npages, char *buf)
 		       buf + i * BLOCK_BYTES);
 	}
 	pthread_mutex_unlock(&csums->lock);
+	for (uint64_t i = 0; i < npages && !batch.error; i++)
+		batch.error = volume_crypt(csums->vol, CIPHER_ENCRYPT,
+					   page_run(csums, pages[i]->link.key, 1),
+					   buf + i * BLOCK_BYTES);
 	err = io_run(&batch);
 	pthread_mutex_lock(&csums->lock);
 	for (uint64_t i = 0; i < npages && !err; i++) {

@@ -27,7 +27,7 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__,
 /* Bits that have a meaning. The *_SUPPORTED masks say which of them this code implements. */
 #define INCOMPAT_ENCRYPTION (UINT64_C(1) << 0)
 #define INCOMPAT_LOG (UINT64_C(1) << 1)
-#define INCOMPAT_SUPPORTED UINT64_C(0)
+#define INCOMPAT_SUPPORTED INCOMPAT_ENCRYPTION
 #define RO_COMPAT_SUPPORTED UINT64_C(0)
 
 /* How a label and a commit record start. */
@@ -35,6 +35,22 @@ struct disk_seal {
 	char magic[8];
 	uint32_t crc; /* of all that follows it, to the end of the last block */
 } DISK_STRUCT;
+
+#define VOLUME_KEY_BYTES 32
+#define KDF_ARGON2ID 1
+
+/* The volume's key under XChaCha20-Poly1305, which also authenticates what precedes the nonce. */
+struct disk_key_wrap {
+	uint32_t cipher; /* an enum fs_cipher */
+	uint32_t kdf;
+	uint32_t passes;
+	uint32_t memory_kib;
+	uint8_t salt[16];
+	uint8_t nonce[24];
+	uint8_t key[VOLUME_KEY_BYTES];
+	uint8_t tag[16];
+} DISK_STRUCT;
+DISK_SIZE(disk_key_wrap, 104);
 
 struct disk_label {
 	struct disk_seal seal;
@@ -50,8 +66,8 @@ struct disk_label {
 	uint32_t reserved0;
 	uint64_t meta_blocks; /* 0 without a metadata device */
 	char name[64];
-	uint8_t key_wrap[512]; /* zeros without INCOMPAT_ENCRYPTION */
-	uint8_t reserved1[3432];
+	struct disk_key_wrap key_wrap; /* with INCOMPAT_ENCRYPTION, on the device with the records */
+	uint8_t reserved1[3840];
 } DISK_STRUCT;
 DISK_SIZE(disk_label, BLOCK_BYTES);
 
@@ -195,6 +211,8 @@ DISK_SIZE(disk_xattr, 4);
 
 #define RECORD_MAGIC "GNVCOMIT"
 #define MAX_AREAS 96U
+#define RECORD_CLEAR_BYTES 16U             /* at its start, that are never encrypted */
+#define RECORD_TWEAK (UINT64_C(1) << 63) /* plus the block's place in the header's first half */
 
 struct disk_record {
 	struct disk_seal seal;

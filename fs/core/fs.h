@@ -43,6 +43,13 @@
 #define FS_DEFAULT_COMMIT_MS 5000
 
 struct fs;
+struct fs_key; /* see key.h */
+
+/* As the label has them. */
+enum fs_cipher {
+	FS_CIPHER_AES_256_XTS = 1,
+	FS_CIPHER_AES_128_XTS = 2,
+};
 
 /* ---- Devices, formatting, opening ---- */
 
@@ -61,6 +68,7 @@ struct fs_info {
 	char label[FS_LABEL_MAX + 1];
 	uint32_t nmembers; /* not counting the metadata device */
 	bool has_meta_device;
+	bool encrypted;
 	uint64_t stripe_bytes;
 	uint64_t size_bytes; /* what statfs calls the total */
 };
@@ -72,6 +80,7 @@ struct fs_format_options {
 	uid_t root_uid;
 	gid_t root_gid;
 	bool no_discard; /* don't discard the devices' old contents first */
+	const struct fs_key *key; /* from key_create(), or NULL for no encryption */
 };
 
 /* Makes an empty volume, using as much of each member as the smallest has. It overwrites whatever
@@ -84,7 +93,7 @@ int fs_format(struct block_dev *const *members, size_t nmembers,
 int fs_probe(struct block_dev *dev, struct fs_info *info, struct diag *diag);
 
 /* Extends a closed volume over all that its devices now hold. Does nothing if none grew. */
-int fs_grow(struct block_dev *const *devs, size_t ndevs, struct fs_info *info, struct diag *diag);
+int fs_grow(struct block_dev *const *devs, size_t ndevs, const struct fs_key *key, struct fs_info *info, struct diag *diag);
 
 /* One line, with control characters escaped. Any thread calls it; it must not call back in. */
 typedef void fs_log_fn(void *ctx, const char *line);
@@ -97,6 +106,7 @@ struct fs_options {
 		cache_bytes; /* bounds nodes, checksums, bitmaps, idle inodes and gathered writes */
 	uint32_t commit_ms;  /* how long a change may wait for its commit */
 	uint32_t forget_wait_ms; /* how long -ENOSPC is put off while an unlinked inode is held */
+	const struct fs_key *key; /* for an encrypted volume, which it must outlive */
 	fs_log_fn *log;
 	void *log_ctx;
 };

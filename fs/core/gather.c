@@ -23,6 +23,8 @@ int gather_init(struct fs *fs)
 		fs->vol.budget.used_bytes +=
 			gather->capacity * (BLOCK_BYTES + sizeof(*batch->slots));
 	}
+	if (fs->vol.key) /* the batch that drains has an encrypted copy */
+		fs->vol.budget.used_bytes += gather->capacity * BLOCK_BYTES;
 	return 0;
 }
 
@@ -125,22 +127,16 @@ static struct lease_extent slot_run(const struct gather_batch *batch, size_t fir
 
 static int write_batch(struct fs *fs, const struct gather_batch *batch)
 {
-	struct io_batch io;
+	struct data_write write;
 
-	io_init(&io, &fs->vol);
+	data_write_init(&write, fs, batch->count);
 	for (size_t slot = 0; slot < batch->count;) {
 		struct lease_extent run = slot_run(batch, slot);
-		const char *data = batch->data + slot * BLOCK_BYTES;
-		int err = csum_record(&fs->csums, batch->slots[slot].ino, &run, data);
 
-		if (err) {
-			io_free(&io);
-			return err;
-		}
-		io_add(&io, BLOCK_WRITE, (struct run){ run.block, run.nblocks }, data);
+		data_write_add(&write, batch->slots[slot].ino, run, batch->data + slot * BLOCK_BYTES);
 		slot += run.nblocks;
 	}
-	return io_run(&io);
+	return data_write_run(&write);
 }
 
 static void drain_oldest(struct fs *fs)

@@ -89,6 +89,14 @@ int label_read(struct block_dev *dev, struct disk_label *out, struct diag *diag)
 	return ngood;
 }
 
+bool label_is_half_changed(struct block_dev *dev)
+{
+	_Alignas(BLOCK_BYTES) struct disk_label copies[HEADER_COPIES];
+
+	return !read_copy(dev, 0, &copies[0]) && !read_copy(dev, 1, &copies[1]) &&
+	       copies[0].sequence != copies[1].sequence;
+}
+
 int label_write(struct block_dev *dev, struct disk_label *label)
 {
 	_Alignas(BLOCK_BYTES) struct disk_label buf;
@@ -112,6 +120,7 @@ void label_describe(const struct disk_label *label, struct fs_info *info)
 	*info = (struct fs_info){
 		.nmembers = label->nmembers,
 		.has_meta_device = label->meta_blocks != 0,
+		.encrypted = label_is_encrypted(label),
 		.stripe_bytes = (uint64_t)label->stripe_blocks * BLOCK_BYTES,
 	};
 	memcpy(info->uuid, label->uuid, sizeof(info->uuid));
@@ -136,10 +145,10 @@ static int check_features(const char *name, const struct disk_label *label, bool
 	uint64_t incompat = label->incompat & ~INCOMPAT_SUPPORTED;
 	uint64_t ro_compat = label->ro_compat & ~RO_COMPAT_SUPPORTED;
 
-	if (incompat & (INCOMPAT_ENCRYPTION | INCOMPAT_LOG))
+	if (incompat & INCOMPAT_LOG)
 		return diag_set(diag, -EOPNOTSUPP,
-				"%s: uses the feature '%s', which this program lacks; upgrade it",
-				name, incompat & INCOMPAT_ENCRYPTION ? "encryption" : "log");
+				"%s: uses the feature 'log', which this program lacks; upgrade it",
+				name);
 	if (incompat)
 		return diag_set(
 			diag, -EOPNOTSUPP,
@@ -157,7 +166,7 @@ static int check_features(const char *name, const struct disk_label *label, bool
 static bool same_volume(const struct disk_label *a, const struct disk_label *b)
 {
 	return memcmp(a->uuid, b->uuid, sizeof(a->uuid)) == 0 && a->nmembers == b->nmembers &&
-	       a->stripe_blocks == b->stripe_blocks && a->meta_blocks == b->meta_blocks;
+	       a->stripe_blocks == b->stripe_blocks && a->meta_blocks == b->meta_blocks && label_is_encrypted(a) == label_is_encrypted(b);
 }
 
 /* The volume that most of the devices belong to is the one that was meant. */

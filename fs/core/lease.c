@@ -148,3 +148,8 @@ const struct lease_layout *lease_layout(const struct fs *fs)
 {
 	return &fs->vol.layout;
 }
+
+const struct fs_key *lease_key(const struct fs *fs)
+{
+	return fs->vol.key;
+}

@@ -6,6 +6,7 @@
 
 struct block_dev;
 struct fs;
+struct fs_key;
 
 /* A run of written blocks. What no extent covers reads as zeros. */
 struct lease_extent {
@@ -42,6 +43,9 @@ int lease_checksums(struct fs *fs, const struct lease *lease, const struct lease
  * names the file. While the checksums are cached it waits for no I/O, a commit's included. */
 int lease_verify(struct fs *fs, const struct lease *lease, const struct lease_extent *run,
 		 const void *buf);
+
+/* NULL, unless the blocks on the devices are encrypted. Checksums are of those; see key.h. */
+const struct fs_key *lease_key(const struct fs *fs);
 
 /* Where file data lives. With s = (block - first_block) / stripe_blocks, a block is on member
  * s % nmembers, at block member_first_block + s / nmembers * stripe_blocks +

@@ -158,11 +158,30 @@ static int damaged(const struct btree *tree, const struct disk_child *child, con
 	return -EIO;
 }
 
+int node_crypt(const struct volume *vol, enum cipher_direction direction,
+	       const struct disk_child *child, void *dst, const void *src)
+{
+	struct cipher *cipher;
+	int err = 0;
+
+	if (!vol->key)
+		return 0;
+	cipher = key_cipher(vol->key, 0, direction);
+	for (size_t i = 0; i < NODE_BLOCKS && !err; i++)
+		err = cipher_run(cipher, child->blocks[i], (char *)dst + i * BLOCK_BYTES,
+				 (const char *)src + i * BLOCK_BYTES, 1);
+	cipher_put(cipher);
+	return err;
+}
+
+/* Checks what was read, and decrypts it. */
 static const char *find_fault(const struct btree *tree, const struct disk_child *child,
-			      unsigned level, const struct disk_node *node)
+			      unsigned level, struct disk_node *node)
 {
 	if (crc32c(node, NODE_BYTES) != child->crc)
 		return "wrong checksum";
+	if (node_crypt(tree->vol, CIPHER_DECRYPT, child, node, node))
+		return "it cannot be decrypted";
 	if (node->level != level || node->generation != child->generation ||
 	    node->block != child->blocks[0])
 		return "not the node that its parent names";
@@ -373,9 +392,26 @@ int node_make_dirty(struct btree *tree, struct node **node)
 	return err;
 }
 
+/* Lookups go on reading a frozen node, so it is encrypted into a buffer of its own. */
+static struct disk_node *bytes_to_write(struct btree *tree, struct node *node,
+					struct io_batch *batch)
+{
+	int err = -ENOMEM;
+
+	if (!tree->vol->key)
+		return node->disk;
+	node->encrypted = take_spare(tree);
+	if (node->encrypted)
+		err = node_crypt(tree->vol, CIPHER_ENCRYPT, &node->self, node->encrypted->disk,
+				 node->disk);
+	batch->error = batch->error ?: err; /* and then none of the batch is written */
+	return (node->encrypted ?: node)->disk;
+}
+
 /* Children first, since a parent holds their CRCs. */
 static void freeze_subtree(struct btree *tree, struct disk_child *child, struct io_batch *batch)
 {
+	struct disk_node *bytes;
 	struct node *node;
 
 	if (child->generation != tree->generation)
@@ -384,12 +420,13 @@ static void freeze_subtree(struct btree *tree, struct disk_child *child, struct 
 	for (unsigned slot = 0; node->disk->level && slot < node->disk->nitems; slot++)
 		freeze_subtree(tree, node_value(node->disk, slot), batch);
 	node_wipe_gap(node->disk);
-	child->crc = node->self.crc = crc32c(node->disk, NODE_BYTES);
+	bytes = bytes_to_write(tree, node, batch);
+	child->crc = node->self.crc = crc32c(bytes, NODE_BYTES);
 	node->state = NODE_FROZEN;
 	TAILQ_INSERT_TAIL(&tree->frozen, node, list);
 	tree->ndirty--;
 	tree->nfrozen++;
-	add_io(batch, BLOCK_WRITE, child, node->disk);
+	add_io(batch, BLOCK_WRITE, child, bytes);
 }
 
 void btree_freeze(struct btree *tree, struct disk_record *record, struct io_batch *batch)
@@ -407,6 +444,9 @@ void btree_thaw(struct btree *tree)
 		struct node *node = TAILQ_FIRST(&tree->frozen);
 
 		TAILQ_REMOVE(&tree->frozen, node, list);
+		if (node->encrypted)
+			give_spare(tree, node->encrypted);
+		node->encrypted = NULL;
 		if (node->state == NODE_SUPERSEDED)
 			give_spare(tree, node);
 		else

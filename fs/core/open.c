@@ -18,6 +18,7 @@ struct fs *fs_alloc(const struct fs_options *options)
 	fs->options.cache_bytes = fs->options.cache_bytes ?: FS_DEFAULT_CACHE_BYTES;
 	fs->options.commit_ms = fs->options.commit_ms ?: FS_DEFAULT_COMMIT_MS;
 	fs->vol.budget.limit_bytes = fs->options.cache_bytes;
+	fs->vol.key = fs->options.key;
 	fs->vol.log = fs->options.log;
 	fs->vol.log_ctx = fs->options.log_ctx;
 

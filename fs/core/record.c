@@ -9,6 +9,7 @@
 #include "fs/core/volume.h"
 
 #define RECORD_BYTES ((size_t)RECORD_BLOCKS * BLOCK_BYTES)
+#define SECTOR_BYTES 512
 #define MAX_SUMMARIES (MAX_GROUPS / GROUPS_PER_SUMMARY)
 
 _Static_assert(sizeof(struct disk_record) + MAX_SUMMARIES * sizeof(struct disk_slot) <=
@@ -34,17 +35,79 @@ static uint64_t record_off_bytes(uint64_t generation, unsigned copy)
 	return (copy * HEADER_COPY_BLOCKS + (1 + generation % 2) * RECORD_BLOCKS) * BLOCK_BYTES;
 }
 
+/* XTS treats every 16 bytes by themselves, so the first can simply be put back. */
+static int crypt_block(struct cipher *cipher, uint64_t generation, size_t index, char *block)
+{
+	uint64_t tweak = RECORD_TWEAK + record_off_bytes(generation, 0) / BLOCK_BYTES + index;
+	char clear[RECORD_CLEAR_BYTES];
+	int err;
+
+	memcpy(clear, block, sizeof(clear));
+	err = cipher_run(cipher, tweak, block, block, 1);
+	if (!index)
+		memcpy(block, clear, sizeof(clear));
+	return err;
+}
+
+/* A sector that was never written stays blank, so a torn record looks as it does unencrypted. */
+int record_decrypt(const struct volume *vol, uint64_t generation, struct disk_record *record,
+		   size_t len_bytes)
+{
+	static const char blank[SECTOR_BYTES];
+	struct cipher *cipher;
+	int err = 0;
+
+	if (!vol->key)
+		return 0;
+	cipher = key_cipher(vol->key, 0, CIPHER_DECRYPT);
+	for (size_t index = 0; index < len_bytes / BLOCK_BYTES && !err; index++) {
+		char(*sectors)[SECTOR_BYTES] = (void *)((char *)record + index * BLOCK_BYTES);
+		bool was_blank[BLOCK_BYTES / SECTOR_BYTES];
+
+		for (size_t i = 0; i < ARRAY_SIZE(was_blank); i++)
+			was_blank[i] = memcmp(sectors[i], blank, SECTOR_BYTES) == 0;
+		err = crypt_block(cipher, generation, index, (char *)sectors);
+		for (size_t i = 0; i < ARRAY_SIZE(was_blank); i++)
+			if (was_blank[i])
+				memset(sectors[i], 0, SECTOR_BYTES);
+	}
+	cipher_put(cipher);
+	return err;
+}
+
+/* Copies `record` to `out`, as it is to be on disk. */
+static int encode(const struct volume *vol, const struct disk_record *record,
+		  struct disk_record *out)
+{
+	struct cipher *cipher = vol->key ? key_cipher(vol->key, 0, CIPHER_ENCRYPT) : NULL;
+	size_t len_bytes = record_bytes(record);
+	int err = 0;
+
+	memcpy(out, record, len_bytes);
+	for (size_t index = 0; cipher && index < len_bytes / BLOCK_BYTES && !err; index++)
+		err = crypt_block(cipher, record->generation, index,
+				  (char *)out + index * BLOCK_BYTES);
+	if (cipher)
+		cipher_put(cipher);
+	seal_set(&out->seal, RECORD_MAGIC, len_bytes);
+	return err;
+}
+
+/* On -EUCLEAN, the first block has still been decrypted. */
 static int read_copy(struct volume *vol, uint64_t slot, unsigned copy, struct disk_record *record)
 {
 	int err =
 		block_read(volume_primary(vol), record, RECORD_BYTES, record_off_bytes(slot, copy));
+	bool sealed;
 
 	if (err)
 		return err;
-	if (memcmp(record->seal.magic, RECORD_MAGIC, sizeof(record->seal.magic)) != 0 ||
-	    record->nsummaries > MAX_SUMMARIES ||
-	    !seal_holds(&record->seal, record_bytes(record)) ||
-	    memcmp(record->uuid, vol->label.uuid, sizeof(record->uuid)) != 0 ||
+	sealed = memcmp(record->seal.magic, RECORD_MAGIC, sizeof(record->seal.magic)) == 0 &&
+	    record->nsummaries <= MAX_SUMMARIES && seal_holds(&record->seal, record_bytes(record));
+	err = record_decrypt(vol, slot, record, sealed ? record_bytes(record) : BLOCK_BYTES);
+	if (err)
+		return err;
+	if (!sealed || memcmp(record->uuid, vol->label.uuid, sizeof(record->uuid)) != 0 ||
 	    record->generation % 2 != slot % 2)
 		return -EUCLEAN;
 	return 0;
@@ -99,7 +162,7 @@ static int check_record(struct volume *vol, struct diag *diag)
 int record_load(struct volume *vol, struct diag *diag)
 {
 	struct disk_record *scratch;
-	int err = check_size(volume_primary(vol), vol->label.meta_blocks, diag);
+	int err = key_check(vol->key, volume_primary(vol), &vol->label, diag) ?: check_size(volume_primary(vol), vol->label.meta_blocks, diag);
 
 	if (err)
 		return err;
@@ -115,21 +178,18 @@ int record_load(struct volume *vol, struct diag *diag)
 	return check_record(vol, diag);
 }
 
-int record_store(struct volume *vol, struct disk_record *record)
+static int write_copies(struct volume *vol, const struct disk_record *record, void *encoded)
 {
 	struct block_req reqs[HEADER_COPIES];
-	int err = volume_flush(vol, false); /* all that the record refers to, before the record */
+	int err;
 
-	if (err)
-		return err;
-	seal_set(&record->seal, RECORD_MAGIC, record_bytes(record));
 	for (unsigned copy = 0; copy < HEADER_COPIES; copy++)
 		reqs[copy] = (struct block_req){
 			.dev = volume_primary(vol),
 			.op = BLOCK_WRITE,
 			.off_bytes = record_off_bytes(record->generation, copy),
 			.len_bytes = record_bytes(record),
-			.buf = record,
+			.buf = encoded,
 		};
 	err = block_run(reqs, HEADER_COPIES);
 	if (!err) /* the record, before anyone is told, and before freed blocks are reused */
@@ -137,6 +197,20 @@ int record_store(struct volume *vol, struct disk_record *record)
 	if (err)
 		volume_log(vol, "%s: cannot write the commit record: %s", volume_primary(vol)->name,
 			   strerror(-err));
+	return err;
+}
+
+int record_store(struct volume *vol, struct disk_record *record)
+{
+	struct disk_record *encoded = aligned_alloc(BLOCK_BYTES, record_bytes(record));
+	int err = encoded ? encode(vol, record, encoded) : -ENOMEM;
+
+	if (!err) {
+		record->seal = encoded->seal;
+		/* All that the record refers to, before the record. */
+		err = volume_flush(vol, false) ?: write_copies(vol, record, encoded);
+	}
+	free(encoded);
 	return err;
 }
 
@@ -157,6 +231,15 @@ static int check_labels(struct volume *vol, bool heal)
 
 		if (ngood == HEADER_COPIES)
 			continue;
+		if (ngood > 0 && label_is_half_changed(vol->devs[i])) {
+			bool done = heal && !block_flush(vol->devs[i]) &&
+				    !label_write(vol->devs[i], &label);
+
+			volume_log(vol, "%s: a change of key was interrupted; %s", vol->devs[i]->name,
+				   done ? "it has now been finished"
+					: "a copy of the label has the old one until a writable mount");
+			continue;
+		}
 		report_copy(vol, vol->devs[i], "label",
 			    heal && ngood > 0 && !label_write(vol->devs[i], &label));
 		ndamaged++;
@@ -179,7 +262,7 @@ static void check_torn_copy(struct volume *vol, unsigned copy, bool heal,
 		   "%s: a copy of the record of commit %" PRIu64
 		   " is unfinished or damaged; the volume is as the commit before left it",
 		   dev->name, next);
-	if (heal && !block_write(dev, vol->record, BLOCK_BYTES, record_off_bytes(next, copy)))
+	if (heal && !encode(vol, vol->record, scratch) && !block_write(dev, scratch, BLOCK_BYTES, record_off_bytes(next, copy)))
 		block_flush(dev);
 }
 
@@ -201,7 +284,7 @@ int header_check(struct volume *vol, bool heal)
 		    memcmp(scratch, record, record_bytes(record)) == 0)
 			continue;
 		report_copy(vol, dev, "commit record",
-			    heal && !block_write(dev, record, record_bytes(record), off_bytes) &&
+			    heal && !encode(vol, record, scratch) && !block_write(dev, scratch, record_bytes(record), off_bytes) &&
 				    !block_flush(dev));
 		ndamaged++;
 	}

@@ -56,7 +56,8 @@ struct space {
 	TAILQ_HEAD(, bitmap) loaded; /* least recently used first */
 	uint64_t nloaded;
 	uint64_t ndirty;
-	char *snapshots; /* of the frozen bitmaps */
+	char *snapshots; /* of the frozen bitmaps and their summary pages */
+	uint64_t snapshot_bytes;
 	uint64_t nfrozen;
 };
 

@@ -115,6 +115,20 @@ void volume_log(const struct volume *vol, const char *format, ...)
 	vol->log(vol->log_ctx, diag_escape(line.text, sizeof(line.text), raw.text));
 }
 
+int volume_crypt(const struct volume *vol, enum cipher_direction direction, struct run run,
+		 void *buf)
+{
+	struct cipher *cipher;
+	int err;
+
+	if (!vol->key)
+		return 0;
+	cipher = key_cipher(vol->key, 0, direction);
+	err = cipher_run(cipher, run.block, buf, buf, run.nblocks);
+	cipher_put(cipher);
+	return err;
+}
+
 void io_init(struct io_batch *batch, struct volume *vol)
 {
 	batch->vol = vol;

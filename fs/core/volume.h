@@ -7,6 +7,7 @@
 
 #include "fs/core/format.h"
 #include "fs/core/fs.h"
+#include "fs/core/key.h"
 #include "fs/core/lease.h"
 #include "fs/core/runs.h"
 
@@ -23,6 +24,7 @@ struct volume {
 	atomic_bool unflushed[FS_MAX_DEVICES];
 	struct disk_label label;    /* that of the device with the records */
 	struct disk_record *record; /* the last durable one, in a buffer from record_alloc() */
+	const struct fs_key *key; /* NULL unless the volume is encrypted */
 
 	struct lease_layout layout;
 	uint64_t end_block;
@@ -37,8 +39,16 @@ struct volume {
 
 /* ---- label.c ---- */
 
+static inline bool label_is_encrypted(const struct disk_label *label)
+{
+	return label->incompat & INCOMPAT_ENCRYPTION;
+}
+
 /* Returns how many of the device's copies are the label that it chose, or -errno. */
 int label_read(struct block_dev *dev, struct disk_label *out, struct diag *diag);
+
+/* Whether both copies are sound, and one is older: a change of key was cut short. */
+bool label_is_half_changed(struct block_dev *dev);
 
 /* Seals `label`, and makes one copy durable before it touches the other. */
 int label_write(struct block_dev *dev, struct disk_label *label);
@@ -58,7 +68,11 @@ bool seal_holds(const struct disk_seal *seal, size_t total_bytes);
 struct disk_record *record_alloc(void);
 size_t record_bytes(const struct disk_record *record);
 
-/* Finds the newest valid record, puts it in vol->record, and sets the geometry from it. */
+/* Decrypts the first `len_bytes` of what was read from the slot of `generation`. */
+int record_decrypt(const struct volume *vol, uint64_t generation, struct disk_record *record,
+		   size_t len_bytes);
+
+/* Checks vol->key. Finds the newest valid record, puts it in vol->record, and sets the geometry from it. */
 int record_load(struct volume *vol, struct diag *diag);
 
 /* Flushes what has been written, then writes both copies of `record` and flushes those. */
@@ -85,6 +99,11 @@ uint64_t volume_table(const struct volume *vol, uint64_t group);
 
 __attribute__((format(printf, 2, 3))) void volume_log(const struct volume *vol, const char *format,
 						      ...);
+
+/* Encrypts or decrypts, in place, metadata that belongs at `run`. On a volume that is not encrypted
+ * it does nothing. Checksums are of what is on disk. */
+int volume_crypt(const struct volume *vol, enum cipher_direction direction, struct run run,
+		 void *buf);
 
 /* Requests that are to run together. It points into itself, so it must not be copied. */
 struct io_batch {

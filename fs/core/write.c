@@ -163,21 +163,12 @@ static ssize_t plan_direct(struct file_op *op, const struct source *src, struct 
 static int send_direct(struct file_op *op, const char *data, const struct extent *pieces,
 		       size_t count)
 {
-	struct io_batch batch;
+	struct data_write write;
 
-	io_init(&batch, &op->fs->vol);
-	for (size_t i = 0; i < count; i++) {
-		struct lease_extent run = extent_run(&pieces[i]);
-		int err = csum_record(&op->fs->csums, op->ino, &run, data);
-
-		if (err) {
-			io_free(&batch);
-			return err;
-		}
-		io_add(&batch, BLOCK_WRITE, (struct run){ run.block, run.nblocks }, data);
-		data += run.nblocks * BLOCK_BYTES;
-	}
-	return io_run(&batch);
+	data_write_init(&write, op->fs, extent_end(&pieces[count - 1]) - pieces->file_block);
+	for (size_t i = 0; i < count; data += pieces[i++].nblocks * BLOCK_BYTES)
+		data_write_add(&write, op->ino, extent_run(&pieces[i]), data);
+	return data_write_run(&write);
 }
 
 static ssize_t write_direct(struct file_op *op, const struct source *src)

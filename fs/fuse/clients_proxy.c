@@ -6,6 +6,7 @@
 
 #include "driver/crc32c.h"
 #include "driver/util.h"
+#include "fs/core/key.h"
 #include "fs/fuse/clients_internal.h"
 
 /* The first extent that ends after `file_block`, or NULL. */
@@ -106,6 +107,44 @@ static void wrote(struct soft_namespace *ns, const struct soft_run *run, bool su
 	mark_written(container_of(ns, struct client_lease, ns)->writes, run, succeeded);
 }
 
+static struct cipher *take_cipher(const struct client_lease *held, enum cipher_direction direction)
+{
+	return key_cipher(lease_key(held->conn->clients->config.fs), held->lease->ino, direction);
+}
+
+/* The ciphertext is out of the client's reach, or it could have any of its choice decrypted. */
+static int decrypt(struct soft_namespace *ns, const struct soft_run *run, void *dst, const void *src)
+{
+	struct client_lease *held = container_of(ns, struct client_lease, ns);
+	struct lease_extent extent = { run->block, run->tag, run->nblocks };
+	struct fs *fs = held->conn->clients->config.fs;
+	uint32_t crcs[SOFT_MAX_BLOCKS];
+	struct cipher *cipher;
+	uint64_t ngood;
+	int err = held->verify ? lease_checksums(fs, held->lease, &extent, crcs) : 0;
+
+	if (err)
+		return err;
+	cipher = take_cipher(held, CIPHER_DECRYPT);
+	ngood = cipher_open(cipher, run->block, dst, src, run->nblocks, held->verify ? crcs : NULL);
+	cipher_put(cipher);
+	if (ngood == run->nblocks)
+		return 0;
+	extent = (struct lease_extent){ run->block + ngood, run->tag + ngood, 1 };
+	return lease_verify(fs, held->lease, &extent, (const char *)src + ngood * BLOCK_BYTES) ?: -EIO;
+}
+
+static int encrypt(struct soft_namespace *ns, const struct soft_run *run, void *dst, const void *src)
+{
+	struct client_lease *held = container_of(ns, struct client_lease, ns);
+	struct cipher *cipher = take_cipher(held, CIPHER_ENCRYPT);
+	int err = cipher_seal(cipher, run->block, dst, src, run->nblocks,
+			      held->writes->crcs + (run->block - held->writes->span.first_block));
+
+	cipher_put(cipher);
+	return err;
+}
+
 static int attach(struct connection *conn, struct client_lease *held)
 {
 	int nsid;
@@ -117,6 +156,8 @@ static int attach(struct connection *conn, struct client_lease *held)
 		.seal = seal,
 		.wrote = wrote,
 	};
+	if (lease_key(conn->clients->config.fs))
+		held->ns.convert = held->writes ? encrypt : decrypt;
 	if (held->writes)
 		soft_namespace_for_writes(&held->ns, &held->writes->span);
 	nsid = soft_attach(conn->soft, &held->ns);

@@ -9,6 +9,7 @@
 #include <sys/signalfd.h>
 #include <unistd.h>
 
+#include "fs/core/key.h"
 #include "fs/fuse/attach.h"
 #include "fs/fuse/background.h"
 #include "fs/fuse/log.h"
@@ -26,6 +27,7 @@ struct daemon {
 	struct options options;
 	struct attachment mount;
 	struct fs_devices devices;
+	struct fs_key *key; /* NULL unless the volume is encrypted */
 	struct server server;
 	int parent_fd; /* -1 in the foreground */
 	int signal_fd;
@@ -144,7 +146,7 @@ static int mount_and_serve(struct daemon *daemon, struct diag *diag)
 
 static int run_on_devices(struct daemon *daemon, struct diag *diag)
 {
-	int close_err, err = server_open(&daemon->server, &daemon->devices, &daemon->options, diag);
+	int close_err, err = server_open(&daemon->server, &daemon->devices, daemon->key, &daemon->options, diag);
 
 	if (err)
 		return err;
@@ -157,6 +159,21 @@ static int run_on_devices(struct daemon *daemon, struct diag *diag)
 			diag, close_err,
 			"the last commit failed (%s), so changes since the one before are lost",
 			strerror(-close_err));
+	return err;
+}
+
+/* A key file may be a pipe that nobody writes to, so signals must be able to end the wait. Threads
+ * that the devices have started take none. */
+static int obtain_key(struct daemon *daemon, struct diag *diag)
+{
+	sigset_t none, old;
+	int err;
+
+	sigemptyset(&none);
+	pthread_sigmask(SIG_SETMASK, &none, &old);
+	err = key_obtain(&daemon->devices, daemon->options.key_file, "-o key_file=FILE",
+			 &daemon->key, diag);
+	pthread_sigmask(SIG_SETMASK, &old, NULL);
 	return err;
 }
 
@@ -181,7 +198,9 @@ static int run(struct daemon *daemon, struct diag *diag)
 				      diag);
 	if (err)
 		return err;
-	err = run_on_devices(daemon, diag);
+	/* After the fork, which would not pass on the locks of its memory. */
+	err = obtain_key(daemon, diag) ?: run_on_devices(daemon, diag);
+	key_free(daemon->key);
 	fs_devices_close(&daemon->devices);
 	return err;
 }

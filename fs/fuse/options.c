@@ -33,6 +33,7 @@ const char options_help[] =
 	"  allow_other         let other users in, subject to the files' permissions\n"
 	"  commit=SECONDS      how long a change may wait to become durable (default 5)\n"
 	"  cache=SIZE          the daemon's memory for caches and buffers (default 256M)\n"
+	"  key_file=FILE       the key of an encrypted volume; without it, mount asks\n"
 	"  direct_group=GROUP  who else may drive the SSD's own queues\n"
 	"  nodiscard           do not discard freed space\n"
 	"  debug               log every FUSE request\n"
@@ -141,9 +142,25 @@ static int parse_group(const char *text, struct options *out, struct diag *diag)
 	return 0;
 }
 
-static int parse_option(const char *option, struct options *out, struct diag *diag)
+/* Double quotes let a name have commas. */
+static int parse_key_file(char *equals, struct options *out, struct diag *diag)
 {
-	const char *equals = strchr(option, '=');
+	char *name = equals ? equals + 1 : NULL;
+	size_t len = name ? strlen(name) : 0;
+
+	if (!len)
+		return diag_set(diag, -EINVAL, "key_file=: name a file, or - for standard input");
+	if (len >= 2 && name[0] == '"' && name[len - 1] == '"') {
+		name[len - 1] = '\0';
+		name++;
+	}
+	out->key_file = name;
+	return 0;
+}
+
+static int parse_option(char *option, struct options *out, struct diag *diag)
+{
+	char *equals = strchr(option, '=');
 	const char *value = equals ? equals + 1 : "";
 
 	if (parse_switch(option, out) || is_ignored(option))
@@ -152,6 +169,8 @@ static int parse_option(const char *option, struct options *out, struct diag *di
 		return parse_commit(value, out, diag);
 	if (is_named(option, "cache"))
 		return parse_cache(value, out, diag);
+	if (is_named(option, "key_file"))
+		return parse_key_file(equals, out, diag);
 	if (is_named(option, "direct_group"))
 		return parse_group(value, out, diag);
 	for (size_t i = 0; i < ARRAY_SIZE(contexts); i++) {

@@ -48,7 +48,7 @@ static int start_reading(struct server *server, size_t memory_bytes)
 	return server->reads && server->readahead ? 0 : -ENOMEM;
 }
 
-int server_open(struct server *server, const struct fs_devices *devices,
+int server_open(struct server *server, const struct fs_devices *devices, const struct fs_key *key,
 		const struct options *options, struct diag *diag)
 {
 	size_t read_bytes = read_memory_for(options->cache_bytes);
@@ -58,6 +58,7 @@ int server_open(struct server *server, const struct fs_devices *devices,
 		.cache_bytes = MAX(options->cache_bytes - read_bytes, FS_MIN_CACHE_BYTES),
 		.commit_ms = options->commit_ms,
 		.forget_wait_ms = FORGET_WAIT_MS,
+		.key = key,
 		.log = log_for_core,
 	};
 	struct clients_config config = { .direct_group = options->direct_group };

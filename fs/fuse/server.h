@@ -30,7 +30,7 @@ struct server {
 };
 
 /* Opens the volume and starts the service to clients. A failure has changed nothing. */
-int server_open(struct server *server, const struct fs_devices *devices,
+int server_open(struct server *server, const struct fs_devices *devices, const struct fs_key *key,
 		const struct options *options, struct diag *diag);
 
 /* Commits. No request may be in progress. */

@@ -47,6 +47,7 @@ int checker_open(struct checker *ck, bool writable, struct diag *diag)
 		.read_only = !writable,
 		.no_discard = true,
 		.cache_bytes = CACHE_BYTES,
+		.key = ck->options->key,
 		.log = keep_detail,
 		.log_ctx = ck,
 	};

@@ -91,6 +91,19 @@ static int recompute(struct checker *ck, uint64_t ino, struct lease_extent block
 		       ?: csum_record(&ck->fs->csums, ino, &block, data);
 }
 
+static int decrypt_block(struct checker *ck, uint64_t ino, uint64_t file_block, char *data)
+{
+	struct cipher *cipher;
+	int err;
+
+	if (!ck->options->key)
+		return 0;
+	cipher = key_cipher(ck->options->key, ino, CIPHER_DECRYPT);
+	err = cipher_run(cipher, file_block, data, data, 1);
+	cipher_put(cipher);
+	return err;
+}
+
 /* The bytes past the size would show if the file grew. They are kept, by growing it now. */
 static void check_tail(struct checker *ck, const struct piece *piece, const char *data)
 {
@@ -126,8 +139,10 @@ static void verify_block(struct pass *pass, const struct piece *piece, uint64_t 
 			return;
 		checker_fail(ck, recompute(ck, piece->ino, block, data));
 	}
-	if (block.file_block == piece->size_bytes / BLOCK_BYTES)
-		check_tail(ck, piece, data);
+	if (block.file_block != piece->size_bytes / BLOCK_BYTES)
+		return;
+	checker_fail(ck, decrypt_block(ck, piece->ino, block.file_block, data));
+	check_tail(ck, piece, data);
 }
 
 static void verify_batch(struct pass *pass)

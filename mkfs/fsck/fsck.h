@@ -8,6 +8,7 @@ struct fsck_options {
 	bool repair;
 	bool data;                /* also read all file data, and compare it with its checksums */
 	bool recompute_checksums; /* with both of those: take data that does not match as right */
+	const struct fs_key *key; /* for an encrypted volume */
 
 	/* Either may be NULL. A line is a problem, a remark or a repair, and is escaped. */
 	void (*say)(void *ctx, const char *line);

@@ -12,8 +12,14 @@ static void check_label(struct checker *ck, struct block_dev *dev)
 
 	if (label_read(dev, &label, NULL) == HEADER_COPIES)
 		return;
-	problem(ck, "%s: a copy of its label is damaged", dev->name);
 	ck->headers_wrong = true;
+	if (!label_is_half_changed(dev))
+		problem(ck, "%s: a copy of its label is damaged", dev->name);
+	else if (!ck->quiet)
+		remark(ck,
+		       "%s: a change of key was interrupted after one copy of the label; "
+		       "the next mount writes the other",
+		       dev->name);
 }
 
 static bool same(const void *a, const void *b, size_t start, size_t end)
@@ -46,6 +52,7 @@ static void check_record_copy(struct checker *ck, unsigned index, struct disk_re
 	uint64_t block = index * HEADER_COPY_BLOCKS + (1 + record->generation % 2) * RECORD_BLOCKS;
 	int err = block_read(dev, copy, record_bytes(record), block * BLOCK_BYTES);
 
+	err = err ?: record_decrypt(&ck->fs->vol, record->generation, copy, record_bytes(record));
 	if (!err && same(copy, record, 0, record_bytes(record)))
 		return;
 	ck->headers_wrong = true;

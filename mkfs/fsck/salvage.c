@@ -54,6 +54,12 @@ static void read_blocks_of(struct salvage *s, const struct disk_child *pointer, 
 	}
 }
 
+/* Once the bytes have been checked, as they are on disk. */
+static void decrypt_node(struct salvage *s, const struct disk_child *pointer, void *node)
+{
+	checker_fail(s->ck, node_crypt(s->tree->vol, CIPHER_DECRYPT, pointer, node, node));
+}
+
 static bool is_node(const struct disk_node *node, const struct disk_child *pointer, unsigned level)
 {
 	return node->magic == NODE_MAGIC && node->level == level &&
@@ -189,6 +195,7 @@ static void collect(struct salvage *s, struct disk_child pointer, unsigned level
 	read_blocks_of(s, &pointer, s->buffers[level]);
 	difference = crc32c(node, NODE_BYTES) ^ pointer.crc;
 	trusted = !difference || mend_one_bit((uint8_t *)node, difference);
+	decrypt_node(s, &pointer, node);
 	trusted = trusted && is_node(node, &pointer, level);
 	sound = trusted && is_sound(s, node, range);
 	if (level && sound) {
@@ -212,12 +219,14 @@ static void try_leaf(struct salvage *s, uint64_t block)
 	struct disk_child pointer = { .blocks = { block, block + 1, block + 2, block + 3 } };
 
 	if (volume_io(s->tree->vol, BLOCK_READ, (struct run){ block, 1 }, node) ||
+	    volume_crypt(s->tree->vol, CIPHER_DECRYPT, (struct run){ block, 1 }, node) ||
 	    node->magic != NODE_MAGIC || node->level || node->block != block ||
 	    node->generation >= s->tree->generation)
 		return;
 	read_blocks_of(s, &pointer, s->buffers[0]);
-	pointer.generation = node->generation;
 	pointer.crc = crc32c(node, NODE_BYTES);
+	decrypt_node(s, &pointer, node);
+	pointer.generation = node->generation;
 	for (size_t i = 0; i < s->lost.count; i++) {
 		struct key_range range = s->lost.at[i];
 

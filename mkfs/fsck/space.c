@@ -9,6 +9,7 @@ struct map {
 	_Alignas(BLOCK_BYTES) struct disk_group page[GROUPS_PER_SUMMARY];
 	uint64_t found[BITMAP_WORDS]; /* on disk */
 	uint64_t wanted[BITMAP_WORDS];
+	char written[BITMAP_BYTES];
 	struct checker *ck;
 	struct volume *vol;
 };
@@ -44,7 +45,7 @@ static bool read_slot(struct map *map, struct run run, struct disk_slot slot, vo
 
 	run.block += slot.slot == 2 ? run.nblocks : 0;
 	if ((slot.slot == 1 || slot.slot == 2) && !volume_io(map->vol, BLOCK_READ, run, buf) &&
-	    crc32c(buf, len_bytes) == slot.crc)
+	    crc32c(buf, len_bytes) == slot.crc && !volume_crypt(map->vol, CIPHER_DECRYPT, run, buf))
 		return true;
 	memset(buf, 0, len_bytes);
 	return !slot.slot;
@@ -53,10 +54,15 @@ static bool read_slot(struct map *map, struct run run, struct disk_slot slot, vo
 /* Writes to the slot that the last commit does not use. */
 static int write_slot(struct map *map, struct run run, struct disk_slot *slot, const void *buf)
 {
-	*slot = (struct disk_slot){ crc32c(buf, run.nblocks * BLOCK_BYTES),
-				    slot->slot == 1 ? 2 : 1 };
+	size_t len_bytes = run.nblocks * BLOCK_BYTES;
+	int err;
+
+	slot->slot = slot->slot == 1 ? 2 : 1;
 	run.block += slot->slot == 2 ? run.nblocks : 0;
-	return volume_io(map->vol, BLOCK_WRITE, run, buf);
+	memcpy(map->written, buf, len_bytes);
+	err = volume_crypt(map->vol, CIPHER_ENCRYPT, run, map->written);
+	slot->crc = crc32c(map->written, len_bytes);
+	return err ?: volume_io(map->vol, BLOCK_WRITE, run, map->written);
 }
 
 static bool is_blank(const struct disk_group *entry)

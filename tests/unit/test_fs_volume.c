@@ -225,7 +225,7 @@ static void grow_to(struct bed *bed, unsigned nmembers, uint64_t member_bytes)
 	bed_close(bed);
 	for (unsigned i = 0; i < nmembers; i++)
 		bed->devs[i]->size_bytes = member_bytes + (i ? MIB : 0);
-	expect_ok(fs_grow(bed->devs, bed->ndevs, &info, NULL));
+	expect_ok(fs_grow(bed->devs, bed->ndevs, bed->options.key, &info, NULL));
 	ck_assert_uint_le(info.size_bytes, usable_bytes);
 	ck_assert_uint_ge(info.size_bytes, usable_bytes - usable_bytes / 100 - 4 * MIB);
 	bed_audit(bed);
@@ -256,7 +256,7 @@ START_TEST(a_volume_grows_with_its_members)
 		bed_write(bed, fresh, off, 64 * KIB, 2);
 	bed_close(bed);
 	before = bed->mems[bed->ndevs - 1]->nrequests[BLOCK_WRITE];
-	expect_ok(fs_grow(bed->devs, bed->ndevs, NULL, NULL));
+	expect_ok(fs_grow(bed->devs, bed->ndevs, bed->options.key, NULL, NULL));
 	expect_eq(bed->mems[bed->ndevs - 1]->nrequests[BLOCK_WRITE], before);
 	bed_open(bed);
 	bed_expect(bed, old, 0, MIB, 1);
