@@ -7,6 +7,8 @@ CXXFLAGS ?= -O2 -g
 # WERROR=1 turns warnings into errors; SANITIZE=address,undefined (or thread) needs its own B.
 WERROR ?=
 SANITIZE ?=
+# ENCRYPTED=1 makes a test suite encrypt its volumes.
+export GPUNVME_TEST_ENCRYPTED ?= $(ENCRYPTED)
 PYTHON := .venv/bin/python
 
 ifeq ($(filter -j%,$(MAKEFLAGS))$(filter-out 0,$(MAKELEVEL)),)

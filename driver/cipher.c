@@ -142,7 +142,8 @@ int cipher_init(struct diag *diag)
 	bool ok;
 
 	pthread_once(&load_once, load);
-	for (const struct algorithm *at = algorithms; at < algorithms + ARRAY_SIZE(algorithms); at++)
+	for (const struct algorithm *at = algorithms; at < algorithms + ARRAY_SIZE(algorithms);
+	     at++)
 		if (!at->create || !at->destroy || !at->init[0] || !at->init[1] || !at->run)
 			return diag_set(diag, -ENOTSUP, "OpenSSL's default provider has no %s",
 					at->name);
@@ -253,8 +254,8 @@ int cipher_seal(struct cipher *cipher, uint64_t first, void *dst, const void *sr
 		if (!run_block(cipher, first, dst, src, i))
 			return -EIO;
 		if (crcs)
-			crcs[i] = crc32c((uint8_t *)dst + i * CIPHER_BLOCK_BYTES,
-					 CIPHER_BLOCK_BYTES);
+			crcs[i] =
+				crc32c((uint8_t *)dst + i * CIPHER_BLOCK_BYTES, CIPHER_BLOCK_BYTES);
 	}
 	return 0;
 }

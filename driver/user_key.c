@@ -42,7 +42,8 @@ static int read_all(int fd, struct user_key **key)
 		if (len_bytes == room_bytes) {
 			struct user_key *old = *key;
 
-			room_bytes = MIN(MAX(4 * room_bytes, FIRST_ROOM_BYTES), USER_KEY_MAX_BYTES + 1);
+			room_bytes =
+				MIN(MAX(4 * room_bytes, FIRST_ROOM_BYTES), USER_KEY_MAX_BYTES + 1);
 			*key = key_alloc(room_bytes);
 			if (*key && old)
 				copy_bytes((*key)->bytes, old->bytes, len_bytes);
@@ -50,7 +51,8 @@ static int read_all(int fd, struct user_key **key)
 			if (!*key)
 				return -ENOMEM;
 		}
-		got = TEMP_FAILURE_RETRY(read(fd, (*key)->bytes + len_bytes, room_bytes - len_bytes));
+		got = TEMP_FAILURE_RETRY(
+			read(fd, (*key)->bytes + len_bytes, room_bytes - len_bytes));
 		(*key)->len_bytes = len_bytes + MAX(got, 0);
 		if (got <= 0)
 			return got ? -errno : 0;

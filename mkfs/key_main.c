@@ -91,7 +91,9 @@ static int change(const struct command *command, const struct fs_devices *device
 		err = diag_set(diag, -EINVAL, "%s: is not encrypted, so it has no key",
 			       devices->devs[0]->name);
 	err = err ?: new_key_get(&command->source, "--new-key-file", &user, diag);
-	err = err ?: key_rewrap(devices->devs, devices->count, key, user, command->source.cost, diag);
+	err = err
+		      ?: key_rewrap(devices->devs, devices->count, key, user, command->source.cost,
+				    diag);
 	if (!err)
 		printf("changed; the volume now opens only with the new %s\n",
 		       user->is_text ? "passphrase" : "binary key");
@@ -117,8 +119,8 @@ int main(int argc, char **argv)
 		return fail(EXIT_USAGE, &diag);
 	if (command.print_only)
 		return fputs(command.print_only, stdout) < 0;
-	if (fs_devices_open(command.devices.names, command.devices.count, BLOCK_OPEN_WRITE, &devices,
-			    &diag))
+	if (fs_devices_open(command.devices.names, command.devices.count, BLOCK_OPEN_WRITE,
+			    &devices, &diag))
 		return fail(EXIT_FAILURE, &diag);
 	err = change(&command, &devices, &diag);
 	fs_devices_close(&devices);

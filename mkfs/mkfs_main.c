@@ -167,7 +167,8 @@ static int parse(int argc, char **argv, struct command *command, struct diag *di
 	if (!err && optind == argc && !command->print_only)
 		err = diag_set(diag, -EINVAL, "name at least one device; try --help");
 	if (!err && command->needs_key && !command->request.get_key)
-		err = diag_set(diag, -EINVAL, "%s needs --encrypt or --key-file", command->needs_key);
+		err = diag_set(diag, -EINVAL, "%s needs --encrypt or --key-file",
+			       command->needs_key);
 	/* mount.gpunvme takes such a word as a list, and one file of that name is no use to it. */
 	for (int i = optind; i < argc && !err; i++)
 		if (strchr(argv[i], ',') && access(argv[i], F_OK))

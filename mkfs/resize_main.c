@@ -18,7 +18,8 @@ static const char help[] =
 	"\n"
 	"  --key-file FILE  the key of an encrypted volume; without it, resize asks\n";
 
-static int size_now(const struct fs_devices *devices, const struct fs_key *key, struct fs_info *info, struct diag *diag)
+static int size_now(const struct fs_devices *devices, const struct fs_key *key,
+		    struct fs_info *info, struct diag *diag)
 {
 	struct fs_options options = { .read_only = true, .key = key };
 	struct fs *fs;

@@ -3,18 +3,66 @@
 import os
 import re
 import select
+import shlex
 import signal
 import subprocess
 import time
 from pathlib import Path
 
+import ciphertext
+
 ROOT = Path(__file__).resolve().parent.parent
 BUILD = ROOT / os.environ.get("GPUNVME_BUILD", "build")
-MKFS = BUILD / "bin/mkfs.gpunvme"
-MOUNT = BUILD / "bin/mount.gpunvme"
-FSCK = BUILD / "bin/fsck.gpunvme"
+ENCRYPTED = bool(os.environ.get("GPUNVME_TEST_ENCRYPTED"))
+KEY = bytes(range(32))
 
 KIB, MIB, GIB, TIB = 1 << 10, 1 << 20, 1 << 30, 1 << 40
+
+
+def put_file(path, content, mode):
+    """Others may be running the file."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f"{path.name}.{os.getpid()}")
+    draft.write_bytes(content)
+    draft.chmod(mode)
+    return draft.replace(path)
+
+
+def program(name):
+    """A program of the build, or when every volume is encrypted a script that gives it KEY."""
+    if not ENCRYPTED:
+        return BUILD / name
+    key = put_file(BUILD / "tests/keyed/key", KEY, 0o644)
+    option = ["-o", f"key_file={key}"] if name.endswith("mount.gpunvme") else ["--key-file", key]
+    command = shlex.join(map(str, [BUILD / name, *option]))
+    return put_file(key.parent / name, f'#!/bin/sh\nexec {command} "$@"\n'.encode(), 0o755)
+
+
+MKFS = program("bin/mkfs.gpunvme")
+MOUNT = program("bin/mount.gpunvme")
+FSCK = program("bin/fsck.gpunvme")
+RESIZE = program("bin/resize.gpunvme")
+
+
+def as_stored(image, ino, data, offset):
+    """The block at `offset` of a file that holds `data`, as it is on the volume in `image`."""
+    block = data[offset : offset + 4096].ljust(4096, b"\0")
+    if not ENCRYPTED:
+        return block
+    key = ciphertext.derived_key(image, KEY, ino)
+    return ciphertext.xts(key, offset // 4096, block)
+
+
+def find_metadata(image, needle):
+    """Every place in a one-member image whose metadata has `needle`, as it is or once decrypted."""
+    key, places = ENCRYPTED and ciphertext.derived_key(image, KEY, 0), []
+    with open(image, "rb") as file:
+        for number, block in enumerate(iter(lambda: file.read(4096), b"")):
+            if key and number >= 256 and block != bytes(4096):
+                block = ciphertext.xts(key, number - 256, block, encrypt=False)
+            if needle in block:
+                places.append(number * 4096 + block.index(needle))
+    return places
 
 
 def run(*command, check=True, timeout=100, **kwargs):

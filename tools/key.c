@@ -28,7 +28,7 @@ int command_key(int argc, char **argv)
 		if (errno != ENOENT)
 			return command_fail(EXIT_FAILURE, "key: cannot run %s: %m", path);
 	}
-	return command_fail(EXIT_FAILURE,
-			    "key: " PROGRAM " is neither in %s nor in ../sbin; install gpunvme again",
-			    folder);
+	return command_fail(
+		EXIT_FAILURE,
+		"key: " PROGRAM " is neither in %s nor in ../sbin; install gpunvme again", folder);
 }

@@ -67,14 +67,15 @@ static unsigned locate_all(struct soft_namespace *ns, struct soft_run all, struc
 	return (unsigned)(run - runs);
 }
 
-static struct soft_bounce *bounce_create(struct arena *arena, const struct prp_span *spans, unsigned nspans,
-					 uint64_t nblocks)
+static struct soft_bounce *bounce_create(struct arena *arena, const struct prp_span *spans,
+					 unsigned nspans, uint64_t nblocks)
 {
 	struct soft_bounce *bounce = malloc(sizeof(*bounce) + nspans * sizeof(*spans));
 
 	if (!bounce)
 		return NULL;
-	bounce->data = arena ? arena_take(arena, nblocks) : aligned_alloc(BLOCK_BYTES, nblocks * BLOCK_BYTES);
+	bounce->data = arena ? arena_take(arena, nblocks)
+			     : aligned_alloc(BLOCK_BYTES, nblocks * BLOCK_BYTES);
 	if (!bounce->data) {
 		free(bounce);
 		return NULL;
@@ -240,7 +241,8 @@ static uint16_t read_status(struct soft_namespace *ns, const struct soft_part *p
 					      : MEDIA_STATUS(NVME_SC_READ_ERROR);
 	}
 	if (ns->convert)
-		return ns->convert(ns, &part->run, submitter_data(part->command, req->buf), req->buf)
+		return ns->convert(ns, &part->run, submitter_data(part->command, req->buf),
+				   req->buf)
 			       ? MEDIA_STATUS(NVME_SC_GUARD_CHECK)
 			       : NVME_SC_SUCCESS;
 	if (ns->verify && ns->verify(ns, &part->run, req->buf)) {

@@ -31,7 +31,7 @@ struct soft_command {
 	struct space_region *region; /* that has the submitter's data; NULL if that is scattered */
 	struct soft_bounce *bounce;  /* what the devices use, if not the region */
 	uint8_t *data;               /* in the region, or else in the bounce buffer */
-	struct soft_part first; /* most commands have no other */
+	struct soft_part first;      /* most commands have no other */
 };
 
 /* What commands run on. The controller's lock guards it, but for the last three. */

@@ -277,7 +277,8 @@ int space_freeze(struct space *space, struct disk_record *record, struct io_batc
 	uint64_t npages = record->nsummaries;
 	struct bitmap *bitmap;
 
-	space->snapshots = aligned_alloc(BLOCK_BYTES, MAX(space->ndirty, 1) * (BITMAP_BYTES + BLOCK_BYTES));
+	space->snapshots =
+		aligned_alloc(BLOCK_BYTES, MAX(space->ndirty, 1) * (BITMAP_BYTES + BLOCK_BYTES));
 	if (!space->snapshots)
 		return -ENOMEM;
 	TAILQ_FOREACH(bitmap, &space->loaded, link) {

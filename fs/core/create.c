@@ -196,7 +196,8 @@ static int write_labels(struct volume *vol, struct diag *diag)
 int fs_format(struct block_dev *const *members, size_t nmembers,
 	      const struct fs_format_options *options, struct fs_info *info, struct diag *diag)
 {
-	struct fs *fs = fs_alloc(&(struct fs_options){ .cache_bytes = FS_MIN_CACHE_BYTES, .key = options->key });
+	struct fs *fs = fs_alloc(
+		&(struct fs_options){ .cache_bytes = FS_MIN_CACHE_BYTES, .key = options->key });
 	int err;
 
 	if (!fs)
@@ -281,7 +282,8 @@ static int grow(struct fs *fs, struct diag *diag)
 	return err ? cannot_write(volume_primary(vol), err, diag) : 0;
 }
 
-int fs_grow(struct block_dev *const *devs, size_t ndevs, const struct fs_key *key, struct fs_info *info, struct diag *diag)
+int fs_grow(struct block_dev *const *devs, size_t ndevs, const struct fs_key *key,
+	    struct fs_info *info, struct diag *diag)
 {
 	struct fs_options options = { .cache_bytes = FS_MIN_CACHE_BYTES, .key = key };
 	struct fs *fs;

@@ -251,9 +251,9 @@ static int write_pages(struct csums *csums, uint64_t npages, char *buf)
 	}
 	pthread_mutex_unlock(&csums->lock);
 	for (uint64_t i = 0; i < npages && !batch.error; i++)
-		batch.error = volume_crypt(csums->vol, CIPHER_ENCRYPT,
-					   page_run(csums, pages[i]->link.key, 1),
-					   buf + i * BLOCK_BYTES);
+		batch.error =
+			volume_crypt(csums->vol, CIPHER_ENCRYPT,
+				     page_run(csums, pages[i]->link.key, 1), buf + i * BLOCK_BYTES);
 	err = io_run(&batch);
 	pthread_mutex_lock(&csums->lock);
 	for (uint64_t i = 0; i < npages && !err; i++) {

@@ -66,7 +66,8 @@ struct disk_label {
 	uint32_t reserved0;
 	uint64_t meta_blocks; /* 0 without a metadata device */
 	char name[64];
-	struct disk_key_wrap key_wrap; /* with INCOMPAT_ENCRYPTION, on the device with the records */
+	struct disk_key_wrap
+		key_wrap; /* with INCOMPAT_ENCRYPTION, on the device with the records */
 	uint8_t reserved1[3840];
 } DISK_STRUCT;
 DISK_SIZE(disk_label, BLOCK_BYTES);
@@ -211,7 +212,7 @@ DISK_SIZE(disk_xattr, 4);
 
 #define RECORD_MAGIC "GNVCOMIT"
 #define MAX_AREAS 96U
-#define RECORD_CLEAR_BYTES 16U             /* at its start, that are never encrypted */
+#define RECORD_CLEAR_BYTES 16U           /* at its start, that are never encrypted */
 #define RECORD_TWEAK (UINT64_C(1) << 63) /* plus the block's place in the header's first half */
 
 struct disk_record {

@@ -79,7 +79,7 @@ struct fs_format_options {
 	struct block_dev *meta; /* a device for the metadata alone, or NULL */
 	uid_t root_uid;
 	gid_t root_gid;
-	bool no_discard; /* don't discard the devices' old contents first */
+	bool no_discard;          /* don't discard the devices' old contents first */
 	const struct fs_key *key; /* from key_create(), or NULL for no encryption */
 };
 
@@ -93,7 +93,8 @@ int fs_format(struct block_dev *const *members, size_t nmembers,
 int fs_probe(struct block_dev *dev, struct fs_info *info, struct diag *diag);
 
 /* Extends a closed volume over all that its devices now hold. Does nothing if none grew. */
-int fs_grow(struct block_dev *const *devs, size_t ndevs, const struct fs_key *key, struct fs_info *info, struct diag *diag);
+int fs_grow(struct block_dev *const *devs, size_t ndevs, const struct fs_key *key,
+	    struct fs_info *info, struct diag *diag);
 
 /* One line, with control characters escaped. Any thread calls it; it must not call back in. */
 typedef void fs_log_fn(void *ctx, const char *line);
@@ -105,7 +106,7 @@ struct fs_options {
 	uint64_t
 		cache_bytes; /* bounds nodes, checksums, bitmaps, idle inodes and gathered writes */
 	uint32_t commit_ms;  /* how long a change may wait for its commit */
-	uint32_t forget_wait_ms; /* how long -ENOSPC is put off while an unlinked inode is held */
+	uint32_t forget_wait_ms;  /* how long -ENOSPC is put off while an unlinked inode is held */
 	const struct fs_key *key; /* for an encrypted volume, which it must outlive */
 	fs_log_fn *log;
 	void *log_ctx;

@@ -133,7 +133,8 @@ static int write_batch(struct fs *fs, const struct gather_batch *batch)
 	for (size_t slot = 0; slot < batch->count;) {
 		struct lease_extent run = slot_run(batch, slot);
 
-		data_write_add(&write, batch->slots[slot].ino, run, batch->data + slot * BLOCK_BYTES);
+		data_write_add(&write, batch->slots[slot].ino, run,
+			       batch->data + slot * BLOCK_BYTES);
 		slot += run.nblocks;
 	}
 	return data_write_run(&write);

@@ -166,7 +166,8 @@ static int check_features(const char *name, const struct disk_label *label, bool
 static bool same_volume(const struct disk_label *a, const struct disk_label *b)
 {
 	return memcmp(a->uuid, b->uuid, sizeof(a->uuid)) == 0 && a->nmembers == b->nmembers &&
-	       a->stripe_blocks == b->stripe_blocks && a->meta_blocks == b->meta_blocks && label_is_encrypted(a) == label_is_encrypted(b);
+	       a->stripe_blocks == b->stripe_blocks && a->meta_blocks == b->meta_blocks &&
+	       label_is_encrypted(a) == label_is_encrypted(b);
 }
 
 /* The volume that most of the devices belong to is the one that was meant. */

@@ -103,7 +103,8 @@ static int read_copy(struct volume *vol, uint64_t slot, unsigned copy, struct di
 	if (err)
 		return err;
 	sealed = memcmp(record->seal.magic, RECORD_MAGIC, sizeof(record->seal.magic)) == 0 &&
-	    record->nsummaries <= MAX_SUMMARIES && seal_holds(&record->seal, record_bytes(record));
+		 record->nsummaries <= MAX_SUMMARIES &&
+		 seal_holds(&record->seal, record_bytes(record));
 	err = record_decrypt(vol, slot, record, sealed ? record_bytes(record) : BLOCK_BYTES);
 	if (err)
 		return err;
@@ -162,7 +163,8 @@ static int check_record(struct volume *vol, struct diag *diag)
 int record_load(struct volume *vol, struct diag *diag)
 {
 	struct disk_record *scratch;
-	int err = key_check(vol->key, volume_primary(vol), &vol->label, diag) ?: check_size(volume_primary(vol), vol->label.meta_blocks, diag);
+	int err = key_check(vol->key, volume_primary(vol), &vol->label, diag)
+			  ?: check_size(volume_primary(vol), vol->label.meta_blocks, diag);
 
 	if (err)
 		return err;
@@ -235,9 +237,10 @@ static int check_labels(struct volume *vol, bool heal)
 			bool done = heal && !block_flush(vol->devs[i]) &&
 				    !label_write(vol->devs[i], &label);
 
-			volume_log(vol, "%s: a change of key was interrupted; %s", vol->devs[i]->name,
-				   done ? "it has now been finished"
-					: "a copy of the label has the old one until a writable mount");
+			volume_log(
+				vol, "%s: a change of key was interrupted; %s", vol->devs[i]->name,
+				done ? "it has now been finished"
+				     : "a copy of the label has the old one until a writable mount");
 			continue;
 		}
 		report_copy(vol, vol->devs[i], "label",
@@ -262,7 +265,8 @@ static void check_torn_copy(struct volume *vol, unsigned copy, bool heal,
 		   "%s: a copy of the record of commit %" PRIu64
 		   " is unfinished or damaged; the volume is as the commit before left it",
 		   dev->name, next);
-	if (heal && !encode(vol, vol->record, scratch) && !block_write(dev, scratch, BLOCK_BYTES, record_off_bytes(next, copy)))
+	if (heal && !encode(vol, vol->record, scratch) &&
+	    !block_write(dev, scratch, BLOCK_BYTES, record_off_bytes(next, copy)))
 		block_flush(dev);
 }
 
@@ -284,7 +288,8 @@ int header_check(struct volume *vol, bool heal)
 		    memcmp(scratch, record, record_bytes(record)) == 0)
 			continue;
 		report_copy(vol, dev, "commit record",
-			    heal && !encode(vol, record, scratch) && !block_write(dev, scratch, record_bytes(record), off_bytes) &&
+			    heal && !encode(vol, record, scratch) &&
+				    !block_write(dev, scratch, record_bytes(record), off_bytes) &&
 				    !block_flush(dev));
 		ndamaged++;
 	}

@@ -24,7 +24,7 @@ struct volume {
 	atomic_bool unflushed[FS_MAX_DEVICES];
 	struct disk_label label;    /* that of the device with the records */
 	struct disk_record *record; /* the last durable one, in a buffer from record_alloc() */
-	const struct fs_key *key; /* NULL unless the volume is encrypted */
+	const struct fs_key *key;   /* NULL unless the volume is encrypted */
 
 	struct lease_layout layout;
 	uint64_t end_block;
@@ -72,7 +72,8 @@ size_t record_bytes(const struct disk_record *record);
 int record_decrypt(const struct volume *vol, uint64_t generation, struct disk_record *record,
 		   size_t len_bytes);
 
-/* Checks vol->key. Finds the newest valid record, puts it in vol->record, and sets the geometry from it. */
+/* Checks vol->key. Finds the newest valid record, puts it in vol->record, and sets the geometry
+ * from it. */
 int record_load(struct volume *vol, struct diag *diag);
 
 /* Flushes what has been written, then writes both copies of `record` and flushes those. */

@@ -40,7 +40,8 @@ static int hello(struct connection *conn, const struct proto_request *request,
 	conn->leases = calloc(PROTO_MAX_LEASES, sizeof(*conn->leases));
 	if (!conn->leases)
 		return -ENOMEM;
-	if (ssd_route_allowed(conn, &reply->text) && request->hello.want_ssd && !lease_key(conn->clients->config.fs))
+	if (ssd_route_allowed(conn, &reply->text) && request->hello.want_ssd &&
+	    !lease_key(conn->clients->config.fs))
 		wake_fd = ssd_route_open(conn, &reply->hello, &reply->text);
 	else
 		wake_fd = proxy_route_open(conn, &reply->hello);

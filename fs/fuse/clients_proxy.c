@@ -113,7 +113,8 @@ static struct cipher *take_cipher(const struct client_lease *held, enum cipher_d
 }
 
 /* The ciphertext is out of the client's reach, or it could have any of its choice decrypted. */
-static int decrypt(struct soft_namespace *ns, const struct soft_run *run, void *dst, const void *src)
+static int decrypt(struct soft_namespace *ns, const struct soft_run *run, void *dst,
+		   const void *src)
 {
 	struct client_lease *held = container_of(ns, struct client_lease, ns);
 	struct lease_extent extent = { run->block, run->tag, run->nblocks };
@@ -131,10 +132,12 @@ static int decrypt(struct soft_namespace *ns, const struct soft_run *run, void *
 	if (ngood == run->nblocks)
 		return 0;
 	extent = (struct lease_extent){ run->block + ngood, run->tag + ngood, 1 };
-	return lease_verify(fs, held->lease, &extent, (const char *)src + ngood * BLOCK_BYTES) ?: -EIO;
+	return lease_verify(fs, held->lease, &extent, (const char *)src + ngood * BLOCK_BYTES)
+		       ?: -EIO;
 }
 
-static int encrypt(struct soft_namespace *ns, const struct soft_run *run, void *dst, const void *src)
+static int encrypt(struct soft_namespace *ns, const struct soft_run *run, void *dst,
+		   const void *src)
 {
 	struct client_lease *held = container_of(ns, struct client_lease, ns);
 	struct cipher *cipher = take_cipher(held, CIPHER_ENCRYPT);

@@ -146,7 +146,8 @@ static int mount_and_serve(struct daemon *daemon, struct diag *diag)
 
 static int run_on_devices(struct daemon *daemon, struct diag *diag)
 {
-	int close_err, err = server_open(&daemon->server, &daemon->devices, daemon->key, &daemon->options, diag);
+	int close_err, err = server_open(&daemon->server, &daemon->devices, daemon->key,
+					 &daemon->options, diag);
 
 	if (err)
 		return err;

@@ -27,7 +27,7 @@ struct options {
 	bool debug;
 	uint32_t commit_ms;
 	uint64_t cache_bytes;
-	const char *key_file; /* or NULL */
+	const char *key_file;    /* or NULL */
 	gid_t direct_group;      /* (gid_t)-1 for none */
 	const char *contexts[4]; /* SELinux's options, whole, for the kernel; each may be NULL */
 };

@@ -4,7 +4,7 @@ TEST_SUITES += test-crash
 STATES ?= 10000
 SEED ?= 1
 
-$(POWER_CUTS): $(call objects,$(wildcard tests/crash/*.c) tests/unit/pattern.c) $(MKFS_LIB) \
+$(POWER_CUTS): $(call objects,$(wildcard tests/crash/*.c) tests/unit/pattern.c tests/unit/keys.c) $(MKFS_LIB) \
 		$(CORE_LIB) $(DRIVER_LIB)
 	$(call link,$(CORE_LIBS) $(DRIVER_LIBS))
 

@@ -10,6 +10,7 @@
 #include "fs/core/core.h"
 #include "mkfs/fsck/fsck.h"
 #include "tests/crash/workload.h"
+#include "tests/unit/keys.h"
 #include "tests/unit/unit.h"
 
 #define WORKLOAD_STEPS 150
@@ -53,7 +54,9 @@ static void keep_line(void *ctx, const char *line)
 static int run_fsck(struct tester *t, struct rig *rig)
 {
 	struct diag last = { "" };
-	struct fsck_options options = { .data = true, .say = keep_line, .ctx = &last };
+	struct fsck_options options = {
+		.data = true, .key = keys_for_volume(), .say = keep_line, .ctx = &last
+	};
 	struct fsck_result result;
 	int err = fsck_run(rig->devs, rig->ndevs, &options, &result, &last);
 
@@ -67,6 +70,7 @@ static int open_volume(struct tester *t, struct rig *rig, bool read_only, struct
 		.read_only = read_only,
 		.cache_bytes = FS_MIN_CACHE_BYTES,
 		.commit_ms = below(t, 3) ? UINT32_MAX : 1,
+		.key = keys_for_volume(),
 	};
 
 	return fs_open(rig->devs, rig->ndevs, &options, fs, &t->diag);
@@ -225,6 +229,7 @@ static int try_workload(struct tester *t)
 	struct fs_format_options options = {
 		.stripe_bytes = 16 * KIB,
 		.meta = shape[1] ? rig->devs[shape[0]] : NULL,
+		.key = keys_for_volume(),
 	};
 	struct model empty = { .nodes[0] = { .ino = FS_ROOT_INO, .mode = S_IFDIR | 0755 } };
 	int err = fs_format(rig->devs, shape[0], &options, NULL, &t->diag);

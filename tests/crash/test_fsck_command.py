@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 from mount.support import assert_refused, loop_device, pattern
-from volume import FSCK, MIB, MKFS, run
+from volume import FSCK, MIB, MKFS, as_stored, find_metadata, run
 
 DATA = pattern(3 * MIB)
 
@@ -18,13 +18,11 @@ def fsck(*args, status, **kwargs):
     return result.stdout
 
 
-def flip(image, needle):
-    """Flips a bit in every copy of `needle`."""
+def flip(image, offsets):
+    assert offsets
     with image.open("r+b") as file:
-        offsets = [found.start() for found in re.finditer(re.escape(needle), file.read())]
-        assert offsets
         for offset in offsets:
-            os.pwrite(file.fileno(), bytes([needle[0] ^ 1]), offset)
+            os.pwrite(file.fileno(), bytes([os.pread(file.fileno(), 1, offset)[0] ^ 1]), offset)
 
 
 @pytest.fixture
@@ -32,6 +30,7 @@ def filled(make_volume):
     volume = make_volume(fsck=False).format(size="32M").mount()
     (volume / "models").mkdir()
     (volume / "models/two\nlines.bin").write_bytes(DATA)
+    volume.ino = (volume / "models/two\nlines.bin").stat().st_ino
     volume.unmount()
     return volume
 
@@ -86,7 +85,8 @@ def test_a_block_device_is_checked(needs_root, filled):
 
 
 def test_damaged_data_is_named_and_stays_damaged(filled):
-    flip(filled.members[0], DATA[MIB : MIB + 32])
+    image = filled.members[0]
+    flip(image, [image.read_bytes().index(as_stored(image, filled.ino, DATA, MIB))])
     fsck(filled.source, status=0)
     for mode in ("-n", "-y"):
         assert fsck(mode, "--data", filled.source, status=4).startswith(
@@ -97,7 +97,7 @@ def test_damaged_data_is_named_and_stays_damaged(filled):
 
 
 def test_damaged_metadata_is_4_then_1_then_0(filled):
-    flip(filled.members[0], b"lines.bin")
+    flip(filled.members[0], find_metadata(filled.members[0], b"lines.bin"))
     assert "Run fsck.gpunvme -y" in fsck(filled.source, status=4)
     assert "0 left after repair" in fsck("-y", filled.source, status=1)
     fsck("--data", filled.source, status=0)

@@ -13,4 +13,7 @@ sample-images: $(IMAGE_GENERATOR) $(B)/bin/mkfs.gpunvme ## make the test images 
 		$$generate 120 single.img >single.manifest && \
 		$$mkfs -q --size 16M -L striped --stripe 8K --meta meta.img member0.img member1.img && \
 		$$generate 2 meta.img member0.img member1.img >striped.manifest && \
+		echo 'sample passphrase' >key && \
+		$$mkfs -q --size 16M -L encrypted --key-file key --kdf-memory 1M encrypted.img && \
+		KEY_FILE=key $$generate 2 encrypted.img >encrypted.manifest && rm key && \
 		gzip -9n *.img

@@ -3,12 +3,15 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "fs/core/key.h"
 #include "tests/unit/sample.h"
 
-static int fill(struct fs_devices *devices, unsigned nsmall_files, struct diag *diag)
+static int fill(struct fs_devices *devices, const struct fs_key *key, unsigned nsmall_files,
+		struct diag *diag)
 {
 	struct fs *fs;
-	int err = fs_open(devices->devs, devices->count, NULL, &fs, diag);
+	int err = fs_open(devices->devs, devices->count, &(struct fs_options){ .key = key }, &fs,
+			  diag);
 
 	if (err)
 		return err;
@@ -26,16 +29,19 @@ static int fill(struct fs_devices *devices, unsigned nsmall_files, struct diag *
 int main(int argc, char **argv)
 {
 	struct fs_devices devices = { 0 };
+	struct fs_key *key = NULL;
 	struct diag diag;
 	int err;
 
 	if (argc < 3) {
-		fputs("usage: generate SMALL_FILES DEV... >MANIFEST\n", stderr);
+		fputs("usage: [KEY_FILE=FILE] generate SMALL_FILES DEV... >MANIFEST\n", stderr);
 		return EXIT_FAILURE;
 	}
 	err = fs_devices_open((const char *const *)argv + 2, argc - 2, BLOCK_OPEN_WRITE, &devices,
 			      &diag);
-	err = err ?: fill(&devices, strtoul(argv[1], NULL, 10), &diag);
+	err = err ?: key_obtain(&devices, getenv("KEY_FILE"), "$KEY_FILE", &key, &diag);
+	err = err ?: fill(&devices, key, strtoul(argv[1], NULL, 10), &diag);
+	key_free(key);
 	fs_devices_close(&devices);
 	if (err)
 		fprintf(stderr, "generate: %s\n", diag.text);

@@ -1,15 +1,17 @@
 """Data and questions that the library's tests share."""
 
+import collections
 import json
 import os
 import random
 import time
 from pathlib import Path
 
-from volume import BUILD, run
+from volume import BUILD, ENCRYPTED, as_stored, run
 
 GPUNVME = BUILD / "bin/gpunvme"
 BLOCK = 4096
+STORED = collections.deque(maxlen=8)  # the last files that store() wrote
 
 CRC_TABLE = list(range(256))
 for _ in range(8):
@@ -30,11 +32,15 @@ def store(path, size, seed=0):
         file.write(data)
         file.flush()
         os.fsync(file.fileno())
+        STORED.appendleft((os.fstat(file.fileno()).st_ino, data))
     return data
 
 
 def find_block(image, data):
-    """Where the block that starts with `data` is in an image."""
+    """Where the block that starts with `data` is in an image. store() must have written it."""
+    if ENCRYPTED:
+        ino, whole = next(file for file in STORED if data[:BLOCK] in file[1])
+        data = as_stored(image, ino, whole, whole.index(data[:BLOCK]))
     with open(image, "rb") as file:
         start = 0
         while chunk := file.read(16 << 20):

@@ -8,9 +8,7 @@ import subprocess
 
 import pytest
 from probes import BLOCK, GPUNVME, find_block, flip_bit, store
-from volume import BUILD, GIB, MIB, run
-
-RESIZE = BUILD / "bin/resize.gpunvme"
+from volume import GIB, MIB, RESIZE, find_metadata, run
 
 
 def scrub(path):
@@ -50,7 +48,7 @@ def test_scrub_names_each_damaged_file_though_it_is_cached(volume):
 def test_scrub_finds_a_damaged_node_that_the_daemon_has_cached(volume):
     store(volume / "a-name-to-find-the-leaf-by", 1)
     image = volume.members[0]
-    place = find_block(image, b"a-name-to-find-the-leaf-by")
+    place = find_metadata(image, b"a-name-to-find-the-leaf-by")[0]
     flip_bit(image, place)
     status, report = scrub(volume.path)
     assert status == 4 and report["damage"][0]["kind"] == "metadata"

@@ -20,7 +20,7 @@ from support import (
     pattern,
     run_model,
 )
-from volume import KIB, MIB, TIB, run
+from volume import KIB, MIB, as_stored, TIB, run
 
 DIRECT = os.O_RDWR | os.O_CREAT | os.O_DIRECT
 
@@ -199,10 +199,11 @@ def test_damage_spoils_only_its_own_block(make_volume):
     volume = make_volume(fsck=False).format(size="32M").mount()
     data, bad = pattern(8 * MIB), 5 * MIB + 8192
     (volume / "f").write_bytes(data)
+    stored = as_stored(volume.members[0], (volume / "f").stat().st_ino, data, bad)
     volume.unmount()
     with open(volume.members[0], "r+b") as image:
-        image.seek(image.read().index(data[bad : bad + 4096]))
-        image.write(bytes([data[bad] ^ 1]))
+        image.seek(image.read().index(stored))
+        image.write(bytes([stored[0] ^ 1]))
     with opened(volume.mount() / "f", DIRECT) as fd:
         for offset in range(0, len(data), 8192):
             if offset == bad:

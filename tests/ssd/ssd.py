@@ -21,7 +21,6 @@ import volume
 ADMIN, OWN, CLIENTS = 1, 2, 4  # for faulty_queues
 ALWAYS = 2**64 - 1  # for drop_completions
 MAX_QUEUES = 1024
-PROGRAMS = volume.BUILD / "tests/ssd"
 
 DEFAULTS = {
     name: int(value, 0)
@@ -68,7 +67,7 @@ def make_ssd(scratch, monkeypatch, request):
     """
     monkeypatch.setenv("GPUNVME_TEST_SSDS", str(scratch))
     for name in ("MKFS", "MOUNT", "FSCK"):
-        monkeypatch.setattr(volume, name, PROGRAMS / getattr(volume, name).name)
+        monkeypatch.setattr(volume, name, volume.program(f"tests/ssd/{name.lower()}.gpunvme"))
     ssds = []
 
     def make(**fields):

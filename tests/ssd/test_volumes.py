@@ -5,9 +5,8 @@ import os
 import random
 
 import pytest
-from volume import MIB, run, wait_until
+from volume import MIB, program, run, wait_until
 
-from ssd.ssd import PROGRAMS
 
 DATA = random.Random(1).randbytes(5 * MIB + 17)
 
@@ -94,7 +93,7 @@ def test_a_pulled_ssd_gives_errors_and_keeps_what_was_synced(ssd, volume):
 
 def test_mkfs_refuses_a_namespace_with_metadata_and_writes_nothing(make_ssd):
     ssd = make_ssd(metadata_bytes=8)
-    result = run(PROGRAMS / "mkfs.gpunvme", "-f", ssd.address, check=False)
+    result = run(program("tests/ssd/mkfs.gpunvme"), "-f", ssd.address, check=False)
     assert result.returncode != 0
     assert f"{ssd.address}: its namespace has 8 bytes of metadata" in result.stderr
     assert ssd.writes == 0
@@ -102,7 +101,7 @@ def test_mkfs_refuses_a_namespace_with_metadata_and_writes_nothing(make_ssd):
 
 def test_one_controller_in_two_spellings_is_named_twice(ssd):
     short = ssd.address.removeprefix("0000:")
-    result = run(PROGRAMS / "mkfs.gpunvme", "-f", ssd.address, short, check=False)
+    result = run(program("tests/ssd/mkfs.gpunvme"), "-f", ssd.address, short, check=False)
     assert result.returncode != 0
     assert f"{ssd.address} and {short} are the same device" in result.stderr
     assert ssd.enables == 0

@@ -116,7 +116,7 @@ static void check_bitmaps(const struct audit *audit)
 
 void bed_audit(struct bed *bed)
 {
-	struct fs_options options = { .read_only = true };
+	struct fs_options options = { .read_only = true, .key = bed->options.key };
 	struct audit audit;
 
 	expect_ok(fs_assemble(bed->devs, bed->ndevs, &options, &audit.fs, NULL));

@@ -28,7 +28,8 @@ static struct block_dev *add_device(struct bed *bed, const char *name, uint64_t 
 
 struct bed *bed_create(struct bed_shape shape)
 {
-	struct fs_format_options options = { .stripe_bytes = shape.stripe_bytes };
+	struct fs_format_options options = { .stripe_bytes = shape.stripe_bytes,
+					     .key = shape.key ?: keys_for_volume() };
 	struct bed *bed = calloc(1, sizeof(*bed));
 	unsigned nmembers = MAX(shape.nmembers, 1);
 	struct diag diag = { "" };
@@ -37,6 +38,7 @@ struct bed *bed_create(struct bed_shape shape)
 	bed->options = (struct fs_options){
 		.cache_bytes = shape.cache_bytes ?: FS_MIN_CACHE_BYTES,
 		.commit_ms = UINT32_MAX,
+		.key = options.key,
 		.log = keep_line,
 		.log_ctx = bed,
 	};

@@ -4,6 +4,7 @@
 
 #include "fs/core/core.h"
 #include "tests/unit/fs_memdev.h"
+#include "tests/unit/keys.h"
 #include "tests/unit/unit.h"
 
 /* Check's own assertions make a system call even when they hold, which is too slow for loops. */
@@ -21,8 +22,9 @@ struct bed_shape {
 	uint64_t member_bytes;
 	unsigned nmembers; /* 0 for 1 */
 	uint64_t stripe_bytes;
-	uint64_t meta_bytes;  /* 0 for no metadata device */
-	uint64_t cache_bytes; /* 0 for the smallest */
+	uint64_t meta_bytes;      /* 0 for no metadata device */
+	uint64_t cache_bytes;     /* 0 for the smallest */
+	const struct fs_key *key; /* NULL for keys_for_volume() */
 };
 
 struct bed {

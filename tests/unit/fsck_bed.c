@@ -24,7 +24,7 @@ void bed_drop(struct bed *bed)
 
 char *bed_list(struct bed *bed, bool attributes)
 {
-	struct fs_options options = { .read_only = true };
+	struct fs_options options = { .read_only = true, .key = bed->options.key };
 	struct diag diag;
 	struct fs *fs;
 	char *text;
@@ -62,6 +62,7 @@ const struct bed_report *bed_fsck(struct bed *bed, enum bed_fsck_mode mode)
 		.repair = mode != BED_CHECK,
 		.data = true,
 		.recompute_checksums = mode == BED_RECOMPUTE,
+		.key = bed->options.key,
 		.say = keep_line,
 		.ctx = &report,
 	};

@@ -80,11 +80,12 @@ static void flip_and_check(int shape, enum block_kind kind, uint64_t *rng, bool 
 		[KIND_BITMAP] = "its bitmap is damaged",
 		[KIND_INNER_NODE] = "is damaged (wrong checksum)",
 		[KIND_LEAF] = "is damaged (wrong checksum)",
-		[KIND_CHECKSUMS] = ": checksum mismatch in 1 block,",
+		[KIND_CHECKSUMS] = ": checksum mismatch in ",
 		[KIND_DATA] = ": checksum mismatch in 1 block,",
 	};
 	struct victim victim = make_victim(shape);
 	size_t span = unit_random(rng) % victim.map->counts[kind];
+	unsigned nspoilt = victim.bed->options.key ? 4 : 1; /* XTS spreads a flip over 16 bytes */
 	size_t bit = unit_random(rng) % (victim.map->spans[kind][span].len_bytes * 8);
 	const struct bed_report *report;
 
@@ -101,7 +102,8 @@ static void flip_and_check(int shape, enum block_kind kind, uint64_t *rng, bool 
 	expect_right_or_eio(&victim, kind < KIND_CHECKSUMS);
 	if (kind == KIND_CHECKSUMS) {
 		report = bed_fsck(victim.bed, BED_RECOMPUTE);
-		expect(report->result.nfound == 1 && !report->result.nleft);
+		expect(report->result.nfound && report->result.nfound <= nspoilt &&
+		       !report->result.nleft);
 		expect_right_or_eio(&victim, true);
 	}
 	if (kind != KIND_DATA)
@@ -358,6 +360,8 @@ END_TEST
 /* Long values make a tree of three levels from few items. */
 START_TEST(a_destroyed_node_in_the_middle_of_a_tall_tree_loses_nothing)
 {
+	keys_stay_plain();
+
 	struct bed *bed = bed_simple(64 * MIB);
 	struct victim victim = { .bed = bed };
 	char *value = bed_buffer(FS_XATTR_VALUE_MAX);

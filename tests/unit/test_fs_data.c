@@ -132,6 +132,13 @@ static void expect_lease(struct bed *bed, const struct lease *lease, uint64_t nb
 			memset(want, 0, sizeof(want));
 			unit_pattern(want, MIN(BLOCK_BYTES, lease->size_bytes - off_bytes),
 				     off_bytes, salt);
+			if (bed->options.key) {
+				struct cipher *cipher =
+					key_cipher(bed->options.key, lease->ino, CIPHER_ENCRYPT);
+
+				expect_ok(cipher_run(cipher, run.file_block, want, want, 1));
+				cipher_put(cipher);
+			}
 			expect_ok(memcmp(bed_block(bed, run.block), want, BLOCK_BYTES));
 			expect_ok(lease_verify(bed->fs, lease, &run, want));
 			expect_ok(lease_checksums(bed->fs, lease, &run, &crc));

@@ -53,6 +53,8 @@ static ssize_t read_through_queue(struct bed *bed, struct fs_read read)
 
 START_TEST(damaged_data_is_eio_and_names_its_file)
 {
+	keys_stay_plain();
+
 	struct bed *bed = bed_simple(32 * MIB);
 	uint64_t ino = bed_file(bed, "mo\ndel", 6 * MIB, 1), other = bed_file(bed, "other", MIB, 1);
 	char *block = bed_file_block(bed, ino, 1200), *buf = bed_buffer(6 * MIB);
@@ -116,6 +118,8 @@ static bool count_by_hold(void *ctx, const struct fs_dirent *entry)
 
 START_TEST(a_damaged_leaf_costs_only_its_own_items)
 {
+	keys_stay_plain();
+
 	struct bed *bed = bed_simple(32 * MIB);
 	uint64_t dir = bed_make(bed, ROOT, "d", S_IFDIR), nlost = 0, nlisted[2] = { 0 };
 	struct fs_scrub scrub;
@@ -362,6 +366,8 @@ static void mutate(const struct image *image, uint64_t *rng)
 
 START_TEST(a_hostile_image_gets_errors_and_nothing_worse)
 {
+	keys_stay_plain();
+
 	struct bed *bed = bed_simple(16 * MIB);
 	char *bytes = bed->mems[0]->bytes, *saved = bed_buffer(6 * MIB), *buf = bed_buffer(65536);
 	struct image image = { .blocks = bed_block(bed, 0) };

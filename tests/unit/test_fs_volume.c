@@ -114,9 +114,9 @@ START_TEST(unknown_features_are_refused_by_name)
 	label.incompat = UINT64_C(1) << 63;
 	expect_ok(label_write(bed->devs[0], &label));
 	expect_refusal(bed, bed->devs, 1, "'incompat bit 63'");
-	label.incompat = INCOMPAT_ENCRYPTION;
+	label.incompat = INCOMPAT_LOG;
 	expect_ok(label_write(bed->devs[0], &label));
-	expect_refusal(bed, bed->devs, 1, "'encryption'");
+	expect_refusal(bed, bed->devs, 1, "'log'");
 	label.version = 2;
 	expect_ok(label_write(bed->devs[0], &label));
 	expect_refusal(bed, bed->devs, 1, "format version 2");

@@ -426,6 +426,8 @@ END_TEST
 /* Changes the root node on disk, and makes its CRC and the record's right again. */
 START_TEST(a_broken_tree_is_named_and_repaired)
 {
+	keys_stay_plain();
+
 	static const char *const words[] = {
 		"has the wrong keys",
 		"keys are out of order",

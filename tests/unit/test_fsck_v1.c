@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "driver/secret.h"
 #include "tests/unit/fsck_bed.h"
 
 const char unit_name[] = "fsck_v1";
@@ -12,9 +13,11 @@ const char unit_name[] = "fsck_v1";
 static const struct {
 	const char *label;
 	const char *images[3];
+	const char *passphrase;
 } volumes[] = {
-	{ "single", { "single" } },
-	{ "striped", { "member1", "meta", "member0" } },
+	{ "single", { "single" }, NULL },
+	{ "striped", { "member1", "meta", "member0" }, NULL },
+	{ "encrypted", { "encrypted" }, "sample passphrase" },
 };
 
 /* Reads a file of tests/data/v1 through `program`. Tests run from the top of the source tree. */
@@ -45,6 +48,14 @@ static struct bed *load_volume(int index)
 		expect_eq(load("gzip -dc", name, "img.gz", mem->bytes, IMAGE_BYTES), IMAGE_BYTES);
 		bed->mems[bed->ndevs] = mem;
 		bed->devs[bed->ndevs] = &mem->dev;
+	}
+	if (volumes[index].passphrase) {
+		static struct fs_key *key;
+		struct user_key *user = keys_passphrase(volumes[index].passphrase);
+
+		expect_ok(key_unwrap(bed->devs, bed->ndevs, user, &key, NULL));
+		secret_free(user);
+		bed->options.key = key;
 	}
 	return bed;
 }

@@ -38,6 +38,20 @@ refused() {
 	esac
 }
 
+# From here on, mkfs, mount and fsck are given a key.
+encrypt_volumes() {
+	local name option
+	mkdir -p /tmp/keyed
+	head -c 32 /dev/urandom >/tmp/keyed/key
+	for name in mkfs fsck mount; do
+		[ $name = mount ] && option='-o key_file' || option=--key-file
+		printf '#!/bin/sh\nexec %s %s=/tmp/keyed/key "$@"\n' \
+			"$BUILD/bin/$name.gpunvme" "$option" >/tmp/keyed/$name.gpunvme
+	done
+	chmod a+rx /tmp/keyed/*
+	PATH=/tmp/keyed:$PATH
+}
+
 driver_of() {
 	basename "$(readlink "$PCI/$1/driver" || echo none)"
 }
