@@ -111,6 +111,14 @@ static void send_command(struct raw_client *raw, struct input *input)
 	raw_ring(raw, &sqe);
 }
 
+/* The client may have reserved all the space. */
+static void change_file(struct input *input)
+{
+	ssize_t result = fs_write(fs, ino, contents, 1, next(input) * UINT64_C(999));
+
+	require(result == 1 || result == -ENOSPC);
+}
+
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
 	struct input input = { data, MIN(size, 512) };

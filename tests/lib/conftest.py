@@ -53,3 +53,20 @@ def start(make_ssd, make_volume):  # noqa: F811
     yield make
     for client in clients:
         client.kill()
+
+
+@pytest.fixture(params=["proxy", "relay", "direct"])
+def path(request, monkeypatch):
+    monkeypatch.setenv("GPUNVME_PATH", request.param)
+    monkeypatch.setenv("GNV_SIMT_BAR", "memfd")
+    return request.param
+
+
+@pytest.fixture
+def mounted(path, make_ssd, make_volume):  # noqa: F811
+    """A volume on which `path` is to be had. `.image` is its medium."""
+    ssd = None if path == "proxy" else make_ssd()
+    volume = make_volume(devices=ssd and [ssd.address]).format(size=None if ssd else "256M")
+    volume.ssd = ssd
+    volume.image = ssd.image if ssd else volume.members[0]
+    return volume.mount()

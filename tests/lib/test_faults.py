@@ -11,22 +11,6 @@ from probes import BLOCK, crc32c, find_block, flip_bit, held, holds_nothing, is_
 from volume import BUILD, MIB, run, wait_until
 
 
-@pytest.fixture(params=["proxy", "relay", "direct"])
-def path(request, monkeypatch):
-    monkeypatch.setenv("GPUNVME_PATH", request.param)
-    monkeypatch.setenv("GNV_SIMT_BAR", "memfd")
-    return request.param
-
-
-@pytest.fixture
-def mounted(path, make_ssd, make_volume):
-    """A volume on which `path` is to be had. `.image` is its medium."""
-    ssd = None if path == "proxy" else make_ssd()
-    volume = make_volume(devices=ssd and [ssd.address]).format(size=None if ssd else "256M")
-    volume.image = ssd.image if ssd else volume.members[0]
-    return volume.mount()
-
-
 def test_a_damaged_block_fails_only_the_reads_that_touch_it(path, mounted, start):
     data = store(mounted / "weights", 16 * BLOCK)
     where = find_block(mounted.image, data[6 * BLOCK :]) + 99

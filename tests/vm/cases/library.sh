@@ -6,6 +6,8 @@ mkfs.gpunvme -f --stripe 64K "$SSD1" "$SSD2"
 mount.gpunvme "$SSD1,$SSD2" /mnt
 export TMPDIR=/mnt GNV_SIMT_BAR="$BAR1,$BAR2" GNV_TEST_SHRINK=256
 GNV_TEST_PATH=direct "$BUILD/tests/lib/test_host"
+GNV_TEST_PATH=direct "$BUILD/tests/lib/test_write"
+GNV_TEST_PATH=relay GPUNVME_PATH=relay "$BUILD/tests/lib/test_write"
 GNV_TEST_PATH=direct "$BUILD/tests/lib/test_batch"
 GNV_TEST_PATH=relay GPUNVME_PATH=relay "$BUILD/tests/lib/test_kernel"
 umount /mnt
