@@ -144,8 +144,12 @@ static int make_queue(struct channel *channel, struct carvers *carvers)
 	if (doorbells) {
 		q->sq_doorbell = (uint32_t *)(doorbells + made.sq_doorbell_off_bytes);
 		q->cq_doorbell = (uint32_t *)(doorbells + made.cq_doorbell_off_bytes);
+		handle->cq_doorbell =
+			(uint32_t *)(channel->session->doorbells[spec.member].region.ptr +
+				     made.cq_doorbell_off_bytes);
 	} else {
 		handle->signals = (struct signals *)(host->ptr + (spec.signals_iova - host->iova));
+		handle->cq_doorbell = &handle->signals->cq_head;
 	}
 	return 0;
 }

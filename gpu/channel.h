@@ -22,6 +22,7 @@ struct channel_shape {
 struct channel_queue {
 	uint32_t id;
 	struct signals *signals;       /* NULL if it rings the SSD */
+	uint32_t *cq_doorbell;         /* as the CPU reaches it */
 	struct gnv_counters *counters; /* that the daemon reads; NULL if there is none */
 	/* What host calls have counted of the queue's own tallies. */
 	_Atomic uint32_t ndoorbells;
@@ -43,6 +44,7 @@ struct channel {
 	struct gnv_queue *queues; /* for kernels, only the first state of gpu_queues */
 
 	atomic_bool failed;
+	atomic_bool leaked; /* tickets of views that are gone hold slots */
 	atomic_uint nusers; /* changed under the session's lock, or for kernels its gpu_lock */
 	struct gnv_view_options options; /* of its views; the SSD may have granted less */
 	LIST_ENTRY(channel) link;

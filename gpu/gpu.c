@@ -6,7 +6,8 @@
 
 #include "gpu/error.h"
 #include "gpu/probe.h"
-#include "gpunvme/view.h"
+#include "gpu/view_tickets.h"
+#include "gpunvme/crc.h"
 
 #define DEFAULT_QUEUES 4U
 #define DEFAULT_DEPTH 256U
@@ -121,20 +122,45 @@ void gpu_destroy_all(struct session *session)
 	LIST_INIT(&session->gpus);
 }
 
-/* Now, and not at their first launch: loading lazily waits for kernels that are running. */
-static int load_kernels(struct gpu *gpu)
+static int find_kernels(struct gpu *gpu, cuda_module module)
 {
-	int err = CUDA(cuModuleLoadData, &gpu->module, gpu_kernels);
+	const struct {
+		cuda_function *function;
+		const char *name;
+	} kernels[] = {
+		{ &gpu->probe_kernel, "gnv_kernel_probe" },
+		{ &gpu->checksum_kernel, "gnv_kernel_checksum" },
+		{ &gpu->transfer_kernel, "gnv_kernel_transfer" },
+		{ &gpu->gather_kernel, "gnv_kernel_gather" },
+	};
+	int err = 0;
 
+	for (size_t i = 0; i < ARRAY_SIZE(kernels) && !err; i++)
+		err = CUDA(cuModuleGetFunction, kernels[i].function, module, kernels[i].name);
+	for (size_t i = 0; i < ARRAY_SIZE(kernels) && err; i++)
+		*kernels[i].function = NULL;
+	return err;
+}
+
+/* Early, and not at their first launch: loading lazily waits for kernels that are running. */
+int gpu_load_kernels(struct gpu *gpu)
+{
+	cuda_module module;
+	int err;
+
+	if (gpu->module)
+		return 0;
+	err = CUDA(cuModuleLoadData, &module, gpu_kernels);
 	if (err && gpu_kernels_end - gpu_kernels <= 1)
-		return fail(err,
+		return fail(-ENOTSUP,
 			    "libgpunvme was built without nvcc, so it has no kernels; rebuild it");
-	if (!err)
-		err = CUDA(cuModuleGetFunction, &gpu->probe_kernel, gpu->module,
-			   "gnv_kernel_probe");
-	if (!err)
-		err = CUDA(cuModuleGetFunction, &gpu->checksum_kernel, gpu->module,
-			   "gnv_kernel_checksum");
+	if (err)
+		return err;
+	err = find_kernels(gpu, module);
+	if (err)
+		cuda_driver.cuModuleUnload(module);
+	else
+		gpu->module = module;
 	return err;
 }
 
@@ -142,7 +168,7 @@ static void explore_ssd_routes(struct gpu *gpu)
 {
 	int device, ordering = 0;
 
-	if (load_kernels(gpu)) {
+	if (gpu_load_kernels(gpu)) {
 		gpu->path = PATH_PROXY;
 		gpu->reason = gpu->why_no_peer_dma = *error_diag();
 		return;
@@ -177,6 +203,8 @@ static int gpu_create(struct session *session, struct gpu **out)
 	}
 	if (session->hello.is_ssd)
 		explore_ssd_routes(gpu);
+	else
+		gpu_load_kernels(gpu);
 	LIST_INSERT_HEAD(&session->gpus, gpu, link);
 	*out = gpu;
 	return 0;
@@ -256,7 +284,9 @@ static bool can_share(struct channel *channel, const struct gnv_view_options *op
 	for (uint32_t i = 0; channel->nusers && i < channel->nqueues && !failed; i++)
 		if (gpu_download(channel->gpu, &failed, &queues[i].failed, sizeof(failed)))
 			return false;
-	return !failed && channel_is_usable(channel);
+	if (failed || !channel_is_usable(channel))
+		return false;
+	return channel->nusers || !view_tickets_reclaim(channel);
 }
 
 int gpu_enter_channel(struct gpu *gpu, struct gnv_view_options options, struct channel **out)
@@ -265,6 +295,7 @@ int gpu_enter_channel(struct gpu *gpu, struct gnv_view_options options, struct c
 	int err;
 
 	options.size = sizeof(options);
+	options.cache_bytes = 0;
 	options.nqueues = options.nqueues ?: MAX(DEFAULT_QUEUES / gpu->session->hello.nmembers, 1);
 	options.queue_depth = options.queue_depth ?: DEFAULT_DEPTH;
 	LIST_FOREACH(channel, &gpu->channels, link)

@@ -12,10 +12,14 @@ struct gpu {
 	struct memory crc_table; /* also tells whether the context has been reset */
 	cuda_stream stream;      /* ours, so that setting a view up waits for no kernel */
 
-	/* On the SSDs' own queues only. */
+	/* NULL unless gpu_load_kernels() has succeeded. */
 	cuda_module module;
 	cuda_function probe_kernel;
 	cuda_function checksum_kernel;
+	cuda_function transfer_kernel;
+	cuda_function gather_kernel;
+
+	/* On the SSDs' own queues only. */
 	bool peer_dma;      /* the SSDs can write to its memory */
 	bool ordered;       /* and kernels see those writes in order */
 	enum path path;     /* the best that has not failed */
@@ -34,6 +38,9 @@ struct gpu_scratch {
 
 int gpu_get(struct session *session, cuda_context context, struct gpu **out);
 void gpu_destroy_all(struct session *session);
+
+/* gpu_get() has tried already, but only the SSDs' own queues cannot do without the kernels. */
+int gpu_load_kernels(struct gpu *gpu);
 
 /* Gives proven queues for a view, by the best path that works. */
 int gpu_enter_channel(struct gpu *gpu, struct gnv_view_options options, struct channel **out);

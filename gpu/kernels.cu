@@ -1,17 +1,73 @@
-/* The library's own kernels. */
-#include "gpunvme/read.h"
+/* The library's own kernels. Their views record any failure. */
+#include "gpunvme.h"
+#include "gpunvme/call.h"
 
-/* Thread i reads block i of a view of known bytes. The view records any failure. */
-extern "C" __global__ void gnv_kernel_probe(struct gnv_view_state *view)
+/* Thread i reads block i of a view of known bytes. */
+extern "C" __global__ void gnv_kernel_probe(const struct gnv_file_state *file)
 {
 	uint8_t byte;
 
-	gnv_view_read(view, &byte, 1, (int64_t)threadIdx.x * GNV_BLOCK_BYTES);
+	gnv_call(GNV_BY_THREAD, false, file, &byte, 1, (int64_t)threadIdx.x * GNV_BLOCK_BYTES);
 }
 
 /* Thread i gives the checksum of block i, which the CPU cannot see. */
 extern "C" __global__ void gnv_kernel_checksum(const uint8_t *data, const uint32_t *table,
 					       uint32_t *crcs)
 {
-	crcs[threadIdx.x] = gnv_crc_block(table, data + (size_t)threadIdx.x * GNV_BLOCK_BYTES);
+	crcs[threadIdx.x] =
+		gnv_block_pass(false, table, 0, data + (size_t)threadIdx.x * GNV_BLOCK_BYTES, 0, 0);
+}
+
+/* Moves one range with all of a grid of one dimension, in the direction that the view allows.
+ * With no file it does nothing. */
+extern "C" __global__ void gnv_kernel_transfer(const struct gnv_transfer *given)
+{
+	const struct gnv_transfer transfer = *given;
+
+	if (!transfer.file)
+		return;
+	if (transfer.file->read_fault)
+		gnv_call(GNV_BY_GRID, true, transfer.file, transfer.buf, transfer.len_bytes,
+			 transfer.off_bytes);
+	else
+		gnv_call(GNV_BY_GRID, false, transfer.file, transfer.buf, transfer.len_bytes,
+			 transfer.off_bytes);
+}
+
+/* One of `nparts` of the row at a position in the list. It is empty if the index is wrong. */
+GNV_INLINE struct gnv_request gather_request(const struct gnv_file_state *file,
+					     const struct gnv_rows *rows, uint64_t position,
+					     uint32_t part, uint32_t nparts)
+{
+	int64_t index = rows->index_bytes == 4 ? ((const int32_t *)rows->indices)[position]
+					       : ((const int64_t *)rows->indices)[position];
+	struct gnv_request request = { file, (uint8_t *)rows->dst + position * rows->row_bytes,
+				       rows->first_off + (uint64_t)index * rows->stride_bytes,
+				       rows->row_bytes };
+
+	if ((uint64_t)index < rows->nrows) {
+		gnv_request_share(&request, part, nparts);
+	} else {
+		gnv_view_fail(file->view, GNV_FAULT_NO_ROW);
+		request.off_bytes = request.len_bytes = 0;
+	}
+	return request;
+}
+
+/* A lane for each part of each row. `rows` has been checked, and has its defaults. */
+extern "C" __global__ void gnv_kernel_gather(const struct gnv_file_state *file,
+					     struct gnv_rows rows, uint32_t nparts)
+{
+	uint64_t nitems = rows.nindices * nparts, nthreads = (uint64_t)gridDim.x * blockDim.x;
+
+	for (uint64_t item = (uint64_t)blockIdx.x * blockDim.x + threadIdx.x;
+	     item - gnv_lane() < nitems; item += nthreads) {
+		struct gnv_request request = { file, NULL, 0, 0 };
+
+		if (item < nitems)
+			request = gather_request(file, &rows, item / nparts,
+						 (uint32_t)(item % nparts), nparts);
+		gnv_call(GNV_BY_LANES, false, file, request.buf, request.len_bytes,
+			 (int64_t)request.off_bytes);
+	}
 }

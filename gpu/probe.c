@@ -91,10 +91,12 @@ int probe_peer_dma(struct gpu *gpu)
 	return err;
 }
 
-static int run_probe_kernel(struct channel *channel, struct gpu_scratch *scratch)
+static int run_probe_kernel(const struct view_plan *plan, struct gpu_scratch *scratch)
 {
+	struct channel *channel = plan->channel;
 	struct gpu *gpu = channel->gpu;
-	void *args[] = { &scratch->memory.ptr };
+	void *file = view_state_part(plan, scratch->memory.ptr, VIEW_FILES);
+	void *args[] = { &file };
 	struct gnv_view_state state;
 	int err = CUDA(cuLaunchKernel, gpu->probe_kernel, 1, 1, 1, channel->session->hello.nmembers,
 		       1, 1, 0, gpu->stream, args, NULL);
@@ -115,14 +117,21 @@ int probe_kernel(struct channel *channel)
 	struct session *session = channel->session;
 	struct gpu_scratch *scratch;
 	struct labels labels;
+	struct lease *lease = &labels.lease;
+	struct view_plan plan = {
+		.channel = channel,
+		.leases = &lease,
+		.nleases = 1,
+		.timeout_ms = timeout_ms(session),
+	};
 	int err;
 
 	labels_init(&labels, session);
-	err = view_state_upload(channel, &labels.lease, NULL, 0, timeout_ms(session), &scratch);
+	err = view_state_prepare(&plan) ?: view_state_upload(&plan, &scratch);
 	if (err)
 		return err;
 	session_count_polling(session, 1);
-	err = run_probe_kernel(channel, scratch);
+	err = run_probe_kernel(&plan, scratch);
 	session_count_polling(session, -1);
 	gpu_scratch_put(channel->gpu, scratch);
 	return err;

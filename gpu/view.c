@@ -1,30 +1,31 @@
-/* Views: what the host holds while kernels read a snapshot. */
+/* Taking views. */
+#include "gpu/view.h"
+
 #include <errno.h>
+#include <inttypes.h>
 #include <stdlib.h>
 
-#include "gpu/buffers.h"
 #include "gpu/error.h"
-#include "gpu/file.h"
 #include "gpu/sized.h"
-#include "gpu/stats.h"
-#include "gpu/view_state.h"
 
 #define MAX_QUEUES 16U
+#define MAX_FILES PROTO_MAX_LEASES
+#define SET_BYTES ((uint64_t)GNV_CACHE_WAYS * GNV_BLOCK_BYTES)
+#define MAX_SETS (INT32_MAX / GNV_CACHE_WAYS)
 
-struct gnv_view_owner {
-	gnv_file *file;
-	cuda_context context;
-	struct session *session; /* the file's, or a slower one that this GPU can use */
-	enum path path;
-	struct diag reason;
-	struct channel *channel;
-	struct lease *lease;
-	struct buffer_set buffers;
-	struct gpu_scratch *scratch;
+/* What a caller asks for. */
+struct wish {
+	gnv_file *const *files;
+	size_t nfiles;
+	bool writable;
+	off_t off_bytes;
+	size_t len_bytes;
+	struct gnv_view_options options;
 };
 
-static int read_options(const struct gnv_view_options *given, struct gnv_view_options *options)
+static int read_options(struct wish *wish, const struct gnv_view_options *given)
 {
+	struct gnv_view_options *options = &wish->options;
 	uint32_t depth;
 	int err = sized_copy_in(options, sizeof(*options), given);
 
@@ -36,187 +37,219 @@ static int read_options(const struct gnv_view_options *given, struct gnv_view_op
 	if (depth == 1 || depth > GNV_MAX_DEPTH || depth & (depth - 1))
 		return fail(-EINVAL, "queue_depth is %u; use a power of two from 2 to %u", depth,
 			    GNV_MAX_DEPTH);
+	if (options->cache_bytes && wish->writable)
+		return fail(-EINVAL, "a write view has no cache; leave cache_bytes 0");
+	if (options->cache_bytes && options->cache_bytes < SET_BYTES)
+		return fail(-EINVAL, "cache_bytes is %" PRIu64 "; the least is %" PRIu64,
+			    options->cache_bytes, SET_BYTES);
+	options->timeout_ms = options->timeout_ms ?: wish->files[0]->settings.timeout_ms;
 	return 0;
 }
 
-static int enter_channel(struct gnv_view_owner *owner, const struct gnv_view_options *options)
+static int name_file(const struct wish *wish, size_t index, int err)
 {
-	struct session *session = owner->session;
-	struct gpu *gpu;
-	int err;
-
-	pthread_mutex_lock(&session->gpu_lock);
-	err = gpu_get(session, owner->context, &gpu);
-	if (!err)
-		err = gpu_enter_channel(gpu, *options, &owner->channel);
-	if (!err) {
-		owner->path = session->path;
-		if (session->path == PATH_DIRECT && !owner->channel->shape.rings_ssd) {
-			owner->path = PATH_RELAY;
-			owner->reason = gpu->reason;
-		}
-		if (session->hello.is_ssd && !gpu->peer_dma)
-			diag_format(&owner->reason, "%s; but data is staged in host memory: %s",
-				    owner->reason.text, gpu->why_no_peer_dma.text);
-	}
-	pthread_mutex_unlock(&session->gpu_lock);
-	return err;
+	return wish->nfiles > 1 ? fail(err, "file %zu: %s", index, error_diag()->text) : err;
 }
 
-/* Where the GPU can have none of the SSDs' queues, it has the daemon's software controller. */
-static int choose_path(struct gnv_view_owner *owner, const struct gnv_view_options *options)
+static int check_files(const struct wish *wish)
 {
-	gnv_file *file = owner->file;
-	struct settings settings = file->settings;
-	struct source source = file->source;
-	struct session *slower;
-	int err;
+	if (!wish->files || !wish->nfiles)
+		return fail(-EINVAL, "a view needs at least one file");
+	if (wish->nfiles > MAX_FILES)
+		return fail(-EMFILE, "a view may have %u files, not %zu", MAX_FILES, wish->nfiles);
+	if (wish->writable)
+		return file_attach_writable(wish->files[0], wish->off_bytes, wish->len_bytes);
+	for (size_t i = 0; i < wish->nfiles; i++) {
+		int err = file_attach_readable(wish->files[i]);
 
-	owner->reason = file->reason;
-	err = enter_channel(owner, options);
-	if (err && owner->session->hello.is_ssd) {
-		struct diag unused;
-
-		owner->reason = *error_diag();
-		settings.best_path = PATH_PROXY;
-		source.shared_flags = true;
-		err = session_acquire(&source, &settings, &slower, &unused);
+		if (!err &&
+		    strcmp(wish->files[i]->session->socket, wish->files[0]->session->socket))
+			err = fail(-EXDEV,
+				   "it does not share file 0's volume; take a view for each");
 		if (err)
-			return err;
-		session_release(owner->session);
-		owner->session = slower;
-		err = enter_channel(owner, options);
+			return name_file(wish, i, err);
 	}
-	return err ? err : file_check_path(file, owner->path, owner->reason.text);
+	return 0;
 }
 
-static int take_snapshot(struct gnv_view_owner *owner, uint32_t timeout_ms)
+static int take_lease(struct gnv_view_owner *owner, const struct wish *wish, size_t index)
 {
-	struct session *session = owner->session;
-	int err = session->ops->lease_take(session, &owner->file->source, true, &owner->lease);
+	struct session *session = owner->route.session;
+	const gnv_file *file = wish->files[index];
+	struct lease **out = &owner->leases[index];
+	int err = file_check_path(file, owner->route.path, owner->route.reason.text);
 
-	if (!err && owner->lease->load_crcs)
-		err = owner->lease->load_crcs(owner->lease, 0, owner->lease->ncrcs);
-	if (!err)
-		err = buffers_collect(owner->channel, &owner->buffers);
 	if (err)
 		return err;
-	pthread_mutex_lock(&session->gpu_lock);
-	err = view_state_upload(owner->channel, owner->lease, owner->buffers.regions,
-				owner->buffers.count, timeout_ms, &owner->scratch);
-	pthread_mutex_unlock(&session->gpu_lock);
+	if (!wish->writable)
+		return session->ops->lease_take(session, &file->source, true, out);
+	if (wish->len_bytes)
+		return session->ops->lease_reserve(session, &file->source,
+						   (uint64_t)wish->off_bytes, wish->len_bytes, out);
+	*out = &owner->nothing;
+	lease_init(*out, session, (uint64_t)wish->off_bytes);
+	lease_set_span(*out, (uint64_t)wish->off_bytes, 0);
+	return 0;
+}
+
+static int take_leases(struct gnv_view_owner *owner, const struct wish *wish)
+{
+	for (size_t i = 0; i < wish->nfiles; i++) {
+		int err = take_lease(owner, wish, i);
+
+		if (err)
+			return name_file(wish, i, err);
+		owner->plan.nleases++;
+	}
+	return 0;
+}
+
+/* No more than would hold every block. */
+static uint32_t count_cache_sets(const struct view_plan *plan, uint64_t cache_bytes)
+{
+	uint64_t nsets = MIN(cache_bytes / SET_BYTES, MAX_SETS), nblocks = 0;
+
+	for (size_t i = 0; i < plan->nleases && nblocks < nsets * GNV_CACHE_WAYS; i++)
+		nblocks += div_round_up(plan->leases[i]->map.size_bytes, GNV_BLOCK_BYTES);
+	return (uint32_t)MIN(nsets, div_round_up(nblocks, GNV_CACHE_WAYS));
+}
+
+static int upload(struct gnv_view_owner *owner)
+{
+	struct view_plan *plan = &owner->plan;
+	uint64_t cache_bytes = plan->cache.nsets * SET_BYTES;
+	int err = 0;
+
+	pthread_mutex_lock(&owner->route.session->gpu_lock);
+	if (cache_bytes) {
+		err = gpu_scratch_take(plan->channel->gpu, cache_bytes, &owner->cache_lines);
+		if (err)
+			err = fail(err, "no room for a cache of %" PRIu64 " bytes: %s", cache_bytes,
+				   error_diag()->text);
+		else
+			plan->cache.lines = owner->cache_lines->memory.ptr;
+	}
+	err = err ?: view_state_upload(plan, &owner->state);
+	pthread_mutex_unlock(&owner->route.session->gpu_lock);
 	return err;
 }
 
-/* No command of the view may be out. */
-static void owner_destroy(struct gnv_view_owner *owner)
+static int build(struct gnv_view_owner *owner, const struct wish *wish)
 {
-	if (owner->channel) {
-		pthread_mutex_lock(&owner->session->gpu_lock);
-		gpu_scratch_put(owner->channel->gpu, owner->scratch);
-		gpu_leave_channel(owner->channel);
-		pthread_mutex_unlock(&owner->session->gpu_lock);
+	struct view_plan *plan = &owner->plan;
+	int err;
+
+	owner->files = calloc(wish->nfiles, sizeof(*owner->files));
+	owner->leases = calloc(wish->nfiles, sizeof(*owner->leases));
+	if (!owner->files || !owner->leases)
+		return fail_errno(-ENOMEM, "cannot make a view");
+	for (; owner->nfiles < wish->nfiles; owner->nfiles++) {
+		owner->files[owner->nfiles] = wish->files[owner->nfiles];
+		owner->files[owner->nfiles]->nrefs++;
+	}
+	err = view_route_open(&owner->route, wish->files[0], &wish->options);
+	err = err ?: take_leases(owner, wish);
+	err = err ?: buffers_collect(owner->route.channel, &owner->buffers);
+	if (err)
+		return err;
+	plan->channel = owner->route.channel;
+	plan->leases = owner->leases;
+	plan->writable = wish->writable;
+	plan->regions = owner->buffers.regions;
+	plan->nregions = owner->buffers.count;
+	plan->timeout_ms = wish->options.timeout_ms;
+	plan->cache.nsets = count_cache_sets(plan, wish->options.cache_bytes);
+	return view_state_prepare(plan) ?: upload(owner);
+}
+
+void view_destroy(struct gnv_view_owner *owner)
+{
+	struct view_route *route = &owner->route;
+
+	if (route->channel) {
+		pthread_mutex_lock(&route->session->gpu_lock);
+		gpu_scratch_put(route->channel->gpu, owner->state);
+		gpu_scratch_put(route->channel->gpu, owner->cache_lines);
+		pthread_mutex_unlock(&route->session->gpu_lock);
 	}
 	buffers_release(&owner->buffers);
-	lease_release(owner->lease);
-	session_release(owner->session);
-	file_release(owner->file);
+	for (size_t i = 0; i < owner->plan.nleases; i++)
+		if (owner->leases[i] != &owner->nothing)
+			lease_release(owner->leases[i]);
+	view_route_close(route);
+	for (size_t i = 0; i < owner->nfiles; i++)
+		file_release(owner->files[i]);
+	free(owner->leases);
+	free(owner->files);
 	free(owner);
 }
 
-int gnv_view_get(gnv_file *file, const struct gnv_view_options *options, gnv_view *out)
+static int take(struct wish *wish, const struct gnv_view_options *options, gnv_view *out)
 {
-	struct gnv_view_options chosen;
 	struct gnv_view_owner *owner;
-	cuda_context context;
 	int err;
 
 	if (!out)
 		return fail(-EINVAL, "no place for the view");
 	*out = (gnv_view){ 0 };
-	err = file_attach_readable(file) ?: read_options(options, &chosen) ?: cuda_current(&context);
+	err = check_files(wish) ?: read_options(wish, options);
 	if (err)
 		return err;
 	owner = calloc(1, sizeof(*owner));
 	if (!owner)
 		return fail_errno(-ENOMEM, "cannot make a view");
-	owner->file = file;
-	owner->context = context;
-	owner->session = file->session;
-	file->nrefs++;
-	session_hold(owner->session);
-	chosen.timeout_ms = chosen.timeout_ms ?: file->settings.timeout_ms;
-	err = choose_path(owner, &chosen);
-	if (!err)
-		err = take_snapshot(owner, chosen.timeout_ms);
+	err = build(owner, wish);
 	if (err) {
-		owner_destroy(owner);
+		view_destroy(owner);
 		return err;
 	}
-	*out = (gnv_view){ owner->lease->map.size_bytes,
-			   (struct gnv_view_state *)owner->scratch->memory.ptr, owner };
+	*out = (gnv_view){ owner->leases[0]->map.size_bytes,
+			   view_state_part(&owner->plan, owner->state->memory.ptr, VIEW_FILES),
+			   owner };
 	return 0;
 }
 
-/* Waits for the view's kernels, and reads what they left. */
-static int finish_kernels(struct gnv_view_owner *owner, cuda_stream stream,
-			  struct gnv_view_state *state)
+int gnv_view_get(gnv_file *file, const struct gnv_view_options *options, gnv_view *out)
 {
-	int err;
-
-	if (!memory_is_intact(&owner->scratch->memory))
-		return fail(-EIO, "the view's CUDA context has failed or been reset");
-	err = cuda_enter(owner->context);
-	if (err)
-		return err;
-	err = CUDA(cuStreamSynchronize, stream);
-	if (!err)
-		err = gpu_download(owner->channel->gpu, state, owner->scratch->memory.ptr,
-				   sizeof(*state));
-	cuda_leave();
-	return err;
+	return gnv_view_get_many(&file, 1, options, out);
 }
 
-static int describe_error(const struct gnv_view_owner *owner, int err)
+int gnv_view_get_many(gnv_file *const *files, size_t nfiles, const struct gnv_view_options *options,
+		      gnv_view *out)
 {
-	if (err == -ETIMEDOUT)
-		return fail(err, "a kernel's read timed out: %s",
-			    channel_was_reset(owner->channel) ? "the SSD was reset; take a new view"
-							      : "the controller stopped answering");
-	if (err == -EIO)
-		return fail(err, "a kernel's read met a media error or a wrong checksum");
-	return err ? fail(err, "a kernel read at a negative offset") : 0;
+	struct wish wish = { .files = files, .nfiles = nfiles };
+
+	return take(&wish, options, out);
 }
 
-int gnv_view_put(gnv_view view, struct CUstream_st *stream)
+int gnv_view_get_writable(gnv_file *file, off_t off, size_t n,
+			  const struct gnv_view_options *options, gnv_view *out)
 {
-	struct gnv_view_owner *owner = view.owner;
-	struct gnv_view_state state = { 0 };
-	int err;
+	struct wish wish = { &file, 1, true, off, n, { 0 } };
 
-	if (!owner || owner->session->generation != session_generation())
+	return take(&wish, options, out);
+}
+
+int view_check(gnv_view view)
+{
+	if (!view.owner || view.owner->route.session->generation != session_generation())
 		return fail(-EINVAL, "not a view that this process has taken");
-	err = finish_kernels(owner, stream, &state);
-	/* Commands may still be out, to the lease's blocks and the buffers. */
-	if (err || state.timed_out)
-		channel_stop(owner->channel);
-	if (!err) {
-		struct gnv_counters counters = { .count = { state.ncommands, state.bytes_in_place,
-							    state.bytes_staged } };
+	return 0;
+}
 
-		stats_add_queue(owner->file, owner->lease, owner->channel, 0, &counters);
-		err = describe_error(owner, -(int)state.error);
-	}
-	owner_destroy(owner);
-	return err;
+int view_enter(const struct gnv_view_owner *owner)
+{
+	if (!memory_is_intact(&owner->state->memory))
+		return fail(-EIO, "the view's CUDA context has failed or been reset");
+	return cuda_enter(owner->route.context);
 }
 
 const char *gnv_view_path_name(gnv_view view)
 {
-	return view.owner ? path_name(view.owner->path) : "none";
+	return view.owner ? path_name(view.owner->route.path) : "none";
 }
 
 const char *gnv_view_path_reason(gnv_view view)
 {
-	return view.owner ? view.owner->reason.text : "the view was not taken";
+	return view.owner ? view.owner->route.reason.text : "the view was not taken";
 }

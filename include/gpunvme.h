@@ -216,9 +216,9 @@ int gnv_mem_free(void *buf);
 
 /* Pass it to kernels by value. */
 typedef struct gnv_view {
-	uint64_t size;                /* of the file when the view was taken */
-	struct gnv_view_state *state; /* private, in device memory */
-	struct gnv_view_owner *owner; /* private, in host memory */
+	uint64_t size; /* of the file when the view was taken; for a write view, the range's end */
+	const struct gnv_file_state *state; /* private, in device memory */
+	struct gnv_view_owner *owner;       /* private, in host memory */
 } gnv_view;
 
 /* Zero means the default. */

@@ -7,6 +7,7 @@
 #endif
 
 #define GNV_INLINE static __device__ __forceinline__
+#define GNV_FULL_WARP 0xffffffffU
 
 /* A simulator supplies its own few functions in place of the assembly. */
 #ifdef GNV_ARCH_PRIMITIVES
@@ -55,9 +56,22 @@ GNV_INLINE uint32_t gnv_thread_in_block(void)
 	return (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x;
 }
 
+GNV_INLINE uint32_t gnv_threads_in_block(void)
+{
+	return blockDim.x * blockDim.y * blockDim.z;
+}
+
 GNV_INLINE uint32_t gnv_lane(void)
 {
 	return gnv_thread_in_block() % 32;
+}
+
+/* Every lane of this warp. A block's last warp may have fewer than 32. */
+GNV_INLINE uint32_t gnv_whole_warp(void)
+{
+	uint32_t nlanes = gnv_threads_in_block() - gnv_thread_in_block() / 32 * 32;
+
+	return nlanes < 32 ? (1U << nlanes) - 1 : GNV_FULL_WARP;
 }
 
 /* The same for a warp's lanes, and different for its neighbours. */
@@ -71,10 +85,52 @@ GNV_INLINE uint32_t gnv_group_ballot(uint32_t group, bool vote)
 	return __ballot_sync(group, vote);
 }
 
-/* The leader's value. It orders no memory. */
+/* The lanes that pass the same value as this one. */
+GNV_INLINE uint32_t gnv_group_match(uint32_t group, uint64_t value)
+{
+	return __match_any_sync(group, (unsigned long long)value);
+}
+
+/* The value of the lowest lane of `from`. No shuffle orders memory. */
+GNV_INLINE uint32_t gnv_group_read(uint32_t group, uint32_t from, uint32_t value)
+{
+	return __shfl_sync(group, value, __ffs((int)from) - 1);
+}
+
+GNV_INLINE uint64_t gnv_group_read_64(uint32_t group, uint32_t from, uint64_t value)
+{
+	return __shfl_sync(group, (unsigned long long)value, __ffs((int)from) - 1);
+}
+
+/* The leader's value. */
 GNV_INLINE uint32_t gnv_group_broadcast(uint32_t group, uint32_t value)
 {
-	return __shfl_sync(group, value, __ffs((int)group) - 1);
+	return gnv_group_read(group, group, value);
+}
+
+/* Before sm_80 there is no instruction for these two. */
+GNV_INLINE uint32_t gnv_group_sum(uint32_t group, uint32_t value)
+{
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
+	uint32_t sum = 0;
+
+	for (uint32_t left = group; left; left &= left - 1)
+		sum += gnv_group_read(group, left, value);
+	return sum;
+#else
+	return __reduce_add_sync(group, value);
+#endif
+}
+
+GNV_INLINE uint32_t gnv_warp_xor(uint32_t value)
+{
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
+	for (int distance = 1; distance < 32; distance *= 2)
+		value ^= __shfl_xor_sync(GNV_FULL_WARP, value, distance);
+	return value;
+#else
+	return __reduce_xor_sync(GNV_FULL_WARP, value);
+#endif
 }
 
 /* Orders every lane's earlier accesses before every lane's later ones. */

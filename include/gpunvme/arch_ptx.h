@@ -10,6 +10,14 @@ GNV_INLINE uint32_t gnv_load_relaxed(const uint32_t *word)
 	return value;
 }
 
+GNV_INLINE uint64_t gnv_load_relaxed_64(const uint64_t *word)
+{
+	uint64_t value;
+
+	asm volatile("ld.relaxed.gpu.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
+	return value;
+}
+
 GNV_INLINE uint32_t gnv_load_acquire(const uint32_t *word)
 {
 	uint32_t value;
@@ -29,6 +37,11 @@ GNV_INLINE uint32_t gnv_load_acquire_system(const uint32_t *word)
 GNV_INLINE void gnv_store_relaxed(uint32_t *word, uint32_t value)
 {
 	asm volatile("st.relaxed.gpu.u32 [%0], %1;" ::"l"(word), "r"(value) : "memory");
+}
+
+GNV_INLINE void gnv_store_relaxed_64(uint64_t *word, uint64_t value)
+{
+	asm volatile("st.relaxed.gpu.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
 }
 
 GNV_INLINE void gnv_store_release(uint32_t *word, uint32_t value)

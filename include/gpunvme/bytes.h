@@ -1,43 +1,80 @@
-/* What a GPU thread does to the bytes themselves: copy, zero and checksum. */
+/* What GPU threads do to the bytes themselves: copy, checksum and zero.
+ *
+ * With `wide`, all 32 lanes of a warp make the call with the same arguments, and share the work so
+ * that their accesses coalesce. */
 #ifndef GPUNVME_BYTES_H
 #define GPUNVME_BYTES_H
 
-#include "arch.h"
-#include "nvme.h"
+#include "crc.h"
 
-GNV_INLINE void gnv_store_16(uint8_t *dst, uint4 value)
+GNV_INLINE uint4 gnv_unit_load(const uint8_t *src)
 {
-	uint32_t words[4] = { value.x, value.y, value.z, value.w };
+	uint32_t words[4] = { 0, 0, 0, 0 };
 
-	if ((uintptr_t)dst % 16 == 0) {
-		*(uint4 *)dst = value;
-	} else if ((uintptr_t)dst % 4 == 0) {
+	if ((uintptr_t)src % 16 == 0)
+		return *(const uint4 *)src;
+	if ((uintptr_t)src % 4 == 0) {
 		for (int i = 0; i < 4; i++)
-			((uint32_t *)dst)[i] = words[i];
+			words[i] = ((const uint32_t *)src)[i];
 	} else {
 		for (int i = 0; i < 16; i++)
-			dst[i] = (uint8_t)(words[i / 4] >> 8 * (i % 4));
+			words[i / 4] |= (uint32_t)src[i] << 8 * (i % 4);
+	}
+	return make_uint4(words[0], words[1], words[2], words[3]);
+}
+
+/* Stores those of the 16 bytes whose index is at least `from` and less than `to`. */
+GNV_INLINE void gnv_unit_store(uint8_t *dst, uint4 value, int32_t from, int32_t to)
+{
+	uint32_t words[4] = { value.x, value.y, value.z, value.w };
+	bool whole = from <= 0 && to >= 16;
+
+	if (whole && (uintptr_t)dst % 16 == 0) {
+		*(uint4 *)dst = value;
+	} else if ((uintptr_t)dst % 4 == 0 && (whole || (from | to) % 4 == 0)) {
+		for (int i = 0; i < 4; i++)
+			if (from <= 4 * i && 4 * i < to)
+				((uint32_t *)dst)[i] = words[i];
+	} else {
+		for (int i = 0; i < 16; i++)
+			if (from <= i && i < to)
+				dst[i] = (uint8_t)(words[i / 4] >> 8 * (i % 4));
 	}
 }
 
-/* Staging may be across the bus, where a load costs a round trip and a store nothing. So the
- * source sets the alignment, and two loads are in flight at a time. */
-GNV_INLINE void gnv_copy(uint8_t *dst, const uint8_t *src, uint32_t len_bytes)
+GNV_INLINE uint32_t gnv_unit_crc(bool wide, const uint32_t *table, uint32_t crc, uint4 value)
 {
-	for (; len_bytes && (uintptr_t)src % 16; len_bytes--)
-		*dst++ = *src++;
-	for (; len_bytes >= 32; len_bytes -= 32, src += 32, dst += 32) {
-		uint4 first = ((const uint4 *)src)[0], second = ((const uint4 *)src)[1];
+	if (wide)
+		crc = gnv_crc_advance(table + GNV_CRC_SKIP, crc);
+	crc = gnv_crc_advance(table, gnv_crc_advance(table, crc ^ value.x) ^ value.y);
+	return gnv_crc_advance(table, gnv_crc_advance(table, crc ^ value.z) ^ value.w);
+}
 
-		gnv_store_16(dst, first);
-		gnv_store_16(dst + 16, second);
+/* One pass over a block, of which `src` has all. It copies bytes `from` up to `to` to the same
+ * place in the block that would start at `dst`; and with a table, returns the CRC32C of all that it
+ * loaded. The source may be across the bus, so the next load is always in flight. */
+GNV_INLINE uint32_t gnv_block_pass(bool wide, const uint32_t *table, uintptr_t dst,
+				   const uint8_t *src, uint32_t from, uint32_t to)
+{
+	uint32_t step = wide ? GNV_ROW_BYTES : GNV_UNIT_BYTES, crc = 0;
+	uint32_t at = (table ? 0 : from - from % step) + (wide ? gnv_lane() * GNV_UNIT_BYTES : 0);
+	uint32_t end = table ? GNV_BLOCK_BYTES : to;
+	uint4 next = at < end ? gnv_unit_load(src + at) : make_uint4(0, 0, 0, 0);
+
+	for (; at < end; at += step) {
+		uint4 value = next;
+
+		if (at + step < end)
+			next = gnv_unit_load(src + at + step);
+		if (table)
+			crc = gnv_unit_crc(wide, table, crc, value);
+		if (at < to && at + GNV_UNIT_BYTES > from)
+			gnv_unit_store((uint8_t *)(dst + at), value, (int32_t)(from - at),
+				       (int32_t)(to - at));
 	}
-	if (len_bytes >= 16) {
-		gnv_store_16(dst, *(const uint4 *)src);
-		len_bytes -= 16, src += 16, dst += 16;
-	}
-	while (len_bytes--)
-		*dst++ = *src++;
+	if (table && wide)
+		crc = gnv_warp_xor(gnv_crc_multiply(crc, table[GNV_CRC_LANES + gnv_lane()]));
+	return table ? crc ^ table[GNV_CRC_ZEROS] : 0;
 }
 
 GNV_INLINE void gnv_zero(uint8_t *dst, uint64_t len_bytes)
@@ -50,32 +87,6 @@ GNV_INLINE void gnv_zero(uint8_t *dst, uint64_t len_bytes)
 		*(uint4 *)dst = zeros;
 	while (len_bytes--)
 		*dst++ = 0;
-}
-
-GNV_INLINE uint32_t gnv_crc_word(const uint32_t *table, uint32_t crc, uint32_t word)
-{
-	crc ^= word;
-	return table[768 + (crc & 0xff)] ^ table[512 + (crc >> 8 & 0xff)] ^
-	       table[256 + (crc >> 16 & 0xff)] ^ table[crc >> 24];
-}
-
-/* CRC32C of a dword-aligned block, with the table that gnv_crc_table_init() makes. */
-GNV_INLINE uint32_t gnv_crc_block(const uint32_t *table, const uint8_t *block)
-{
-	const uint8_t *end = block + GNV_BLOCK_BYTES;
-	uint32_t crc = ~0U;
-
-	if ((uintptr_t)block % 16) {
-		for (; block < end; block += 4)
-			crc = gnv_crc_word(table, crc, *(const uint32_t *)block);
-	}
-	for (; block < end; block += 16) {
-		uint4 value = *(const uint4 *)block;
-
-		crc = gnv_crc_word(table, gnv_crc_word(table, crc, value.x), value.y);
-		crc = gnv_crc_word(table, gnv_crc_word(table, crc, value.z), value.w);
-	}
-	return ~crc;
 }
 
 #endif

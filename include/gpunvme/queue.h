@@ -39,11 +39,13 @@ struct gnv_queue { /* NOLINT(clang-analyzer-optin.performance.Padding): a line f
 	struct gnv_dma buffers;   /* larger staging, which the slots share */
 	uint32_t buffer_blocks;
 	uint32_t depth; /* a power of two */
+	uint64_t reserved[5];
 
 	__attribute__((aligned(128))) uint32_t nfree; /* signed; slots that nobody has reserved */
 	uint32_t next_ticket;
 	uint32_t free_buffers; /* a bit for each */
 	uint32_t failed;       /* a command may never complete: nothing here can be trusted again */
+	uint32_t async_room;   /* signed; how many more slots tickets may hold */
 
 	__attribute__((aligned(128))) uint32_t tail_lock;
 	uint32_t tail;          /* tail_lock */
@@ -64,24 +66,42 @@ struct gnv_queue { /* NOLINT(clang-analyzer-optin.performance.Padding): a line f
 static inline void gnv_queue_init(struct gnv_queue *q, uint32_t nbuffers)
 {
 	q->nfree = q->depth - 1;
+	/* Tickets may never be awaited, so they leave the half that gnv_least_grant() may need. */
+	q->async_room = q->depth / 2 - 1;
 	for (uint32_t slot = 0; slot < q->nfree; slot++)
 		q->free_slots[slot / 32] |= 1U << slot % 32;
 	q->free_buffers = (uint32_t)((UINT64_C(1) << nbuffers) - 1);
 }
 
-/* Reserves up to `want` slots, or none unless `least` (1 or more) seem to be free. */
-GNV_INLINE uint32_t gnv_slots_reserve(struct gnv_queue *q, uint32_t want, uint32_t least)
+/* Takes up to `want` from a signed count, or none unless `least` (1 or more) seem to be there. */
+GNV_INLINE uint32_t gnv_count_take(uint32_t *count, uint32_t want, uint32_t least)
 {
-	int32_t had = (int32_t)gnv_load_relaxed(&q->nfree);
+	int32_t had = (int32_t)gnv_load_relaxed(count);
 	uint32_t got;
 
 	if (had < (int32_t)least)
 		return 0;
 	/* Take, then give back the excess: a compare-and-swap loop collapses under 1,000 warps. */
-	had = (int32_t)gnv_atomic_add(&q->nfree, 0U - want);
+	had = (int32_t)gnv_atomic_add(count, 0U - want);
 	got = had <= 0 ? 0 : (uint32_t)gnv_min((uint32_t)had, want);
 	if (got < want)
-		gnv_atomic_add(&q->nfree, want - got);
+		gnv_atomic_add(count, want - got);
+	return got;
+}
+
+GNV_INLINE uint32_t gnv_slots_reserve(struct gnv_queue *q, uint32_t want, uint32_t least)
+{
+	return gnv_count_take(&q->nfree, want, least);
+}
+
+/* The same for tickets. Give each back to async_room, after gnv_slots_announce(). */
+GNV_INLINE uint32_t gnv_slots_reserve_async(struct gnv_queue *q, uint32_t want)
+{
+	uint32_t room = gnv_count_take(&q->async_room, want, 1);
+	uint32_t got = room ? gnv_slots_reserve(q, room, 1) : 0;
+
+	if (got < room)
+		gnv_atomic_add(&q->async_room, room - got);
 	return got;
 }
 
@@ -222,20 +242,24 @@ GNV_INLINE uint32_t gnv_sq_claim_ready(struct gnv_queue *q)
 	return tail - old;
 }
 
-/* Hands the controller every entry that is ready, with one doorbell.
- * Losing the lock is safe: its holder looks again after it unlocks. */
-GNV_INLINE void gnv_sq_publish(struct gnv_queue *q)
+/* Hands the controller every entry that is ready, with one doorbell, and returns how often it
+ * rang. Losing the lock is safe: its holder looks again after it unlocks. */
+GNV_INLINE uint32_t gnv_sq_publish(struct gnv_queue *q)
 {
+	uint32_t nrung = 0;
+
 	while (gnv_sq_has_ready(q) && gnv_try_lock(&q->tail_lock)) {
 		if (gnv_sq_claim_ready(q)) {
-			gnv_fence_system(); /* the entries before the doorbell; pairs with the fetch
-					     */
+			/* The entries and their data before the doorbell; pairs with the fetch. */
+			gnv_fence_system();
 			gnv_store_doorbell(q->sq_doorbell, q->tail & (q->depth - 1));
 			gnv_store_relaxed(&q->nsq_doorbells, q->nsq_doorbells + 1);
+			nrung++;
 		}
 		gnv_unlock(&q->tail_lock);
 		gnv_fence(); /* the unlock before the look; pairs with gnv_sq_mark_ready() */
 	}
+	return nrung;
 }
 
 /* Says whether the CQE at `position` has arrived. The acquire orders it before its data. */
@@ -281,8 +305,8 @@ GNV_INLINE void gnv_cq_record(struct gnv_queue *q, uint32_t outcome)
 }
 
 /* Moves a batch of CQEs, anyone's, into the completion table, a lane for each; rings once; and
- * drops the lock that the leader got from gnv_cq_lock(). */
-GNV_INLINE void gnv_cq_reap(uint32_t group, struct gnv_queue *q)
+ * drops the lock that the leader got from gnv_cq_lock(). Returns how many it moved. */
+GNV_INLINE uint32_t gnv_cq_reap(uint32_t group, struct gnv_queue *q)
 {
 	uint32_t rank = gnv_group_rank(group), head, nreaped = 0, missing;
 
@@ -299,11 +323,12 @@ GNV_INLINE void gnv_cq_reap(uint32_t group, struct gnv_queue *q)
 	} while (!missing && nreaped < GNV_REAP_BATCH);
 	gnv_group_sync(group); /* the lanes' loads and statuses before the doorbell and the head */
 	if (rank)
-		return;
+		return nreaped;
 	gnv_store_doorbell(q->cq_doorbell, (head + nreaped) & (q->depth - 1));
 	gnv_store_relaxed(&q->ncq_doorbells, q->ncq_doorbells + 1);
 	gnv_store_release(&q->head, head + nreaped); /* who sees it move sees the statuses */
 	gnv_unlock(&q->head_lock);
+	return nreaped;
 }
 
 /* 0 while the command is out; then GNV_DONE, with the NVMe status in the low bits. */

@@ -1,169 +1,99 @@
-/* A GPU thread's read: rounds in which the lanes of a warp fetch one piece each. */
+/* A read that waits: from the view's cache if it has one, and otherwise from the controller. */
 #ifndef GPUNVME_READ_H
 #define GPUNVME_READ_H
 
-#include <errno.h>
+#include "cache.h"
+#include "fetch.h"
 
-#include "bytes.h"
-#include "view.h"
-#include "wait.h"
-
-/* What is left of one thread's request. */
-struct gnv_request {
-	uint8_t *dst;
-	uint64_t off_bytes;
-	uint64_t len_bytes;
-};
-
-GNV_INLINE void gnv_request_advance(struct gnv_request *request, uint64_t len_bytes)
+/* Makes a request of what lies within the file, or an empty one and a fault. */
+GNV_INLINE uint32_t gnv_read_begin(const struct gnv_file_state *file, void *dst, uint64_t len_bytes,
+				   int64_t off_bytes, struct gnv_request *request)
 {
-	request->dst += len_bytes;
-	request->off_bytes += len_bytes;
-	request->len_bytes -= len_bytes;
+	uint32_t fault = off_bytes < 0 ? (uint32_t)GNV_FAULT_NEGATIVE : file->read_fault;
+
+	len_bytes = fault ? 0 : gnv_map_clamp(&file->map, (uint64_t)off_bytes, len_bytes);
+	*request = { file, (uint8_t *)dst, (uint64_t)off_bytes, len_bytes };
+	return fault;
 }
 
-/* As gnv_region_iova(), for the destination. Less than a block never goes in place. */
-GNV_INLINE uint64_t gnv_request_iova(const struct gnv_view_state *view,
-				     const struct gnv_request *request, uint64_t *len_bytes)
+/* Of the lanes whose next block is this one's, the bit of the one that deals with the cache. */
+GNV_INLINE uint32_t gnv_read_pinner(uint32_t warp, const struct gnv_request *request)
 {
-	if (*len_bytes < GNV_BLOCK_BYTES)
-		return 0;
-	return gnv_region_iova(view->regions, view->nregions, (uintptr_t)request->dst, len_bytes);
+	uint64_t block = request->len_bytes ? gnv_request_block(request) : UINT64_MAX;
+
+	return gnv_lowest_bit(gnv_group_match(warp, block));
 }
 
-/* Fills holes up to the next piece that needs a command. Returns its queue, or NULL at the end. */
-GNV_INLINE struct gnv_queue *gnv_request_next(const struct gnv_view_state *view,
-					      struct gnv_request *request, struct gnv_piece *piece)
+/* Pins a line for the next block of each lane that is a pinner. Returns it, or GNV_NONE; and makes
+ * `fill` the read that the line needs, which is empty unless this lane has missed. */
+GNV_INLINE uint32_t gnv_read_pin(uint32_t warp, const struct gnv_request *request,
+				 struct gnv_request *fill)
 {
-	while (request->len_bytes) {
-		uint64_t len_bytes = request->len_bytes;
-		uint64_t iova = gnv_request_iova(view, request, &len_bytes);
+	const struct gnv_cache *cache = &request->file->view->cache;
+	uint32_t line = GNV_NONE;
 
-		*piece = gnv_piece_plan(&view->map, request->off_bytes, len_bytes, iova);
-		if (piece->kind != GNV_PIECE_HOLE) {
-			const struct gnv_member *member = &view->map.members[piece->member];
-
-			return &member->queues[gnv_warp_number() % member->nqueues];
-		}
-		gnv_zero(request->dst, piece->len_bytes);
-		gnv_request_advance(request, piece->len_bytes);
+	if (gnv_read_pinner(warp, request) == 1U << gnv_lane() && request->len_bytes)
+		line = gnv_cache_pin(cache, gnv_request_block(request));
+	fill->len_bytes = 0;
+	if (line != GNV_NONE && line & GNV_CACHE_MISS) {
+		fill->buf = gnv_cache_bytes(cache, line);
+		fill->off_bytes -= fill->off_bytes % GNV_BLOCK_BYTES;
+		fill->len_bytes = gnv_map_clamp(&fill->file->map, fill->off_bytes, GNV_BLOCK_BYTES);
 	}
-	return NULL;
+	return line;
 }
 
-/* Runs a command for each lane, and returns its status; or 0 in every lane, on a timeout.
- *
- * On some GPUs a CQE does not make the SSD's earlier writes visible to a running kernel. There the
- * leader follows with one more read: the SSD's fetch of that SQE, from GPU memory, flushes them. */
-GNV_INLINE uint32_t gnv_group_execute(const struct gnv_view_state *view, uint32_t group,
-				      struct gnv_queue *q, const struct gnv_piece *piece,
-				      uint32_t slot, uint64_t iova)
+/* Copies from the lines of gnv_read_pin(), whose fills ended with `fault`, and unpins them. */
+GNV_INLINE uint32_t gnv_read_lines(uint32_t warp, bool together, uint32_t own_line, uint32_t fault,
+				   struct gnv_request *request)
 {
-	struct gnv_sqe sqe = gnv_piece_command(&view->map, q, piece, slot, iova);
-	uint32_t status, flushed = 0;
+	const struct gnv_view_state *view = request->file->view;
+	struct gnv_port *port = &view->ports[gnv_warp_number() % view->nports];
+	bool missed = own_line != GNV_NONE && own_line & GNV_CACHE_MISS;
+	struct gnv_job job = { request->file, request->buf, NULL, NULL, request->off_bytes, 0 };
+	uint32_t pinner, line;
 
-	gnv_group_submit(group, q, &sqe);
-	status = gnv_wait_for_commands(group, q, slot, view->timeout_ns);
-	if (!status || !view->flush_iova)
-		return status;
-	if (!gnv_group_rank(group)) {
-		struct gnv_piece label = { 0, 0, 0, 1, 0, piece->member, GNV_PIECE_STAGED };
-
-		sqe = gnv_piece_command(&view->map, q, &label, slot, view->flush_iova);
-		gnv_group_submit(1U << gnv_lane(), q, &sqe);
-		flushed = gnv_wait_for_commands(1U << gnv_lane(), q, slot, view->timeout_ns);
+	if (missed)
+		gnv_cache_filled(&view->cache, own_line, !fault);
+	pinner = gnv_read_pinner(warp, request);
+	line = gnv_group_read(warp, pinner, own_line);
+	fault = gnv_group_read(warp, pinner, fault);
+	if (line != GNV_NONE && !fault) {
+		job.blocks = gnv_cache_bytes(&view->cache, line);
+		job.len_bytes = gnv_request_front(request, 1);
 	}
-	flushed = gnv_group_broadcast(group, flushed);
-	gnv_group_sync(group); /* the flush before the lanes' reads of their data */
-	return flushed ? status | flushed : 0;
+	gnv_group_stage(warp, together, GNV_STAGE_CACHED, job);
+	if (own_line != GNV_NONE)
+		gnv_cache_unpin(&view->cache, own_line);
+	gnv_request_advance(request, job.len_bytes);
+	gnv_group_count(warp, port, GNV_CACHE_MISSES, missed);
+	gnv_group_count(warp, port, GNV_CACHE_HITS, job.len_bytes && !missed);
+	if (!gnv_group_ballot(warp, line != GNV_NONE))
+		__nanosleep(GNV_NAP_COMMAND_NS);
+	return fault;
 }
 
-/* Checks a fetched piece, and copies it out if it was staged. */
-GNV_INLINE int gnv_piece_deliver(struct gnv_view_state *view, const struct gnv_piece *piece,
-				 const uint8_t *data, uint8_t *dst)
+/* Reads each lane's request, and returns its fault. */
+GNV_INLINE uint32_t gnv_read_request(uint32_t warp, bool together, struct gnv_request request)
 {
-	bool staged = piece->kind == GNV_PIECE_STAGED;
+	uint32_t fault = 0;
 
-	for (uint32_t i = 0; view->map.crcs && i < piece->nblocks; i++)
-		if (gnv_crc_block(view->crc_table, data + i * GNV_BLOCK_BYTES) !=
-		    view->map.crcs[piece->first_crc + i])
-			return -EIO;
-	if (staged)
-		gnv_copy(dst, data + piece->skip_bytes, (uint32_t)piece->len_bytes);
-	atomicAdd(staged ? &view->bytes_staged : &view->bytes_in_place,
-		  (unsigned long long)piece->len_bytes);
-	return 0;
-}
-
-/* One round for the lanes that want the same queue. A lane that gets no slot tries in the next. */
-GNV_INLINE int gnv_group_round(struct gnv_view_state *view, uint32_t group, struct gnv_queue *q,
-			       struct gnv_request *request, struct gnv_piece *piece)
-{
-	uint32_t slot = GNV_NONE, buffer, status;
-	struct gnv_dma data;
-	int err;
-
-	if (!gnv_wait_for_slots(group, q, view->timeout_ns, &slot))
-		return -ETIMEDOUT;
-	group = gnv_group_ballot(group, slot != GNV_NONE);
-	if (slot == GNV_NONE)
-		return 0;
-	buffer = gnv_piece_stage(q, piece);
-	data = gnv_staging(q, slot, buffer);
-	if (piece->kind == GNV_PIECE_IN_PLACE) {
-		data.ptr = request->dst;
-		data.iova = gnv_request_iova(view, request, &piece->len_bytes);
-	}
-	atomicAdd(&view->ncommands, 1ULL);
-	status = gnv_group_execute(view, group, q, piece, slot, data.iova);
-	if (!status)
-		return -ETIMEDOUT;
-	err = status == GNV_DONE ? gnv_piece_deliver(view, piece, data.ptr, request->dst) : -EIO;
-	gnv_request_advance(request, piece->len_bytes);
-	if (buffer != GNV_NONE)
-		gnv_buffer_put(q, buffer);
-	gnv_slot_free(q, slot);
-	gnv_group_sync(group); /* all of the group's slots come back at once, for a whole warp */
-	if (!gnv_group_rank(group))
-		gnv_slots_announce(q, gnv_popcount(group));
-	return err;
-}
-
-GNV_INLINE int gnv_view_fail(struct gnv_view_state *view, int err)
-{
-	atomicCAS(&view->error, 0U, (uint32_t)-err);
-	if (err == -ETIMEDOUT)
-		gnv_store_relaxed(&view->timed_out, 1);
-	return err;
-}
-
-GNV_INLINE int64_t gnv_view_read(struct gnv_view_state *view, void *dst, uint64_t len_bytes,
-				 int64_t off_bytes)
-{
-	uint32_t warp = __activemask();
-	uint64_t total = gnv_map_clamp(&view->map, (uint64_t)off_bytes, len_bytes);
-	struct gnv_request request = { (uint8_t *)dst, (uint64_t)off_bytes, total };
-	int err = off_bytes < 0 ? -EINVAL : 0;
-
-	/* The wide stores may alias anything of the caller's, and the SSD may overwrite it. */
-	asm volatile("" ::: "memory");
+	warp = gnv_group_match(warp, (uintptr_t)request.file->view);
 	for (;;) {
-		struct gnv_piece piece = { 0, 0, 0, 0, 0, 0, GNV_PIECE_HOLE };
-		struct gnv_queue *q = NULL;
+		struct gnv_request fetch = request;
+		uint32_t line = GNV_NONE, fetched;
 
-		if (!err && request.len_bytes && gnv_load_relaxed(&view->timed_out))
-			err = -ETIMEDOUT;
-		if (!err)
-			q = gnv_request_next(view, &request, &piece);
-		warp = gnv_group_ballot(warp, q != NULL);
-		if (!q)
-			break;
-		/* Views that share a queue share its flush_iova too, so groups agree on it. */
-		err = gnv_group_round(view, __match_any_sync(warp, (unsigned long long)q), q,
-				      &request, &piece);
+		if (request.file->view->cache.nsets) {
+			fault = gnv_request_check(&request, fault);
+			if (!gnv_group_ballot(warp, request.len_bytes != 0))
+				return fault;
+			line = gnv_read_pin(warp, &request, &fetch);
+		}
+		fetched = gnv_fetch(warp, together, fetch);
+		if (!request.file->view->cache.nsets)
+			return fetched;
+		fault |= gnv_read_lines(warp, together, line, fetched, &request);
 	}
-	asm volatile("" ::: "memory");
-	return err ? gnv_view_fail(view, err) : (int64_t)total;
 }
 
 #endif

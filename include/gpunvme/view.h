@@ -1,35 +1,119 @@
 /* What the library leaves in device memory for a view's kernels.
  *
  * Kernels are compiled against this layout and the queue's, so both belong to the symbol version
- * of gnv_view_get(): a change to either needs a new version, with the old one kept. */
+ * of gnv_view_get(): a change to either needs a new version, with the old one kept. Reserved words
+ * and padding are zero, and may be given a meaning that older kernels can ignore. */
 #ifndef GPUNVME_VIEW_H
 #define GPUNVME_VIEW_H
 
+#include "counters.h"
 #include "map.h"
+#include "span.h"
 
-#define GNV_CRC_TABLE_WORDS 1024U
+#define GNV_CACHE_WAYS 8U
 
-/* Memory that the controller can fill. */
+/* Memory that the controller can reach. */
 struct gnv_region {
 	uint64_t address; /* as kernels know it */
 	uint64_t len_bytes;
 	uint64_t iova;
 };
 
-struct gnv_view_state {
-	struct gnv_map map;
-	const struct gnv_region *regions; /* sorted by address */
-	uint32_t nregions;
-	const uint32_t *crc_table;
+/* A view's use of one queue, which other views may share. */
+struct gnv_port { /* NOLINT(clang-analyzer-optin.performance.Padding): a line that never changes */
+	struct gnv_queue *queue;
 	uint64_t timeout_ns;
 	uint64_t flush_iova; /* if not 0, a block to read into before trusting peer DMA */
+	uint64_t reserved[13];
+
+	__attribute__((aligned(128)))
+	uint32_t unawaited[GNV_MAX_DEPTH / 32]; /* a bit for each slot */
+	struct gnv_counters counters;
+};
+
+/* The lines in which a block may be cached. See cache.h. */
+struct gnv_cache_set {
+	uint64_t tags[GNV_CACHE_WAYS]; /* the block's number in the view, plus 1; or 0 */
+	uint32_t states[GNV_CACHE_WAYS];
+	uint32_t uses[GNV_CACHE_WAYS];
+	uint32_t lock; /* held to give a line a new tag */
+	uint32_t hand; /* lock */
+	uint32_t reserved[6];
+};
+
+struct gnv_cache {
+	struct gnv_cache_set *sets;
+	uint8_t *lines; /* a block for each way of each set */
+	uint32_t nsets; /* 0 if there is no cache */
+	uint32_t reserved;
+};
+
+/* What a write view has written. Bits and checksums count from the range's first whole block. */
+struct gnv_writes {
+	struct gnv_span span;
+	uint32_t *written;
+	uint32_t *locked; /* while a thread writes the block */
+	uint32_t *crcs;   /* NULL where the controller computes them */
+	uint8_t *edges;   /* a block's room for the head, and one for the tail */
+};
+
+enum gnv_edge {
+	GNV_EDGE_HEAD,
+	GNV_EDGE_TAIL,
+};
+
+/* Why a call failed. gnv_fault_errno() is what the call returns. */
+enum gnv_fault {
+	GNV_FAULT_NONE,
+	GNV_FAULT_READ,
+	GNV_FAULT_WRITE,
+	GNV_FAULT_NO_SPACE,
+	GNV_FAULT_TIMEOUT,
+	GNV_FAULT_NEGATIVE,
+	GNV_FAULT_RAGGED,
+	GNV_FAULT_OUTSIDE,
+	GNV_FAULT_WRITE_ONLY,
+	GNV_FAULT_READ_ONLY,
+	GNV_FAULT_NO_FILE,
+	GNV_FAULT_NO_ROW,
+};
+
+struct gnv_view_state { /* NOLINT(clang-analyzer-optin.performance.Padding): as in a port */
+	const struct gnv_file_state *files; /* and after the last, one that refuses everything */
+	uint64_t nfiles;
+	struct gnv_port *ports; /* member by member */
+	uint32_t nports;
+	uint32_t nregions;
+	const struct gnv_region *regions; /* sorted by address */
+	const uint32_t *crc_table;
+	struct gnv_cache cache;
+	struct gnv_writes writes;
+	uint64_t reserved[14];
 
 	/* Written by kernels. */
-	__attribute__((aligned(128))) uint32_t error; /* the first errno */
+	__attribute__((aligned(128))) uint32_t fault; /* the first */
+	uint32_t error;                               /* and its errno */
 	uint32_t timed_out;
-	unsigned long long ncommands;
-	unsigned long long bytes_in_place;
-	unsigned long long bytes_staged;
+	uint32_t edges_written[2];
+};
+
+/* One file of a view. A gnv_view points to one. */
+struct gnv_file_state {
+	struct gnv_view_state *view;
+	struct gnv_map map;
+	uint64_t first_block; /* numbers its blocks in the view, after those of earlier files */
+	const void *key;      /* what its blocks are encrypted with, or NULL */
+	uint32_t read_fault;  /* if not 0, why it cannot be read */
+	uint32_t write_fault;
+	uint64_t reserved[4];
+};
+
+/* What gnv_kernel_transfer() moves: into `buf`, or through a write view out of it. */
+struct gnv_transfer {
+	const struct gnv_file_state *file;
+	void *buf;
+	uint64_t len_bytes;
+	int64_t off_bytes;
 };
 
 /* The controller's name for `address`, or 0 if it has none. Then *len_bytes is left alone, and
@@ -53,18 +137,6 @@ GNV_INLINE uint64_t gnv_region_iova(const struct gnv_region *regions, uint32_t n
 		}
 	}
 	return 0;
-}
-
-/* Four tables of 256 words, for CRC32C by a word at a time. */
-static inline void gnv_crc_table_init(uint32_t *table)
-{
-	for (uint32_t i = 0; i < 256; i++) {
-		table[i] = i;
-		for (int bit = 0; bit < 8; bit++)
-			table[i] = table[i] >> 1 ^ (table[i] & 1 ? 0x82f63b78 : 0);
-	}
-	for (uint32_t i = 256; i < GNV_CRC_TABLE_WORDS; i++)
-		table[i] = table[i - 256] >> 8 ^ table[table[i - 256] & 0xff];
 }
 
 #endif

@@ -48,6 +48,7 @@ struct Rig {
 	std::vector<void *> allocations;
 	gnv_queue *queues = nullptr;
 	gnv_view_state *state = nullptr;
+	gnv_file_state *file = nullptr;
 
 	std::vector<block_req *> held;
 	uint64_t nrequests = 0, nreordered = 0;
@@ -96,7 +97,7 @@ struct Rig {
 
 	gnv_view view() const
 	{
-		return { contents.size(), state, nullptr };
+		return { contents.size(), file, nullptr };
 	}
 
 	uint32_t nall_queues() const
@@ -236,14 +237,22 @@ struct Rig {
 		gnv_crc_table_init(table);
 		whole->nblocks = FILE_BLOCKS;
 		state = make<gnv_view_state>(1);
-		state->map = { contents.size(), whole, 1, nullptr, members, 1, 0, 0, 4 };
+		state->files = file = make<gnv_file_state>(1);
+		state->nfiles = 1;
+		file->view = state;
+		file->map = { contents.size(), whole, 1, nullptr, members, 1, 0, 0, 4 };
 		if (shape.nmembers)
-			state->map = { contents.size(), extents.data(), extents.size(),
-				       crcs.data(),     members,        shape.nmembers,
-				       STRIPE_SHIFT,    FIRST_BLOCK,    4 };
+			file->map = { contents.size(), extents.data(), extents.size(),
+				      crcs.data(),     members,        shape.nmembers,
+				      STRIPE_SHIFT,    FIRST_BLOCK,    4 };
 		state->crc_table = table;
-		state->timeout_ns = NS_PER_S;
-		state->flush_iova = shape.flush ? make_dma(BLOCK).iova : 0;
+		state->nports = nall_queues();
+		state->ports = make<gnv_port>(nall_queues());
+		for (uint32_t i = 0; i < nall_queues(); i++) {
+			state->ports[i].queue = &queues[i];
+			state->ports[i].timeout_ns = NS_PER_S;
+			state->ports[i].flush_iova = shape.flush ? make_dma(BLOCK).iova : 0;
+		}
 	}
 
 	/* Returns the output, which the controllers can fill in place. */
@@ -258,6 +267,14 @@ struct Rig {
 		state->nregions = 1;
 		jobs.finish(jobs.launch(view(), out, diverge));
 		return out;
+	}
+
+	uint64_t count(gnv_counter which) const
+	{
+		return std::accumulate(state->ports, state->ports + state->nports, uint64_t{ 0 },
+				       [&](uint64_t sum, const gnv_port &port) {
+					       return sum + port.counters.count[which];
+				       });
 	}
 
 	uint64_t total(uint32_t gnv_queue::*counter) const

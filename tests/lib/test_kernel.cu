@@ -5,7 +5,7 @@
 
 static gnv_view take_view(gnv_file *file, uint32_t nqueues = 0, uint32_t depth = 0)
 {
-	const gnv_view_options options = { sizeof(options), nqueues, depth, 0 };
+	const gnv_view_options options = { sizeof(options), nqueues, depth, 0, 0 };
 	const std::string expected = expected_view_path();
 	gnv_view view;
 
@@ -202,10 +202,10 @@ END_TEST
 START_TEST(bad_options_are_refused)
 {
 	const gnv_view_options bad[] = {
-		{ 0, 0, 0, 0 },    { 16, 17, 0, 0 },   { 16, 0, 1, 0 },
-		{ 16, 0, 100, 0 }, { 16, 0, 2048, 0 },
+		{ 0, 0, 0, 0, 0 },    { 24, 17, 0, 0, 0 },   { 24, 0, 1, 0, 0 },
+		{ 24, 0, 100, 0, 0 }, { 24, 0, 2048, 0, 0 }, { 24, 0, 0, 0, 32767 },
 	};
-	const uint32_t newer[] = { 20, 0, 0, 0, 1 };
+	alignas(8) const uint32_t newer[] = { 28, 0, 0, 0, 0, 0, 1 };
 	gnv_file *file = open_file(unit_pattern_file("file", 1, 0));
 	gnv_view view;
 
@@ -242,7 +242,7 @@ START_TEST(a_failed_cuda_call_fails_or_slows_a_view_and_no_more)
 
 	CUDA_OK(cudaFree(NULL));
 	for (uint64_t nth = 0; nth <= ncalls; nth += 1 + 64 / (scaled(64) + 1)) {
-		const gnv_view_options options = { sizeof(options), 1, 2U << nth % 2, 0 };
+		const gnv_view_options options = { sizeof(options), 1, 2U << nth % 2, 0, 0 };
 		gnv_file *file = open_file(path);
 		uint64_t before = simt_get_counters().calls;
 		gnv_view view;

@@ -39,7 +39,7 @@ START_TEST(diverging_threads_get_every_byte_right)
 	jobs.add_ragged(NTHREADS, rig.contents.size(), _i);
 	jobs.check(rig.run(jobs, true), rig.contents);
 	ck_assert_uint_eq(rig.state->error, 0);
-	ck_assert_uint_gt(rig.state->bytes_in_place, 0);
+	ck_assert_uint_gt(rig.count(GNV_BYTES_IN_PLACE), 0);
 	ck_assert(rig.nreordered > 0 || depth == 2);
 	expect_all_returned(rig);
 }
@@ -60,11 +60,12 @@ START_TEST(full_warps_share_their_doorbells)
 				 (ragged ? 1 : BLOCK),
 			 ragged ? 1 + unit_random(&seed) % BLOCK : BLOCK);
 	jobs.check(rig.run(jobs, false), rig.contents);
-	ck_assert_uint_ge(rig.state->ncommands, NTHREADS);
-	ck_assert_uint_le(16 * rig.total(&gnv_queue::nsq_doorbells), rig.state->ncommands);
+	ck_assert_uint_ge(rig.count(GNV_COMMANDS), NTHREADS * 9 / 10); /* a few lanes share one */
+	ck_assert_uint_le(16 * rig.total(&gnv_queue::nsq_doorbells), rig.count(GNV_COMMANDS));
 	if (getenv("VERBOSE"))
 		printf("depth %4u, %u queues: %.1f commands a doorbell\n", depth, rig.shape.nqueues,
-		       (double)rig.state->ncommands / (double)rig.total(&gnv_queue::nsq_doorbells));
+		       (double)rig.count(GNV_COMMANDS) /
+			       (double)rig.total(&gnv_queue::nsq_doorbells));
 }
 END_TEST
 
@@ -147,15 +148,15 @@ START_TEST(time_in_line_is_not_a_timeout)
 		((Rig *)slow)->step();
 	};
 	simt_set_options(&options);
-	rig.state->timeout_ns = 50 * NS_PER_MS;
+	rig.state->ports->timeout_ns = 50 * NS_PER_MS;
 	jobs.check(rig.run(jobs, false), rig.contents);
-	ck_assert_uint_gt(next_ns - first_ns, 4 * rig.state->timeout_ns);
+	ck_assert_uint_gt(next_ns - first_ns, 4 * rig.state->ports->timeout_ns);
 }
 END_TEST
 
 START_TEST(a_flush_follows_each_round_where_one_is_needed)
 {
-	Rig rig({ 64, 1, 1, (bool)_i, 0 }, 5);
+	Rig rig({ 256, 1, 1, (bool)_i, 0 }, 5);
 	Jobs jobs = one_byte_of_each_block(rig, 128);
 
 	set_schedule(0, 1);

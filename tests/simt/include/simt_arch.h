@@ -11,6 +11,11 @@ static inline uint32_t gnv_load_relaxed(const uint32_t *word)
 	return __atomic_load_n(simt::access(word), __ATOMIC_RELAXED);
 }
 
+static inline uint64_t gnv_load_relaxed_64(const uint64_t *word)
+{
+	return __atomic_load_n(simt::access(word), __ATOMIC_RELAXED);
+}
+
 static inline uint32_t gnv_load_acquire(const uint32_t *word)
 {
 	return __atomic_load_n(simt::access(word), __ATOMIC_ACQUIRE);
@@ -22,6 +27,11 @@ static inline uint32_t gnv_load_acquire_system(const uint32_t *word)
 }
 
 static inline void gnv_store_relaxed(uint32_t *word, uint32_t value)
+{
+	__atomic_store_n(simt::access(word), value, __ATOMIC_RELAXED);
+}
+
+static inline void gnv_store_relaxed_64(uint64_t *word, uint64_t value)
 {
 	__atomic_store_n(simt::access(word), value, __ATOMIC_RELAXED);
 }

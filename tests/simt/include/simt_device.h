@@ -28,8 +28,8 @@
 #define __managed__
 #define __grid_constant__
 #define __launch_bounds__(...)
-#define __forceinline__ inline __attribute__((always_inline))
-#define __noinline__ /* empty, since libstdc++ writes it inside __attribute__ */
+#define __forceinline__ inline /* forcing it would only slow the build */
+#define __noinline__           /* empty, since libstdc++ writes it inside __attribute__ */
 #define __align__(bytes) __attribute__((aligned(bytes)))
 
 #define SIMT_VECTORS(name, T)                                                                      \

@@ -1,0 +1,158 @@
+/* What one GPU thread has left to read or write: how it is shared out, planned and failed.
+ *
+ * `together` says that the lanes of `warp` stay until the last is done, and share one another's
+ * copies. It is always a constant. */
+#ifndef GPUNVME_REQUEST_H
+#define GPUNVME_REQUEST_H
+
+#include <errno.h>
+
+#include "bytes.h"
+#include "view.h"
+
+struct gnv_request {
+	const struct gnv_file_state *file;
+	uint8_t *buf;
+	uint64_t off_bytes;
+	uint64_t len_bytes;
+};
+
+GNV_INLINE int gnv_fault_errno(uint32_t fault)
+{
+	switch (fault) {
+	case GNV_FAULT_READ:
+	case GNV_FAULT_WRITE:
+		return EIO;
+	case GNV_FAULT_NO_SPACE:
+		return ENOSPC;
+	case GNV_FAULT_TIMEOUT:
+		return ETIMEDOUT;
+	case GNV_FAULT_WRITE_ONLY:
+	case GNV_FAULT_READ_ONLY:
+		return EBADF;
+	case GNV_FAULT_NO_FILE:
+	case GNV_FAULT_NO_ROW:
+		return ERANGE;
+	default:
+		return EINVAL;
+	}
+}
+
+/* Notes a fault for gnv_view_put(), and returns its -errno. */
+GNV_INLINE int gnv_view_fail(struct gnv_view_state *view, uint32_t fault)
+{
+	if (!atomicCAS(&view->fault, 0U, fault))
+		gnv_store_relaxed(&view->error, (uint32_t)gnv_fault_errno(fault));
+	if (fault == GNV_FAULT_TIMEOUT)
+		gnv_store_relaxed(&view->timed_out, 1);
+	return -gnv_fault_errno(fault);
+}
+
+/* The wide loads and stores may alias anything of the caller's, and an SSD may read or write it. */
+GNV_INLINE void gnv_compiler_barrier(void)
+{
+	asm volatile("" ::: "memory");
+}
+
+GNV_INLINE void gnv_request_advance(struct gnv_request *request, uint64_t len_bytes)
+{
+	request->buf += len_bytes;
+	request->off_bytes += len_bytes;
+	request->len_bytes -= len_bytes;
+}
+
+/* How much of the request is in its next `nblocks`. */
+GNV_INLINE uint32_t gnv_request_front(const struct gnv_request *request, uint32_t nblocks)
+{
+	return (uint32_t)gnv_min(request->len_bytes,
+				 nblocks * GNV_BLOCK_BYTES -
+					 (uint32_t)(request->off_bytes % GNV_BLOCK_BYTES));
+}
+
+/* The number, in the view, of the request's next block. */
+GNV_INLINE uint64_t gnv_request_block(const struct gnv_request *request)
+{
+	return request->file->first_block + request->off_bytes / GNV_BLOCK_BYTES;
+}
+
+/* Cuts a request down to one of `nparts`, which meet at the starts of blocks. */
+GNV_INLINE void gnv_request_share(struct gnv_request *request, uint32_t part, uint32_t nparts)
+{
+	uint64_t skip = request->off_bytes % GNV_BLOCK_BYTES, end = skip + request->len_bytes;
+	uint64_t unit = GNV_SLOT_BLOCKS * GNV_BLOCK_BYTES;
+	uint64_t part_bytes = ((end + unit - 1) / unit + nparts - 1) / nparts * unit;
+	uint64_t from = part ? gnv_min(part * part_bytes, end) : skip;
+
+	gnv_request_advance(request, from - skip);
+	request->len_bytes = gnv_min(end - from, part ? part_bytes : part_bytes - skip);
+}
+
+/* As gnv_region_iova(), for the caller's buffer. Less than a block never goes in place. */
+GNV_INLINE uint64_t gnv_request_iova(const struct gnv_request *request, uint64_t *len_bytes)
+{
+	const struct gnv_view_state *view = request->file->view;
+
+	if (*len_bytes < GNV_BLOCK_BYTES)
+		return 0;
+	return gnv_region_iova(view->regions, view->nregions, (uintptr_t)request->buf, len_bytes);
+}
+
+/* Plans the front of a request that is not empty. Returns its port, or NULL for a hole. */
+GNV_INLINE struct gnv_port *gnv_request_plan(const struct gnv_request *request,
+					     struct gnv_piece *piece)
+{
+	const struct gnv_map *map = &request->file->map;
+	uint64_t len_bytes = request->len_bytes;
+	uint64_t iova = gnv_request_iova(request, &len_bytes);
+	uint32_t nqueues = map->members->nqueues;
+
+	*piece = gnv_piece_plan(map, request->off_bytes, len_bytes, iova);
+	if (piece->kind == GNV_PIECE_HOLE)
+		return NULL;
+	return &request->file->view->ports[piece->member * nqueues + gnv_warp_number() % nqueues];
+}
+
+/* Ends a request at its first fault, and at any timeout in its view. */
+GNV_INLINE uint32_t gnv_request_check(struct gnv_request *request, uint32_t fault)
+{
+	if (!fault && request->len_bytes && gnv_load_relaxed(&request->file->view->timed_out))
+		fault = GNV_FAULT_TIMEOUT;
+	if (fault)
+		request->len_bytes = 0;
+	return fault;
+}
+
+/* The lanes that act together on one queue in a round. */
+struct gnv_round {
+	struct gnv_port *port;
+	uint32_t group;
+	bool wants; /* this lane has a piece for that queue, and is not only there to help */
+};
+
+/* Forms the next round from each lane's port, which is NULL once it is done. Returns false when
+ * this lane may leave. Lanes that stay together take one queue at a time, since otherwise some
+ * would hold slots while they waited for others to get theirs. */
+GNV_INLINE bool gnv_round_form(uint32_t *warp, bool together, struct gnv_port *port,
+			       struct gnv_round *round)
+{
+	uint32_t busy = gnv_group_ballot(*warp, port != NULL);
+
+	if (together ? !busy : !port)
+		return false;
+	if (together) {
+		/* Each warp starts at its own lane, so that warps spread over the members. */
+		uint32_t above = busy & GNV_FULL_WARP << gnv_warp_number() % 32;
+
+		round->group = *warp;
+		round->port = (struct gnv_port *)gnv_group_read_64(*warp, above ? above : busy,
+								   (uintptr_t)port);
+	} else {
+		*warp = busy;
+		round->group = gnv_group_match(busy, (uintptr_t)port);
+		round->port = port;
+	}
+	round->wants = round->port == port;
+	return true;
+}
+
+#endif

@@ -1,0 +1,167 @@
+/* Writing: rounds in which the lanes of a warp write a run of whole blocks each.
+ *
+ * A block is locked from before its checksum is taken until its command has completed, so the last
+ * command and the last checksum are the same writer's. Nobody waits for a lock while holding a lock
+ * or a slot: a lane that finds its block taken sits the round out. */
+#ifndef GPUNVME_WRITE_H
+#define GPUNVME_WRITE_H
+
+#include "command.h"
+
+#define GNV_STATUS_NO_SPACE 0x81U /* NVMe's "capacity exceeded" */
+
+GNV_INLINE uint32_t gnv_write_check(const struct gnv_file_state *file, uint64_t len_bytes,
+				    int64_t off_bytes)
+{
+	const struct gnv_span *span = &file->view->writes.span;
+	uint64_t from = (uint64_t)off_bytes, to = from + len_bytes;
+
+	if (file->write_fault || !len_bytes)
+		return file->write_fault;
+	if (from < span->off_bytes || from > span->end_bytes || len_bytes > span->end_bytes - from)
+		return GNV_FAULT_OUTSIDE;
+	if ((from % GNV_BLOCK_BYTES && from != span->off_bytes) ||
+	    (to % GNV_BLOCK_BYTES && to != span->end_bytes))
+		return GNV_FAULT_RAGGED;
+	return 0;
+}
+
+/* Makes a request, or an empty one and a fault. */
+GNV_INLINE uint32_t gnv_write_begin(const struct gnv_file_state *file, const void *src,
+				    uint64_t len_bytes, int64_t off_bytes,
+				    struct gnv_request *request)
+{
+	uint32_t fault = gnv_write_check(file, len_bytes, off_bytes);
+
+	*request = { file, (uint8_t *)src, (uint64_t)off_bytes, fault ? 0 : len_bytes };
+	return fault;
+}
+
+/* Keeps an edge for the host, which merges it with the bytes beside it. */
+GNV_INLINE void gnv_write_edge(struct gnv_view_state *view, enum gnv_edge edge, const uint8_t *src,
+			       uint32_t len_bytes)
+{
+	uint8_t *dst = view->writes.edges + edge * GNV_BLOCK_BYTES;
+
+	if (!len_bytes)
+		return;
+	for (uint32_t i = 0; i < len_bytes; i++)
+		dst[i] = src[i];
+	gnv_store_relaxed(&view->edges_written[edge], 1);
+	gnv_count(view->ports, GNV_BYTES_STAGED, len_bytes);
+	gnv_count(view->ports, GNV_BYTES_WRITTEN, len_bytes);
+}
+
+/* Leaves the request its whole blocks. */
+GNV_INLINE void gnv_write_edges(struct gnv_request *request)
+{
+	uint32_t head = request->off_bytes % GNV_BLOCK_BYTES ? gnv_request_front(request, 1) : 0;
+	uint32_t tail = (uint32_t)((request->len_bytes - head) % GNV_BLOCK_BYTES);
+
+	gnv_write_edge(request->file->view, GNV_EDGE_HEAD, request->buf, head);
+	gnv_request_advance(request, head);
+	request->len_bytes -= tail;
+	gnv_write_edge(request->file->view, GNV_EDGE_TAIL, request->buf + request->len_bytes, tail);
+}
+
+/* The bits of `nblocks` from `index` on, as far as they are in one word. */
+GNV_INLINE uint32_t gnv_block_bits(uint64_t index, uint32_t nblocks)
+{
+	return (uint32_t)(((UINT64_C(1) << gnv_min(nblocks, 32)) - 1) << index % 32);
+}
+
+/* Locks the blocks from `index` up to the first that is taken. Returns their bits. */
+GNV_INLINE uint32_t gnv_blocks_lock(const struct gnv_writes *writes, uint64_t index,
+				    uint32_t nblocks)
+{
+	uint32_t *word = &writes->locked[index / 32], want = gnv_block_bits(index, nblocks);
+	uint32_t taken = gnv_atomic_or(word, want) & want;
+	uint32_t kept = want & (gnv_lowest_bit(taken) - 1);
+
+	if (want & ~taken & ~kept)
+		gnv_atomic_and(word, ~(want & ~taken & ~kept));
+	gnv_fence(); /* the bits before the checksums and the command; pairs with the unlock */
+	return kept;
+}
+
+GNV_INLINE void gnv_blocks_unlock(const struct gnv_writes *writes, uint64_t index, uint32_t bits)
+{
+	gnv_fence(); /* the checksums and the completion before the bits; pairs with the lock */
+	gnv_atomic_and(&writes->locked[index / 32], ~bits);
+}
+
+/* Runs a command for each lane, whose blocks are staged. Returns its fault. */
+GNV_INLINE uint32_t gnv_write_execute(uint32_t group, struct gnv_port *port, uint32_t command,
+				      const struct gnv_request *request,
+				      const struct gnv_piece *piece)
+{
+	uint32_t status, len_bytes = gnv_command_blocks(command) * GNV_BLOCK_BYTES;
+
+	gnv_command_submit(group, port, command, GNV_OP_WRITE, request, piece);
+	status = gnv_wait_for_commands(group, port, gnv_command_slot(command), gnv_now_ticks());
+	if (!status)
+		return GNV_FAULT_TIMEOUT;
+	gnv_count(port, GNV_BYTES_WRITTEN,
+		  gnv_group_count_bytes(group, port, command, status == GNV_DONE ? len_bytes : 0));
+	gnv_group_count(group, port, GNV_ERRORS, status != GNV_DONE);
+	gnv_group_release(group, port, command);
+	if (status == GNV_DONE)
+		return 0;
+	return status == (GNV_DONE | GNV_STATUS_NO_SPACE) ? GNV_FAULT_NO_SPACE : GNV_FAULT_WRITE;
+}
+
+/* One round on one queue. A lane that gets no lock or no slot tries in the next. */
+GNV_INLINE uint32_t gnv_write_round(const struct gnv_round *round, bool together,
+				    struct gnv_request *request, struct gnv_piece *piece)
+{
+	const struct gnv_writes *writes = &request->file->view->writes;
+	uint64_t index = request->off_bytes / GNV_BLOCK_BYTES - writes->span.first_block;
+	uint32_t locked = round->wants ? gnv_blocks_lock(writes, index, piece->nblocks) : 0;
+	uint32_t writers = gnv_group_ballot(round->group, locked != 0);
+	uint32_t slot = GNV_NONE, command = 0, fault = 0;
+
+	if (!writers)
+		__nanosleep(GNV_NAP_COMMAND_NS);
+	if (locked && !gnv_wait_for_slots(writers, round->port, &slot))
+		fault = GNV_FAULT_TIMEOUT;
+	writers = gnv_group_ballot(round->group, slot != GNV_NONE);
+	if (slot != GNV_NONE) {
+		gnv_piece_trim(piece, gnv_popcount(locked));
+		command = gnv_command_make(writers, round->port, slot, piece);
+	}
+	gnv_group_stage(round->group, together, GNV_STAGE_WRITE,
+			gnv_command_job(round->port, command, request));
+	if (command) {
+		fault = gnv_write_execute(writers, round->port, command, request, piece);
+		gnv_request_advance(request, gnv_command_blocks(command) * GNV_BLOCK_BYTES);
+	}
+	if (command && !fault)
+		gnv_atomic_or(&writes->written[index / 32],
+			      gnv_block_bits(index, gnv_command_blocks(command)));
+	if (locked)
+		gnv_blocks_unlock(writes, index, locked);
+	return fault;
+}
+
+/* Writes each lane's request, and returns its fault. */
+GNV_INLINE uint32_t gnv_write_request(uint32_t warp, bool together, struct gnv_request request)
+{
+	uint32_t fault = gnv_request_check(&request, 0);
+
+	gnv_write_edges(&request);
+	for (;;) {
+		struct gnv_piece piece = { 0, 0, 0, 0, 0, 0, GNV_PIECE_HOLE };
+		struct gnv_port *port;
+		struct gnv_round round = { NULL, 0, false };
+
+		fault = gnv_request_check(&request, fault);
+		port = request.len_bytes ? gnv_request_plan(&request, &piece) : NULL;
+		if (request.len_bytes && !port)
+			fault = GNV_FAULT_WRITE; /* the lease has no place for the block */
+		if (!gnv_round_form(&warp, together, port, &round))
+			return fault;
+		fault |= gnv_write_round(&round, together, &request, &piece);
+	}
+}
+
+#endif
