@@ -1,0 +1,116 @@
+"""Runs a piece of work beside its peers, in turns, and keeps the figures."""
+
+import os
+import statistics
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+
+from volume import MIB  # noqa: E402
+
+UNITS = {"MB/s": 1e6, "k/s": 1e3, "M/s": 1e6}
+
+# One run. It takes a seed, checks its bytes, and gives bytes or operations a second.
+Run = Callable[[int], float]
+
+
+@dataclass
+class Rates:
+    name: str
+    values: list[float] = field(default_factory=list)
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.values)
+
+    def text(self, unit: str) -> str:
+        def show(rate: float) -> str:
+            scaled = rate / UNITS[unit]
+            return f"{scaled:,.0f}" if scaled >= 100 else f"{scaled:.3g}"
+
+        return f"{show(self.median)} ({show(min(self.values))} to {show(max(self.values))})"
+
+
+@dataclass
+class Row:
+    """A line of the table. With no peer, the target is a rate, in the unit."""
+
+    work: str
+    unit: str
+    target: float | None
+    ours: Rates
+    peer: Rates | None
+    scale: float = 1  # what the ratio is itself relative to
+
+    @property
+    def figure(self) -> float:
+        return self.ours.median / (self.peer.median if self.peer else UNITS[self.unit]) / self.scale
+
+    def text(self) -> str:
+        verdict = "" if self.target is None or self.figure >= self.target else ", missed"
+        peer = f"{self.peer.name}: {self.peer.text(self.unit)}" if self.peer else ""
+        target = "" if self.target is None else f"{self.target:g}{verdict}"
+        cells = [
+            f"{self.work}, {self.unit}",
+            f"{self.figure:.2f}",
+            target,
+            self.ours.text(self.unit),
+            peer,
+        ]
+        return f"| {' | '.join(cells)} |"
+
+
+@dataclass
+class Bench:
+    """What each group of rows is given. `folder` is empty, and on the disk to be measured."""
+
+    folder: Path
+    rounds: int
+    size_bytes: int
+    large_bytes: int
+    only: str = ""
+    rows: list[Row] = field(default_factory=list)
+
+    def wants(self, *works: str) -> bool:
+        return any(self.only in work for work in works)
+
+    def take_turns(self, runs: dict[str, Run]) -> dict[str, Rates]:
+        """Each round starts one further on, so that nobody always follows the same run."""
+        rates = {name: Rates(name) for name in runs}
+        names = list(runs)
+        for seed in range(self.rounds):
+            first = seed % len(names)
+            for name in names[first:] + names[:first]:
+                rates[name].values.append(runs[name](seed))
+        return rates
+
+    def add(self, row: Row) -> Row:
+        self.rows.append(row)
+        print(row.text(), flush=True)
+        return row
+
+    def skip(self, work: str, why: str) -> None:
+        print(f"| {work} | skipped: {why} | | | |", flush=True)
+
+
+def fastest(*peers: Rates) -> Rates:
+    return max(peers, key=lambda peer: peer.median)
+
+
+def write_image(path: Path, size_bytes: int) -> Path:
+    """Makes a file whose every block has been written, as a device's have."""
+    noise = os.urandom(8 * MIB)
+    with open(path, "wb", buffering=0) as file:
+        for off in range(0, size_bytes, len(noise)):
+            file.write(noise[: size_bytes - off])
+    drop_from_cache(path)
+    return path
+
+
+def drop_from_cache(path: Path) -> None:
+    with open(path, "rb") as file:
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
