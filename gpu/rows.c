@@ -30,7 +30,7 @@ static int check_fields(const struct gnv_rows *rows)
 		return fail(-EINVAL, "the rows add up to more than SSIZE_MAX bytes");
 	if (rows->nindices && (!rows->indices || !rows->dst))
 		return fail(-EFAULT, "the indices or the destination are NULL");
-	if ((uintptr_t)rows->indices % rows->index_bytes)
+	if (rows->nindices && (uintptr_t)rows->indices % rows->index_bytes)
 		return fail(-EINVAL, "the indices are not aligned to their size");
 	return 0;
 }

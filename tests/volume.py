@@ -172,11 +172,11 @@ class Volume:
 
     def wait(self, status=0):
         """Waits for the daemon to exit with `status`."""
-        if self.daemon.returncode is None:
+        if self.daemon.returncode is None and hasattr(os, "pidfd_open"):  # conda's lacks it
             pidfd = os.pidfd_open(self.pid)
             select.select([pidfd], [], [], 60)
             os.close(pidfd)
-        self.daemon.wait(1)
+        self.daemon.wait(60)
         daemon, self.daemon = self.daemon, None
         assert daemon.returncode == status, f"the daemon's status: {daemon.returncode}\n{self.log}"
 
