@@ -1,0 +1,27 @@
+"""File I/O through NVMe queue pairs, into and out of host and GPU memory.
+
+>>> weights = gpunvme.load_safetensors("model.safetensors", device="cuda")
+>>> with gpunvme.open("cache.bin") as file:
+...     file.readinto(tensor, offset=4096)
+"""
+
+from ._errors import FormatError, RowIndexError
+from ._file import File, open
+from ._lib import version as __version__
+from ._load import load_safetensors, safetensors_metadata
+from ._npy import Table, load_npy, open_npy
+from ._save import save_safetensors
+
+__all__ = [
+    "File",
+    "FormatError",
+    "RowIndexError",
+    "Table",
+    "__version__",
+    "load_npy",
+    "load_safetensors",
+    "open",
+    "open_npy",
+    "safetensors_metadata",
+    "save_safetensors",
+]

@@ -1,0 +1,199 @@
+"""Saves safetensors checkpoints. One rename puts a finished, durable checkpoint in place."""
+
+import contextlib
+import errno
+import json
+import math
+import os
+import re
+import stat
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ._errors import brief
+from ._file import File, StrPath
+from ._header import CODES, DTYPES, METADATA, Dtype, build_header
+from ._memory import borrow, is_ndarray, is_tensor
+from ._shards import INDEX_SUFFIX, SUFFIX, read_index
+
+_COPIES_AT_ONCE = 256 << 20  # bytes, of the tensors that are not contiguous
+
+
+class _Item(NamedTuple):
+    name: str
+    dtype: Dtype
+    shape: tuple[int, ...]
+    value: Any
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def _describe(name: object, value: Any) -> _Item:
+    if not isinstance(name, str) or name == METADATA:
+        raise ValueError(f"{brief(name)} cannot be the name of a tensor")
+    if not hasattr(value, "dtype") or not hasattr(value, "shape"):
+        raise TypeError(f"{brief(name)} is a {type(value).__name__}, not an array or a tensor")
+    dtype = getattr(value.dtype, "name", None) or str(value.dtype).removeprefix("torch.")
+    if dtype not in CODES or (DTYPES[CODES[dtype]].packed > 1 and not value.shape):
+        raise TypeError(f"{brief(name)} is {value.dtype}, which safetensors cannot hold")
+    return _Item(name, DTYPES[CODES[dtype]], tuple(map(int, value.shape)), value)
+
+
+def _dense(value: Any) -> Any:
+    """`value` if its memory is as the file wants it, or else a copy that is."""
+    if is_tensor(value) and value.layout == sys.modules["torch"].strided:
+        return value.resolve_conj().resolve_neg().contiguous()
+    if is_ndarray(value):
+        return sys.modules["numpy"].require(value, value.dtype.newbyteorder("="), "C")
+    return value
+
+
+def _write_tensors(file: File, items: Sequence[_Item], metadata: Mapping[str, str] | None) -> None:
+    items = sorted(items, key=lambda item: -item.dtype.itemsize)  # which keeps each one aligned
+    pieces = [borrow(build_header([item[:3] for item in items], metadata), writable=False)]
+    offset = copied_bytes = 0
+    for item in items:
+        try:
+            dense = _dense(item.value)
+            pieces.append(borrow(dense, writable=False))
+            if pieces[-1].nbytes != item.nbytes:
+                raise ValueError("its memory is not of the size that its shape gives")
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"{brief(item.name)}: {error}") from None
+        copied_bytes += 0 if dense is item.value else item.nbytes
+        if copied_bytes >= _COPIES_AT_ONCE:
+            file._write_all(pieces, offset)
+            offset += sum(piece.nbytes for piece in pieces)
+            pieces, copied_bytes = [], 0
+    file._write_all(pieces, offset)
+
+
+def _sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _old_mode(path: Path) -> int | None:
+    try:
+        mode = path.stat().st_mode
+    except FileNotFoundError:
+        return None
+    if not stat.S_ISREG(mode):
+        code = errno.EISDIR if stat.S_ISDIR(mode) else errno.EINVAL
+        raise OSError(code, "not a regular file", str(path))
+    return stat.S_IMODE(mode)
+
+
+@contextlib.contextmanager
+def _replacing(path: Path, mode: int | None, require_direct: bool) -> Iterator[File]:
+    """A temporary file, which takes the name `path` if all goes well. Its folder is not synced."""
+    temporary = path.with_name(f".gpunvme-{os.urandom(8).hex()}.tmp")
+    try:
+        descriptor = os.open(temporary, os.O_RDWR | os.O_CREAT | os.O_EXCL, (mode or 0o666) | 0o600)
+        try:
+            with File(descriptor, "r+", require_direct=require_direct) as file:
+                file.name = str(path)
+                yield file
+                if mode is not None:
+                    os.fchmod(descriptor, mode)
+                file.fsync()
+        finally:
+            os.close(descriptor)
+        os.replace(temporary, path)
+    except BaseException as error:
+        with contextlib.suppress(OSError):
+            temporary.unlink()
+        if isinstance(error, OSError) and error.filename == str(temporary):
+            error.filename = str(path)
+        raise
+
+
+def _split(items: Sequence[_Item], max_bytes: int) -> list[list[_Item]]:
+    shards: list[list[_Item]] = [[]]
+    used = 0
+    for item in items:
+        if shards[-1] and used + item.nbytes > max_bytes:
+            shards.append([])
+            used = 0
+        shards[-1].append(item)
+        used += item.nbytes
+    return shards
+
+
+def _shard_paths(folder: Path, stem: str, count: int, taken: Sequence[Path]) -> list[Path]:
+    """The usual names, unless one is in use: the old checkpoint must outlast the saving."""
+    tag = ""
+    while True:
+        paths = [folder / f"{stem}{tag}-{i + 1:05}-of-{count:05}{SUFFIX}" for i in range(count)]
+        if not any(path in taken or os.path.lexists(path) for path in paths):
+            return paths
+        tag = f"-{os.urandom(4).hex()}"
+
+
+def _own_shards(index: Path, stem: str) -> list[Path]:
+    """The files that an earlier index names, if they are named after it."""
+    pattern = re.escape(stem) + r"(-[0-9a-f]{8})?-\d{5}-of-\d{5}" + re.escape(SUFFIX)
+    try:
+        paths = read_index(index)
+    except OSError:
+        return []
+    return [p for p in paths if p.parent == index.parent and re.fullmatch(pattern, p.name)]
+
+
+def _save_shards(
+    shards: list[list[_Item]], index: Path, metadata: Mapping[str, str] | None, require_direct: bool
+) -> None:
+    mode, stem = _old_mode(index), index.name.removesuffix(INDEX_SUFFIX)
+    old = _own_shards(index, stem)
+    new = dict(zip(_shard_paths(index.parent, stem, len(shards), old), shards, strict=True))
+    listing = {
+        "metadata": {"total_size": sum(item.nbytes for items in shards for item in items)},
+        "weight_map": {item.name: path.name for path, items in new.items() for item in items},
+    }
+    with _replacing(index, mode, False) as index_file, contextlib.ExitStack() as undo:
+        for path, items in new.items():
+            with _replacing(path, mode, require_direct) as file:
+                _write_tensors(file, items, metadata)
+            undo.callback(path.unlink, missing_ok=True)
+        _sync_folder(index.parent)
+        index_file.write(json.dumps(listing, indent=2).encode() + b"\n")
+        undo.pop_all()
+    _sync_folder(index.parent)
+    for path in old:
+        path.unlink(missing_ok=True)
+
+
+def save_safetensors(
+    tensors: Mapping[str, Any],
+    path: StrPath,
+    metadata: Mapping[str, str] | None = None,
+    *,
+    max_shard_bytes: int | None = None,
+    require_direct: bool = False,
+) -> None:
+    """Saves arrays or tensors, from any device. `path` holds the old checkpoint or all of the new.
+
+    A tensor need not be contiguous, and tensors that share memory are each saved in full. With
+    `max_shard_bytes`, `path` is the index, such as model.safetensors.index.json.
+    """
+    if not isinstance(tensors, Mapping):
+        raise TypeError(f"the tensors come first, in a dict, not a {type(tensors).__name__}")
+    if not all(isinstance(text, str) for pair in (metadata or {}).items() for text in pair):
+        raise TypeError("metadata must map strings to strings")
+    target = Path(os.fsdecode(path))
+    items = [_describe(name, value) for name, value in tensors.items()]
+    if target.name.endswith(INDEX_SUFFIX) != (max_shard_bytes is not None):
+        raise ValueError(f"max_shard_bytes and a path that ends in {INDEX_SUFFIX} go together")
+    if max_shard_bytes is not None:
+        _save_shards(_split(items, max_shard_bytes), target, metadata, require_direct)
+        return
+    with _replacing(target, _old_mode(target), require_direct) as file:
+        _write_tensors(file, items, metadata)
+    _sync_folder(target.parent)

@@ -1,0 +1,45 @@
+"""What the package's tests share."""
+
+import json
+import os
+import random
+import sys
+
+import torch
+from volume import BUILD, ROOT, run
+
+
+def pattern(nbytes, seed=0):
+    return random.Random(seed).randbytes(nbytes)
+
+
+def store(path, data):
+    path.write_bytes(data)
+    return path
+
+
+def raw(tensor):
+    """Its bytes, so that NaNs and types with no `==` compare too."""
+    flat = tensor.detach().resolve_conj().contiguous().reshape(-1)
+    return bytes(flat.view(torch.uint8).numpy()) if flat.numel() else b""
+
+
+def assert_same(got, want):
+    assert got.keys() == want.keys()
+    for name, tensor in want.items():
+        assert (got[name].dtype, got[name].shape) == (tensor.dtype, tensor.shape), name
+        is_equal = raw(got[name]) == raw(tensor)
+        assert is_equal, name
+
+
+def by_hand(header, data=b"", pad=0):
+    """A safetensors file, whatever its header says."""
+    text = (header if isinstance(header, bytes) else json.dumps(header).encode()) + b" " * pad
+    return len(text).to_bytes(8, "little") + text + data
+
+
+def python(script, *args, **env):
+    """Runs a script in a new process, and gives its output."""
+    env |= {"PYTHONPATH": ROOT / "gpu/python", "LD_LIBRARY_PATH": BUILD / "lib"}
+    env = os.environ | {name: str(value) for name, value in env.items()}
+    return run(sys.executable, "-c", script, *args, env=env).stdout

@@ -1,0 +1,179 @@
+"""Device memory, from the CUDA test double. Each array's stream has a fill waiting behind a gate,
+so a call that does not follow that stream loses the race."""
+
+import ctypes
+import threading
+import types
+from ctypes import byref, c_size_t, c_uint64, c_void_p
+
+import gpunvme
+import numpy as np
+import pytest
+import safetensors.numpy
+import torch
+from gpunvme import _dlpack
+from samples import pattern, store
+from volume import BUILD, MIB
+
+DATA = pattern(50_000)
+FILL = 0x5A
+driver = ctypes.CDLL(BUILD / "simt/libcuda.so.1")
+libc = ctypes.CDLL(None)
+
+
+def cuda(name, *arguments):
+    assert getattr(driver, name)(*arguments) == 0, name
+
+
+@pytest.fixture(autouse=True, scope="module")
+def context():
+    primary = c_void_p()
+    cuda("cuInit", 0)
+    cuda("cuDevicePrimaryCtxRetain", byref(primary), 0)
+    cuda("cuCtxSetCurrent", primary)
+
+
+class Allocation:
+    def __init__(self, nbytes):
+        self.nbytes, self.address, self.stream = nbytes, c_uint64(), c_void_p()
+        cuda("cuMemAlloc_v2", byref(self.address), c_size_t(nbytes))
+        cuda("cuStreamCreate", byref(self.stream), 1)  # non-blocking, as PyTorch's are
+
+    def fill_late(self):
+        cuda("cuLaunchHostFunc", self.stream, libc.usleep, c_void_p(100_000))
+        cuda("cuMemsetD8Async", self.address, FILL, c_size_t(self.nbytes), self.stream)
+        return self
+
+    def fetch(self):
+        buffer = ctypes.create_string_buffer(self.nbytes)
+        cuda("cuCtxSynchronize")
+        cuda("cuMemcpyDtoH_v2", buffer, self.address, c_size_t(self.nbytes))
+        return buffer.raw
+
+
+def cuda_array(memory, monkeypatch=None, **fields):
+    interface = {
+        "version": 3,
+        "data": (memory.address.value, False),
+        "shape": (2, memory.nbytes // 8),
+        "strides": (memory.nbytes // 2, 4),
+        "typestr": "<f4",
+        "stream": memory.stream.value,
+    }
+    return types.SimpleNamespace(__cuda_array_interface__=interface | fields)
+
+
+def dlpack_array(memory, monkeypatch):
+    """NumPy's own capsule, turned to the device, from a producer that orders streams as it must."""
+
+    def export(stream, max_version):
+        event = c_void_p()
+        cuda("cuEventCreate", byref(event), 0)
+        cuda("cuEventRecord", event, memory.stream)
+        cuda("cuStreamWaitEvent", c_void_p(stream), event, 0)
+        capsule = np.empty(memory.nbytes // 4, np.float32).__dlpack__(max_version=max_version)
+        tensor, _ = _dlpack._open_capsule(capsule)
+        tensor.data, tensor.byte_offset, tensor.device_type = memory.address.value - 64, 64, 2
+        return capsule
+
+    array = cuda_array(memory, version=2, stream=None)
+    array.__dlpack__, array.__dlpack_device__ = export, lambda: (2, 0)
+    return array
+
+
+def torch_tensor(memory, monkeypatch):
+    """PyTorch cannot run on the double, so a CPU tensor claims the memory and its stream."""
+
+    class OnDevice(torch.Tensor):
+        device = torch.device("cuda:0")
+
+        def data_ptr(self):
+            return memory.address.value
+
+    def current_stream(device):
+        assert device == OnDevice.device
+        return types.SimpleNamespace(synchronize=lambda: cuda("cuStreamSynchronize", memory.stream))
+
+    monkeypatch.setattr(torch.cuda, "current_stream", current_stream)
+    return torch.empty(memory.nbytes // 4).as_subclass(OnDevice)
+
+
+@pytest.mark.parametrize("wrap", [cuda_array, dlpack_array, torch_tensor])
+def test_calls_follow_the_work_on_the_arrays_stream(folder, wrap, monkeypatch):
+    memory = Allocation(40_000)
+    array = wrap(memory, monkeypatch)
+    with gpunvme.open(store(folder / "f", DATA), "r+") as file:
+        memory.fill_late()
+        assert file.readinto(array, offset=3) == 40_000
+        assert memory.fetch() == DATA[3:40_003]
+
+        memory.fill_late()
+        file.gather(range(99, -1, -1), 400, array)
+        assert memory.fetch() == b"".join(DATA[i * 400 :][:400] for i in range(99, -1, -1))
+
+        memory.fill_late()
+        assert file.write(array, offset=5) == 40_000
+        assert file.read() == DATA[:5] + bytes([FILL]) * 40_000 + DATA[40_005:]
+
+
+def test_a_thread_with_no_context_reads_into_an_array_of_the_default_stream(scratch):
+    memory = Allocation(800)
+    with gpunvme.open(store(scratch / "f", DATA)) as file:
+        thread = threading.Thread(target=file.readinto, args=[cuda_array(memory, stream=1)])
+        thread.start()
+        thread.join()
+    assert memory.fetch() == DATA[:800]
+
+
+@pytest.mark.parametrize(
+    "fields, error, words",
+    [
+        ({"data": (4096, True)}, TypeError, "read-only"),
+        ({"strides": (4, 8)}, ValueError, "not contiguous"),
+        ({"mask": object()}, TypeError, "mask"),
+        ({"shape": (10_000,), "strides": None}, OSError, "past the end"),
+    ],
+)
+def test_a_device_array_that_cannot_be_filled_is_refused(scratch, fields, error, words):
+    with gpunvme.open(store(scratch / "f", DATA)) as file, pytest.raises(error, match=words):
+        file.readinto(cuda_array(Allocation(800), **fields))
+
+
+def test_a_checkpoint_goes_from_device_to_device(folder):
+    source, target = Allocation(8000).fill_late(), Allocation(8000).fill_late()
+    array = cuda_array(source)
+    array.dtype, array.shape = np.dtype("f4"), (2, 1000)
+    gpunvme.save_safetensors({"w": array}, folder / "a.safetensors")
+    assert safetensors.numpy.load_file(folder / "a.safetensors")["w"].tobytes() == b"Z" * 8000
+
+    safetensors.numpy.save_file({"w": np.frombuffer(DATA[:8000], "f4")}, folder / "b.safetensors")
+    gpunvme.load_safetensors(folder / "b.safetensors", out={"w": cuda_array(target)})
+    assert target.fetch() == DATA[:8000]
+
+
+def test_new_tensors_on_a_device_are_filled_after_their_stream(scratch, monkeypatch):
+    memory = Allocation(8000).fill_late()
+    tensor = torch_tensor(memory, monkeypatch)
+    safetensors.numpy.save_file({"w": np.frombuffer(DATA[:8000], "f4")}, scratch / "f")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(
+        torch, "empty", lambda shape, dtype, device: {tensor.device: tensor}[device]
+    )
+    assert gpunvme.load_safetensors(scratch / "f", device=0)["w"] is tensor
+    assert memory.fetch() == DATA[:8000]
+
+
+def test_the_ssd_writes_large_tensors_into_the_device_itself(
+    make_ssd, make_volume, monkeypatch, closing_stats
+):
+    monkeypatch.setenv("GNV_SIMT_BAR", "memfd")
+    monkeypatch.setenv("GNV_SIMT_KERNELS", str(BUILD / "tests/python/libkernels.so"))
+    monkeypatch.setattr(gpunvme._bulk, "_REGISTERED_AT_ONCE", 9 * MIB)
+    volume = make_volume(devices=[make_ssd().address]).format(size=None).mount()
+    arrays = {name: np.frombuffer(pattern(4 * MIB, ord(name)), "f4") for name in "abc"}
+    safetensors.numpy.save_file(arrays, volume / "f")
+    memories = {name: Allocation(4 * MIB) for name in arrays}
+    out = {name: cuda_array(memory) for name, memory in memories.items()}
+    gpunvme.load_safetensors(volume / "f", out=out, require_direct=True)
+    assert all(memories[name].fetch() == arrays[name].tobytes() for name in arrays)
+    assert closing_stats[0]["bytes_in_place"] > 11 * MIB
