@@ -60,9 +60,9 @@ PRODUCTS :=      # what `make` builds
 TEST_PROGRAMS := # what the tests need besides
 TEST_SUITES :=   # the targets that `make test` runs, one after another
 
-include $(wildcard $(addsuffix /build.mk,driver fs/core fs/fuse mkfs gpu tools \
+include $(wildcard $(addsuffix /build.mk,driver fs/core fs/fuse mkfs gpu gpu/cufile tools \
 	tests/simt examples tests/unit tests/ssd tests/mount tests/lib tests/crash tests/model tests/fuzz \
-	tests/vm tests/bench gpu/python packaging tests/python tests/install))
+	tests/cufile tests/vm tests/bench gpu/python packaging tests/python tests/install))
 
 $(B)/obj/%.o: %.c
 	$(call say,CC,$<)
@@ -80,7 +80,8 @@ test: test-programs ## run every test
 	@set -e; for suite in $(TEST_SUITES); do echo "== $$suite"; $(MAKE) $$suite; done
 
 lint: ## check formatting and run the linters [FILES=...]
-	@C_FLAGS='-std=gnu11 $(INCLUDES)' CXX_FLAGS='$(SIMT_TIDY_FLAGS)' scripts/lint $(FILES)
+	@C_FLAGS='-std=gnu11 $(INCLUDES) $(CUFILE_INCLUDES)' CXX_FLAGS='$(SIMT_TIDY_FLAGS)' \
+		scripts/lint $(FILES)
 
 format: ## reformat the sources [FILES=...]
 	@scripts/lint --fix $(FILES)

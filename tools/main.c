@@ -22,6 +22,8 @@ static const struct command {
 	  "show a file's path and extents, the settings in force, and what clients have done" },
 	{ "top", command_top, "[--interval SECONDS] [--count N] [--json] FILE|MOUNT",
 	  "show what clients are doing, for each device and queue" },
+	{ "run", command_run, "COMMAND [ARGUMENT...]",
+	  "start a program with the drop-in cuFile library in place of NVIDIA's" },
 	{ "scrub", command_scrub, "[--json] MOUNT|FILE",
 	  "check every checksum of a mounted volume, or of one file, and name what is damaged" },
 	{ "doctor", command_doctor, "[--json] [PATH]",

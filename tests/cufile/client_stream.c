@@ -1,0 +1,89 @@
+/* cuFile's transfers in the order of a stream. */
+#include "tests/cufile/client.h"
+
+#define SIZE 70001U
+
+struct arguments {
+	size_t n;
+	off_t off, buf_off;
+	ssize_t result;
+};
+
+#define ENQUEUE(call, handle, buf, with, stream)                                                   \
+	call(handle, buf, &(with).n, &(with).off, &(with).buf_off, &(with).result, stream)
+
+static CUstream make_stream(void)
+{
+	CUstream stream;
+
+	CUDA_OK(cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING));
+	return stream;
+}
+
+START_TEST(a_stream_copies_a_file_in_order)
+{
+	CUfileHandle_t in = open_handle(unit_pattern_file("in", SIZE + 7, 1), O_RDONLY);
+	CUfileHandle_t out = open_handle(unit_path("out"), O_RDWR | O_CREAT);
+	char *buf = allocate(_i, 2 * SIZE), *back = allocate(_i, 2 * SIZE);
+	struct arguments steps[] = { { SIZE + 100, 7, 3, 0 },
+				     { SIZE, 9, 3, 0 },
+				     { SIZE, 9, 0, 0 } };
+	CUstream stream = _i == DEVICE ? NULL : make_stream();
+
+	CUFILE_OK(ENQUEUE(cuFileReadAsync, in, buf, steps[0], stream));
+	CUFILE_OK(ENQUEUE(cuFileWriteAsync, out, buf, steps[1], stream));
+	CUFILE_OK(ENQUEUE(cuFileReadAsync, out, back, steps[2], stream));
+	cuFileHandleDeregister(in);
+	CUDA_OK(cuStreamSynchronize(stream));
+	for (size_t i = 0; i < ARRAY_SIZE(steps); i++)
+		ck_assert_int_eq(steps[i].result, SIZE);
+	expect_pattern(back, SIZE, 7, 1);
+	expect_guard(back + SIZE, SIZE);
+}
+END_TEST
+
+static void fill_in(void *arguments)
+{
+	usleep(10000);
+	*(struct arguments *)arguments = (struct arguments){ 5000, 11, 13, 0 };
+}
+
+START_TEST(arguments_are_read_when_the_stream_gets_there)
+{
+	CUfileHandle_t handle = open_handle(unit_pattern_file("file", SIZE, 2), O_RDONLY);
+	char *buf = allocate(_i, SIZE);
+	struct arguments with = { SIZE, 0, 0, 0 };
+	CUstream stream = make_stream();
+
+	CUDA_OK(cuLaunchHostFunc(stream, fill_in, &with));
+	CUFILE_OK(ENQUEUE(cuFileReadAsync, handle, buf, with, stream));
+	CUDA_OK(cuStreamSynchronize(stream));
+	ck_assert_int_eq(with.result, 5000);
+	expect_guard(buf, 13);
+	expect_pattern(buf + 13, 5000, 11, 2);
+	expect_guard(buf + 5013, SIZE - 5013);
+}
+END_TEST
+
+START_TEST(a_failure_on_a_stream_is_minus_one)
+{
+	CUfileHandle_t handle = open_handle(unit_pattern_file("file", SIZE, 4), O_RDWR);
+	char *buf = allocate(DEVICE, 4096);
+	struct arguments past_the_buffer = { SIZE, 0, 0, 0 };
+
+	CUFILE_IS(ENQUEUE(cuFileReadAsync, NULL, buf, past_the_buffer, NULL),
+		  CU_FILE_HANDLE_NOT_REGISTERED);
+	CUFILE_IS(cuFileWriteAsync(handle, buf, NULL, NULL, NULL, NULL, NULL),
+		  CU_FILE_INVALID_VALUE);
+	CUFILE_OK(ENQUEUE(cuFileReadAsync, handle, buf, past_the_buffer, NULL));
+	CUDA_OK(cuStreamSynchronize(NULL));
+	ck_assert_int_eq(past_the_buffer.result, -1);
+}
+END_TEST
+
+void add_stream_tests(TCase *tests)
+{
+	tcase_add_loop_test(tests, a_stream_copies_a_file_in_order, 0, NMEMORIES);
+	tcase_add_loop_test(tests, arguments_are_read_when_the_stream_gets_there, 0, NMEMORIES);
+	tcase_add_test(tests, a_failure_on_a_stream_is_minus_one);
+}

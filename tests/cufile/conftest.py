@@ -1,0 +1,1 @@
+from ssd.ssd import make_ssd  # noqa: F401
