@@ -1,4 +1,6 @@
+TOOL_OBJECTS := $(call objects,$(wildcard tools/*.c))
+TOOL_LIBS = $(DRIVER_LIBS) $(call pkg_libs,jansson)
 PRODUCTS += $(B)/bin/gpunvme
 
-$(B)/bin/gpunvme: $(call objects,$(wildcard tools/*.c)) $(DRIVER_LIB) $(GPU_LIB)
-	$(call link,$(GPU_LDFLAGS) $(DRIVER_LIBS) $(call pkg_libs,jansson))
+$(B)/bin/gpunvme: $(TOOL_OBJECTS) $(DRIVER_LIB) $(GPU_LIB)
+	$(call link,$(GPU_LDFLAGS) $(TOOL_LIBS))

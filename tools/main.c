@@ -91,17 +91,28 @@ int command_help(const char *name)
 	return 0;
 }
 
+static int print_version(void)
+{
+	return printf("gpunvme %s\n", gnv_version()) < 0;
+}
+
+static bool asks_for_version(const char *word)
+{
+	return !strcmp(word, "--version") || !strcmp(word, "-V");
+}
+
 static int run(int argc, char **argv)
 {
 	if (argc < 1)
 		return command_fail(EXIT_USAGE, "name a command; see `gpunvme --help`");
 	if (!strcmp(*argv, "--help") || !strcmp(*argv, "-h") || !strcmp(*argv, "help"))
 		return command_help(NULL);
-	if (!strcmp(*argv, "--version") || !strcmp(*argv, "-V"))
-		return printf("gpunvme %s\n", gnv_version()) < 0;
+	if (asks_for_version(*argv))
+		return print_version();
 	for (size_t i = 0; i < ARRAY_SIZE(commands); i++)
 		if (!strcmp(*argv, commands[i].name))
-			return commands[i].run(argc, argv);
+			return argc > 1 && asks_for_version(argv[1]) ? print_version()
+								     : commands[i].run(argc, argv);
 	return command_fail(EXIT_USAGE, "unknown command '%s'; see `gpunvme --help`", *argv);
 }
 

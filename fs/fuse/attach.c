@@ -60,7 +60,7 @@ static void describe_source(const struct options *options, char *source, size_t 
 {
 	size_t used = 0;
 
-	for (size_t i = 0; i < options->ndevices; i++) {
+	for (size_t i = 0; i < options->nsource_devices; i++) {
 		char path[PATH_MAX];
 		const char *name = realpath(options->devices[i], path) ? path : options->devices[i];
 

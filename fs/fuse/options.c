@@ -33,6 +33,7 @@ const char options_help[] =
 	"  allow_other         let other users in, subject to the files' permissions\n"
 	"  commit=SECONDS      how long a change may wait to become durable (default 5)\n"
 	"  cache=SIZE          the daemon's memory for caches and buffers (default 256M)\n"
+	"  device=DEV          one more device of the volume, for a line in fstab\n"
 	"  key_file=FILE       the key of an encrypted volume; without it, mount asks\n"
 	"  direct_group=GROUP  who else may drive the SSD's own queues\n"
 	"  nodiscard           do not discard freed space\n"
@@ -143,18 +144,30 @@ static int parse_group(const char *text, struct options *out, struct diag *diag)
 }
 
 /* Double quotes let a name have commas. */
+static const char *unquote(char *name)
+{
+	size_t len = strlen(name);
+
+	if (len < 2 || name[0] != '"' || name[len - 1] != '"')
+		return name;
+	name[len - 1] = '\0';
+	return name + 1;
+}
+
 static int parse_key_file(char *equals, struct options *out, struct diag *diag)
 {
-	char *name = equals ? equals + 1 : NULL;
-	size_t len = name ? strlen(name) : 0;
-
-	if (!len)
+	if (!equals || !equals[1])
 		return diag_set(diag, -EINVAL, "key_file=: name a file, or - for standard input");
-	if (len >= 2 && name[0] == '"' && name[len - 1] == '"') {
-		name[len - 1] = '\0';
-		name++;
-	}
-	out->key_file = name;
+	out->key_file = unquote(equals + 1);
+	return 0;
+}
+
+static int add_device(const char *name, struct options *out, struct diag *diag)
+{
+	if (out->ndevices == FS_MAX_DEVICES)
+		return diag_set(diag, -EINVAL, "too many devices; a volume has at most %d",
+				FS_MAX_DEVICES);
+	out->devices[out->ndevices++] = name;
 	return 0;
 }
 
@@ -169,6 +182,10 @@ static int parse_option(char *option, struct options *out, struct diag *diag)
 		return parse_commit(value, out, diag);
 	if (is_named(option, "cache"))
 		return parse_cache(value, out, diag);
+	if (is_named(option, "device"))
+		return *value ? add_device(unquote(equals + 1), out, diag)
+			      : diag_set(diag, -EINVAL,
+					 "device=: name one of the volume's devices");
 	if (is_named(option, "key_file"))
 		return parse_key_file(equals, out, diag);
 	if (is_named(option, "direct_group"))
@@ -211,23 +228,19 @@ static int parse_option_list(char *list, struct options *out, struct diag *diag)
 
 static int parse_devices(char *list, struct options *out, struct diag *diag)
 {
-	/* One file whose name has commas. */
-	if (access(list, F_OK) == 0) {
-		out->devices[out->ndevices++] = list;
-		return 0;
-	}
-	while (list) {
-		const char *name = strsep(&list, ",");
+	const char *separators = access(list, F_OK) ? "," : ""; /* a file's name may have commas */
+	int err = 0;
+
+	while (list && !err) {
+		const char *name = strsep(&list, separators);
 
 		if (!*name)
 			return diag_set(diag, -EINVAL,
 					"a device's name is empty; put one comma between names");
-		if (out->ndevices == FS_MAX_DEVICES)
-			return diag_set(diag, -EINVAL, "too many devices; a volume has at most %d",
-					FS_MAX_DEVICES);
-		out->devices[out->ndevices++] = name;
+		err = add_device(name, out, diag);
 	}
-	return 0;
+	out->nsource_devices = out->ndevices;
+	return err;
 }
 
 /* Takes the flags, and collects the lists of mount options, since -s may follow them. */
@@ -269,7 +282,7 @@ static int parse_flags(int argc, char **argv, struct options *out, char **lists,
 int options_parse(int argc, char **argv, struct options *out, struct diag *diag)
 {
 	char *lists[MAX_OPTION_LISTS] = { 0 };
-	int nlists;
+	int nlists, err;
 
 	*out = (struct options){
 		.commit_ms = FS_DEFAULT_COMMIT_MS,
@@ -287,12 +300,9 @@ int options_parse(int argc, char **argv, struct options *out, struct diag *diag)
 		return diag_set(
 			diag, -EINVAL,
 			"too many arguments; separate devices with commas, as in a.img,b.img DIR");
-	for (int i = 0; i < nlists; i++) {
-		int err = parse_option_list(lists[i], out, diag);
-
-		if (err)
-			return err;
-	}
 	out->mount_point = argv[optind + 1];
-	return parse_devices(argv[optind], out, diag);
+	err = parse_devices(argv[optind], out, diag);
+	for (int i = 0; i < nlists && !err; i++)
+		err = parse_option_list(lists[i], out, diag);
+	return err;
 }

@@ -7,6 +7,7 @@
 struct options {
 	const char *devices[FS_MAX_DEVICES];
 	size_t ndevices;
+	size_t nsource_devices; /* not from device=; mount -a knows its own line by these */
 	const char *mount_point;
 
 	bool help;
