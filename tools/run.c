@@ -67,7 +67,9 @@ static int set_variables(const char *folder)
 				    folder);
 	snprintf(libraries, sizeof(libraries), "%s%slibcufile.so.0:%s%slibcufile-alias.so", prefix,
 		 slash, prefix, slash);
-	if (join("LD_LIBRARY_PATH", folder, getenv("LD_LIBRARY_PATH")) ||
+	/* KvikIO makes no stream call unless cuFile's settings exist. Ours reads none. */
+	if (setenv("CUFILE_ENV_PATH_JSON", "/dev/null", 0) ||
+	    join("LD_LIBRARY_PATH", folder, getenv("LD_LIBRARY_PATH")) ||
 	    join("LD_PRELOAD", getenv("LD_PRELOAD"), libraries))
 		return command_fail(EXIT_NOT_STARTED, "run: %m");
 	return 0;

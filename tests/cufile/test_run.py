@@ -74,7 +74,8 @@ def test_it_works_from_a_folder_with_a_space(tmp_path):
 
 def test_the_program_gets_its_arguments_and_keeps_its_variables():
     env = os.environ | {"LD_PRELOAD": "libm.so.6", "LD_LIBRARY_PATH": ""}
-    script = 'printf "%s\\n" "$LD_PRELOAD" "$LD_LIBRARY_PATH" "$@"; exit 7'
+    script = 'printf "%s\\n" "$LD_PRELOAD" "$LD_LIBRARY_PATH" "$@"'
+    script += '; test -e "$CUFILE_ENV_PATH_JSON" && exit 7'
     result = run(GPUNVME, "run", "sh", "-c", script, "-", "--help", "a b", env=env, check=False)
     preload, path, *args = result.stdout.splitlines()
     assert (result.returncode, args) == (7, ["--help", "a b"])
