@@ -8,6 +8,7 @@ struct Job {
 	uint64_t off, n;
 	uint64_t at; /* in the output, with guards on both sides */
 	int64_t result;
+	uint64_t file; /* of a view of many */
 };
 
 constexpr size_t SMALL_BYTES = 96;
@@ -44,7 +45,7 @@ struct Jobs {
 
 	void add(uint64_t off, uint64_t n, uint64_t align = 1, uint64_t phase = 0)
 	{
-		list.push_back({ off, n, round_up(out_bytes, align) + phase, -1 });
+		list.push_back({ off, n, round_up(out_bytes, align) + phase, -1, 0 });
 		out_bytes = list.back().at + n + 3;
 	}
 
@@ -67,14 +68,21 @@ struct Jobs {
 		}
 	}
 
-	/* Returns the jobs in device memory. */
-	Job *launch(gnv_view view, uint8_t *out, bool diverge, cudaStream_t stream = 0) const
+	Job *upload() const
 	{
 		Job *jobs;
 
 		CUDA_OK(cudaMalloc(&jobs, list.size() * sizeof(Job)));
 		CUDA_OK(cudaMemcpy(jobs, list.data(), list.size() * sizeof(Job),
 				   cudaMemcpyDefault));
+		return jobs;
+	}
+
+	/* Returns the jobs in device memory. */
+	Job *launch(gnv_view view, uint8_t *out, bool diverge, cudaStream_t stream = 0) const
+	{
+		Job *jobs = upload();
+
 		CUDA_OK(cudaMemset(out, GUARD, out_bytes));
 		run_jobs<<<(unsigned)list.size() / 128, 128, 0, stream>>>(view, jobs, out, diverge);
 		CUDA_OK(cudaGetLastError());
@@ -90,9 +98,15 @@ struct Jobs {
 
 	void check(const uint8_t *out, const Bytes &contents) const
 	{
+		check_each(out, [&](const Job &) -> const Bytes & { return contents; });
+	}
+
+	template <class FileOf> void check_each(const uint8_t *out, FileOf file_of) const
+	{
 		Bytes want(out_bytes, GUARD);
 
 		for (const Job &job : list) {
+			const Bytes &contents = file_of(job);
 			size_t off = std::min<size_t>(job.off, contents.size());
 			size_t n = std::min<size_t>(job.n, contents.size() - off);
 

@@ -2,26 +2,7 @@
 #include <sys/stat.h>
 
 #include "tests/lib/jobs.cuh"
-
-static gnv_view take_view(gnv_file *file, uint32_t nqueues = 0, uint32_t depth = 0)
-{
-	const gnv_view_options options = { sizeof(options), nqueues, depth, 0, 0 };
-	const std::string expected = expected_view_path();
-	gnv_view view;
-
-	GNV_OK(gnv_view_get(file, &options, &view));
-	ck_assert_msg(gnv_view_path_name(view) == expected, "the view's path is %s, not %s: %s",
-		      gnv_view_path_name(view), expected.c_str(), gnv_view_path_reason(view));
-	return view;
-}
-
-static uint8_t *device_bytes(size_t len_bytes)
-{
-	uint8_t *ptr;
-
-	CUDA_OK(cudaMalloc(&ptr, len_bytes));
-	return ptr;
-}
+#include "tests/lib/views.cuh"
 
 static void read_and_check(gnv_view view, const Bytes &contents, uint64_t seed,
 			   size_t nthreads = 256)
@@ -43,12 +24,7 @@ START_TEST(diverging_threads_read_a_sparse_file_at_any_depth)
 	gnv_file *file = open_file(unit_path("ragged"));
 	gnv_view view = take_view(file, _i % 3, depths[_i]);
 
-#ifdef GNV_SIMULATED
-	simt_options options = simt_get_options();
-
-	options.divergence = 20;
-	simt_set_options(&options);
-#endif
+	set_schedule(20);
 	ck_assert_uint_eq(view.size, contents.size());
 	gnv_close(file); /* the view outlives it */
 	read_and_check(view, contents, _i, round_up(scaled(4096), 128));
