@@ -1,7 +1,8 @@
 # The Python package's copy of the library, which hatch_build.py asks for.
 
-# pkg-config's name, then Debian's, for each library that libgpunvme needs.
-CLIENT_NEEDS := liburing:liburing-dev libisal:libisal-dev libnvme:libnvme-dev
+# A header, then Debian's package, for each library that libgpunvme needs.
+CLIENT_NEEDS := liburing.h:liburing-dev isa-l/crc.h:libisal-dev nvme/types.h:libnvme-dev \
+	openssl/provider.h:libssl-dev
 
 $(B)/python/libgpunvme.so.0: $(GPU_LIB).0
 	@mkdir -p $(@D)
@@ -9,7 +10,7 @@ $(B)/python/libgpunvme.so.0: $(GPU_LIB).0
 
 .PHONY: python-lib wheel
 python-lib:
-	@gpu/python/check-needs '$(firstword $(CC))' $(CLIENT_NEEDS)
+	@gpu/python/check-needs '$(CC) $(CPPFLAGS)' $(CLIENT_NEEDS)
 	@$(MAKE) $(B)/python/libgpunvme.so.0 $(filter no-nvcc,$(PRODUCTS))
 
 wheel: $(GPU_LIB) ## build the Python package into build/dist/

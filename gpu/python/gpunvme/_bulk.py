@@ -3,8 +3,10 @@
 import contextlib
 import ctypes
 import mmap
+import os
+import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ._errors import FormatError
@@ -18,6 +20,12 @@ _CACHE_LINE = 64
 _WORTH_A_BLOCK = 64 << 10  # of padding, so that an array can land in place
 _WORTH_REGISTERING = 4 << 20
 _REGISTERED_AT_ONCE = 1 << 30  # it takes room in the GPU's BAR
+_POPULATE_STEP = 16 << 20
+_POPULATE_WRITE = 23  # MADV_POPULATE_WRITE
+
+_madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
+    ("madvise", ctypes.CDLL(None))
+)
 
 
 class Stored(NamedTuple):
@@ -77,8 +85,25 @@ class _Arena:
             with contextlib.suppress(OSError):
                 self._map.madvise(advice, self._start + start, end - start)
 
-    def seal(self) -> None:
-        """Once it is filled: or else the kernel would make huge pages of freed parts again."""
+    def _populate(self, stop: threading.Event) -> None:
+        """By libc, since mmap.madvise() keeps the GIL. A kernel before 5.14 just refuses."""
+        for place in range(0, self._nbytes - _POPULATE_STEP + 1, _POPULATE_STEP):
+            if stop.is_set() or _madvise(self.address + place, _POPULATE_STEP, _POPULATE_WRITE):
+                return
+
+    @contextlib.contextmanager
+    def filling(self, spare_core: bool) -> Iterator[None]:
+        """Zeroing new pages is a third of the work, so a spare core does it ahead of the reads."""
+        with contextlib.ExitStack() as stack:
+            if spare_core and self._nbytes >= 2 * _POPULATE_STEP:
+                stop = threading.Event()
+                thread = threading.Thread(target=self._populate, args=[stop], name="gpunvme")
+                with contextlib.suppress(RuntimeError):  # no more threads are to be had
+                    thread.start()
+                    stack.callback(thread.join)
+                    stack.callback(stop.set)
+            yield
+        # Or else the kernel would make huge pages of freed parts again.
         self._advise(mmap.MADV_NOHUGEPAGE, 0, self._nbytes)
 
     def carve(self, place: int, nbytes: int) -> object:
@@ -91,8 +116,9 @@ class _Arena:
 def _load_to_host(file: File, arrays: Sequence[Stored], framework: Framework) -> list[Any]:
     places, ranges = _lay_out(arrays)
     arena = _Arena(places[-1] + arrays[-1].nbytes)
-    _read(file, [(arena.address + place, nbytes, offset) for place, nbytes, offset in ranges])
-    arena.seal()
+    busy_cores = 1 if file.path_name == "local" else 2  # the controller's, and ours for copying
+    with arena.filling(spare_core=len(os.sched_getaffinity(0)) > busy_cores):
+        _read(file, [(arena.address + place, nbytes, offset) for place, nbytes, offset in ranges])
     return [
         framework.wrap(arena.carve(place, array.nbytes), array.dtype, array.shape)
         for place, array in zip(places, arrays, strict=True)
