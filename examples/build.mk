@@ -8,10 +8,16 @@ TEST_PROGRAMS += $(EXAMPLE_PROGRAMS)
 # The library's kernels for the simulator, which cannot run their fatbin.
 SIMT_KERNELS := $(B)/obj/gpu/kernels.simt.o
 
-$(B)/examples/%: examples/%.cu $(DEVICE_HEADERS) $(GPU_LIB)
+# Examples and tests are compiled once: for this machine's GPU, or else for sm_80, whose PTX serves
+# every later one.
+GPU_ARCH ?= $(firstword $(filter $(NVCC_KNOWS),$(shell \
+	nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | tr -d .)) 80)
+NVCC_PROGRAM_FLAGS = -std=c++17 -Iinclude -arch=sm_$(GPU_ARCH) $(if $(WERROR),-Werror all-warnings)
+
+$(B)/examples/%: examples/%.cu examples/example.cuh $(DEVICE_HEADERS) | $(GPU_LIB)
 	$(call say,NVCC,$<)
 	@mkdir -p $(@D)
-	$(Q)$(NVCC) $(NVCC_FLAGS) -o $@ $< $(NVCC_LDFLAGS)
+	$(Q)$(NVCC) $(NVCC_PROGRAM_FLAGS) -O2 -o $@ $< $(NVCC_LDFLAGS)
 
 $(EXAMPLES:%=$(B)/simt/%): $(B)/simt/%: $(B)/obj/examples/%.simt.o $(SIMT_KERNELS) $(SIMT_LIB) \
 		$(GPU_LIB)

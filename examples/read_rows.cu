@@ -40,7 +40,7 @@ int main(int argc, char **argv)
 {
 	const size_t row_bytes = argc == 3 ? strtoul(argv[2], NULL, 10) : 1536;
 	std::chrono::duration<double> elapsed{};
-	gnv_stats stats = { sizeof(stats), 0, 0, 0, 0 };
+	gnv_stats stats = {};
 	cudaDeviceProp gpu;
 	gnv_file *file;
 	gnv_view view;
@@ -82,6 +82,7 @@ int main(int argc, char **argv)
 	fclose(plain);
 	require_gnv(gnv_view_put(view, NULL), "gnv_read");
 
+	stats.size = sizeof(stats);
 	gnv_get_stats(file, &stats);
 	printf("%zu rows of %zu bytes match, at %.1f MB/s on %s; %zu bytes in place, %zu staged\n",
 	       (size_t)(view.size + row_bytes - 1) / row_bytes, row_bytes,

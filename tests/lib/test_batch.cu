@@ -9,7 +9,7 @@ using Results = std::vector<ssize_t>;
 constexpr ssize_t NO_EVENT = INT64_MIN;
 
 static gnv_io entry(gnv_file *file, void *buf, size_t n, size_t off, size_t index,
-		    gnv_direction direction = GNV_READ)
+		    uint32_t direction = GNV_READ)
 {
 	return { file, buf, n, (off_t)off, (void *)index, direction, 0 };
 }
