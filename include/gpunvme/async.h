@@ -28,7 +28,7 @@ GNV_INLINE void gnv_ticket_start(uint32_t warp, struct gnv_ticket *ticket)
 		     gnv_load_relaxed(&request->file->view->timed_out) ||
 		     gnv_cache_has(&request->file->view->cache, gnv_request_block(request))))
 		port = NULL;
-	if (!gnv_round_form(&warp, false, port, &round))
+	if (!gnv_round_form(&warp, false, port, &round) || !port) /* the second for clang-tidy */
 		return;
 	if (!gnv_group_rank(round.group))
 		nslots = gnv_slots_reserve_async(port->queue, gnv_popcount(round.group));
@@ -51,7 +51,7 @@ GNV_INLINE uint32_t gnv_ticket_collect(uint32_t warp, struct gnv_ticket *ticket)
 	struct gnv_port *port = ticket->port;
 	struct gnv_round round = { NULL, 0, false };
 
-	if (!gnv_round_form(&warp, false, port, &round))
+	if (!gnv_round_form(&warp, false, port, &round) || !port)
 		return 0;
 	fault = gnv_fetch_wait(round.group, port, ticket->request.file, ticket->command,
 			       ticket->start_ticks);
