@@ -35,7 +35,8 @@ static const char help[] =
 	"      --data                 also read all file data, and name the files that are damaged\n"
 	"      --recompute-checksums  with -y: accept data that fails its checksum as it is\n"
 	"      --key-file FILE        the key of an encrypted volume; without it, fsck asks\n"
-	"  -a, -p, -f                 accepted for fsck(8), and ignored\n"
+	"  -a, -p                     for fsck(8): pass over a volume whose key is not given\n"
+	"  -f                         accepted for fsck(8), and ignored\n"
 	"  -h, --help                 print this\n"
 	"  -V, --version              print the version\n"
 	"\n"
@@ -45,6 +46,7 @@ static const char help[] =
 struct command {
 	struct fsck_options options;
 	bool no_changes;
+	bool at_boot;
 	const char *key_file;
 	const char *print_only; /* the help or the version */
 	struct device_names devices;
@@ -55,6 +57,10 @@ static int take_option(struct command *command, int option, const char *word, st
 	switch (option) {
 	case 'n':
 		command->no_changes = true;
+		break;
+	case 'a':
+	case 'p':
+		command->at_boot = true;
 		break;
 	case 'y':
 		command->options.repair = true;
@@ -202,6 +208,11 @@ int main(int argc, char **argv)
 	err = run(&command, &result, &diag);
 	if (!err)
 		return conclude(&command, &result);
+	/* fsck(8) cannot pass on fstab's key_file=, and a failure here may stop the boot. */
+	if (err == -ENOKEY && command.at_boot && !command.key_file) {
+		printf("not checked: %s\n", diag.text);
+		return EXIT_CLEAN;
+	}
 	fprintf(stderr, "fsck.gpunvme: %s\n", diag.text);
 	if (err == -ECANCELED)
 		return EXIT_CANCELLED;

@@ -107,17 +107,19 @@ def test_make_install_and_the_lines_of_fstab(scratch):
         overlay /usr /etc /var/cache
         build install
         hide_checkout
-        mkdir pair own copied
-        for name in one own copied; do mkfs.gpunvme -q --size 32M $name.img; done
+        mkdir pair own locked
+        for name in one own; do mkfs.gpunvme -q --size 32M $name.img; done
+        echo a long passphrase >key
+        mkfs.gpunvme -q --size 32M --key-file key --kdf-memory 8K locked.img
         mkfs.gpunvme -q --size 32M a.img b.img
         cat >/etc/fstab <<END
 $PWD/one.img $PWD/mnt gpunvme defaults,noatime,_netdev,x-systemd.mount-timeout=9s 0 2
 $PWD/b.img $PWD/pair gpunvme allow_other,nofail,cache=8M,device=$PWD/a.img 0 0
 $PWD/own.img $PWD/own gpunvme user,noauto 0 0
-$PWD/copied.img $PWD/copied fuse.gpunvme ro 0 0
+$PWD/locked.img $PWD/locked fuse.gpunvme ro,key_file=$PWD/key 0 2
 END
         mounted() { findmnt --noheadings --list --types fuse.gpunvme -o TARGET | grep -F "$PWD/"; }
-        fsck -A -a -T -V | grep -o 'fsck.gpunvme -a .*'
+        fsck -A -a -s -T </dev/null
         mount --all
         mount --all
         mounted | xargs -n1 basename | xargs
@@ -125,7 +127,7 @@ END
         cmake -S . -B cmake >&2
         cmake --build cmake >&2
         cmake/reader mnt/data data >&2
-        umount mnt pair copied
+        umount mnt pair locked
 
         mknod -m 666 upper/fuse c 10 229
         mount --bind upper/fuse /dev/fuse
@@ -140,9 +142,10 @@ END
         build uninstall
         find upper/usr -iname '*gpunvme*' -o -name 'gnv_*'
     """
-    checked, *rest = sandbox(scratch, script)
-    assert checked.strip() == f"fsck.gpunvme -a {scratch}/one.img"
-    assert rest == ["mnt pair copied", "fuseblk", "none"]
+    checked, passed_over, *rest = sandbox(scratch, script)
+    assert checked.startswith(f"{scratch}/one.img: clean")
+    assert passed_over.startswith(f"not checked: {scratch}/locked.img: is encrypted")
+    assert rest == ["mnt pair locked", "fuseblk", "none"]
 
 
 def test_make_install_to_a_staged_prefix_that_then_moves(scratch):
