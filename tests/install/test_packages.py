@@ -114,9 +114,9 @@ def test_make_install_and_the_lines_of_fstab(scratch):
         mkfs.gpunvme -q --size 32M a.img b.img
         cat >/etc/fstab <<END
 $PWD/one.img $PWD/mnt gpunvme defaults,noatime,_netdev,x-systemd.mount-timeout=9s 0 2
-$PWD/b.img $PWD/pair gpunvme allow_other,nofail,cache=8M,device=$PWD/a.img 0 0
+$PWD/b.img $PWD/pair fuse.gpunvme allow_other,nofail,cache=8M,device=$PWD/a.img 0 0
 $PWD/own.img $PWD/own gpunvme user,noauto 0 0
-$PWD/locked.img $PWD/locked fuse.gpunvme ro,key_file=$PWD/key 0 2
+$PWD/locked.img $PWD/locked gpunvme ro,key_file=$PWD/key 0 2
 END
         mounted() { findmnt --noheadings --list --types fuse.gpunvme -o TARGET | grep -F "$PWD/"; }
         fsck -A -a -s -T </dev/null
