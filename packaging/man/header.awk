@@ -1,5 +1,5 @@
-# awk -f header.awk HEADER PAGE: prints PAGE, with the header's declarations and their comments in
-# place of the line @REFERENCE@. A comment that stands alone is a heading.
+# awk -f header.awk HEADER... PAGE: prints PAGE, with each header's declarations and their comments
+# in place of the line @HEADER@. A comment that stands alone is a heading.
 
 function escape(text) {
 	gsub(/\\/, "\\\\e", text)
@@ -9,26 +9,31 @@ function escape(text) {
 	return "\\&" text
 }
 
-function flush() {
+function flush(    text) {
 	if (code != "")
-		reference = reference (reference ~ /\.SS [^\n]*\n$/ ? "" : ".PP\n") ".EX\n" code ".EE\n" \
-			(words != "" ? ".RS 4\n" words ".RE\n" : "")
-	else if (nblocks++ == 0)
-		reference = reference words
+		text = (after_heading ? "" : ".PP\n") ".EX\n" code ".EE\n"
+	if (code != "" && words != "")
+		text = text ".RS 4\n" words ".RE\n"
 	else if (words != "")
-		reference = reference ".SS " substr(words, 3)
+		text = words ~ /^\\&Caveats/ ? words : ".SS " substr(words, 3)
+	if (text != "")
+		after_heading = text ~ /^\.SS/
+	reference["@" FILENAME "@"] = reference["@" FILENAME "@"] text
 	code = words = ""
 }
 
-FNR != NR {
-	if ($0 == "@REFERENCE@")
-		printf "%s", reference
-	else
-		print
+FILENAME ~ /\.3$/ {
+	printf "%s", ($0 in reference) ? reference[$0] : $0 "\n"
 	next
 }
 
-!inside && /^(#|extern "C"|}$)/ { next }
+# Left out: a header's opening example, its C++, and the bodies of functions.
+FNR == 1 || /^namespace/ { skipping = 1 }
+/Caveats first/ { skipping = 0 }
+skipping { next }
+/^[{]$/, /^[}]$/ { next }
+
+!inside && /^(#|extern "C"|[}]$)/ { next }
 
 !inside && /^$/ { flush(); next }
 
@@ -38,15 +43,17 @@ code == "" && (/^\/\*/ || /^ \*/) {
 	if (sub(/^- /, ""))
 		words = words ".IP \\(bu 2\n"
 	sub(/^ +/, "")
-	if ($0 != "" && FNR > 1)
+	if ($0 != "")
 		words = words escape($0) "\n"
 	next
 }
 
 {
-	if (/{$/)
+	if (/[{]$/)
 		inside = 1
-	else if (/^}/)
+	else if (/^[}]/)
 		inside = 0
+	if (sub(/^GNV_INLINE/, "__device__"))
+		sub(/\)$/, ");")
 	code = code escape($0) "\n"
 }

@@ -58,7 +58,7 @@ def test_the_pages_are_sound(manuals):
     assert len(pages) == len(PROGRAMS) + 1
     faults = run("mandoc", "-Tlint", "-Wwarning", *pages, check=False).stdout.splitlines()
     assert [fault for fault in faults if "date in the future" not in fault] == []
-    assert not any(re.search("@[A-Z]+@", page.read_text()) for page in pages)
+    assert not any(re.search(r"@\S+@", page.read_text()) for page in pages)
 
 
 def test_the_pages_have_the_flags_of_the_help_and_no_others(manuals):
@@ -74,7 +74,9 @@ def test_the_pages_have_the_flags_of_the_help_and_no_others(manuals):
 def test_the_pages_have_every_function_and_every_variable(manuals):
     symbols = run("nm", "-D", "--defined-only", BUILD / "lib/libgpunvme.so").stdout
     functions = re.findall(r" T (gnv_\w+)", symbols)
-    assert len(functions) > 30
+    kernels = (ROOT / "include/gpunvme_device.cuh").read_text()
+    functions += re.findall(r"^GNV_INLINE .*?(gnv_\w+)\(", kernels, re.M)
+    assert {"gnv_open", "gnv_read"} < set(functions)
     for name in functions:
         assert re.search(rf"[ *]{name}\(.", (manuals / f"man3/{name}.3").read_text()), name
     sources = "".join(path.read_text() for path in (ROOT / "gpu").rglob("*.c"))

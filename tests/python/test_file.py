@@ -16,6 +16,7 @@ import numpy as np
 import pytest
 import torch
 from gpunvme import _lib
+from lib import probes
 from samples import pattern, python, raw, store
 from volume import MIB, ROOT, run, wait_until
 
@@ -212,6 +213,21 @@ def test_a_bad_gather_is_refused(scratch):
                 file.gather(indices, 400)
         with pytest.raises(ValueError, match="out has 799 bytes, but 2 rows"):
             file.gather([0, 1], 400, bytearray(799))
+
+
+def test_a_damaged_block_fails_only_the_gathers_that_want_it(volume):
+    data = probes.store(volume / "f", 10 * 4096)
+    volume.unmount()
+    probes.flip_bit(volume.members[0], probes.find_block(volume.members[0], data[4096:]))
+    volume.mount()
+    with gpunvme.open(volume / "f") as file:
+        assert file.gather([2, 0], 4096).tobytes() == data[8192:12288] + data[:4096]
+        with pytest.raises(OSError, match="checksum") as caught:
+            file.gather([2, 1, 0], 4096)
+    assert caught.value.errno == errno.EIO
+    with gpunvme.open(volume / "f", verify=False) as file:
+        assert 0 < (file.gather([1], 4096)[0] != list(data[4096:8192])).sum() < 17
+    (volume / "f").unlink()
 
 
 def test_a_loader_with_forked_workers_reads_an_inherited_file(volume):
