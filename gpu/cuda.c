@@ -223,3 +223,21 @@ void cuda_unpin(struct cuda_pin *pin, void *ptr)
 	cuda_leave();
 	pin->context = NULL;
 }
+
+struct cuda_allocation cuda_locate(const void *ptr)
+{
+	int names[] = { CUDA_POINTER_ADDRESS, CUDA_POINTER_RANGE_START, CUDA_POINTER_RANGE_SIZE };
+	cuda_address address = 0, start = 0, at = (uintptr_t)ptr;
+	size_t len_bytes = 0;
+	void *values[] = { &address, &start, &len_bytes };
+
+	if (cuda_driver.cuPointerGetAttributes(ARRAY_SIZE(names), names, values, at) || !address)
+		return (struct cuda_allocation){ 0 };
+	/* Registered host memory may have two addresses, and its range is given by either. */
+	if (at - start >= len_bytes)
+		at = address;
+	if (at - start >= len_bytes)
+		return (struct cuda_allocation){ (uint8_t *)(uintptr_t)address, 0, SIZE_MAX / 4 };
+	return (struct cuda_allocation){ (uint8_t *)(uintptr_t)address, at - start,
+					 start + len_bytes - at };
+}

@@ -34,6 +34,14 @@ struct cuda_memory {
 
 struct cuda_memory cuda_identify(const void *ptr);
 
+struct cuda_allocation {
+	uint8_t *address;    /* of a pointer, for kernels of the current context; or NULL */
+	size_t before_bytes; /* of its allocation, on each side of it */
+	size_t after_bytes;
+};
+
+struct cuda_allocation cuda_locate(const void *ptr);
+
 /* A range of host memory or registers that GPUs may have been given. */
 struct cuda_pin {
 	cuda_context _Atomic context; /* that registered it, or NULL */

@@ -15,12 +15,16 @@ typedef unsigned long long cuda_address;
 #define CUDA_CONSTANTS(X)                                                                          \
 	X(CUDA_OUT_OF_MEMORY, CUDA_ERROR_OUT_OF_MEMORY, 2)                                         \
 	X(CUDA_INVALID_VALUE, CUDA_ERROR_INVALID_VALUE, 1)                                         \
+	X(CUDA_NOT_READY, CUDA_ERROR_NOT_READY, 600)                                               \
 	X(CUDA_ALREADY_REGISTERED, CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED, 712)                 \
 	X(CUDA_POINTER_CONTEXT, CU_POINTER_ATTRIBUTE_CONTEXT, 1)                                   \
 	X(CUDA_POINTER_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_MEMORY_TYPE, 2)                           \
+	X(CUDA_POINTER_ADDRESS, CU_POINTER_ATTRIBUTE_DEVICE_POINTER, 3)                            \
 	X(CUDA_POINTER_BUFFER_ID, CU_POINTER_ATTRIBUTE_BUFFER_ID, 7)                               \
 	X(CUDA_POINTER_IS_MANAGED, CU_POINTER_ATTRIBUTE_IS_MANAGED, 8)                             \
 	X(CUDA_POINTER_DEVICE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, 9)                             \
+	X(CUDA_POINTER_RANGE_START, CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, 11)                     \
+	X(CUDA_POINTER_RANGE_SIZE, CU_POINTER_ATTRIBUTE_RANGE_SIZE, 12)                            \
 	X(CUDA_TYPE_DEVICE, CU_MEMORYTYPE_DEVICE, 2)                                               \
 	X(CUDA_REGISTER_PORTABLE, CU_MEMHOSTREGISTER_PORTABLE, 1)                                  \
 	X(CUDA_REGISTER_DEVICEMAP, CU_MEMHOSTREGISTER_DEVICEMAP, 2)                                \
@@ -62,7 +66,9 @@ enum {
 	X(cuMemsetD8Async, (cuda_address, unsigned char, size_t, cuda_stream))                     \
 	X(cuStreamCreate, (cuda_stream *, unsigned))                                               \
 	X(cuStreamDestroy_v2, (cuda_stream))                                                       \
+	X(cuStreamQuery, (cuda_stream))                                                            \
 	X(cuStreamSynchronize, (cuda_stream))                                                      \
+	X(cuLaunchHostFunc, (cuda_stream, void (*)(void *), void *))                               \
 	X(cuModuleLoadData, (cuda_module *, const void *))                                         \
 	X(cuModuleUnload, (cuda_module))                                                           \
 	X(cuModuleGetFunction, (cuda_function *, cuda_module, const char *))                       \
@@ -71,6 +77,7 @@ enum {
 
 /* Missing from drivers before 11.7. */
 #define CUDA_OPTIONAL_FUNCTIONS(X)                                                                 \
+	X(cuStreamIsCapturing, (cuda_stream, int *))                                               \
 	X(cuMemGetHandleForAddressRange, (void *, cuda_address, size_t, int, unsigned long long))
 
 #endif

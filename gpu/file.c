@@ -13,6 +13,7 @@
 
 #include "gpu/error.h"
 #include "gpu/sized.h"
+#include "gpu/stream_reaper.h"
 
 #define KNOWN_FLAGS (GNV_REQUIRE_DIRECT | GNV_NO_VERIFY)
 
@@ -227,6 +228,7 @@ void file_release(gnv_file *file)
 
 int gnv_close(gnv_file *file)
 {
+	stream_reaper_catch_up(); /* or a transfer that has ended could keep the file open */
 	if (file)
 		file_release(file);
 	return 0;

@@ -65,6 +65,7 @@ int gpu_scratch_take(struct gpu *gpu, size_t len_bytes, struct gpu_scratch **out
 
 static void scratch_destroy(struct gpu_scratch *scratch)
 {
+	memory_destroy(&scratch->mirror);
 	memory_destroy(&scratch->memory);
 	free(scratch);
 }
@@ -109,6 +110,18 @@ static void gpu_destroy(struct gpu *gpu)
 	}
 	memory_destroy(&gpu->crc_table);
 	free(gpu);
+}
+
+bool gpu_has_failed(const struct gpu *gpu)
+{
+	int result;
+
+	if (!memory_is_intact(&gpu->crc_table) ||
+	    cuda_driver.cuCtxPushCurrent_v2(gpu->crc_table.device.context))
+		return true;
+	result = cuda_driver.cuStreamQuery(gpu->stream);
+	cuda_leave();
+	return result && result != CUDA_NOT_READY;
 }
 
 void gpu_destroy_all(struct session *session)

@@ -33,11 +33,15 @@ struct gpu {
 /* Device memory for a view. cuMemFree() waits for every kernel, so all but huge ones are kept. */
 struct gpu_scratch {
 	struct memory memory;
+	struct memory mirror; /* as long, in pinned host memory, once a user has needed it */
 	SLIST_ENTRY(gpu_scratch) link;
 };
 
 int gpu_get(struct session *session, cuda_context context, struct gpu **out);
 void gpu_destroy_all(struct session *session);
+
+/* Whether its context has met a fatal error, or been reset. It needs no lock or context. */
+bool gpu_has_failed(const struct gpu *gpu);
 
 /* gpu_get() has tried already, but only the SSDs' own queues cannot do without the kernels. */
 int gpu_load_kernels(struct gpu *gpu);

@@ -22,7 +22,7 @@ static int map(struct memory *memory, struct session *session, uint8_t *ptr, siz
 	return 0;
 }
 
-int memory_host_create(struct memory *memory, struct session *session, size_t len_bytes)
+static int share(struct memory *memory, size_t len_bytes)
 {
 	int err = len_bytes < SIZE_MAX / 2
 			  ? dma_create(&memory->shared, "gpunvme-dma",
@@ -34,11 +34,30 @@ int memory_host_create(struct memory *memory, struct session *session, size_t le
 			    units_size(len_bytes).text, strerror(-err));
 	memory->ptr = memory->shared.ptr;
 	memory->len_bytes = memory->shared.len_bytes;
-	err = map(memory, session, memory->ptr, memory->len_bytes, memory->shared.fd);
+	return 0;
+}
+
+static int finish_sharing(struct memory *memory, int err)
+{
 	dma_close_fd(&memory->shared);
 	if (err)
 		memory_destroy(memory);
 	return err;
+}
+
+int memory_host_create(struct memory *memory, struct session *session, size_t len_bytes)
+{
+	return share(memory, len_bytes)
+		       ?: finish_sharing(memory, map(memory, session, memory->ptr,
+						     memory->len_bytes, memory->shared.fd));
+}
+
+int memory_pinned_create(struct memory *memory, size_t len_bytes)
+{
+	uint8_t *address;
+
+	return share(memory, len_bytes)
+		       ?: finish_sharing(memory, memory_kernel_address(memory, &address));
 }
 
 int memory_device_create(struct memory *memory, size_t len_bytes, bool whole_pages)

@@ -28,6 +28,9 @@ struct memory {
 /* Zeroed shared memory, mapped for the session's controller. */
 int memory_host_create(struct memory *memory, struct session *session, size_t len_bytes);
 
+/* Host memory that the current context can copy to and from asynchronously. */
+int memory_pinned_create(struct memory *memory, size_t len_bytes);
+
 /* Memory of the current context. With `whole_pages` it is fit for memory_device_map(). */
 int memory_device_create(struct memory *memory, size_t len_bytes, bool whole_pages);
 

@@ -174,7 +174,8 @@ int gnv_stream_read(gnv_file *file, void *buf, size_t n, off_t off, ssize_t *res
 int gnv_stream_write(gnv_file *file, const void *buf, size_t n, off_t off, ssize_t *result,
 		     struct CUstream_st *stream);
 
-/* A transfer whose arguments, in host memory, are read only when the stream gets there. */
+/* A transfer whose arguments, in host memory, are read when the stream gets there. If it is to move
+ * more than 32 MiB, *n must be at least that much now, or the result may be -E2BIG. */
 struct gnv_stream_io {
 	uint32_t size;
 	uint32_t direction;

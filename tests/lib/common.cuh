@@ -224,6 +224,14 @@ inline void expect_refusal(long result, int err, const char *words)
 	ck_assert_msg(strstr(gnv_last_error(), words), "no '%s' in '%s'", words, gnv_last_error());
 }
 
+/* For one thread. */
+template <class Byte> __global__ void fill_slowly(Byte *buf, size_t n)
+{
+	for (int i = 0; i < 100; i++)
+		__nanosleep(500000);
+	memset(buf, GUARD, n);
+}
+
 /* Gives another thread or process time to do what it has been told to. */
 template <class Condition> void eventually(const char *what, Condition condition)
 {

@@ -137,13 +137,6 @@ START_TEST(freed_and_reused_device_memory_is_not_filled_by_its_old_pages)
 }
 END_TEST
 
-static __global__ void fill_slowly(uint8_t *buf, size_t n)
-{
-	for (int i = 0; i < 100; i++)
-		__nanosleep(500000);
-	memset(buf, GUARD, n);
-}
-
 /* With _i the fill is on a stream of its own, for which cudaMemcpy() would wait too. */
 START_TEST(a_read_into_device_memory_follows_an_earlier_fill)
 {

@@ -9,7 +9,7 @@ from volume import BUILD, run, wait_until
 PEER = {"GNV_SIMT_BAR": "memfd"}
 ORDERED = PEER | {"GNV_SIMT_ATTRIBUTE_118": 100}
 
-PROGRAMS = ["host", "write", "batch", "kernel", "device"]
+PROGRAMS = ["host", "write", "batch", "stream", "kernel", "device"]
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -64,6 +64,8 @@ def test_proxy_on_striped_members(program, make_volume):
         ("device", "direct", {}),
         ("device", "direct", PEER),
         ("device", "relay", ORDERED | {"GPUNVME_PATH": "relay"}),
+        ("stream", "direct", PEER),
+        ("stream", "relay", {"GPUNVME_PATH": "relay"}),
         ("kernel", "direct", {}),
         ("kernel", "direct", PEER),
         ("kernel", "direct", ORDERED),

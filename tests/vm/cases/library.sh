@@ -9,6 +9,7 @@ GNV_TEST_PATH=direct "$BUILD/tests/lib/test_host"
 GNV_TEST_PATH=direct "$BUILD/tests/lib/test_write"
 GNV_TEST_PATH=relay GPUNVME_PATH=relay "$BUILD/tests/lib/test_write"
 GNV_TEST_PATH=direct "$BUILD/tests/lib/test_batch"
+GNV_TEST_PATH=direct "$BUILD/tests/lib/test_stream"
 GNV_TEST_PATH=relay GPUNVME_PATH=relay "$BUILD/tests/lib/test_kernel"
 umount /mnt
 fsck.gpunvme -n --data "$SSD1" "$SSD2"

@@ -1,0 +1,230 @@
+/* Stream-ordered calls, on whichever path the environment leads to. */
+#include <atomic>
+#include <filesystem>
+
+#include "tests/lib/common.cuh"
+
+static cudaStream_t make_stream()
+{
+	cudaStream_t stream;
+
+	CUDA_OK(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+	return stream;
+}
+
+/* Holds a stream up until it is opened. */
+struct Gate {
+	std::atomic<bool> open{ false };
+
+	explicit Gate(cudaStream_t stream)
+	{
+		CUDA_OK(cudaLaunchHostFunc(
+			stream,
+			[](void *gate) {
+				while (!((Gate *)gate)->open)
+					usleep(100);
+			},
+			this));
+	}
+};
+
+START_TEST(ragged_transfers_reach_every_kind_of_memory_that_kernels_do)
+{
+	const size_t room = MIB, n = 300001, off = 4000 + (size_t)_i;
+	Bytes contents = make_ragged_file(unit_path("ragged"), MIB + 77, 3);
+	gnv_file *file = open_file(unit_path("ragged"), O_RDWR);
+	uint8_t *buf = allocate(file, _i, room);
+	cudaStream_t stream = _i % 2 ? make_stream() : nullptr;
+	ssize_t results[4];
+
+	CUDA_OK(cudaMemcpy(buf, Bytes(room, GUARD).data(), room, cudaMemcpyDefault));
+	GNV_OK(gnv_stream_read(file, buf + off, n, off, &results[0], stream));
+	GNV_OK(gnv_stream_write(file, buf + off, n, MIB - 3, &results[1], stream));
+	GNV_OK(gnv_stream_read(file, buf + room - 10, MIB, MIB + n - 13, &results[2], stream));
+	GNV_OK(gnv_stream_read(file, buf, 5, 9 * MIB, &results[3], stream));
+	CUDA_OK(cudaStreamSynchronize(stream));
+	ck_assert_int_eq(results[0], n);
+	ck_assert_int_eq(results[1], n);
+	ck_assert_int_eq(results[2], 10);
+	ck_assert_int_eq(results[3], 0);
+
+	Bytes want(room, GUARD);
+
+	std::copy_n(&contents[off], n, &want[off]);
+	std::copy_n(&contents[off + n - 10], 10, &want[room - 10]);
+	expect_bytes(fetch(buf, room), want);
+	contents.resize(MIB - 3);
+	contents.insert(contents.end(), &want[off], &want[off + n]);
+	expect_bytes(read_bytes(file, 2 * MIB, 0), contents);
+	gnv_close(file);
+}
+END_TEST
+
+START_TEST(a_write_after_a_slow_fill_holds_only_the_fill)
+{
+	const size_t n = MIB;
+	gnv_file *file = open_file(unit_path("filled"), O_RDWR | O_CREAT);
+	uint8_t *buf = allocate(file, DEVICE_BUFFER, n);
+	cudaStream_t stream = make_stream();
+	ssize_t result = 0;
+
+	CUDA_OK(cudaMemsetAsync(buf, 'E', n, stream));
+	fill_slowly<<<1, 1, 0, stream>>>(buf, n);
+	GNV_OK(gnv_stream_write(file, buf, n, 0, &result, stream));
+	CUDA_OK(cudaMemsetAsync(buf, 'G', n, stream));
+	CUDA_OK(cudaStreamSynchronize(stream));
+	ck_assert_int_eq(result, n);
+	ck_assert_uint_eq(stats_of(file).bytes_in_place, has_peer_dma() ? n : 0);
+	expect_bytes(read_bytes(file, 2 * n, 0), Bytes(n, GUARD));
+	gnv_close(file);
+}
+END_TEST
+
+START_TEST(arguments_and_the_file_are_looked_at_when_the_stream_gets_there)
+{
+	gnv_file *file = open_file(unit_pattern_file("late", BLOCK, 1), O_RDWR);
+	uint8_t *buf = allocate(file, DEVICE, MIB);
+	cudaStream_t stream = make_stream();
+	size_t n = 1;
+	off_t off = 0, buf_off = 0, back = 0;
+	ssize_t results[3] = {};
+	gnv_stream_io io = {
+		sizeof(io), GNV_READ, file, buf + 100, &n, &off, &buf_off, &results[0]
+	};
+
+	/* The first call of all sets the GPU up, which may wait for its streams. */
+	GNV_OK(gnv_stream_enqueue(&io, stream));
+	CUDA_OK(cudaStreamSynchronize(stream));
+	Gate gate(stream);
+
+	GNV_OK(gnv_stream_enqueue(&io, stream));
+	io.direction = GNV_WRITE, io.off = &back, io.result = &results[1];
+	GNV_OK(gnv_stream_enqueue(&io, stream));
+	io.buf = buf + MIB - 100, io.result = &results[2];
+	GNV_OK(gnv_stream_enqueue(&io, stream));
+	unit_pattern_file("late", MIB, 2);
+	n = 500000, off = 12345, buf_off = -93, back = MIB;
+	gate.open = true;
+	CUDA_OK(cudaStreamSynchronize(stream));
+	ck_assert_int_eq(results[0], n);
+	ck_assert_int_eq(results[1], n);
+	ck_assert_int_eq(results[2], -EFAULT);
+	expect_bytes(fetch(buf + 7, n), pattern(n, 2, off));
+	expect_bytes(read_bytes(file, MIB, MIB), pattern(n, 2, off));
+	gnv_close(file);
+}
+END_TEST
+
+static bool is_open(const char *name)
+{
+	std::error_code gone;
+
+	for (const auto &entry : std::filesystem::directory_iterator("/proc/self/fd"))
+		if (std::filesystem::read_symlink(entry, gone).filename() == name)
+			return true;
+	return false;
+}
+
+START_TEST(many_streams_copy_a_file_that_is_closed_at_once_and_leave_nothing)
+{
+	const size_t npieces = 24, n = 33333;
+	gnv_file *keeper = open_file(unit_pattern_file("from", npieces * n, 4));
+	uint8_t *buf = allocate(keeper, DEVICE, 3 * n);
+	const cudaStream_t streams[] = { make_stream(), make_stream(), make_stream() };
+	ssize_t results[2 * npieces];
+
+	for (int round = 0; round < 2; round++) {
+		gnv_file *from = open_file(unit_path("from"));
+		gnv_file *to = open_file(unit_path("to"), O_RDWR | O_CREAT | O_TRUNC);
+
+		for (size_t i = 0; i < npieces; i++) {
+			GNV_OK(gnv_stream_read(from, buf + i % 3 * n, n, (off_t)(i * n),
+					       &results[2 * i], streams[i % 3]));
+			GNV_OK(gnv_stream_write(to, buf + i % 3 * n, n, (off_t)(i * n),
+						&results[2 * i + 1], streams[i % 3]));
+		}
+		gnv_close(from);
+		gnv_close(to);
+		CUDA_OK(cudaDeviceSynchronize());
+		ck_assert_int_eq(std::count(results, results + 2 * npieces, n), 2 * npieces);
+		to = open_file(unit_path("to"));
+		expect_bytes(read_bytes(to, MIB, 0), pattern(npieces * n, 4));
+		gnv_close(to);
+		ck_assert(!is_open("to"));
+	}
+	if (on_volume())
+		ck_assert_uint_eq(volume_stats(keeper).leases, 0);
+	gnv_close(keeper);
+}
+END_TEST
+
+START_TEST(bad_transfers_are_refused_with_their_cause)
+{
+	gnv_file *file = open_file(unit_pattern_file("refusing", MIB, 5));
+	uint8_t *buf = allocate(file, DEVICE, BLOCK);
+	Bytes pageable(BLOCK);
+	gnv_stream_io io = {};
+	ssize_t result = 0;
+
+	expect_refusal(gnv_stream_read(NULL, buf, 1, 0, &result, 0), -EBADF, "NULL");
+	expect_refusal(gnv_stream_read(file, buf, 1, 0, NULL, 0), -EFAULT, "result");
+	expect_refusal(gnv_stream_read(file, buf, 1, -1, &result, 0), -EINVAL, "negative");
+	expect_refusal(gnv_stream_read(file, pageable.data(), 1, 0, &result, 0), -EINVAL, "pinned");
+	expect_refusal(gnv_stream_write(file, buf, 1, 0, &result, 0), -EBADF,
+		       "not open for writing");
+	expect_refusal(gnv_stream_enqueue(&io, 0), -EINVAL, "sizeof");
+	io.size = sizeof(io), io.direction = 2;
+	expect_refusal(gnv_stream_enqueue(&io, 0), -EINVAL, "direction");
+	GNV_OK(gnv_stream_read(file, buf, MIB, 0, &result, 0));
+	CUDA_OK(cudaDeviceSynchronize());
+	ck_assert_int_eq(result, -EFAULT);
+	gnv_close(file);
+}
+END_TEST
+
+#ifdef GNV_SIMULATED
+static __global__ void crash()
+{
+	__trap();
+}
+
+START_TEST(a_failed_context_writes_nothing_and_lets_the_file_go)
+{
+	gnv_file *keeper = open_file(unit_pattern_file("kept", MIB, 6), O_RDWR);
+	uint8_t *buf = allocate(keeper, DEVICE, MIB);
+	cudaStream_t stream = make_stream();
+	ssize_t result = 0;
+
+	GNV_OK(gnv_stream_read(keeper, buf, 1, 0, &result, stream));
+	CUDA_OK(cudaStreamSynchronize(stream));
+	gnv_file *file = open_file(unit_pattern_file("doomed", MIB, 6), O_RDWR);
+	Gate gate(stream);
+
+	crash<<<1, 1, 0, stream>>>();
+	GNV_OK(gnv_stream_write(file, buf, MIB, 0, &result, stream));
+	gnv_close(file);
+	gate.open = true;
+	ck_assert_int_ne(cudaStreamSynchronize(stream), cudaSuccess);
+	eventually("the file is closed", [&] { return !is_open("doomed"); });
+	file = open_file(unit_path("doomed"));
+	expect_bytes(read_bytes(file, MIB, 0), pattern(MIB, 6));
+	gnv_close(file);
+	gnv_close(keeper);
+}
+END_TEST
+#endif
+
+const char unit_name[] = "streams";
+
+void unit_add_tests(TCase *tests)
+{
+	tcase_add_loop_test(tests, ragged_transfers_reach_every_kind_of_memory_that_kernels_do,
+			    SHARED, NKINDS);
+	tcase_add_test(tests, a_write_after_a_slow_fill_holds_only_the_fill);
+	tcase_add_test(tests, arguments_and_the_file_are_looked_at_when_the_stream_gets_there);
+	tcase_add_test(tests, many_streams_copy_a_file_that_is_closed_at_once_and_leave_nothing);
+	tcase_add_test(tests, bad_transfers_are_refused_with_their_cause);
+#ifdef GNV_SIMULATED
+	tcase_add_test(tests, a_failed_context_writes_nothing_and_lets_the_file_go);
+#endif
+}
