@@ -14,13 +14,26 @@ $(LIB_PROGRAMS): $(B)/%: $(B)/obj/%.simt.o $(SIMT_KERNELS) $(UNIT_LIB) $(DRIVER_
 $(LIB_HELPERS): $(B)/%: $(B)/obj/%.o $(GPU_LIB)
 	$(call link,$(GPU_LDFLAGS))
 
+# test_queue again, on a copy of the headers with faults that test_mutants.py switches on.
+MUTANTS := $(B)/tests/lib/mutants
+TEST_PROGRAMS += $(MUTANTS)
+
+$(B)/obj/tests/lib/mutants.simt.o: tests/lib/test_queue.cu tests/lib/mutants.py \
+		$(wildcard tests/lib/*.cuh) $(DEVICE_HEADERS) tests/simt/simtcc.py
+	$(call say,SIMT,$@)
+	$(Q)python3 tests/lib/mutants.py include $(@D)/mutant-include
+	$(Q)python3 tests/simt/simtcc.py $(CXX) -I$(@D)/mutant-include $(SIMT_CXXFLAGS) -Og -g0 -c -o $@ $<
+
+$(MUTANTS): $(B)/obj/tests/lib/mutants.simt.o $(UNIT_LIB) $(DRIVER_LIB) $(SIMT_LIB) $(GPU_LIB)
+	$(call link,$(GPU_LDFLAGS) $(SIMT_LDFLAGS) $(DRIVER_LIBS) $(call pkg_libs,check))
+
 # The same tests for a real GPU.
-GPU_TESTS := $(B)/tests/gpu/test_host $(B)/tests/gpu/test_kernel
+GPU_TESTS := $(B)/tests/gpu/test_host $(B)/tests/gpu/test_kernel $(B)/tests/gpu/test_device
 TEST_PROGRAMS += $(if $(NVCC),$(GPU_TESTS))
 
 $(GPU_TESTS): private CUDA_ARCHS := 80
-$(GPU_TESTS): $(B)/tests/gpu/%: tests/lib/%.cu tests/lib/common.cuh $(DEVICE_HEADERS) $(UNIT_LIB) | \
-		$(GPU_LIB)
+$(GPU_TESTS): $(B)/tests/gpu/%: tests/lib/%.cu $(wildcard tests/lib/*.cuh) $(DEVICE_HEADERS) \
+		$(UNIT_LIB) | $(GPU_LIB)
 	$(call say,NVCC,$<)
 	@mkdir -p $(@D)
 	$(Q)$(NVCC) $(NVCC_FLAGS) -I. -o $@ $< $(UNIT_LIB) $(NVCC_LDFLAGS) \

@@ -8,6 +8,11 @@
  *   batch N LEN                 the same in a batch:               RESULT RESULT... MESSAGE
  *   view [DEPTH]                gnv_view_get():                    RESULT PATH REASON
  *   kernel OFF N                gnv_read() of 4 KiB rows:          FIRST-ERROR CRC32C
+ *   leak N                      gnv_read_async() of N blocks, never awaited:  0
+ *   writable OFF N              gnv_view_get_writable():           RESULT PATH REASON
+ *   store OFF N                 gnv_write() of Ws:                 RESULT
+ *   rewrite OFF N               says "looping", and until it is killed, fills the range with one
+ *                               byte after another, each through a write view
  *   put                         gnv_view_put():                    RESULT MESSAGE
  *   loop host|kernel            says "looping", and reads the whole file until it is killed or
  *                               has more input; compares with ORIGINAL:  ROUNDS-RIGHT ROUNDS-WRONG
@@ -38,12 +43,24 @@ static __global__ void read_rows(gnv_view view, uint8_t *out, size_t off, size_t
 		atomicCAS(error, 0U, (unsigned)-result);
 }
 
+static __global__ void start_rows(gnv_view view, uint8_t *out)
+{
+	gnv_read_async(view, out + threadIdx.x * BLOCK, BLOCK, (off_t)(threadIdx.x * BLOCK));
+}
+
+static __global__ void write_range(gnv_view view, const uint8_t *src, size_t off, size_t n,
+				   ssize_t *result)
+{
+	*result = gnv_write_warp(view, src, n, (off_t)off);
+}
+
 struct Client {
 	gnv_file *file = nullptr;
 	gnv_view view = {};
 	Bytes got = Bytes(ROOM), original;
 	void *buffers[2] = {};
 	unsigned *error = nullptr;
+	ssize_t *stored = nullptr;
 
 	uint8_t *buffer(gnv_memory memory)
 	{
@@ -96,6 +113,35 @@ struct Client {
 								  off, n, error);
 		cudaMemcpy(got.data(), buffer(GNV_MEMORY_DEVICE), n, cudaMemcpyDefault);
 		return -(int)*error;
+	}
+
+	int take_write_view(size_t off, size_t n)
+	{
+		const gnv_view_options options = { sizeof(options), 1, 16, 0, 0 };
+
+		buffer(GNV_MEMORY_DEVICE);
+		return gnv_view_get_writable(file, (off_t)off, n, &options, &view);
+	}
+
+	ssize_t store(size_t off, size_t n, int byte)
+	{
+		if (!stored)
+			cudaMallocManaged(&stored, sizeof(*stored));
+		cudaMemset(buffer(GNV_MEMORY_DEVICE), byte, n);
+		write_range<<<1, 32>>>(view, buffer(GNV_MEMORY_DEVICE), off, n, stored);
+		cudaDeviceSynchronize();
+		return *stored;
+	}
+
+	void rewrite(size_t off, size_t n)
+	{
+		for (int byte = 1;; byte++) {
+			if (take_write_view(off, n) || store(off, n, byte) < 0 ||
+			    gnv_view_put(view, NULL))
+				exit(1);
+			if (byte == 1)
+				std::cout << "looping" << std::endl;
+		}
 	}
 
 	void loop(bool by_kernel)
@@ -177,14 +223,21 @@ struct Client {
 			ranges(first, second);
 		} else if (verb == "batch") {
 			batch(first, second);
-		} else if (verb == "view") {
-			result = take_view(first);
+		} else if (verb == "view" || verb == "writable") {
+			result = verb == "view" ? take_view(first) : take_write_view(first, second);
 			std::cout << result << ' ' << (result ? "none" : gnv_view_path_name(view))
 				  << ' '
 				  << (result ? gnv_last_error() : gnv_view_path_reason(view));
 		} else if (verb == "kernel") {
 			result = kernel(first, second);
 			std::cout << result << ' ' << crc32c(got.data(), second);
+		} else if (verb == "leak") {
+			start_rows<<<1, (unsigned)first>>>(view, buffer(GNV_MEMORY_DEVICE));
+			std::cout << cudaDeviceSynchronize();
+		} else if (verb == "store") {
+			std::cout << store(first, second, 'W');
+		} else if (verb == "rewrite") {
+			rewrite(first, second);
 		} else if (verb == "put") {
 			result = gnv_view_put(view, NULL);
 			std::cout << result << ' ' << (result ? gnv_last_error() : "");

@@ -1,4 +1,5 @@
 import os
+import select
 import subprocess
 
 import pytest
@@ -26,6 +27,9 @@ class Client:
         self.line = self.process.stdout.readline()
         assert self.line, f"the client ended with {self.process.wait()}"
         return [int(word) if word.lstrip("-").isdigit() else word for word in self.line.split()]
+
+    def answers_within(self, seconds):
+        return bool(select.select([self.process.stdout], [], [], seconds)[0])
 
     def __call__(self, *words):
         self.send(*words)

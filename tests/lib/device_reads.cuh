@@ -196,6 +196,28 @@ START_TEST(a_put_drains_and_takes_back_what_was_never_awaited)
 }
 END_TEST
 
+/* The memory is freed with no gnv_mem_free(), and the simulator gives the same address again. */
+START_TEST(a_new_view_spares_the_pages_of_a_buffer_that_was_freed)
+{
+	const Bytes contents = pattern(32 * BLOCK, 9);
+	gnv_file *file = open_file(unit_pattern_file("file", contents.size(), 9));
+	uint8_t *old = allocate(file, REGISTERED, MIB);
+	Jobs jobs;
+
+	CUDA_OK(cudaFree(old));
+	uint8_t *out = device_bytes(MIB);
+	gnv_view view = take_view(file, 1, 16);
+
+	jobs.add(0, contents.size(), 64 * KIB);
+	run_calls(jobs, view, out, BY_BLOCK);
+	ck_assert_uint_eq(stats_of(view).bytes_in_place, 0);
+	GNV_OK(gnv_view_put(view, NULL));
+	jobs.check(out, contents);
+	GNV_OK(gnv_mem_free(old));
+	gnv_close(file);
+}
+END_TEST
+
 static Bytes sample(size_t number)
 {
 	return pattern(number % 7 ? number * 37 % 9000 : 0, number);
@@ -284,6 +306,7 @@ static void add_read_tests(TCase *tests)
 	tcase_add_test(tests, the_callers_of_a_read_that_fails_all_get_the_error);
 	tcase_add_test(tests, the_counters_add_up);
 	tcase_add_loop_test(tests, a_put_drains_and_takes_back_what_was_never_awaited, 0, 2);
+	tcase_add_test(tests, a_new_view_spares_the_pages_of_a_buffer_that_was_freed);
 	tcase_add_test(tests, one_view_reads_many_files);
 	tcase_add_test(tests, bad_lists_of_files_and_bad_indices_into_them_are_refused);
 }

@@ -8,7 +8,8 @@
 #include <numeric>
 
 #include "simt.h"
-#include "tests/lib/jobs.cuh"
+#include "tests/lib/calls.cuh"
+#include "tests/lib/views.cuh"
 
 extern "C" {
 #include "driver/crc32c.h"
@@ -52,6 +53,7 @@ struct Rig {
 
 	std::vector<block_req *> held;
 	uint64_t nrequests = 0, nreordered = 0;
+	uint64_t nrepeated = 0; /* requests that began while one at the same place was held */
 	uint64_t fail_request = 0, drop_request = 0; /* counted from 1 */
 	block_req *dropped = nullptr;
 
@@ -109,6 +111,9 @@ struct Rig {
 	{
 		Rig *rig = ((Disk *)dev)->rig;
 
+		for (const block_req *other : rig->held)
+			rig->nrepeated +=
+				other->dev == req->dev && other->off_bytes == req->off_bytes;
 		if (++rig->nrequests == rig->drop_request)
 			rig->dropped = req;
 		else if (rig->nrequests == rig->fail_request)
@@ -127,7 +132,12 @@ struct Rig {
 
 			nreordered += at != 0;
 			held.erase(held.begin() + (ptrdiff_t)at);
-			memcpy(req->buf, ((Disk *)req->dev)->data + req->off_bytes, req->len_bytes);
+			uint8_t *data = ((Disk *)req->dev)->data + req->off_bytes;
+
+			if (req->op == BLOCK_WRITE)
+				memcpy(data, req->buf, req->len_bytes);
+			else
+				memcpy(req->buf, data, req->len_bytes);
 			block_complete(req, 0);
 		}
 		soft_step(ctl);
@@ -177,6 +187,7 @@ struct Rig {
 
 			disk.dev.ops = &ops;
 			disk.dev.mem_align = 4;
+			disk.dev.writable = true;
 			disk.ns.size_bytes = (shape.nmembers ? disk_blocks : FILE_BLOCKS) * BLOCK;
 			disk.ns.locate = locate;
 			disk.rig = this;
@@ -255,18 +266,83 @@ struct Rig {
 		}
 	}
 
-	/* Returns the output, which the controllers can fill in place. */
-	uint8_t *run(Jobs &jobs, bool diverge)
+	void add_cache(uint32_t nsets)
+	{
+		state->cache = { make<gnv_cache_set>(nsets),
+				 make<uint8_t>(nsets * GNV_CACHE_WAYS * BLOCK), nsets, 0 };
+	}
+
+	/* Makes it a write view of the whole file, but only its extents may be written. */
+	void make_writable()
+	{
+		for (Disk &disk : disks)
+			disk.ns.for_writes = true;
+		state->writes = { gnv_span_of(0, FILE_BLOCKS * BLOCK),
+				  make<uint32_t>(FILE_BLOCKS / 32),
+				  make<uint32_t>(FILE_BLOCKS / 32), make<uint32_t>(FILE_BLOCKS),
+				  nullptr };
+	}
+
+	/* Returns memory that the controllers can reach in place. */
+	uint8_t *make_region(size_t len_bytes)
 	{
 		auto *region = make<gnv_region>(1);
-		uint8_t *out;
+		uint8_t *ptr = device_bytes(len_bytes);
 
-		CUDA_OK(cudaMalloc(&out, jobs.out_bytes));
-		*region = { (uintptr_t)out, jobs.out_bytes, (uintptr_t)out };
+		*region = { (uintptr_t)ptr, len_bytes, (uintptr_t)ptr };
 		state->regions = region;
 		state->nregions = 1;
+		return ptr;
+	}
+
+	/* Both return the output. */
+	uint8_t *run(Jobs &jobs, bool diverge)
+	{
+		uint8_t *out = make_region(jobs.out_bytes);
+
 		jobs.finish(jobs.launch(view(), out, diverge));
 		return out;
+	}
+
+	uint8_t *run(Jobs &jobs, How how)
+	{
+		uint8_t *out = make_region(jobs.out_bytes);
+
+		run_calls(jobs, view(), out, how);
+		return out;
+	}
+
+	Jobs one_byte_of_each_block(size_t njobs) const
+	{
+		Jobs jobs;
+
+		while (jobs.list.size() < njobs)
+			for (const gnv_extent &extent : extents)
+				for (uint64_t i = 0; i < extent.nblocks && jobs.list.size() < njobs;
+				     i++)
+					jobs.add((extent.file_block + i) * BLOCK, 1);
+		return jobs;
+	}
+
+	void expect_all_returned() const
+	{
+		for (const gnv_queue *q = queues; q < queues + nall_queues(); q++) {
+			uint32_t nslots = 0;
+
+			for (uint32_t word : q->free_slots)
+				nslots += __builtin_popcount(word);
+			ck_assert_uint_eq(nslots, q->depth - 1);
+			ck_assert_uint_eq(q->nfree, q->depth - 1);
+			ck_assert_uint_eq(q->async_room, q->depth / 2 - 1);
+			ck_assert_uint_eq(q->free_buffers, (1U << NBUFFERS) - 1);
+			ck_assert(q->tail == q->next_ticket && q->head == q->tail && !q->failed);
+		}
+		for (uint32_t i = 0; i < state->cache.nsets * GNV_CACHE_WAYS; i++)
+			ck_assert(
+				!(state->cache.sets[i / GNV_CACHE_WAYS].states[i % GNV_CACHE_WAYS] &
+				  ~GNV_LINE_VALID));
+		ck_assert_uint_eq(count(GNV_DOORBELLS), total(&gnv_queue::nsq_doorbells));
+		ck_assert_uint_eq(count(GNV_COMPLETIONS), count(GNV_COMMANDS));
 	}
 
 	uint64_t count(gnv_counter which) const

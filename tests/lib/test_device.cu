@@ -3,6 +3,7 @@
 #include "tests/lib/device_gather.cuh"
 #include "tests/lib/device_reads.cuh"
 #include "tests/lib/device_writes.cuh"
+#include "tests/lib/layout.cuh"
 
 const char unit_name[] = "device calls";
 

@@ -1,4 +1,4 @@
-"""What nvcc makes of the device code. The simulator passes with a fence missing; this does not."""
+"""What nvcc makes of the device code."""
 
 import os
 import re
@@ -14,28 +14,14 @@ ARCHS = [80, 90, 100, 120]
 
 pytestmark = pytest.mark.skipif(not NVCC, reason="needs nvcc")
 
-ORDERING = re.compile(
-    r"^\s*(?:@\S+\s+)?(membar\.\w+|fence\.\w+\.\w+|atom|bar\.warp|st\.mmio|"
-    r"(?:ld|st)\.(?:acquire|release|relaxed)\.\w+|(?:ld|st)(?!\.param|\.local))\b",
-    re.M,
-)
-SPELLINGS = {"membar.gl": "fence.sc.gpu", "membar.sys": "fence.sc.sys"}
-
 
 def compile_kernel(folder, body, *flags):
     source = folder / "kernel.cu"
     source.write_text(
         "#include <gpunvme_device.cuh>\n"
-        "__global__ void kernel(gnv_view view, gnv_queue *q, uint32_t *__restrict__ out, size_t n)"
-        f"{{ {body}; }}\n"
+        f"__global__ void kernel(gnv_view view, uint32_t *__restrict__ out, size_t n) {{ {body}; }}\n"
     )
     return run(NVCC, "-O2", f"-I{ROOT}/include", source, "-o", folder / "out", *flags)
-
-
-def accesses(folder, body):
-    compile_kernel(folder, body, "-arch=sm_80", "--ptx")
-    found = ORDERING.findall((folder / "out").read_text())
-    return " ".join(SPELLINGS.get(name, name) for name in found)
 
 
 def test_the_librarys_kernels_are_built_for_each_gpu_and_as_ptx():
@@ -63,36 +49,9 @@ def test_a_read_needs_few_registers_and_no_spill(arch, tmp_path):
 
 
 def test_nothing_is_read_through_the_cache_that_dma_does_not_update(tmp_path):
-    compile_kernel(tmp_path, "gnv_read(view, out, n, n)", "-arch=sm_80", "--ptx")
+    body = "gnv_gather_warp(view, out, n, n); gnv_write_warp(view, out + n, n, n)"
+    compile_kernel(tmp_path, body, "-arch=sm_80", "--ptx")
     assert ".nc" not in (tmp_path / "out").read_text()
-
-
-@pytest.mark.parametrize(
-    "body, order",
-    [
-        ("gnv_sq_mark_ready(q, n, 1)", r"st.release.gpu fence.sc.gpu$"),
-        ("*out = gnv_sq_take_tickets(q, n)", r"^atom fence.sc.gpu"),
-        (
-            "gnv_sq_publish(q)",
-            r"atom fence.sc.gpu .*ld.acquire.gpu .*fence.sc.sys (ld )*st.mmio "
-            r".*st.release.gpu fence.sc.gpu",
-        ),
-        (
-            "gnv_cq_reap(__activemask(), q)",
-            r"^bar.warp .*ld.acquire.sys .*st.release.gpu .*bar.warp (ld )*st.mmio "
-            r".*st.release.gpu .*st.release.gpu",
-        ),
-        ("*out = gnv_slot_status(q, n)", r"^ld.acquire.gpu"),
-        ("*out = gnv_slots_grab(q, out, n)", r"atom .*fence.sc.gpu"),
-        ("gnv_slot_free(q, n)", r"^fence.sc.gpu atom"),
-        ("*out = gnv_buffer_take(q)", r"atom .*fence.sc.gpu"),
-        ("gnv_buffer_put(q, n)", r"^fence.sc.gpu atom"),
-    ],
-    ids=lambda value: "".join(re.findall(r"gnv_\w+", value)),
-)
-def test_each_step_has_its_fences_in_order(body, order, tmp_path):
-    found = accesses(tmp_path, body)
-    assert re.search(order, found), found
 
 
 def test_our_declarations_of_the_driver_api_are_nvidias(tmp_path):

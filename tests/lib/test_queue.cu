@@ -1,30 +1,7 @@
 /* The device side of the queue protocol, under the simulator, against the software controller. */
-#include "tests/lib/rig.cuh"
+#include "tests/lib/hazards.cuh"
 
 constexpr size_t NTHREADS = 4096;
-
-static void set_schedule(unsigned divergence, unsigned resident_blocks)
-{
-	simt_options options = simt_get_options();
-
-	options.divergence = divergence;
-	options.resident_blocks = resident_blocks;
-	simt_set_options(&options);
-}
-
-static void expect_all_returned(const Rig &rig)
-{
-	for (const gnv_queue *q = rig.queues; q < rig.queues + rig.nall_queues(); q++) {
-		uint32_t nslots = 0;
-
-		for (uint32_t word : q->free_slots)
-			nslots += __builtin_popcount(word);
-		ck_assert_uint_eq(nslots, q->depth - 1);
-		ck_assert_uint_eq(q->nfree, q->depth - 1);
-		ck_assert_uint_eq(q->free_buffers, (1U << Rig::NBUFFERS) - 1);
-		ck_assert(q->tail == q->next_ticket && q->head == q->tail && !q->failed);
-	}
-}
 
 /* Each depth meets 20 seeds: half on a namespace, and half on the blocks of striped members. */
 START_TEST(diverging_threads_get_every_byte_right)
@@ -41,7 +18,7 @@ START_TEST(diverging_threads_get_every_byte_right)
 	ck_assert_uint_eq(rig.state->error, 0);
 	ck_assert_uint_gt(rig.count(GNV_BYTES_IN_PLACE), 0);
 	ck_assert(rig.nreordered > 0 || depth == 2);
-	expect_all_returned(rig);
+	rig.expect_all_returned();
 }
 END_TEST
 
@@ -69,41 +46,25 @@ START_TEST(full_warps_share_their_doorbells)
 }
 END_TEST
 
-static Jobs one_byte_of_each_block(const Rig &rig, size_t count)
-{
-	Jobs jobs;
-
-	while (jobs.list.size() < count)
-		for (const gnv_extent &extent : rig.extents)
-			for (uint64_t i = 0; i < extent.nblocks && jobs.list.size() < count; i++)
-				jobs.add((extent.file_block + i) * BLOCK, 1);
-	return jobs;
-}
-
-static long count_results(const Jobs &jobs, int64_t result)
-{
-	return std::count_if(jobs.list.begin(), jobs.list.end(),
-			     [&](const Job &job) { return job.result == result; });
-}
-
 START_TEST(a_media_error_fails_one_read_alone)
 {
 	Rig rig({ 16, 2, (uint32_t)_i, false, 0 }, 1);
-	Jobs jobs = one_byte_of_each_block(rig, 256);
+	Jobs jobs = rig.one_byte_of_each_block(256);
 
 	rig.fail_request = 100;
 	rig.run(jobs, false);
 	ck_assert_int_eq(count_results(jobs, -EIO), 1);
 	ck_assert_int_eq(count_results(jobs, 1), 255);
 	ck_assert_uint_eq(rig.state->error, EIO);
-	expect_all_returned(rig);
+	ck_assert_uint_eq(rig.count(GNV_ERRORS), 1);
+	rig.expect_all_returned();
 }
 END_TEST
 
 START_TEST(a_flipped_bit_fails_the_reads_of_its_block)
 {
 	Rig rig({ 16, 1, 2, false, 0 }, 2);
-	Jobs jobs = one_byte_of_each_block(rig, 256);
+	Jobs jobs = rig.one_byte_of_each_block(256);
 
 	rig.block_on_disk(rig.extents[0].block)[BLOCK - 1] ^= 0x10;
 	rig.run(jobs, false);
@@ -115,7 +76,7 @@ END_TEST
 START_TEST(a_lost_command_times_out_and_frees_nothing)
 {
 	Rig rig({ _i ? 2U : 128U, 1, 0, false, 0 }, 3);
-	Jobs jobs = one_byte_of_each_block(rig, 1024), later = jobs;
+	Jobs jobs = rig.one_byte_of_each_block(1024), later = jobs;
 
 	rig.drop_request = 50;
 	rig.run(jobs, false);
@@ -137,7 +98,7 @@ START_TEST(time_in_line_is_not_a_timeout)
 {
 	static uint64_t next_ns, first_ns;
 	Rig rig({ 2, 1, 0, false, 0 }, 4);
-	Jobs jobs = one_byte_of_each_block(rig, 256);
+	Jobs jobs = rig.one_byte_of_each_block(256);
 	simt_options options = simt_get_options();
 
 	options.hook = [](void *slow) {
@@ -157,7 +118,7 @@ END_TEST
 START_TEST(a_flush_follows_each_round_where_one_is_needed)
 {
 	Rig rig({ 256, 1, 1, (bool)_i, 0 }, 5);
-	Jobs jobs = one_byte_of_each_block(rig, 128);
+	Jobs jobs = rig.one_byte_of_each_block(128);
 
 	set_schedule(0, 1);
 	jobs.check(rig.run(jobs, false), rig.contents);
@@ -168,12 +129,12 @@ END_TEST
 START_TEST(rings_wrap_ten_thousand_times_and_counters_wrap_too)
 {
 	Rig rig({ 2, 1, 0, false, 0U - 10000 }, 6);
-	Jobs jobs = one_byte_of_each_block(rig, 20480);
+	Jobs jobs = rig.one_byte_of_each_block(20480);
 
 	set_schedule(0, 1);
 	jobs.check(rig.run(jobs, false), rig.contents);
 	ck_assert_uint_eq(rig.queues->head, 10480);
-	expect_all_returned(rig);
+	rig.expect_all_returned();
 }
 END_TEST
 
@@ -181,6 +142,9 @@ const char unit_name[] = "queue protocol";
 
 void unit_add_tests(TCase *tests)
 {
+	add_hazard_tests(tests);
+	if (getenv("GNV_TEST_ONLY"))
+		return;
 	tcase_add_loop_test(tests, diverging_threads_get_every_byte_right, 0, 200);
 	tcase_add_loop_test(tests, full_warps_share_their_doorbells, 0, 20);
 	tcase_add_loop_test(tests, a_media_error_fails_one_read_alone, 0, 2);

@@ -1,0 +1,204 @@
+/* Tickets, the cache and racing writes, on seeded schedules. A part of test_queue.cu.
+ * test_mutants.py shows that these fail when the rule that they are for is broken. */
+#include "tests/lib/rig.cuh"
+
+START_TEST(every_thread_may_hold_tickets_on_a_short_queue)
+{
+	const uint32_t depths[] = { 4, 4, 2, 64 };
+	const uint32_t nmembers = _i / 4;
+	Rig rig({ depths[_i % 4], 1, nmembers, nmembers == 2, 0 }, _i);
+	Jobs jobs;
+
+	set_schedule(_i % 2 * 30, 2);
+	if (_i % 3 == 1)
+		rig.add_cache(1);
+	jobs.add_ragged(384, rig.contents.size(), _i);
+	jobs.check(rig.run(jobs, BY_TICKETS), rig.contents);
+	rig.expect_all_returned();
+}
+END_TEST
+
+/* Nobody waits here, so nobody else would ring for a warp that lost the tail's lock. */
+START_TEST(a_ticket_has_been_rung_for_when_its_kernel_ends)
+{
+	Rig rig({ 1024, 1, 0, false, 0 }, _i);
+	uint8_t *out = device_bytes(4 * BLOCK);
+
+	set_schedule(0);
+	for (uint32_t round = 1; round <= 120; round++) {
+		leak_tickets<<<4, 1>>>(rig.view(), out);
+		CUDA_OK(cudaDeviceSynchronize());
+		ck_assert_uint_eq(*rig.queues->sq_doorbell, 4 * round);
+	}
+}
+END_TEST
+
+START_TEST(warps_that_stay_together_read_from_many_members)
+{
+	Rig rig({ _i % 2 ? 2U : 32U, 2, 3, _i % 3 == 0, 0 }, _i);
+	const How how = How(BY_WARP + _i / 2);
+	uint64_t seed = _i;
+	Jobs jobs;
+
+	set_schedule(25);
+	jobs.add_ragged(how == BY_GATHER ? 512 : 4, rig.contents.size(), _i);
+	for (int i = 0; i < 8; i++)
+		jobs.add(unit_random(&seed) % rig.contents.size(), 40 * BLOCK, 4, i % 2);
+	jobs.check(rig.run(jobs, how), rig.contents);
+	rig.expect_all_returned();
+}
+END_TEST
+
+/* One wrong bit, in each lane's part of a row in turn, must show in a warp's shared checksum. */
+START_TEST(a_warp_finds_a_flipped_bit_anywhere_and_caches_nothing_of_it)
+{
+	Rig rig({ 16, 1, 1, false, 0 }, 1);
+	uint8_t *block = rig.block_on_disk(rig.extents[0].block);
+	Jobs jobs;
+
+	if (_i)
+		rig.add_cache(1);
+	jobs.add(rig.extents[0].file_block * BLOCK + 7, 1000);
+	for (size_t at = 0; at < BLOCK; at += 113) {
+		block[at] ^= 1 << at % 8;
+		rig.run(jobs, at % 2 ? BY_WARP : BY_BLOCK);
+		ck_assert_int_eq(jobs.list[0].result, -EIO);
+		block[at] ^= 1 << at % 8;
+	}
+	jobs.check(rig.run(jobs, BY_WARP), rig.contents);
+	rig.expect_all_returned();
+}
+END_TEST
+
+/* Hundreds of threads want twelve blocks, so every line is in use, and is soon taken for another.
+ */
+START_TEST(a_full_cache_fetches_a_block_once_at_a_time)
+{
+	Rig rig({ _i % 2 ? 4U : 64U, 2, 1, false, 0 }, _i);
+	const Jobs blocks = rig.one_byte_of_each_block(12);
+	uint64_t seed = _i;
+	Jobs jobs;
+
+	set_schedule(40);
+	rig.add_cache(1);
+	for (int i = 0; i < 768; i++)
+		jobs.add(blocks.list[unit_random(&seed) % 12].off + unit_random(&seed) % BLOCK, 64);
+	jobs.check(rig.run(jobs, _i % 4 == 3 ? BY_GATHER : BY_THREAD), rig.contents);
+	ck_assert_uint_eq(rig.nrepeated, 0);
+	ck_assert_uint_gt(rig.count(GNV_CACHE_MISSES), 12);
+	ck_assert_uint_gt(rig.count(GNV_CACHE_HITS), 0);
+	rig.expect_all_returned();
+}
+END_TEST
+
+/* Warps of one thread each miss on the same block at nearly the same moment. */
+START_TEST(warps_that_miss_together_fetch_once)
+{
+	Rig rig({ 64, 1, 1, false, 0 }, _i);
+	Jobs jobs;
+
+	set_schedule(0, 16);
+	rig.add_cache(Rig::FILE_BLOCKS / GNV_CACHE_WAYS);
+	for (const Job &block : rig.one_byte_of_each_block(64).list)
+		for (int i = 0; i < 16; i++)
+			jobs.add(block.off + i, 1);
+	uint8_t *out = device_bytes(jobs.out_bytes);
+
+	run_calls(jobs, rig.view(), out, BY_GATHER, false, 1);
+	jobs.check(out, rig.contents);
+	ck_assert_uint_eq(rig.nrequests, 64);
+}
+END_TEST
+
+/* Only the warp whose fetch failed gets the error. With _i, that fetch is lost instead. */
+START_TEST(a_failed_fetch_wakes_those_that_wait_for_its_block)
+{
+	Rig rig({ 16, 1, 1, false, 0 }, 2);
+	Jobs jobs;
+
+	set_schedule(0);
+	rig.add_cache(4);
+	for (int i = 0; i < 256; i++)
+		jobs.add(rig.extents[0].file_block * BLOCK + i, 1);
+	(_i ? rig.drop_request : rig.fail_request) = 1;
+	rig.run(jobs, BY_GATHER);
+	ck_assert_int_eq(count_results(jobs, _i ? -ETIMEDOUT : -EIO), _i ? 256 : 32);
+	ck_assert_int_eq(count_results(jobs, 1), _i ? 0 : 256 - 32);
+	ck_assert_uint_eq(rig.nrequests, _i ? 1 : 2);
+}
+END_TEST
+
+START_TEST(racing_writes_leave_each_block_with_its_own_checksum)
+{
+	Rig rig({ _i % 2 ? 4U : 64U, 2, 1U + _i % 3, false, 0 }, _i);
+	const gnv_extent extent = *std::max_element(
+		rig.extents.begin(), rig.extents.end(),
+		[](const gnv_extent &a, const gnv_extent &b) { return a.nblocks < b.nblocks; });
+	uint64_t seed = _i;
+	Jobs jobs;
+
+	set_schedule(30);
+	rig.make_writable();
+	for (uint64_t i = 0; i < 64; i++) {
+		uint64_t first = i % extent.nblocks;
+
+		jobs.add((extent.file_block + first) * BLOCK,
+			 (1 + unit_random(&seed) % (extent.nblocks - first)) * BLOCK, 4, i % 2);
+	}
+	uint8_t *src = rig.make_region(jobs.out_bytes);
+
+	CUDA_OK(cudaMemcpy(src, pattern(jobs.out_bytes, 99).data(), jobs.out_bytes,
+			   cudaMemcpyDefault));
+	run_calls(jobs, rig.view(), src, _i % 4 == 3 ? BY_WARP : BY_THREAD, true, 32);
+	ck_assert_uint_eq(rig.state->error, 0);
+	for (uint64_t block = 0; block < Rig::FILE_BLOCKS; block++) {
+		uint64_t into = block - extent.file_block;
+
+		ck_assert(!(rig.state->writes.locked[block / 32] >> block % 32 & 1));
+		ck_assert_int_eq(rig.state->writes.written[block / 32] >> block % 32 & 1,
+				 into < extent.nblocks);
+		if (into < extent.nblocks)
+			ck_assert_uint_eq(crc32c(rig.block_on_disk(extent.block + into), BLOCK),
+					  rig.state->writes.crcs[block]);
+	}
+	rig.expect_all_returned();
+}
+END_TEST
+
+START_TEST(waits_for_slots_and_for_buffers_are_counted)
+{
+	Rig rig({ _i ? 8U : 256U, 1, 0, false, 0 }, 3);
+	Jobs jobs;
+
+	set_schedule(0);
+	for (size_t i = 0; i < 128; i++)
+		jobs.add(4 * i * BLOCK, _i ? 3 * BLOCK : 1, BLOCK, 1);
+	jobs.check(rig.run(jobs, false), rig.contents);
+	ck_assert_int_eq(rig.count(GNV_SLOT_WAITS) > 0, _i);
+	ck_assert_int_eq(rig.count(GNV_BANK_WAITS) > 0, _i);
+	const auto &latency = rig.state->ports->counters.latency;
+
+	ck_assert_uint_eq(std::accumulate(std::begin(latency), std::end(latency), 0ULL),
+			  rig.count(GNV_COMMANDS));
+}
+END_TEST
+
+/* Or only the one that GNV_TEST_ONLY names. */
+static void add_hazard_tests(TCase *tests)
+{
+	const std::pair<const TTest *, int> all[] = {
+		{ every_thread_may_hold_tickets_on_a_short_queue, 12 },
+		{ a_ticket_has_been_rung_for_when_its_kernel_ends, 2 },
+		{ warps_that_stay_together_read_from_many_members, 6 },
+		{ a_warp_finds_a_flipped_bit_anywhere_and_caches_nothing_of_it, 2 },
+		{ a_full_cache_fetches_a_block_once_at_a_time, 8 },
+		{ warps_that_miss_together_fetch_once, 4 },
+		{ a_failed_fetch_wakes_those_that_wait_for_its_block, 2 },
+		{ racing_writes_leave_each_block_with_its_own_checksum, 8 },
+		{ waits_for_slots_and_for_buffers_are_counted, 2 },
+	};
+
+	for (const auto &[test, nseeds] : all)
+		if (setting("GNV_TEST_ONLY", test->name) == test->name)
+			tcase_add_loop_test(tests, test, 0, nseeds);
+}
