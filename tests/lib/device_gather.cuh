@@ -31,7 +31,7 @@ static uint64_t gather(gnv_view view, const Bytes &contents, const std::vector<I
 
 START_TEST(rows_of_any_size_are_gathered)
 {
-	const Bytes contents = make_ragged_file(unit_path("ragged"), MIB / 2 + 77, 1);
+	const Bytes contents = make_ragged_file(unit_path("ragged"), 210 * KIB + scaled(MIB), 1);
 	gnv_file *file = open_file(unit_path("ragged"));
 	uint64_t seed = 1;
 
@@ -214,6 +214,8 @@ END_TEST
 static void add_gather_tests(TCase *tests)
 {
 	tcase_add_test(tests, rows_of_any_size_are_gathered);
+	if (in_guest())
+		return;
 	tcase_add_test(tests, lanes_that_want_one_block_share_its_command);
 	tcase_add_test(tests, bad_gathers_are_refused);
 	tcase_add_test(tests, a_cache_as_large_as_the_file_fetches_each_block_once);

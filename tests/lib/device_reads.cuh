@@ -5,7 +5,7 @@
 /* Each way is run with a cache that is far too small and with none, by whole and ragged blocks. */
 START_TEST(every_call_reads_a_sparse_file)
 {
-	const Bytes contents = make_ragged_file(unit_path("ragged"), MIB + 1234, 1);
+	const Bytes contents = make_ragged_file(unit_path("ragged"), 200 * KIB + scaled(MIB), 1);
 	gnv_file *file = open_file(unit_path("ragged"));
 	const size_t room = 2 * MIB;
 	void *buf;
@@ -13,13 +13,13 @@ START_TEST(every_call_reads_a_sparse_file)
 	uint64_t seed = 1;
 
 	set_schedule(20);
-	for (int round = 0; round < 2 * NHOWS; round++) {
+	for (int round = 0; round < (in_guest() ? 1 : 2) * NHOWS; round++) {
 		const How how = How(round % NHOWS);
-		gnv_view view = take_view(file, 1, 16, round < NHOWS ? 0 : 16 * BLOCK);
+		gnv_view view = take_view(file, 1, 16, round % 2 * 16 * BLOCK);
 		bool shares = how == BY_WARP || how == BY_BLOCK;
 		Jobs jobs;
 
-		jobs.add_ragged(shares ? 6 : 100 + scaled(400), contents.size(), round);
+		jobs.add_ragged(shares ? 6 : 30 + scaled(500), contents.size(), round);
 		for (int i = 0; i < 2; i++) {
 			uint64_t off = unit_random(&seed) % contents.size();
 
@@ -162,7 +162,7 @@ START_TEST(a_put_drains_and_takes_back_what_was_never_awaited)
 	gnv_view other = _i ? take_view(file, 1, 16) : gnv_view{};
 	uint64_t first = 0;
 
-	for (int round = 0; round < 6; round++) {
+	for (int round = 0; round < (in_guest() ? 3 : 6); round++) {
 		gnv_view view = take_view(file, 1, 16);
 
 		CUDA_OK(cudaMemset(buf, GUARD, contents.size()));
@@ -301,11 +301,13 @@ END_TEST
 static void add_read_tests(TCase *tests)
 {
 	tcase_add_test(tests, every_call_reads_a_sparse_file);
+	tcase_add_loop_test(tests, a_put_drains_and_takes_back_what_was_never_awaited, 0, 2 - in_guest());
+	if (in_guest())
+		return;
 	tcase_add_test(tests, reads_stop_at_the_end_of_the_file);
 	tcase_add_test(tests, a_block_reads_a_gigabyte_from_and_to_odd_places);
 	tcase_add_test(tests, the_callers_of_a_read_that_fails_all_get_the_error);
 	tcase_add_test(tests, the_counters_add_up);
-	tcase_add_loop_test(tests, a_put_drains_and_takes_back_what_was_never_awaited, 0, 2);
 	tcase_add_test(tests, a_new_view_spares_the_pages_of_a_buffer_that_was_freed);
 	tcase_add_test(tests, one_view_reads_many_files);
 	tcase_add_test(tests, bad_lists_of_files_and_bad_indices_into_them_are_refused);

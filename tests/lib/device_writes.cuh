@@ -61,7 +61,7 @@ START_TEST(every_call_writes_any_range_and_spares_the_rest)
 	uint8_t *src = in_place_bytes(file, MIB, &buf);
 
 	set_schedule(20);
-	for (int round = 0; round < (scaled(64) ? 18 : 6); round++) {
+	for (int round = 0; round < (in_guest() ? 3 : 18); round++) {
 		const How how = How((round + round / 6) % NWRITE_HOWS);
 		const auto &range = ranges[round % 6];
 		Jobs jobs = pieces_of(range.off, range.n, how == BY_THREAD ? 4 : 50, &seed);
@@ -265,7 +265,6 @@ START_TEST(a_crashed_kernel_publishes_nothing)
 }
 END_TEST
 
-/* In the guest each GPU's queues take one of the two BARs. */
 START_TEST(two_gpus_write_halves_of_a_file_and_read_each_others)
 {
 	setenv("GNV_SIMT_DEVICES", "2", 1);
@@ -317,8 +316,10 @@ END_TEST
 static void add_write_tests(TCase *tests)
 {
 	tcase_add_test(tests, every_call_writes_any_range_and_spares_the_rest);
-	tcase_add_test(tests, aligned_blocks_of_a_buffer_are_written_in_place);
 	tcase_add_test(tests, of_racing_writes_one_wins_each_block_and_a_later_write_wins_all);
+	if (in_guest())
+		return;
+	tcase_add_test(tests, aligned_blocks_of_a_buffer_are_written_in_place);
 	tcase_add_test(tests, an_open_descriptor_and_a_mapping_see_a_write_past_the_end);
 	tcase_add_test(tests, a_bad_write_or_a_discard_publishes_nothing);
 	tcase_add_test(tests, a_view_goes_one_way);

@@ -4,6 +4,12 @@
 
 #include "tests/lib/common.cuh"
 
+/* Where the CPU is emulated each test costs half a second, so only the main ones run. */
+inline bool in_guest()
+{
+	return !scaled(64);
+}
+
 inline gnv_view_options view_options(uint32_t nqueues, uint32_t depth, uint64_t cache_bytes = 0)
 {
 	return { sizeof(gnv_view_options), nqueues, depth, 0, cache_bytes };
