@@ -301,7 +301,8 @@ END_TEST
 static void add_read_tests(TCase *tests)
 {
 	tcase_add_test(tests, every_call_reads_a_sparse_file);
-	tcase_add_loop_test(tests, a_put_drains_and_takes_back_what_was_never_awaited, 0, 2 - in_guest());
+	tcase_add_loop_test(tests, a_put_drains_and_takes_back_what_was_never_awaited, 0,
+			    2 - in_guest());
 	if (in_guest())
 		return;
 	tcase_add_test(tests, reads_stop_at_the_end_of_the_file);
