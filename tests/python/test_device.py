@@ -1,4 +1,4 @@
-"""Device memory, from the CUDA test double. Each array's stream has a fill waiting behind a gate,
+"""Device memory, from the CUDA test double. Each array's stream has a fill that starts late,
 so a call that does not follow that stream loses the race."""
 
 import ctypes
