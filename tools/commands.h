@@ -10,6 +10,7 @@ int command_cat(int argc, char **argv);
 int command_stat(int argc, char **argv);
 int command_top(int argc, char **argv);
 int command_run(int argc, char **argv);
+int command_bench(int argc, char **argv);
 int command_scrub(int argc, char **argv);
 int command_doctor(int argc, char **argv);
 int command_key(int argc, char **argv);

@@ -1,11 +1,12 @@
-TEST_PROGRAMS += $(B)/tests/bench/pread
+TEST_PROGRAMS += $(B)/tests/bench/null_queue
 
-$(B)/tests/bench/pread: $(call objects,tests/bench/pread.c tests/unit/pattern.c) $(GPU_LIB)
-	$(call link,$(GPU_LDFLAGS))
+$(B)/tests/bench/null_queue: $(B)/obj/tests/bench/null_queue.o
+	$(call link,)
 
 .PHONY: bench
-bench: all $(B)/tests/bench/pread ## measure library reads beside fio, on the disk under $TMPDIR
-	@GPUNVME_BUILD=$(B) python3 tests/bench/bench.py
+bench: all $(B)/tests/bench/null_queue setup-torch ## measure beside the peers, on the disk under $TMPDIR [ARGS=--help]
+	@tests/bench/setup
+	@GPUNVME_BUILD=$(B) $(PYTHON) tests/bench/bench.py --plot $(B)/performance.svg $(ARGS)
 
 TEST_PROGRAMS += $(B)/tests/bench/mount_work
 bench: $(B)/tests/bench/mount_work

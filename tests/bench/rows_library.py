@@ -1,0 +1,166 @@
+"""Library calls on a volume, as `gpunvme bench` times them, beside fio on the same disk."""
+
+import json
+import os
+import shutil
+from functools import partial
+from pathlib import Path
+
+from harness import Bench, Rates, Row, fastest
+from mounts import Gpunvme
+from volume import BUILD, GIB, MIB, Volume, run
+
+BLOCK = 4096
+BATCHING = ["--iodepth_batch_submit=64", "--iodepth_batch_complete_max=64"]
+
+# For each of `gpunvme bench`'s works: its title, its unit, its target, and fio's ways to do the same.
+WORKS = {
+    "bulk-read": (
+        "bulk read",
+        "MB/s",
+        0.9,
+        [["--bs=512k", "--iodepth=32"], ["--bs=1m", "--iodepth=64"]],
+    ),
+    "bulk-write": (
+        "bulk write and fsync",
+        "MB/s",
+        0.9,
+        [["--bs=512k", "--iodepth=32"], ["--bs=1m", "--iodepth=64"]],
+    ),
+    "random-64": (
+        "4 KiB random reads at depth 64",
+        "k/s",
+        0.9,
+        [["--iodepth=64"], ["--iodepth=64", *BATCHING]],
+    ),
+    "random-1": ("4 KiB random reads at depth 1", "k/s", 0.65, [["--iodepth=1"]]),
+}
+FIO_PATTERNS = {
+    "bulk-read": ["--rw=read", "--readonly"],
+    "bulk-write": ["--rw=write", "--end_fsync=1"],
+    "random-64": ["--rw=randread", "--readonly", "--bs=4k", f"--io_size={65536 * BLOCK}"],
+    "random-1": ["--rw=randread", "--readonly", "--bs=4k", f"--io_size={8192 * BLOCK}"],
+}
+
+
+def fio(work: str, way: list[str], image: Path, span: tuple[int, int], seed: int) -> float:
+    # The tunable puts fio's buffers on transparent huge pages, like ours.
+    result = run(
+        *("fio", "--name=peer", "--ioengine=io_uring", "--direct=1", "--norandommap"),
+        *("--gtod_reduce=1", "--iomem_align=2m", "--output-format=json", f"--randseed={seed}"),
+        *(f"--filename={image.name}", f"--offset={span[0]}", f"--size={span[1]}"),
+        *FIO_PATTERNS[work],
+        *way,
+        cwd=image.parent,
+        env=os.environ | {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"},
+    )
+    side = json.loads(result.stdout)["jobs"][0]["write" if "write" in work else "read"]
+    return float(side["bw_bytes" if "bulk" in work else "iops"])
+
+
+def ours(work: str, path: Path, *options: object, seed: int = 0) -> float:
+    command = [BUILD / "bin/gpunvme", "bench", "--json", "--only", work, "--seed", seed]
+    report = json.loads(run(*command, *options, path, timeout=3600).stdout)
+    assert report["path"] == "proxy" and report["bytes_compared"], report
+    return float(
+        report["rows"][0]["bytes_per_second" if "bulk" in work else "operations_per_second"]
+    )
+
+
+def cold_read(work: str, volume: Volume, *options: object, seed: int) -> float:
+    """The daemon starts with none of the file's extents or checksums in its cache."""
+    return ours(work, volume.remount() / "file", *options, seed=seed)
+
+
+def checked_write(volume: Volume, size_bytes: int, *options: object, seed: int) -> float:
+    (volume / "file").unlink(missing_ok=True)
+    rate = ours("bulk-write", volume.remount() / "file", "--size", size_bytes, *options)
+    cold_read("bulk-read", volume, seed=seed)
+    return rate
+
+
+def make_file(volume: Volume, size_bytes: int) -> tuple[int, int]:
+    """Returns where it lies in the image, so that fio can use the same blocks."""
+    ours("bulk-write", volume / "file", "--size", size_bytes)
+    report = json.loads(run(BUILD / "bin/gpunvme", "stat", "--json", volume / "file").stdout)
+    first, last = report["extents"][0], report["extents"][-1]
+    assert last["volume_block"] - first["volume_block"] == last["file_block"], report["extents"]
+    return first["volume_block"] * BLOCK, size_bytes
+
+
+def compare(
+    bench: Bench, work: str, volume: Volume, span: tuple[int, int], runs: dict
+) -> tuple[dict[str, Rates], Rates]:
+    """Gives the rates of `runs`, and of fio's best way."""
+    image = volume.members[0]
+
+    def peer(way: list[str], seed: int) -> float:
+        if "write" in work:  # it overwrites the blocks that the file has just given up
+            (volume / "file").unlink(missing_ok=True)
+            volume.remount()
+        return fio(work, way, image, span, seed)
+
+    peers = {f"fio {i}": partial(peer, way) for i, way in enumerate(WORKS[work][3])}
+    rates = bench.take_turns(runs | peers)
+    return rates, Rates("fio", fastest(*(rates[name] for name in peers)).values)
+
+
+def measure_work(bench: Bench, work: str, volume: Volume, span: tuple[int, int]) -> Row:
+    title, unit, target, _ = WORKS[work]
+    once = (
+        partial(checked_write, volume, span[1])
+        if "write" in work
+        else partial(cold_read, work, volume)
+    )
+    runs = {title: lambda seed: once(seed=seed)}
+    if work != "random-1":
+        runs[f"{title}, in a `gnv_mem_alloc` buffer"] = lambda seed: once("--buffer", seed=seed)
+    rates, peer = compare(bench, work, volume, span, runs)
+    return [bench.add(Row(f"library: {name}", unit, target, rates[name], peer)) for name in runs][0]
+
+
+def measure_large(bench: Bench, small: dict[str, Row]) -> None:
+    size_bytes = min(
+        bench.large_bytes, (shutil.disk_usage(bench.folder).free - 8 * GIB) // GIB * GIB
+    )
+    if size_bytes <= bench.size_bytes:
+        bench.skip("library: a large file", "there is no room for one")
+        return
+    with Volume(bench.folder / "large") as volume:
+        span = make_file(volume.format(size=str(size_bytes + 2 * GIB)).mount(), size_bytes)
+        for work, row in small.items():
+            runs = {"ours": lambda seed, work=work: cold_read(work, volume, seed=seed)}
+            rates, peer = compare(bench, work, volume, span, runs)
+            title = f"{row.work} on {size_bytes // GIB} GiB, relative to that on {bench.size_bytes / GIB:g}"
+            bench.add(Row(title, row.unit, 0.8, rates["ours"], peer, scale=row.figure))
+        volume.unmount()
+
+
+def measure_encrypted(bench: Bench, plain: Volume) -> None:
+    key = bench.folder / "key"
+    key.write_text("a passphrase for the benchmark")
+    with Volume(bench.folder / "encrypted") as volume:
+        volume.format("--key-file", key, "--kdf-memory", "8M", size=str(bench.size_bytes + GIB))
+        make_file(volume.mount(f"key_file={key}"), bench.size_bytes)
+        volumes = {"encrypted": volume, "unencrypted": plain}
+        rates = bench.take_turns(
+            {
+                name: lambda seed, at=at: cold_read("bulk-read", at, seed=seed)
+                for name, at in volumes.items()
+            }
+        )
+        bench.add(Row("library: encrypted bulk read", "MB/s", 0.7, *rates.values()))
+        volume.unmount()
+
+
+def measure(bench: Bench) -> None:
+    wanted = [work for work, (title, *_) in WORKS.items() if bench.wants(f"library: {title}")]
+    rows = {}
+    with Gpunvme(bench.folder, bench.size_bytes + 512 * MIB) as mount:
+        span = make_file(mount.volume, bench.size_bytes)
+        if bench.wants("library: encrypted bulk read"):
+            measure_encrypted(bench, mount.volume)
+        for work in sorted(wanted, key=lambda work: "write" in work):
+            rows[work] = measure_work(bench, work, mount.volume, span)
+    if small := {work: row for work, row in rows.items() if "random" in work}:
+        measure_large(bench, small)

@@ -1,0 +1,202 @@
+/* Timed work on one file. Making the bytes, and comparing them, is not timed. */
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "tools/bench.h"
+
+#define BLOCK (4 * KIB)
+#define SINGLE_READS 8192U
+
+static uint64_t mix(uint64_t value)
+{
+	value = (value + 1) * UINT64_C(0x9e3779b97f4a7c15);
+	value = (value ^ value >> 32) * UINT64_C(0xd6e8feb86659fd93);
+	return value ^ value >> 32;
+}
+
+bool bench_is_pattern(const void *bytes, size_t len_bytes, uint64_t off_bytes)
+{
+	const uint64_t *words = bytes;
+	uint64_t difference = 0;
+
+	for (size_t i = 0; i < len_bytes / 8; i++)
+		difference |= words[i] ^ mix(off_bytes / 8 + i);
+	return !difference;
+}
+
+/* To within a tick of the kernel's clock; 0 if it will not say. */
+static uint64_t busy_ns(void)
+{
+	FILE *stat = fopen("/proc/stat", "re");
+	char line[256] = "", *at = line + strlen("cpu");
+	uint64_t ticks = 0;
+
+	if (!stat)
+		return 0;
+	for (int field = fgets(line, sizeof(line), stat) ? 0 : 7; field < 7; field++) {
+		uint64_t value = strtoull(at, &at, 10);
+
+		ticks += field == 3 || field == 4 ? 0 : value; /* idle, and waiting for I/O */
+	}
+	fclose(stat);
+	return ticks * (NS_PER_S / (uint64_t)sysconf(_SC_CLK_TCK));
+}
+
+static uint64_t own_cpu_ns(void)
+{
+	struct timespec time;
+
+	clock_gettime(CLOCK_PROCESS_CPUTIME_ID, &time);
+	return (uint64_t)time.tv_sec * NS_PER_S + (uint64_t)time.tv_nsec;
+}
+
+static void start(struct bench_clock *clock)
+{
+	clock->all_cpu_ns -= busy_ns();
+	clock->own_cpu_ns -= own_cpu_ns();
+	clock->wall_ns -= now_ns();
+}
+
+static void stop(struct bench_clock *clock)
+{
+	clock->wall_ns += now_ns();
+	clock->own_cpu_ns += own_cpu_ns();
+	clock->all_cpu_ns += busy_ns();
+}
+
+static int tally(struct bench_run *run, const struct gnv_range *range)
+{
+	if (range->result < 0)
+		return (int)range->result;
+	run->nbytes += range->n;
+	run->noperations++;
+	if ((size_t)range->result != range->n)
+		return -EBADMSG;
+	return !run->compare || bench_is_pattern(range->buf, range->n, (uint64_t)range->off)
+		       ? 0
+		       : -EBADMSG;
+}
+
+static ssize_t write_whole(gnv_file *file, const struct gnv_range *range)
+{
+	size_t done = 0;
+
+	while (done < range->n) {
+		ssize_t count = gnv_pwrite(file, (char *)range->buf + done, range->n - done,
+					   range->off + (off_t)done);
+
+		if (count < 0)
+			return count;
+		done += (size_t)count;
+	}
+	return (ssize_t)done;
+}
+
+/* The whole file, a memory's worth to a call. */
+static int bulk(struct bench_run *run, bool writing)
+{
+	int err = 0;
+
+	for (uint64_t off = 0; off < run->size_bytes && !err; off += run->memory_bytes) {
+		struct gnv_range range = { run->memory,
+					   MIN(run->memory_bytes, run->size_bytes - off),
+					   (off_t)off, 0 };
+
+		for (size_t i = 0; writing && i < range.n / 8; i++)
+			((uint64_t *)run->memory)[i] = mix(off / 8 + i);
+		start(&run->clock);
+		range.result = writing ? write_whole(run->file, &range)
+				       : gnv_pread(run->file, range.buf, range.n, range.off);
+		stop(&run->clock);
+		err = tally(run, &range);
+	}
+	return err;
+}
+
+static int bulk_write(struct bench_run *run)
+{
+	int err = bulk(run, true);
+
+	start(&run->clock);
+	err = err ?: gnv_fsync(run->file);
+	stop(&run->clock);
+	return err;
+}
+
+static int bulk_read(struct bench_run *run)
+{
+	return bulk(run, false);
+}
+
+static uint64_t random_below(const struct bench_run *run, size_t draw, uint64_t limit)
+{
+	return mix(mix(run->seed) + draw) % limit;
+}
+
+static int random_blocks(struct bench_run *run, size_t count, bool together)
+{
+	struct gnv_range *ranges = calloc(count, sizeof(*ranges));
+	int err = 0;
+
+	if (!ranges)
+		return -ENOMEM;
+	for (size_t i = 0; i < count; i++)
+		ranges[i] = (struct gnv_range){
+			run->memory + i * BLOCK, BLOCK,
+			(off_t)(random_below(run, i, run->size_bytes / BLOCK) * BLOCK), 0
+		};
+	start(&run->clock);
+	if (together)
+		gnv_pread_ranges(run->file, ranges, count);
+	for (size_t i = 0; i < count && !together; i++)
+		ranges[i].result = gnv_pread(run->file, ranges[i].buf, BLOCK, ranges[i].off);
+	stop(&run->clock);
+	for (size_t i = 0; i < count && !err; i++)
+		err = tally(run, &ranges[i]);
+	free(ranges);
+	return err;
+}
+
+static int random_deep(struct bench_run *run)
+{
+	return random_blocks(run, run->memory_bytes / BLOCK, true);
+}
+
+static int random_single(struct bench_run *run)
+{
+	return random_blocks(run, MIN(run->memory_bytes / BLOCK, SINGLE_READS), false);
+}
+
+/* A row for every 16 blocks at most, so that few share a command. */
+static int gather(struct bench_run *run)
+{
+	size_t count = MIN(div_round_up(run->size_bytes, 16 * BLOCK), run->memory_bytes / BLOCK);
+	int64_t *indices = calloc(count, sizeof(*indices));
+	const struct gnv_rows rows = { sizeof(rows), .indices = indices, .nindices = count,
+				       .dst = run->memory, .row_bytes = BENCH_ROW_BYTES };
+	int err;
+
+	if (!indices)
+		return -ENOMEM;
+	for (size_t i = 0; i < count; i++)
+		indices[i] = (int64_t)random_below(run, i, run->size_bytes / BENCH_ROW_BYTES);
+	start(&run->clock);
+	err = gnv_gather(run->file, &rows);
+	stop(&run->clock);
+	for (size_t i = 0; i < count && !err; i++)
+		err = tally(run,
+			    &(struct gnv_range){ run->memory + i * BENCH_ROW_BYTES, BENCH_ROW_BYTES,
+						 indices[i] * BENCH_ROW_BYTES, BENCH_ROW_BYTES });
+	free(indices);
+	return err;
+}
+
+const struct bench_work bench_works[] = {
+	{ "bulk-write", true, bulk_write },  { "bulk-read", false, bulk_read },
+	{ "random-64", false, random_deep }, { "random-1", false, random_single },
+	{ "gather", false, gather },
+};
+const size_t bench_nworks = ARRAY_SIZE(bench_works);
