@@ -46,6 +46,11 @@ GNV_INLINE void gnv_fence_system(void)
 	__threadfence_system();
 }
 
+/* A GPU thread does not wait for its stores. */
+GNV_INLINE void gnv_prefetch_for_store(const void *)
+{
+}
+
 GNV_INLINE uint32_t gnv_popcount(uint32_t bits)
 {
 	return (uint32_t)__popc(bits);

@@ -84,6 +84,16 @@ GNV_INLINE void gnv_fence_system(void)
 #endif
 }
 
+/* Starts to fetch a line that another core or a device read last. */
+GNV_INLINE void gnv_prefetch_for_store(const void *line)
+{
+#ifdef __x86_64__
+	__asm__("prefetchw %0" ::"m"(*(const char *)line)); /* gcc emits it only with -mprfchw */
+#else
+	__builtin_prefetch(line, 1);
+#endif
+}
+
 GNV_INLINE uint32_t gnv_popcount(uint32_t bits)
 {
 	return (uint32_t)__builtin_popcount(bits);
