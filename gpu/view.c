@@ -63,7 +63,7 @@ static int check_files(const struct wish *wish)
 		int err = file_attach_readable(wish->files[i]);
 
 		if (!err &&
-		    strcmp(wish->files[i]->session->socket, wish->files[0]->session->socket))
+		    strcmp(wish->files[i]->session->socket, wish->files[0]->session->socket) != 0)
 			err = fail(-EXDEV,
 				   "it does not share file 0's volume; take a view for each");
 		if (err)

@@ -13,11 +13,9 @@
 #define GNV_UNIT_BYTES 16U
 #define GNV_ROW_BYTES (32 * GNV_UNIT_BYTES)
 
-/* Where the parts of the table start. */
-#define GNV_CRC_WORD 0U     /* 4 by 256 words that move a CRC on by 4 bytes */
+/* The table starts with 4 by 256 words that move a CRC on by 4 bytes. Then come: */
 #define GNV_CRC_SKIP 1024U  /* the same, over the other lanes' part of a row */
-#define GNV_CRC_LANES 2048U /* for each lane, the factor that moves it to the end of the last row  \
-			     */
+#define GNV_CRC_LANES 2048U /* for each lane, the factor that moves it to the block's end */
 #define GNV_CRC_ZEROS 2080U /* the CRC of a block of zeros */
 #define GNV_CRC_TABLE_WORDS 2081U
 

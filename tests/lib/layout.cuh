@@ -135,7 +135,7 @@ AT(gnv_file_state, write_fault, 92);
 static_assert(GNV_SLOT_BLOCKS == 2 && GNV_PRP_ENTRIES == 128 && GNV_MAX_BUFFERS == 32 &&
 	      GNV_DONE == 0x80000000);
 static_assert(GNV_CRC_SKIP == 1024 && GNV_CRC_LANES == 2048 && GNV_CRC_ZEROS == 2080);
-static_assert(GNV_LINE_VALID == 1U << 31 && GNV_LINE_FILLING == 1U << 30);
+static_assert(GNV_LINE_VALID == 0x80000000 && GNV_LINE_FILLING == 0x40000000);
 static_assert(GNV_COMMANDS == 0 && GNV_POLLS == 5 && GNV_CACHE_MISSES == 13 &&
 	      GNV_LATENCY_SHIFT == 10);
 static_assert(GNV_FAULT_READ == 1 && GNV_FAULT_TIMEOUT == 4 && GNV_FAULT_NO_ROW == 11);

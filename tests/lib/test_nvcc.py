@@ -19,7 +19,8 @@ def compile_kernel(folder, body, *flags):
     source = folder / "kernel.cu"
     source.write_text(
         "#include <gpunvme_device.cuh>\n"
-        f"__global__ void kernel(gnv_view view, uint32_t *__restrict__ out, size_t n) {{ {body}; }}\n"
+        "__global__ void kernel(gnv_view view, uint32_t *__restrict__ out, size_t n)"
+        f"{{ {body}; }}\n"
     )
     return run(NVCC, "-O2", f"-I{ROOT}/include", source, "-o", folder / "out", *flags)
 
