@@ -35,7 +35,7 @@ enum proto_op {
 	PROTO_QUEUE_STOP,   /* id. No DMA follows the reply */
 	PROTO_QUEUE_DELETE, /* id. The same, and the client promises never to ring it again */
 	PROTO_POLL,         /* id: whether a GPU may ring, which wakes nobody */
-	PROTO_LEASE_TAKE,   /* lease -> lease */
+	PROTO_LEASE_TAKE,   /* lease -> lease; with hello.sends_keys, a struct cipher_key follows */
 	PROTO_LEASE_EXTENTS,   /* fetch -> shared transfer */
 	PROTO_LEASE_CHECKSUMS, /* fetch -> shared transfer */
 	PROTO_LEASE_RECORD,    /* record, and the shared transfer; on the SSDs' own queues only */
@@ -131,6 +131,8 @@ struct proto_hello {
 	uint32_t no_uring; /* the software controller runs on threads */
 	uint32_t buffered; /* or without O_DIRECT */
 	uint64_t member_first_block;
+	uint32_t sends_keys; /* the client does the cipher */
+	uint32_t reserved;
 };
 
 struct proto_reply {

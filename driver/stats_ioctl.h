@@ -44,6 +44,7 @@ struct stats_volume {
 	uint32_t direct_group; /* (gid_t)-1 for none */
 	uint32_t read_only;
 	uint32_t discards;
+	char cipher[16]; /* its name, or "none" */
 };
 
 /* The first of a regular file's written extents, in blocks. */

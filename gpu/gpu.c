@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "gpu/error.h"
+#include "gpu/gpu_keys.h"
 #include "gpu/probe.h"
 #include "gpu/view_tickets.h"
 #include "gpunvme/crc.h"
@@ -108,6 +109,7 @@ static void gpu_destroy(struct gpu *gpu)
 			cuda_driver.cuStreamDestroy_v2(gpu->stream);
 		cuda_leave();
 	}
+	gpu_keys_destroy(gpu);
 	memory_destroy(&gpu->crc_table);
 	free(gpu);
 }
@@ -145,6 +147,7 @@ static int find_kernels(struct gpu *gpu, cuda_module module)
 		{ &gpu->checksum_kernel, "gnv_kernel_checksum" },
 		{ &gpu->transfer_kernel, "gnv_kernel_transfer" },
 		{ &gpu->gather_kernel, "gnv_kernel_gather" },
+		{ &gpu->cipher_kernel, "gnv_kernel_cipher" },
 	};
 	int err = 0;
 
@@ -181,7 +184,7 @@ static void explore_ssd_routes(struct gpu *gpu)
 {
 	int device, ordering = 0;
 
-	if (gpu_load_kernels(gpu)) {
+	if (gpu_load_kernels(gpu) || (gpu->session->hello.sends_keys && gpu_keys_prepare(gpu))) {
 		gpu->path = PATH_PROXY;
 		gpu->reason = gpu->why_no_peer_dma = *error_diag();
 		return;

@@ -18,6 +18,7 @@ struct gpu {
 	cuda_function checksum_kernel;
 	cuda_function transfer_kernel;
 	cuda_function gather_kernel;
+	cuda_function cipher_kernel;
 
 	/* On the SSDs' own queues only. */
 	bool peer_dma;      /* the SSDs can write to its memory */
@@ -25,6 +26,11 @@ struct gpu {
 	enum path path;     /* the best that has not failed */
 	struct diag reason; /* for that path */
 	struct diag why_no_peer_dma;
+
+	/* If leases have keys, and its kernels can use them. See gpu_keys.h. */
+	struct gnv_xts_key *key_staging;
+	struct cuda_pin key_pin;
+	struct memory aes_table;
 
 	LIST_HEAD(, channel) channels;
 	SLIST_HEAD(, gpu_scratch) spare;

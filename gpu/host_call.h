@@ -30,6 +30,7 @@ struct host_command {
 	uint64_t iova;      /* the same, if the command is in place */
 	bool on_device;
 	struct gpu *gpu; /* that computes its checksums, if it is in place on a device */
+	bool by_kernel;  /* a kernel does its cipher */
 };
 
 struct host_call;
@@ -49,6 +50,8 @@ struct host_call {
 	unsigned nbuffers;
 	unsigned ncommands;
 	bool in_line; /* for a slot or a buffer, and counted so */
+	struct gpu *key_gpu;
+	struct gpu_scratch *key_memory; /* while that GPU has the lease's key */
 
 	/* Too large to zero for each call. */
 	struct gnv_member members[PROTO_MAX_MEMBERS];

@@ -4,6 +4,7 @@
 
 #include "driver/crc32c.h"
 #include "gpu/error.h"
+#include "gpu/host_cipher.h"
 #include "gpu/host_read.h"
 #include "gpu/stream_copy.h"
 
@@ -38,23 +39,43 @@ static int check_status(const struct host_call *call, const struct host_command 
 
 static bool checked_by_gpu(const struct host_call *call, const struct host_command *command)
 {
-	return call->map.crcs && command->on_device && command->piece.kind == GNV_PIECE_IN_PLACE;
+	return call->map.crcs &&
+	       (command->by_kernel ||
+		(command->on_device && command->piece.kind == GNV_PIECE_IN_PLACE));
+}
+
+/* Checks blocks in host memory, and decrypts them if need be. */
+static bool open_blocks(const struct host_call *call, const struct host_command *command,
+			uint8_t *data)
+{
+	const struct gnv_piece *piece = &command->piece;
+
+	if (call->job.lease->key)
+		return host_cipher_open(call, command, data);
+	return !call->map.crcs || crc32c_matching(data, call->map.crcs + piece->first_crc,
+						  piece->nblocks) == piece->nblocks;
 }
 
 /* Does all that the CPU can, and enqueues the rest. */
-static int begin_delivery(struct host_call *call, const struct host_command *command)
+static int begin_delivery(struct host_call *call, struct host_command *command)
 {
 	const struct gnv_piece *piece = &command->piece;
 	bool staged = piece->kind == GNV_PIECE_STAGED;
-	const uint8_t *data = staged ? host_staging(command) : command->ptr;
+	uint8_t *data = staged ? host_staging(command) : command->ptr;
 	int err = check_status(call, command);
 
 	if (err)
 		return err;
+	if (call->job.lease->key && command->on_device) {
+		command->by_kernel = host_cipher_reaches(call, command->ptr, piece->len_bytes);
+		if (command->by_kernel)
+			return host_cipher_launch(call, command, CIPHER_DECRYPT, call->map.crcs);
+		if (!staged)
+			return fail(-EIO, "the GPU cannot decrypt: %s", error_diag()->text);
+	}
 	if (checked_by_gpu(call, command))
 		return host_launch_checksums(call, command);
-	if (call->map.crcs && crc32c_matching(data, call->map.crcs + piece->first_crc,
-					      piece->nblocks) < piece->nblocks)
+	if (!open_blocks(call, command, data))
 		return bad_checksum(command);
 	if (staged && !command->on_device && command->range->n >= STREAM_BYTES)
 		stream_copy(command->ptr, data + piece->skip_bytes, piece->len_bytes);
@@ -73,8 +94,9 @@ static void end_delivery(struct host_call *call, const struct host_command *comm
 	const struct gnv_piece *piece = &command->piece;
 
 	if (!err && checked_by_gpu(call, command) &&
-	    memcmp(host_staging(command), call->map.crcs + piece->first_crc,
-		   piece->nblocks * sizeof(uint32_t)) != 0)
+	    memcmp(command->by_kernel ? (void *)host_cipher_checksums(command)
+				      : host_staging(command),
+		   call->map.crcs + piece->first_crc, piece->nblocks * sizeof(uint32_t)) != 0)
 		err = bad_checksum(command);
 	if (err)
 		range_fail(command->range, err);
@@ -89,7 +111,7 @@ bool host_deliver(struct host_call *call)
 	int err;
 
 	for (unsigned i = 0; i < before; i++) {
-		const struct host_command *command = &call->commands[i];
+		struct host_command *command = &call->commands[i];
 
 		if (staged_bytes >= BATCH_BYTES ||
 		    !gnv_slot_status(command->queue, command->slot)) {

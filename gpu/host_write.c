@@ -6,6 +6,7 @@
 
 #include "driver/crc32c.h"
 #include "gpu/error.h"
+#include "gpu/host_cipher.h"
 
 #define BATCH_BYTES MIB        /* staged between two doorbells, so that the device stays busy */
 #define LARGE_BYTES (64 * KIB) /* a buffer that is worth a command of its own */
@@ -27,6 +28,8 @@ static bool can_go_in_place(struct writer *writer)
 	cuda_context context = writer->feed->target.context;
 	uint8_t *address;
 
+	if (writer->call.job.lease->key)
+		return false;
 	if (context && context != writer->pinned_for) {
 		writer->pinned_for = context;
 		writer->kernels_reach_staging =
@@ -46,7 +49,9 @@ static struct gnv_piece plan(struct writer *writer, const uint8_t *ptr, uint64_t
 			? gnv_region_iova(&feed->target.region, 1, (uintptr_t)ptr, &len_bytes)
 			: 0;
 	len_bytes = round_down(MIN(len_bytes, left_bytes), GNV_BLOCK_BYTES);
-	if (!*iova || !len_bytes) {
+	if (writer->call.job.lease->key && len_bytes >= MIN(LARGE_BYTES, left_bytes)) {
+		len_bytes = MIN(len_bytes, BATCH_BYTES); /* encrypted straight from this buffer */
+	} else if (!*iova || !len_bytes) {
 		*iova = 0;
 		len_bytes =
 			round_up(feed_count_small(feed, LARGE_BYTES, MIN(left_bytes, BATCH_BYTES)),
@@ -58,6 +63,26 @@ static struct gnv_piece plan(struct writer *writer, const uint8_t *ptr, uint64_t
 static bool summed_by_gpu(const struct host_command *command)
 {
 	return command->on_device && command->piece.kind == GNV_PIECE_IN_PLACE;
+}
+
+/* The cipher does the staging, if all the command's bytes are among the `len_bytes` at its `ptr`.
+ * If not, they are copied first, and `ptr` becomes the staging. The CPU's part is seal_prepared().
+ */
+static int stage_encrypted(struct writer *writer, struct host_command *command, uint64_t len_bytes)
+{
+	struct host_call *call = &writer->call;
+	uint64_t count = command->piece.len_bytes;
+
+	if (len_bytes < count ||
+	    (command->on_device && !host_cipher_reaches(call, command->ptr, count))) {
+		command->ptr = host_staging(command);
+		return feed_copy(writer->feed, command->ptr, count);
+	}
+	feed_skip(writer->feed, count);
+	if (!command->on_device)
+		return 0;
+	command->by_kernel = writer->feed->pending = true;
+	return host_cipher_launch(call, command, CIPHER_ENCRYPT, true);
 }
 
 /* Takes a command for the next piece, and starts on its bytes. -EAGAIN if it must wait. */
@@ -82,6 +107,8 @@ static int prepare(struct writer *writer)
 	command->on_device = feed->target.context;
 	command->gpu = feed->target.gpu;
 	writer->off_bytes += command->piece.len_bytes;
+	if (writer->call.job.lease->key)
+		return stage_encrypted(writer, command, len_bytes);
 	if (piece.kind == GNV_PIECE_STAGED)
 		return feed_copy(feed, host_staging(command), command->piece.len_bytes);
 	feed_skip(feed, command->piece.len_bytes);
@@ -105,13 +132,32 @@ static void note_checksums(uint32_t *crcs, const struct host_command *command)
 		crcs[i] = crc32c_block(data, i, piece->nblocks);
 }
 
+/* Does what is left of the cipher, which gives the checksums too. */
+static int seal_prepared(struct writer *writer, unsigned first)
+{
+	struct host_call *call = &writer->call;
+	int err = 0;
+
+	for (struct host_command *command = call->commands + first;
+	     command < call->commands + call->ncommands && !err; command++) {
+		uint32_t *crcs = writer->crcs + command->piece.first_crc;
+
+		if (command->by_kernel)
+			memcpy(crcs, host_cipher_checksums(command),
+			       command->piece.nblocks * sizeof(*crcs));
+		else
+			err = host_cipher_seal(call, command, command->ptr, crcs);
+	}
+	return err;
+}
+
 static void send_prepared(struct writer *writer, unsigned first)
 {
 	struct host_call *call = &writer->call;
 
 	for (struct host_command *command = call->commands + first;
 	     command < call->commands + call->ncommands; command++) {
-		if (writer->crcs)
+		if (writer->crcs && !call->job.lease->key)
 			note_checksums(writer->crcs + command->piece.first_crc, command);
 		host_send(call, command, GNV_OP_WRITE, now_ns());
 	}
@@ -135,6 +181,8 @@ static bool issue_batch(struct writer *writer)
 		err = prepare(writer);
 	finished = feed_finish(writer->feed);
 	writer->err = err && err != -EAGAIN ? err : finished;
+	if (!writer->err && call->job.lease->key)
+		writer->err = seal_prepared(writer, first);
 	while (writer->err && call->ncommands > first)
 		host_finish(call, &call->commands[--call->ncommands], writer->err, 0);
 	if (call->ncommands > first)

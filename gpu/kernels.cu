@@ -18,6 +18,22 @@ extern "C" __global__ void gnv_kernel_checksum(const uint8_t *data, const uint32
 		gnv_block_pass(false, table, 0, data + (size_t)threadIdx.x * GNV_BLOCK_BYTES, 0, 0);
 }
 
+/* Each block of threads is a warp, and does one of the job's blocks. It sets the job's key. */
+extern "C" __global__ void gnv_kernel_cipher(struct gnv_cipher_job job,
+					     const struct gnv_xts_key *key, uint32_t encrypt)
+{
+	uint32_t skip = (uint32_t)(job.off_bytes % GNV_BLOCK_BYTES);
+	uint32_t at = blockIdx.x * GNV_BLOCK_BYTES, before = at ? at - skip : 0;
+
+	job.key = &key;
+	job.buf += before;
+	job.blocks += at;
+	job.crcs = job.crcs ? job.crcs + blockIdx.x : NULL;
+	job.off_bytes += before;
+	job.len_bytes = (uint32_t)gnv_min(job.len_bytes, at + GNV_BLOCK_BYTES - skip) - before;
+	gnv_cipher_pass(true, encrypt ? GNV_CIPHER_ENCRYPT : GNV_CIPHER_DECRYPT, &job);
+}
+
 /* Moves one range with all of a grid of one dimension, in the direction that the view allows.
  * With no file it does nothing. */
 extern "C" __global__ void gnv_kernel_transfer(const struct gnv_transfer *given)

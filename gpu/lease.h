@@ -2,6 +2,7 @@
 #ifndef GPU_LEASE_H
 #define GPU_LEASE_H
 
+#include "driver/cipher.h"
 #include "gpu/session.h"
 #include "gpunvme/span.h"
 
@@ -12,6 +13,7 @@ struct lease {
 	struct gnv_map map;            /* without members, which depend on who reads */
 	uint32_t nsid;                 /* on a software controller */
 	struct gnv_counters *counters; /* that the daemon reads; NULL if there is none */
+	struct cipher_key *key;        /* the file's, if the client is to do the cipher; or NULL */
 	uint64_t ncrcs;
 	/* Makes a range of map.crcs valid. NULL if it all is. */
 	int (*load_crcs)(struct lease *lease, uint64_t first, uint64_t count);

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "driver/secret.h"
 #include "gpu/error.h"
 #include "gpu/lease.h"
 #include "gpu/remote.h"
@@ -137,8 +138,30 @@ static int take_physical_map(struct remote_lease *held, const struct proto_reply
 	return 0;
 }
 
+static int call_for_lease(struct remote *remote, const struct proto_request *request,
+			  struct proto_reply *reply, struct cipher_key *key)
+{
+	int err;
+
+	pthread_mutex_lock(&remote->lock);
+	err = remote_call_locked(remote, request, -1, reply, NULL);
+	if (!err && key) {
+		struct proto_fds none;
+
+		err = proto_receive(remote->sock, key, sizeof(*key), &none);
+		if (err)
+			err = fail_errno(err, "cannot get the file's key from the daemon");
+		else
+			proto_close_fds(&none);
+	}
+	pthread_mutex_unlock(&remote->lock);
+	if (!err && key && key->len_bytes != 32 && key->len_bytes != 64)
+		return fail(-EPROTO, "the daemon sent a key for a cipher that this library lacks");
+	return err;
+}
+
 static int ask_for_lease(struct session *session, int fd, struct proto_request request,
-			 struct proto_reply *reply)
+			 struct proto_reply *reply, struct cipher_key *key)
 {
 	int err = -ESTALE;
 
@@ -149,7 +172,7 @@ static int ask_for_lease(struct session *session, int fd, struct proto_request r
 		err = remote_ticket(fd, &ticket);
 		request.lease.token = ticket.token;
 		if (!err)
-			err = remote_call(remote_of(session), &request, reply);
+			err = call_for_lease(remote_of(session), &request, reply, key);
 	}
 	if (!err && reply->lease.id >= PROTO_MAX_LEASES)
 		return fail_errno(-EPROTO, "cannot take a lease");
@@ -161,18 +184,24 @@ static int take(struct session *session, int fd, const struct proto_request *req
 {
 	bool verify = !(request->lease.flags & (PROTO_LEASE_NO_VERIFY | PROTO_LEASE_WRITE));
 	struct remote_lease *held = calloc(1, sizeof(*held));
+	struct cipher_key *key = NULL;
 	struct proto_reply reply;
 	int err;
 
 	if (!held)
 		return fail_errno(-ENOMEM, "cannot take a lease");
-	err = ask_for_lease(session, fd, *request, &reply);
+	if (session->hello.sends_keys && !(key = secret_alloc(sizeof(*key))))
+		err = secret_explain(error_diag());
+	else
+		err = ask_for_lease(session, fd, *request, &reply, key);
 	if (err) {
+		secret_free(key);
 		free(held);
 		return err;
 	}
 	lease_init(&held->lease, session, reply.lease.size_bytes);
 	held->id = reply.lease.id;
+	held->lease.key = key;
 	held->lease.nsid = reply.lease.nsid;
 	held->lease.counters = &remote_of(session)->shared->lease_counters[held->id];
 	err = session->hello.is_ssd ? take_physical_map(held, &reply, verify) : 0;
@@ -258,6 +287,7 @@ void remote_lease_put(struct lease *lease)
 	struct remote_lease *held = remote_lease_of(lease);
 
 	remote_tell(lease->session, PROTO_LEASE_PUT, held->id);
+	secret_free(lease->key);
 	free(held->extents);
 	free(held->crcs);
 	free(held->chunk_loaded);

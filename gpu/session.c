@@ -5,6 +5,7 @@
 #include <linux/magic.h>
 #include <sys/vfs.h>
 
+#include "driver/cipher.h"
 #include "gpu/channel.h"
 #include "gpu/error.h"
 #include "gpu/gpu.h"
@@ -90,6 +91,10 @@ static struct session *find(const char *socket, const struct settings *settings)
 /* Takes the SSDs' queues only by a way that has just delivered known bytes. */
 static int prove_route(struct session *session)
 {
+	int err = session->hello.sends_keys ? cipher_init(error_diag()) : 0;
+
+	if (err)
+		return err;
 	session->path = PATH_DIRECT;
 	if (session->settings.best_path != PATH_DIRECT) {
 		diag_format(&session->reason, "GPUNVME_PATH asks for relay");

@@ -3,6 +3,7 @@
 #include <limits.h>
 #include <stdlib.h>
 
+#include "driver/secret.h"
 #include "gpu/error.h"
 #include "gpu/sized.h"
 #include "gpu/stream_job.h"
@@ -67,9 +68,13 @@ static int make_scratch(struct stream_job *job, size_t most_bytes)
 	pthread_mutex_unlock(&job->route.session->gpu_lock);
 	if (!err && !job->scratch->mirror.ptr)
 		err = memory_pinned_create(&job->scratch->mirror, job->scratch->memory.len_bytes);
-	if (!err)
-		*(struct gnv_transfer *)job->scratch->mirror.ptr = (struct gnv_transfer){ 0 };
-	return err;
+	if (err)
+		return err;
+	*(struct gnv_transfer *)job->scratch->mirror.ptr = (struct gnv_transfer){ 0 };
+	if (!channel->session->hello.sends_keys)
+		return 0;
+	job->plan.keys = (struct gnv_xts_key *)(job->scratch->memory.ptr + STREAM_KEY_OFF_BYTES);
+	return secret_protect_page(job->scratch->mirror.ptr) ? secret_explain(error_diag()) : 0;
 }
 
 /* Gives the most that the job may come to move. */
@@ -111,6 +116,9 @@ static int enqueue_steps(struct stream_job *job, size_t most_bytes, cuda_stream 
 	err = err
 		      ?: CUDA(cuLaunchKernel, job->plan.channel->gpu->transfer_kernel,
 			      (unsigned)nblocks, 1, 1, BLOCK_THREADS, 1, 1, 0, stream, args, NULL);
+	if (!err && job->plan.keys)
+		err = CUDA(cuMemsetD8Async, (uintptr_t)job->plan.keys, 0, sizeof(*job->plan.keys),
+			   stream);
 	err = err ?: CUDA(cuMemcpyDtoHAsync_v2, mirror, device, results_bytes, stream);
 	return err ?: CUDA(cuLaunchHostFunc, stream, stream_job_end, job);
 }

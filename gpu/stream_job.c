@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <limits.h>
 
+#include "gpu/gpu_keys.h"
 #include "gpu/stream_reaper.h"
 
 static bool enter(struct stream_job *job)
@@ -16,6 +17,11 @@ static bool enter(struct stream_job *job)
 static void *host_view(const struct stream_job *job)
 {
 	return job->scratch->mirror.ptr + STREAM_VIEW_OFF_BYTES;
+}
+
+static struct gnv_xts_key *host_key(const struct stream_job *job)
+{
+	return (struct gnv_xts_key *)(job->scratch->mirror.ptr + STREAM_KEY_OFF_BYTES);
 }
 
 /* Returns the length of the transfer. With none, there may be no lease. */
@@ -65,6 +71,7 @@ static ssize_t pack(struct stream_job *job, struct gnv_transfer *transfer)
 	if (err || STREAM_VIEW_OFF_BYTES + view_state_bytes(plan) > job->room_bytes)
 		return err ?: -E2BIG;
 	view_state_pack(plan, host_view(job), base);
+	gpu_keys_expand(plan->channel->gpu, job->lease, host_key(job));
 	*transfer = (struct gnv_transfer){ view_state_part(plan, base, VIEW_FILES),
 					   job->buf + buf_off, (uint64_t)count, off };
 	return count;
@@ -104,6 +111,10 @@ void stream_job_release(struct stream_job *job)
 	if (job->lease) { /* its kernel may have left commands out */
 		channel_stop(route->channel);
 		lease_release(job->lease);
+	}
+	if (job->lease && job->plan.keys) { /* the steps that erase it may not have run */
+		explicit_bzero(host_key(job), sizeof(struct gnv_xts_key));
+		gpu_keys_erase(route->channel->gpu, job->plan.keys, 1);
 	}
 	if (job->scratch) {
 		pthread_mutex_lock(&route->session->gpu_lock);

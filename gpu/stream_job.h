@@ -14,8 +14,10 @@
 #include "gpu/view_route.h"
 #include "gpu/view_state.h"
 
-/* The view follows a struct gnv_transfer. */
-#define STREAM_VIEW_OFF_BYTES VIEW_ALIGN_BYTES
+/* The scratch memory has a struct gnv_transfer, room for the file's key, and the view. The key is
+ * zeroed after the kernel, so the copy of the results erases the host's too. */
+#define STREAM_KEY_OFF_BYTES GNV_AES_ALIGN_BYTES
+#define STREAM_VIEW_OFF_BYTES (STREAM_KEY_OFF_BYTES + sizeof(struct gnv_xts_key))
 
 enum stream_job_state {
 	STREAM_JOB_WAITING, /* for the stream to reach a host step */

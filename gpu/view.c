@@ -6,6 +6,7 @@
 #include <stdlib.h>
 
 #include "gpu/error.h"
+#include "gpu/gpu_keys.h"
 #include "gpu/sized.h"
 
 #define MAX_QUEUES 16U
@@ -129,6 +130,9 @@ static int upload(struct gnv_view_owner *owner)
 		else
 			plan->cache.lines = owner->cache_lines->memory.ptr;
 	}
+	if (!err && owner->route.session->hello.sends_keys)
+		err = gpu_keys_load(plan->channel->gpu, plan->leases, plan->nleases, &owner->keys);
+	plan->keys = gpu_keys_at(owner->keys);
 	err = err ?: view_state_upload(plan, &owner->state);
 	pthread_mutex_unlock(&owner->route.session->gpu_lock);
 	return err;
@@ -170,6 +174,7 @@ void view_destroy(struct gnv_view_owner *owner)
 		pthread_mutex_lock(&route->session->gpu_lock);
 		gpu_scratch_put(route->channel->gpu, owner->state);
 		gpu_scratch_put(route->channel->gpu, owner->cache_lines);
+		gpu_keys_drop(route->channel->gpu, owner->keys, owner->plan.nleases);
 		pthread_mutex_unlock(&route->session->gpu_lock);
 	}
 	buffers_release(&owner->buffers);

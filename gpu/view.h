@@ -16,6 +16,7 @@ struct gnv_view_owner {
 	struct view_plan plan;
 	struct gpu_scratch *state;
 	struct gpu_scratch *cache_lines;
+	struct gpu_scratch *keys;
 };
 
 /* -EINVAL unless this process took the view. */

@@ -143,6 +143,7 @@ static void pack_file(const struct view_plan *plan, void *image, uint8_t *base, 
 		.view = (struct gnv_view_state *)base,
 		.map = lease->map,
 		.first_block = done->nblocks,
+		.key = lease->key ? plan->keys + done->nfiles : NULL,
 		.read_fault = plan->writable ? GNV_FAULT_WRITE_ONLY : 0,
 		.write_fault = plan->writable ? 0 : GNV_FAULT_READ_ONLY,
 	};
@@ -171,7 +172,8 @@ static void pack_shared(const struct view_plan *plan, struct gnv_view_state *sta
 	state->nfiles = plan->nleases;
 	state->ports = view_state_part(plan, base, VIEW_PORTS);
 	state->nports = channel->nqueues;
-	state->nregions = plan->nregions;
+	/* A write in place would send the caller's own bytes, and not their ciphertext. */
+	state->nregions = plan->writable && plan->keys ? 0 : plan->nregions;
 	state->regions = view_state_part(plan, base, VIEW_REGIONS);
 	state->crc_table = (const uint32_t *)channel->gpu->crc_table.ptr;
 	state->cache = plan->cache;

@@ -13,7 +13,7 @@ def places_of(pid, *keys):
     """
     pieces = {key[at : at + 16] for key in keys for at in range(0, len(key) - 15, 16)}
     smaps = Path(f"/proc/{pid}/smaps").read_text()
-    layout = r"^(([0-9a-f]+)-([0-9a-f]+) rw[^\n]*).*?^Rss: +(\d+).*?^VmFlags:([^\n]*)"
+    layout = r"^(([0-9a-f]+)-([0-9a-f]+) [r-][w-]-[^\n]*).*?^Rss: +(\d+).*?^VmFlags:([^\n]*)"
     places = set()
     with open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
         for line, start, end, resident, flags in re.findall(layout, smaps, re.M | re.S):

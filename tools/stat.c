@@ -2,6 +2,7 @@
 #include <errno.h>
 #include <inttypes.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -37,6 +38,9 @@ static void describe_volume(json_t *report, const struct stats_volume *volume)
 	json_set_count(report, "stripe_bytes", volume->stripe_bytes);
 	json_object_set_new(report, "read_only", json_boolean(volume->read_only));
 	json_object_set_new(report, "discard", json_boolean(volume->discards));
+	json_object_set_new(
+		report, "cipher",
+		json_stringn(volume->cipher, strnlen(volume->cipher, sizeof(volume->cipher))));
 	if (volume->direct_group != (gid_t)-1)
 		json_set_count(report, "direct_group", volume->direct_group);
 #define ADD(field) json_set_count(report, #field, volume->held.field)

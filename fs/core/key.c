@@ -30,6 +30,11 @@ const char *key_cipher_name(enum fs_cipher cipher)
 	return cipher == FS_CIPHER_AES_128_XTS ? "aes-128-xts" : "aes-256-xts";
 }
 
+const char *key_describe(const struct fs_key *key)
+{
+	return key ? key_cipher_name(key->wrap.cipher) : "none";
+}
+
 static int key_alloc(struct fs_key **out, struct diag *diag)
 {
 	int err = sodium_init() < 0 ? diag_set(diag, -EIO, "cannot start libsodium")

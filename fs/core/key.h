@@ -42,6 +42,9 @@ int key_obtain(const struct fs_devices *devices, const char *path, const char *o
 /* "aes-256-xts" and so on. */
 const char *key_cipher_name(enum fs_cipher cipher);
 
+/* The name of the key's cipher, or for NULL "none". */
+const char *key_describe(const struct fs_key *key);
+
 /* ---- For the file system, and for those who serve its leases ---- */
 
 struct disk_label;

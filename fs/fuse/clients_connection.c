@@ -40,8 +40,7 @@ static int hello(struct connection *conn, const struct proto_request *request,
 	conn->leases = calloc(PROTO_MAX_LEASES, sizeof(*conn->leases));
 	if (!conn->leases)
 		return -ENOMEM;
-	if (ssd_route_allowed(conn, &reply->text) && request->hello.want_ssd &&
-	    !lease_key(conn->clients->config.fs))
+	if (ssd_route_allowed(conn, &reply->text) && request->hello.want_ssd)
 		wake_fd = ssd_route_open(conn, &reply->hello, &reply->text);
 	else
 		wake_fd = proxy_route_open(conn, &reply->hello);
@@ -237,6 +236,8 @@ static int serve_request(struct connection *conn)
 	reply.err = dispatch(conn, &request, &in, &reply, &out);
 	proto_close_fds(&in);
 	err = proto_send(conn->sock, &reply, sizeof(reply), &out);
+	if (!err && !reply.err && request.op == PROTO_LEASE_TAKE)
+		err = leases_send_key(conn, reply.lease.id);
 	return conn->route ? err : -EPROTO;
 }
 

@@ -188,6 +188,7 @@ void *connection_run(void *conn);
 /* clients_lease.c */
 int leases_take(struct connection *conn, const struct proto_request *request,
 		struct proto_reply *reply);
+int leases_send_key(struct connection *conn, uint32_t id);
 int leases_fetch_extents(struct connection *conn, const struct proto_request *request);
 int leases_fetch_checksums(struct connection *conn, const struct proto_request *request);
 int leases_put(struct connection *conn, uint32_t id);

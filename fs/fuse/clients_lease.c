@@ -5,6 +5,7 @@
 #include <sys/eventfd.h>
 
 #include "driver/util.h"
+#include "fs/core/key.h"
 #include "fs/fuse/clients_internal.h"
 
 static void set_stale(const struct client_lease *held, bool stale)
@@ -213,6 +214,22 @@ int leases_take(struct connection *conn, const struct proto_request *request,
 		export_extents(conn, held->lease->extents, reply->lease.nextents,
 			       reply->lease.extents);
 	return 0;
+}
+
+/* In a message of its own, so that it goes from locked memory to locked memory. */
+int leases_send_key(struct connection *conn, uint32_t id)
+{
+	const struct fs_key *key = lease_key(conn->clients->config.fs);
+	struct cipher *cipher;
+	int err;
+
+	if (!key || !conn->ssd)
+		return 0;
+	cipher = cipher_take();
+	key_derive(key, leases_find(conn, id)->lease->ino, cipher_spare_key(cipher));
+	err = proto_send(conn->sock, cipher_spare_key(cipher), sizeof(struct cipher_key), NULL);
+	cipher_put(cipher);
+	return err;
 }
 
 /* The lease that a fetch names, if its first extent exists. */

@@ -311,6 +311,7 @@ int ssd_route_open(struct connection *conn, struct proto_hello *hello, struct di
 		.stripe_shift = (uint32_t)__builtin_ctz(layout->stripe_blocks),
 		.dma_align = sizeof(uint32_t),
 		.member_first_block = layout->member_first_block,
+		.sends_keys = lease_key(conn->clients->config.fs) != NULL,
 	};
 	return relay_wake_fd(route->relay);
 }

@@ -1,10 +1,12 @@
 /* The ioctls: a ticket for the library, a step of a scrub, and statistics. */
 #include <errno.h>
+#include <stdio.h>
 #include <string.h>
 #include <unistd.h>
 
 #include "driver/scrub_ioctl.h"
 #include "driver/util.h"
+#include "fs/core/key.h"
 #include "fs/core/lease.h"
 #include "fs/fuse/ops.h"
 
@@ -75,6 +77,7 @@ static void reply_volume(fuse_req_t req)
 	struct statvfs st;
 
 	volume.read_only = !fs_statfs(server->fs, &st) && st.f_flag & ST_RDONLY;
+	snprintf(volume.cipher, sizeof(volume.cipher), "%s", key_describe(lease_key(server->fs)));
 	clients_get_stats(server->clients, &volume.held);
 	fuse_reply_ioctl(req, 0, &volume, sizeof(volume));
 }

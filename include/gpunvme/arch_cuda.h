@@ -66,11 +66,6 @@ GNV_INLINE uint32_t gnv_threads_in_block(void)
 	return blockDim.x * blockDim.y * blockDim.z;
 }
 
-GNV_INLINE uint32_t gnv_lane(void)
-{
-	return gnv_thread_in_block() % 32;
-}
-
 /* Every lane of this warp. A block's last warp may have fewer than 32. */
 GNV_INLINE uint32_t gnv_whole_warp(void)
 {
@@ -82,7 +77,10 @@ GNV_INLINE uint32_t gnv_whole_warp(void)
 /* The same for a warp's lanes, and different for its neighbours. */
 GNV_INLINE uint32_t gnv_warp_number(void)
 {
-	return blockIdx.x + blockIdx.y + blockIdx.z + gnv_thread_in_block() / 32;
+	uint32_t thread = gnv_thread_in_block();
+
+	asm volatile("" : "+r"(thread)); /* or the result holds a register throughout a call */
+	return blockIdx.x + blockIdx.y + blockIdx.z + thread / 32;
 }
 
 GNV_INLINE uint32_t gnv_group_ballot(uint32_t group, bool vote)

@@ -71,4 +71,13 @@ GNV_INLINE uint64_t gnv_now_ns(void)
 	return ns;
 }
 
+/* Volatile, or it and the masks made from it would each hold a register throughout a call. */
+GNV_INLINE uint32_t gnv_lane(void)
+{
+	uint32_t lane;
+
+	asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+	return lane;
+}
+
 #endif

@@ -50,6 +50,13 @@ GNV_INLINE uint32_t gnv_unit_crc(bool wide, const uint32_t *table, uint32_t crc,
 	return gnv_crc_advance(table, gnv_crc_advance(table, crc ^ value.z) ^ value.w);
 }
 
+GNV_INLINE uint32_t gnv_crc_finish(bool wide, const uint32_t *table, uint32_t crc)
+{
+	if (table && wide)
+		crc = gnv_warp_xor(gnv_crc_multiply(crc, table[GNV_CRC_LANES + gnv_lane()]));
+	return table ? crc ^ table[GNV_CRC_ZEROS] : 0;
+}
+
 /* One pass over a block, of which `src` has all. It copies bytes `from` up to `to` to the same
  * place in the block that would start at `dst`; and with a table, returns the CRC32C of all that it
  * loaded. The source may be across the bus, so the next load is always in flight. */
@@ -72,9 +79,7 @@ GNV_INLINE uint32_t gnv_block_pass(bool wide, const uint32_t *table, uintptr_t d
 			gnv_unit_store((uint8_t *)(dst + at), value, (int32_t)(from - at),
 				       (int32_t)(to - at));
 	}
-	if (table && wide)
-		crc = gnv_warp_xor(gnv_crc_multiply(crc, table[GNV_CRC_LANES + gnv_lane()]));
-	return table ? crc ^ table[GNV_CRC_ZEROS] : 0;
+	return gnv_crc_finish(wide, table, crc);
 }
 
 GNV_INLINE void gnv_zero(uint8_t *dst, uint64_t len_bytes)

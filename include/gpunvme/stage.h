@@ -2,6 +2,7 @@
 #ifndef GPUNVME_STAGE_H
 #define GPUNVME_STAGE_H
 
+#include "cipher.h"
 #include "request.h"
 
 #define GNV_WIDE_BYTES 256U /* below this, 32 copies at once beat 32 shared ones in turn */
@@ -22,6 +23,15 @@ struct gnv_job {
 	uint32_t len_bytes;
 };
 
+GNV_INLINE bool gnv_stage_cipher(bool wide, enum gnv_cipher_mode mode, struct gnv_job job,
+				 const uint32_t *crcs)
+{
+	const struct gnv_cipher_job cipher = { &job.file->key,   job.buf,       job.blocks,
+					       (uint32_t *)crcs, job.off_bytes, job.len_bytes };
+
+	return gnv_cipher_pass(wide, mode, &cipher);
+}
+
 /* Every block that is read from a controller comes through here. Returns a fault. */
 GNV_INLINE uint32_t gnv_stage_read(bool wide, struct gnv_job job)
 {
@@ -30,6 +40,8 @@ GNV_INLINE uint32_t gnv_stage_read(bool wide, struct gnv_job job)
 	uintptr_t dst = (uintptr_t)job.buf - from;
 	bool in_place = job.buf == job.blocks;
 
+	if (job.file->key)
+		return gnv_stage_cipher(wide, GNV_CIPHER_CHECK, job, job.crcs) ? 0 : GNV_FAULT_READ;
 	for (uint32_t at = 0; at < end; at += GNV_BLOCK_BYTES, from = 0) {
 		uint32_t to = in_place ? 0 : (uint32_t)gnv_min(end - at, GNV_BLOCK_BYTES);
 		uint32_t crc = gnv_block_pass(wide, table, dst + at, job.blocks + at, from, to);
@@ -48,6 +60,10 @@ GNV_INLINE void gnv_stage_write(bool wide, struct gnv_job job)
 	uint64_t index = job.off_bytes / GNV_BLOCK_BYTES - view->writes.span.first_block;
 	uint32_t to = job.buf == job.blocks ? 0 : GNV_BLOCK_BYTES;
 
+	if (job.file->key) { /* and then it is not in place */
+		gnv_stage_cipher(wide, GNV_CIPHER_ENCRYPT, job, view->writes.crcs + index);
+		return;
+	}
 	for (uint32_t at = 0; at < job.len_bytes; at += GNV_BLOCK_BYTES, index++) {
 		uint32_t crc = gnv_block_pass(wide, table, (uintptr_t)job.blocks + at, job.buf + at,
 					      0, to);

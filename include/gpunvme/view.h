@@ -9,6 +9,7 @@
 #include "counters.h"
 #include "map.h"
 #include "span.h"
+#include "xts.h"
 
 #define GNV_CACHE_WAYS 8U
 
@@ -102,8 +103,8 @@ struct gnv_file_state {
 	struct gnv_view_state *view;
 	struct gnv_map map;
 	uint64_t first_block; /* numbers its blocks in the view, after those of earlier files */
-	const void *key;      /* what its blocks are encrypted with, or NULL */
-	uint32_t read_fault;  /* if not 0, why it cannot be read */
+	const struct gnv_xts_key *key; /* what its blocks are encrypted with, or NULL */
+	uint32_t read_fault;           /* if not 0, why it cannot be read */
 	uint32_t write_fault;
 	uint64_t reserved[4];
 };

@@ -5,11 +5,13 @@ LIB_PROGRAMS := $(LIB_TESTS) $(B)/tests/lib/client
 LIB_HELPERS := $(patsubst %.c,$(B)/%,$(wildcard tests/lib/*.c))
 TEST_PROGRAMS += $(LIB_PROGRAMS) $(LIB_HELPERS)
 VM_PROGRAMS += $(LIB_PROGRAMS) $(EXAMPLE_PROGRAMS)
-TEST_SUITES += test-queue test-lib
+TEST_SUITES += test-xts test-queue test-lib
 
 $(LIB_PROGRAMS): $(B)/%: $(B)/obj/%.simt.o $(SIMT_KERNELS) $(UNIT_LIB) $(DRIVER_LIB) $(SIMT_LIB) \
 		$(GPU_LIB)
 	$(call link,$(GPU_LDFLAGS) $(SIMT_LDFLAGS) $(DRIVER_LIBS) $(call pkg_libs,check))
+
+$(B)/tests/lib/test_xts: $(call objects,gpu/xts_key.c)
 
 $(LIB_HELPERS): $(B)/%: $(B)/obj/%.o $(GPU_LIB)
 	$(call link,$(GPU_LDFLAGS))
@@ -39,7 +41,10 @@ $(GPU_TESTS): $(B)/tests/gpu/%: tests/lib/%.cu $(wildcard tests/lib/*.cuh) $(DEV
 	$(Q)$(NVCC) $(NVCC_FLAGS) -I. -o $@ $< $(UNIT_LIB) $(NVCC_LDFLAGS) \
 		$(filter -l% -L%,$(call pkg_libs,check))
 
-.PHONY: test-queue test-lib gpu-check
+.PHONY: test-xts test-queue test-lib gpu-check
+test-xts: $(B)/tests/lib/test_xts ## compare the device's cipher, under the simulator, with OpenSSL
+	@$<
+
 test-queue: $(B)/tests/lib/test_queue ## run the queue protocol under the simulator, on 200 seeds
 	@$<
 

@@ -13,6 +13,7 @@
  *   store OFF N                 gnv_write() of Ws:                 RESULT
  *   rewrite OFF N               says "looping", and until it is killed, fills the range with one
  *                               byte after another, each through a write view
+ *   stream OFF N                gnv_stream_read(), to its end:     RESULT CRC32C
  *   put                         gnv_view_put():                    RESULT MESSAGE
  *   loop host|kernel            says "looping", and reads the whole file until it is killed or
  *                               has more input; compares with ORIGINAL:  ROUNDS-RIGHT ROUNDS-WRONG
@@ -94,6 +95,16 @@ struct Client {
 		else if (result > 0)
 			memmove(got.data(), buf, result);
 		return result;
+	}
+
+	ssize_t stream(size_t off, size_t n)
+	{
+		ssize_t result = 0;
+		int err = gnv_stream_read(file, buffer(GNV_MEMORY_DEVICE), n, (off_t)off, &result,
+					  NULL);
+
+		cudaMemcpy(got.data(), buffer(GNV_MEMORY_DEVICE), n, cudaMemcpyDefault);
+		return err ? err : result;
 	}
 
 	int take_view(uint32_t depth)
@@ -238,6 +249,9 @@ struct Client {
 			std::cout << store(first, second, 'W');
 		} else if (verb == "rewrite") {
 			rewrite(first, second);
+		} else if (verb == "stream") {
+			result = stream(first, second);
+			std::cout << result << ' ' << crc32c(got.data(), second);
 		} else if (verb == "put") {
 			result = gnv_view_put(view, NULL);
 			std::cout << result << ' ' << (result ? gnv_last_error() : "");

@@ -61,6 +61,12 @@ inline bool on_ssd()
 	return expected_path() == "direct" || expected_path() == "relay";
 }
 
+/* Then what is written is always staged, since the caller's own bytes must stay as they are. */
+inline bool library_encrypts()
+{
+	return on_ssd() && !setting("GPUNVME_TEST_ENCRYPTED", "").empty();
+}
+
 inline bool has_peer_dma()
 {
 	return on_ssd() && getenv("GNV_SIMT_BAR");

@@ -90,7 +90,7 @@ START_TEST(aligned_blocks_of_a_buffer_are_written_in_place)
 {
 	gnv_file *file = open_file(unit_path("file"), O_RDWR | O_CREAT);
 	const Bytes source = pattern(20 * BLOCK, 2);
-	Bytes contents;
+	Bytes contents, after(source.size());
 	void *buf;
 	uint8_t *src = in_place_bytes(file, source.size(), &buf);
 	gnv_view view = take_write_view(file, 0, 16 * BLOCK + 5);
@@ -100,8 +100,11 @@ START_TEST(aligned_blocks_of_a_buffer_are_written_in_place)
 	jobs.add(8 * BLOCK, 8 * BLOCK + 5, BLOCK, 1);
 	CUDA_OK(cudaMemcpy(buf, source.data(), source.size(), cudaMemcpyDefault));
 	run_calls(jobs, view, src, BY_WARP, true);
-	ck_assert_uint_eq(stats_of(view).bytes_in_place, 8 * BLOCK);
-	ck_assert_uint_eq(stats_of(view).bytes_staged, 8 * BLOCK + 5);
+	ck_assert_uint_eq(stats_of(view).bytes_in_place, library_encrypts() ? 0 : 8 * BLOCK);
+	ck_assert_uint_eq(stats_of(view).bytes_in_place + stats_of(view).bytes_staged,
+			  16 * BLOCK + 5);
+	CUDA_OK(cudaMemcpy(after.data(), buf, after.size(), cudaMemcpyDefault));
+	ck_assert(after == source);
 	GNV_OK(gnv_view_put(view, NULL));
 	apply_writes(contents, jobs, source);
 	expect_file(file, contents);

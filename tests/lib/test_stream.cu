@@ -74,7 +74,8 @@ START_TEST(a_write_after_a_slow_fill_holds_only_the_fill)
 	CUDA_OK(cudaMemsetAsync(buf, 'G', n, stream));
 	CUDA_OK(cudaStreamSynchronize(stream));
 	ck_assert_int_eq(result, n);
-	ck_assert_uint_eq(stats_of(file).bytes_in_place, has_peer_dma() ? n : 0);
+	ck_assert_uint_eq(stats_of(file).bytes_in_place,
+			  has_peer_dma() && !library_encrypts() ? n : 0);
 	expect_bytes(read_bytes(file, 2 * n, 0), Bytes(n, GUARD));
 	gnv_close(file);
 }

@@ -90,12 +90,16 @@ START_TEST(whole_blocks_leave_in_place_where_the_path_can_reach)
 	uint8_t *buf = (uint8_t *)round_up((uintptr_t)area, 64 * KIB) + BLOCK - head;
 	bool in_place = _i >= DEVICE_BUFFER ? has_peer_dma()
 					    : _i == SHARED || (!on_volume() && _i < MANAGED);
+	Bytes source(n);
 
+	in_place &= !library_encrypts();
 	CUDA_OK(cudaMemcpy(buf, pattern(n, 5).data(), n, cudaMemcpyDefault));
 	expect_written(gnv_pwrite(file, buf, n, BLOCK - head), n);
 	ck_assert_uint_eq(stats_of(file).bytes_in_place, in_place ? n - head - tail : 0);
 	ck_assert_uint_eq(stats_of(file).bytes_staged, in_place ? head + tail : n);
 	expect_bytes(read_bytes(file, n, BLOCK - head), pattern(n, 5));
+	CUDA_OK(cudaMemcpy(source.data(), buf, n, cudaMemcpyDefault));
+	expect_bytes(source, pattern(n, 5));
 	gnv_close(file);
 }
 END_TEST

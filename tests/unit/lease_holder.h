@@ -45,6 +45,13 @@ static inline int holder_write_block(struct holder *holder, const char *file, ui
 	lease_locate(lease_layout(holder->fs), extent->block + file_block - extent->file_block,
 		     &dev, &off_bytes);
 	memcpy(block, file + file_block * BLOCK_BYTES, BLOCK_BYTES);
+	if (lease_key(holder->fs)) {
+		struct cipher *cipher =
+			key_cipher(lease_key(holder->fs), holder->lease->ino, CIPHER_ENCRYPT);
+
+		cipher_run(cipher, file_block, block, block, 1);
+		cipher_put(cipher);
+	}
 	holder->crcs[index] = crc32c(block, BLOCK_BYTES);
 	holder->written[index / 32] |= 1U << index % 32;
 	return block_write(dev, block, BLOCK_BYTES, off_bytes);

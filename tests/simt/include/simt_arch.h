@@ -54,4 +54,9 @@ static inline uint64_t gnv_now_ns(void)
 	return simt_now_ns();
 }
 
+GNV_INLINE uint32_t gnv_lane(void)
+{
+	return ((threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x) % 32;
+}
+
 #endif

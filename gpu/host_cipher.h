@@ -1,0 +1,33 @@
+/* The cipher in a host call whose lease has a key: OpenSSL for host memory, and the library's
+ * kernel for device memory. The kernel's work is done once the thread's stream is. */
+#ifndef GPU_HOST_CIPHER_H
+#define GPU_HOST_CIPHER_H
+
+#include "gpu/host_call.h"
+
+/* Whether the kernel can work on a range of the current context's memory. If not, the CPU must do
+ * the cipher, and CUDA the copy. No earlier kernel of the call may be running in another context.
+ */
+bool host_cipher_reaches(struct host_call *call, const uint8_t *ptr, uint64_t len_bytes);
+
+/* Moves a command's bytes between the caller's memory and the blocks that the SSD reads or fills.
+ * If `summed`, the blocks' checksums are then at host_cipher_checksums(). */
+int host_cipher_launch(struct host_call *call, const struct host_command *command,
+		       enum cipher_direction direction, bool summed);
+
+/* They borrow the slot's PRP list, so the command must have completed, or not yet have been sent.
+ */
+uint32_t *host_cipher_checksums(const struct host_command *command);
+
+/* Checks and decrypts a command's blocks where they are, by the CPU. */
+bool host_cipher_open(const struct host_call *call, const struct host_command *command,
+		      uint8_t *blocks);
+
+/* Encrypts a command's blocks from `src` to its staging, by the CPU, and gives their checksums. */
+int host_cipher_seal(const struct host_call *call, const struct host_command *command,
+		     const uint8_t *src, uint32_t *crcs);
+
+/* Erases the GPU's copy of the key. */
+void host_cipher_end(struct host_call *call);
+
+#endif
