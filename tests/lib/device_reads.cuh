@@ -174,7 +174,9 @@ START_TEST(a_put_drains_and_takes_back_what_was_never_awaited)
 		const Bytes got = fetch(buf, contents.size());
 
 		for (size_t at = 0; at < got.size(); at += BLOCK)
-			landed += !memcmp(&got[at], &contents[at], BLOCK);
+			landed += library_encrypts() /* only an await decrypts */
+					  ? memcmp(&got[at], &got[at + 1], BLOCK - 1) != 0
+					  : !memcmp(&got[at], &contents[at], BLOCK);
 		ck_assert_uint_eq(landed, started);
 		first = round ? first : started;
 		ck_assert_uint_gt(first, 0);
