@@ -23,8 +23,7 @@ static const char *const fault_texts[] = {
 	[GNV_FAULT_NO_ROW] = "a kernel used an index outside its table or array",
 };
 
-/* A reset may also have lost what the SSD had only cached, so it fails writes that had completed.
- */
+/* A reset may lose what the SSD had only cached, so it also fails writes that had completed. */
 static int describe(const struct view_plan *plan, const struct gnv_view_state *state)
 {
 	uint32_t fault = state->fault;

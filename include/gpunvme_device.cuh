@@ -127,8 +127,7 @@ GNV_INLINE gnv_view gnv_view_file(gnv_view view, size_t index)
 namespace gnv
 {
 /* Part of a file as a read-only array, which may be larger than the GPU's memory. Give its view a
- * cache, or each access costs a command. Make it on the host or the device, and pass it by value.
- */
+ * cache, or each access costs a command. Make it on the host or device, and pass it by value. */
 template <class T> class array
 {
 	static_assert(__is_trivially_copyable(T), "an element is read as its bytes");

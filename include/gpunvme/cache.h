@@ -17,8 +17,7 @@
 /* Beside a line's number: the lane that got it must fill it. */
 #define GNV_CACHE_MISS (1U << 31)
 
-/* A run of blocks fills the sets evenly. Each lap of them starts at its own, to break up strides.
- */
+/* A run of blocks fills the sets evenly. Each lap starts at its own set, to break up strides. */
 GNV_INLINE uint32_t gnv_cache_set_of(const struct gnv_cache *cache, uint64_t block)
 {
 	uint32_t folded = (uint32_t)block + (uint32_t)(block >> 32);

@@ -1,8 +1,7 @@
 /* CRC32C of a block, by one thread or by a warp.
  *
  * A warp loads a block in rows of 512 bytes, 16 to a lane. A CRC is linear, so each lane takes that
- * of the block with the other lanes' bytes zeroed, and the exclusive or of the 32 is the block's.
- */
+ * of the block with the other lanes' bytes zeroed, and the XOR of the 32 is the block's. */
 #ifndef GPUNVME_CRC_H
 #define GPUNVME_CRC_H
 

@@ -57,10 +57,8 @@ struct gnv_queue { /* NOLINT(clang-analyzer-optin.performance.Padding): a line f
 	uint32_t ncq_doorbells; /* head_lock */
 
 	__attribute__((aligned(128))) uint32_t free_slots[GNV_MAX_DEPTH / 32];
-	uint32_t ready[GNV_MAX_DEPTH]; /* by ring position: the length of the run that starts there
-					*/
-	uint32_t
-		status[GNV_MAX_DEPTH]; /* by slot, which is also the CID: 0, or GNV_DONE | status */
+	uint32_t ready[GNV_MAX_DEPTH];  /* by ring position: the length of the run from there */
+	uint32_t status[GNV_MAX_DEPTH]; /* by slot, which is the CID: 0, or GNV_DONE | status */
 };
 
 /* Finishes a zeroed queue whose pointers and depth are set. Its CQ must be zeroed too. */
@@ -124,8 +122,8 @@ GNV_INLINE uint32_t gnv_slots_grab(struct gnv_queue *q, uint32_t *word, uint32_t
 		if (got)
 			got &= gnv_atomic_and(&q->free_slots[*word], ~got);
 		if (got) {
-			gnv_fence(); /* the bits before the slots' memory; pairs with
-					gnv_slot_free() */
+			/* The bits before the slots' memory; pairs with gnv_slot_free(). */
+			gnv_fence();
 			return got;
 		}
 	}

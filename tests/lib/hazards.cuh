@@ -70,8 +70,7 @@ START_TEST(a_warp_finds_a_flipped_bit_anywhere_and_caches_nothing_of_it)
 }
 END_TEST
 
-/* Hundreds of threads want twelve blocks, so every line is in use, and is soon taken for another.
- */
+/* Hundreds of threads want twelve blocks, so every line is in use, and soon taken again. */
 START_TEST(a_full_cache_fetches_a_block_once_at_a_time)
 {
 	Rig rig({ _i % 2 ? 4U : 64U, 2, 1, false, 0 }, _i);
