@@ -14,6 +14,7 @@ import ciphertext
 ROOT = Path(__file__).resolve().parent.parent
 BUILD = ROOT / os.environ.get("GPUNVME_BUILD", "build")
 ENCRYPTED = bool(os.environ.get("GPUNVME_TEST_ENCRYPTED"))
+OPTIONS = os.environ.get("GPUNVME_TEST_OPTIONS", "")  # for every mount
 KEY = bytes(range(32))
 
 KIB, MIB, GIB, TIB = 1 << 10, 1 << 20, 1 << 30, 1 << 40
@@ -157,7 +158,7 @@ class Volume:
     def mount(self, *options, **popen_args):
         assert not self.daemon
         self.options = options
-        command = [MOUNT, self.source, self.path, "--foreground"]
+        command = [MOUNT, self.source, self.path, "--foreground", "-o", OPTIONS]
         if options:
             command += ["-o", ",".join(options)]
         if self.lifetime_s:

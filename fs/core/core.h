@@ -238,6 +238,7 @@ int inode_store(struct fs *fs, struct inode *inode);
 
 /* Sets mtime and ctime, and stores. */
 int inode_touch(struct fs *fs, struct inode *inode);
+void inode_drop_set_ids(struct disk_inode *disk);
 void inode_stat(const struct inode *inode, struct stat *st);
 
 struct live *live_find(struct fs *fs, uint64_t ino);

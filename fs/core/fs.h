@@ -142,6 +142,7 @@ enum {
 	FS_SET_SIZE = 1 << 3,  /* also sets mtime to now, unless FS_SET_MTIME is given */
 	FS_SET_ATIME = 1 << 4, /* tv_nsec may be UTIME_NOW */
 	FS_SET_MTIME = 1 << 5,
+	FS_DROP_SET_IDS = 1 << 6, /* as a write by an ordinary user does; takes no field */
 };
 
 /* Takes the fields that `mask` names from `to`, and sets ctime. `st` may be NULL. */

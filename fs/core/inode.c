@@ -151,11 +151,18 @@ static struct disk_time pick_time(struct timespec time, struct disk_time old, st
 	return time.tv_nsec == UTIME_NOW ? now : (struct disk_time){ time.tv_sec, time.tv_nsec };
 }
 
+void inode_drop_set_ids(struct disk_inode *disk)
+{
+	disk->mode &= ~(disk->mode & S_IXGRP ? S_ISUID | S_ISGID : S_ISUID);
+}
+
 static void apply_attrs(struct disk_inode *disk, const struct stat *to, unsigned mask)
 {
 	disk->ctime = inode_now();
 	if (mask & FS_SET_MODE)
 		disk->mode = (disk->mode & S_IFMT) | (to->st_mode & ALLPERMS);
+	if (mask & FS_DROP_SET_IDS)
+		inode_drop_set_ids(disk);
 	if (mask & FS_SET_UID)
 		disk->uid = to->st_uid;
 	if (mask & FS_SET_GID)

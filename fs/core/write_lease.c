@@ -246,7 +246,7 @@ static int map_parts(struct fs *fs, struct write_lease *held, const struct parts
 		return txn_check(fs, err);
 	}
 	if (drop_set_ids)
-		inode.disk.mode &= ~(inode.disk.mode & S_IXGRP ? S_ISUID | S_ISGID : S_ISUID);
+		inode_drop_set_ids(&inode.disk);
 	return end_bytes ? file_changed(fs, &inode, end_bytes) : 0;
 }
 

@@ -12,6 +12,7 @@
 #include <unistd.h>
 
 #include "driver/util.h"
+#include "fs/fuse/rings.h"
 
 #define SUBTYPE "gpunvme"
 
@@ -102,6 +103,7 @@ static int build_arguments(const struct attachment *mount, const struct options 
 		options->no_exec ? "noexec" : NULL,
 		options->sync ? "sync" : NULL,
 		options->dirsync ? "dirsync" : NULL,
+		options->io_uring && RINGS_CAPABILITY ? "io_uring" : NULL,
 		options->debug ? "debug" : NULL,
 	};
 	char *list = NULL;
@@ -143,11 +145,20 @@ static int mount_session(struct attachment *mount, const char *name, struct diag
 	return 0;
 }
 
+/* libfuse's only notice is that it has no io_uring, which the mount does without. */
+__attribute__((format(printf, 2, 0))) static void log_for_libfuse(enum fuse_log_level level,
+								  const char *format, va_list args)
+{
+	if (level != FUSE_LOG_INFO)
+		vfprintf(stderr, format, args);
+}
+
 int attach_mount(struct attachment *mount, const struct options *options,
 		 const struct fuse_lowlevel_ops *ops, void *userdata, struct diag *diag)
 {
 	struct fuse_args args = FUSE_ARGS_INIT(0, NULL);
 
+	fuse_set_log_func(log_for_libfuse);
 	if (build_arguments(mount, options, &args) == 0)
 		mount->session = fuse_session_new(&args, ops, sizeof(*ops), userdata);
 	fuse_opt_free_args(&args);

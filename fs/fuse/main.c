@@ -139,6 +139,7 @@ static int mount_and_serve(struct daemon *daemon, struct diag *diag)
 	err = attach_mount(&daemon->mount, &daemon->options, &ops, &daemon->server, diag);
 	if (err)
 		return err;
+	daemon->server.session = daemon->mount.session;
 	err = serve(daemon, diag);
 	attach_unmount(&daemon->mount);
 	return err;

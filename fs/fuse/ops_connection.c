@@ -4,6 +4,12 @@
 
 #define MAX_BACKGROUND_REQUESTS 256
 
+#ifdef FUSE_CAP_DIRECT_IO_ALLOW_MMAP
+#define CAP_MAP_DIRECT_FILES FUSE_CAP_DIRECT_IO_ALLOW_MMAP
+#else
+#define CAP_MAP_DIRECT_FILES 0
+#endif
+
 static void op_init(void *userdata, struct fuse_conn_info *conn)
 {
 	/* Left out, with the reason:
@@ -14,10 +20,12 @@ static void op_init(void *userdata, struct fuse_conn_info *conn)
 	const unsigned wanted = FUSE_CAP_ASYNC_READ | FUSE_CAP_IOCTL_DIR | FUSE_CAP_ASYNC_DIO |
 				FUSE_CAP_PARALLEL_DIROPS | FUSE_CAP_READDIRPLUS |
 				FUSE_CAP_READDIRPLUS_AUTO | FUSE_CAP_CACHE_SYMLINKS |
-				FUSE_CAP_EXPORT_SUPPORT;
+				FUSE_CAP_EXPORT_SUPPORT | CAP_MAP_DIRECT_FILES;
+	struct server *server = userdata;
+	const unsigned transport = server->options->io_uring ? RINGS_CAPABILITY : 0;
 
-	(void)userdata;
-	conn->want = conn->capable & wanted;
+	conn->want = conn->capable & (wanted | transport);
+	server->maps_direct_files = conn->want & CAP_MAP_DIRECT_FILES;
 	conn->max_write = WORKERS_IO_BYTES;
 	conn->max_background = MAX_BACKGROUND_REQUESTS;
 	conn->congestion_threshold = MAX_BACKGROUND_REQUESTS;

@@ -18,14 +18,28 @@ int ops_open_file(fuse_req_t req, uint64_t ino, struct fuse_file_info *fi)
 	return fi->fh ? 0 : -ENOMEM;
 }
 
+/* The kernel overlaps only O_DIRECT writes that stay inside the file, and only on a handle that
+ * always bypasses its cache. */
+static void allow_parallel_writes(const struct server *server, struct fuse_file_info *fi)
+{
+	handle_of(fi)->parallel = server->maps_direct_files &&
+				  (fi->flags & O_ACCMODE) != O_RDONLY &&
+				  (fi->flags & (O_DIRECT | O_APPEND)) == O_DIRECT;
+#ifdef FUSE_CAP_DIRECT_IO_ALLOW_MMAP
+	fi->direct_io = fi->parallel_direct_writes = handle_of(fi)->parallel;
+#endif
+}
+
 static void op_open(fuse_req_t req, fuse_ino_t ino, struct fuse_file_info *fi)
 {
 	int err = ops_open_file(req, ino, fi);
 
-	if (err)
+	if (err) {
 		fuse_reply_err(req, -err);
-	else
-		fuse_reply_open(req, fi);
+		return;
+	}
+	allow_parallel_writes(server_of(req), fi);
+	fuse_reply_open(req, fi);
 }
 
 static void op_release(fuse_req_t req, fuse_ino_t ino, struct fuse_file_info *fi)
@@ -44,9 +58,10 @@ static void op_read(fuse_req_t req, fuse_ino_t ino, size_t len_bytes, off_t off,
 
 	if (len_bytes > WORKERS_IO_BYTES)
 		fuse_reply_err(req, EINVAL);
-	else if (!readahead_serve(server->readahead, &handle_of(fi)->stream, queue, &request) &&
-		 !reads_start(server->reads, queue, &request))
-		reads_answer_now(server->reads, &request, workers_scratch());
+	else if (!queue ||
+		 (!readahead_serve(server->readahead, &handle_of(fi)->stream, queue, &request) &&
+		  !reads_start(server->reads, queue, &request)))
+		reads_answer_now(server->reads, &request, workers_scratch(req));
 }
 
 static void reply_count(fuse_req_t req, ssize_t count)
@@ -57,14 +72,38 @@ static void reply_count(fuse_req_t req, ssize_t count)
 		fuse_reply_write(req, (size_t)count);
 }
 
+/* What the kernel does before any other write. Root stands for whoever has CAP_FSETID. */
+static int drop_privileges(fuse_req_t req, uint64_t ino)
+{
+	struct server *server = server_of(req);
+	int err = fs_removexattr(server->fs, ino, "security.capability");
+	struct stat st;
+
+	if (err && err != -ENODATA)
+		return err;
+	if (fuse_req_ctx(req)->uid == 0)
+		return 0;
+	err = fs_getattr(server->fs, ino, &st);
+	if (err || !(st.st_mode & (S_ISUID | S_ISGID)))
+		return err;
+	err = fs_setattr(server->fs, ino, &st, FS_DROP_SET_IDS, &st);
+	/* Of the attributes alone, which takes no lock that the writer holds. */
+	fuse_lowlevel_notify_inval_inode(server->session, ino, -1, 0);
+	return err;
+}
+
 /* The kernel takes a short write of mapped pages for a whole one, so those get the error. */
 static void op_write(fuse_req_t req, fuse_ino_t ino, const char *buf, size_t len_bytes, off_t off,
 		     struct fuse_file_info *fi)
 {
 	struct fs *fs = server_of(req)->fs;
 	size_t done_bytes = 0;
-	ssize_t count;
+	ssize_t count = handle_of(fi)->parallel && !fi->writepage ? drop_privileges(req, ino) : 0;
 
+	if (count < 0) {
+		reply_count(req, count);
+		return;
+	}
 	do {
 		count = fs_write(fs, ino, buf + done_bytes, len_bytes - done_bytes,
 				 (uint64_t)off + done_bytes);
@@ -107,10 +146,9 @@ struct file_position {
 
 /* Copies one hole or one buffer of data. The last byte is always written, to set the size. */
 static ssize_t copy_some(struct fs *fs, struct file_position from, struct file_position to,
-			 size_t len_bytes)
+			 size_t len_bytes, void *buf)
 {
 	int64_t data = fs_seek(fs, from.ino, (int64_t)from.off_bytes, SEEK_DATA);
-	void *buf = workers_scratch();
 	size_t hole_bytes = len_bytes - 1;
 	ssize_t count;
 
@@ -127,9 +165,10 @@ static ssize_t copy_some(struct fs *fs, struct file_position from, struct file_p
 	return count <= 0 ? count : fs_write(fs, to.ino, buf, (size_t)count, to.off_bytes);
 }
 
-static ssize_t copy_range(struct fs *fs, struct file_position from, struct file_position to,
+static ssize_t copy_range(fuse_req_t req, struct file_position from, struct file_position to,
 			  size_t len_bytes)
 {
+	struct fs *fs = server_of(req)->fs;
 	size_t done_bytes = 0;
 	struct stat st;
 	ssize_t count = fs_getattr(fs, from.ino, &st);
@@ -138,7 +177,7 @@ static ssize_t copy_range(struct fs *fs, struct file_position from, struct file_
 		return count;
 	len_bytes = MIN(MIN(len_bytes, MAX_COPY_BYTES), (uint64_t)st.st_size - from.off_bytes);
 	while (done_bytes < len_bytes) {
-		count = copy_some(fs, from, to, len_bytes - done_bytes);
+		count = copy_some(fs, from, to, len_bytes - done_bytes, workers_scratch(req));
 		if (count <= 0)
 			break;
 		done_bytes += (size_t)count;
@@ -157,7 +196,7 @@ static void op_copy_file_range(fuse_req_t req, fuse_ino_t from_ino, off_t from_o
 
 	(void)from_fi;
 	(void)to_fi;
-	reply_count(req, flags ? -EINVAL : copy_range(server_of(req)->fs, from, to, len_bytes));
+	reply_count(req, flags ? -EINVAL : copy_range(req, from, to, len_bytes));
 }
 
 void ops_add_files(struct fuse_lowlevel_ops *ops)

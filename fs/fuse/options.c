@@ -37,6 +37,7 @@ const char options_help[] =
 	"  key_file=FILE       the key of an encrypted volume; without it, mount asks\n"
 	"  direct_group=GROUP  who else may drive the SSD's own queues\n"
 	"  nodiscard           do not discard freed space\n"
+	"  io_uring            take requests by io_uring, where libfuse and the kernel can\n"
 	"  debug               log every FUSE request\n"
 	"  suid, dev, noexec, sync, dirsync and their opposites, as in mount(8)\n";
 
@@ -53,6 +54,7 @@ static const struct {
 	{ "noexec", "exec", offsetof(struct options, no_exec) },
 	{ "sync", "async", offsetof(struct options, sync) },
 	{ "dirsync", NULL, offsetof(struct options, dirsync) },
+	{ "io_uring", "noio_uring", offsetof(struct options, io_uring) },
 	{ "debug", NULL, offsetof(struct options, debug) },
 };
 

@@ -26,6 +26,7 @@ struct options {
 	bool sync;
 	bool dirsync;
 	bool debug;
+	bool io_uring;
 	uint32_t commit_ms;
 	uint64_t cache_bytes;
 	const char *key_file;    /* or NULL */

@@ -110,6 +110,7 @@ struct handle *server_open_handle(struct server *server, uint64_t ino, int oflag
 		return NULL;
 	handle->ino = ino;
 	handle->oflags = oflags;
+	handle->parallel = false;
 	readahead_open(&handle->stream);
 	if (is_writer(handle))
 		clients_count_writer(server->clients, ino, 1);

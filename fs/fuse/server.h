@@ -7,11 +7,13 @@
 #include "fs/fuse/clients.h"
 #include "fs/fuse/options.h"
 #include "fs/fuse/readahead.h"
+#include "fs/fuse/rings.h"
 
 /* An open regular file. */
 struct handle {
 	uint64_t ino;
 	int oflags;
+	bool parallel; /* the kernel lets its writes overlap, and leaves setuid to us */
 	struct readahead_stream stream;
 	LIST_ENTRY(handle) link;
 };
@@ -24,6 +26,8 @@ struct server {
 	struct readahead *readahead;
 	void *read_memory;
 	bool sync_names; /* a change to a directory is durable before its reply */
+	struct fuse_session *session;
+	bool maps_direct_files; /* the kernel can map a file that bypasses its cache */
 
 	pthread_mutex_t lock;        /* guards the list */
 	LIST_HEAD(, handle) handles; /* an unmount may drop the last RELEASEs */
@@ -40,8 +44,10 @@ int server_close(struct server *server);
 struct handle *server_open_handle(struct server *server, uint64_t ino, int oflags);
 void server_close_handle(struct server *server, struct handle *handle);
 
+/* Every handler starts with it. */
 static inline struct server *server_of(fuse_req_t req)
 {
+	rings_enter(req);
 	return fuse_req_userdata(req);
 }
 

@@ -21,6 +21,7 @@
 #include <unistd.h>
 
 #include "fs/fuse/log.h"
+#include "fs/fuse/rings.h"
 
 #define MAX_WORKERS 16
 #define SPIN_NS (50 * NS_PER_US)
@@ -74,12 +75,12 @@ static void *work(void *arg);
 
 struct block_queue *workers_queue(void)
 {
-	return self->queue;
+	return self ? self->queue : NULL;
 }
 
-void *workers_scratch(void)
+void *workers_scratch(fuse_req_t req)
 {
-	return self->buffer + BLOCK_BYTES;
+	return rings_buffer(req) ?: self->buffer + BLOCK_BYTES;
 }
 
 static struct fuse_in_header *request_of(const struct worker *worker)
@@ -433,5 +434,6 @@ void workers_stop(struct workers *pool)
 		pthread_join(pool->workers[i].thread, NULL);
 		worker_destroy(&pool->workers[i]);
 	}
+	rings_stop(pool->session);
 	pool_free(pool);
 }

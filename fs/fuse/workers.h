@@ -21,11 +21,12 @@ bool workers_supervise(struct workers *workers, int stop_fd);
 /* Answers the requests that are waiting, finishes the reads in flight, and frees. */
 void workers_stop(struct workers *workers);
 
-/* For handlers: the calling thread's queue, which it polls between requests. */
+/* For handlers: the calling thread's queue, which it polls between requests. NULL on the thread
+ * of a ring. */
 struct block_queue *workers_queue(void);
 
 /* For handlers: WORKERS_IO_BYTES, aligned to a block, until the handler returns. A long request's
  * names and data lie here too. */
-void *workers_scratch(void);
+void *workers_scratch(fuse_req_t req);
 
 #endif

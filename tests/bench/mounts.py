@@ -71,7 +71,7 @@ class Gpunvme(Mount):
         self.volume = Volume(self.folder, devices=[self.image]).format("-f", "-K", size=None)
 
     def mount(self) -> None:
-        self.volume.mount("nodiscard", *os.getenv("GPUNVME_BENCH_OPTIONS", "").split())
+        self.volume.mount("nodiscard")
 
     def unmount(self) -> None:
         self.volume.unmount()

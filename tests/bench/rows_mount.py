@@ -9,7 +9,7 @@ from pathlib import Path
 
 from harness import Bench, Row
 from mounts import Ext4, Fuse2fs, Gpunvme, Mount
-from volume import BUILD, MIB, run
+from volume import BUILD, MIB, OPTIONS, run
 
 
 @dataclass
@@ -21,7 +21,7 @@ class Work:
     target: float  # against ext4
 
     def row(self, peer: type[Mount]) -> str:
-        return f"mount: {self.title}, beside {peer.name}"
+        return f"mount{OPTIONS and f' -o {OPTIONS}'}: {self.title}, beside {peer.name}"
 
 
 def works(nmib: int) -> list[Work]:

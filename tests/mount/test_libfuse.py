@@ -1,0 +1,74 @@
+"""What a newer libfuse adds. Each test holds on every version, by the new way or by the old."""
+
+import mmap
+import os
+import signal
+import struct
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from support import MODEL, now_and_after_remount, opened, pattern
+from volume import KIB, MIB, mount_entry, run
+
+DIRECT = os.O_RDWR | os.O_DIRECT
+
+
+def rings_are_offered(pid):
+    maps = Path(f"/proc/{pid}/maps").read_text().split()
+    library = Path(next(word for word in maps if "libfuse3" in word))
+    switch = Path("/sys/module/fuse/parameters/enable_uring")
+    return b"fuse-ring-" in library.read_bytes() and switch.exists() and "Y" in switch.read_text()
+
+
+def has_rings(pid):
+    names = [(task / "comm").read_text() for task in Path(f"/proc/{pid}/task").iterdir()]
+    return any(name.startswith("fuse-ring-") for name in names)
+
+
+@pytest.mark.threads
+def test_io_uring_is_used_if_asked_for_and_offered_and_else_passed_over(make_volume):
+    volume = make_volume().format().mount("noio_uring")
+    assert not has_rings(volume.pid)
+    volume.remount("io_uring")
+    assert has_rings(volume.pid) == rings_are_offered(volume.pid)
+    with ThreadPoolExecutor(2) as threads:
+        results = threads.map(lambda seed: run(MODEL, volume.path, seed, 200), range(2))
+        assert {result.stdout for result in results} == {"200 operations agree\n"}
+    (volume / "f").write_bytes(pattern(3 * MIB))
+    volume.daemon.send_signal(signal.SIGTERM)
+    volume.wait()
+    assert not mount_entry(volume.path)
+    assert "uring" not in volume.log
+    assert (volume.mount("io_uring") / "f").read_bytes() == pattern(3 * MIB)
+
+
+@pytest.mark.threads
+def test_threads_overwrite_one_file_with_o_direct(volume):
+    def write(offset):
+        return os.pwrite(fd, data[offset : offset + step], offset)
+
+    data, step = pattern(8 * MIB, salt=1), 100 * KIB + 1
+    (volume / "f").write_bytes(pattern(len(data)))
+    with opened(volume / "f", DIRECT) as fd, ThreadPoolExecutor(4) as threads:
+        assert sum(threads.map(write, range(0, len(data), step))) == len(data)
+    for _ in now_and_after_remount(volume):
+        assert (volume / "f").read_bytes() == data
+
+
+def test_a_shared_mapping_of_an_o_direct_descriptor_is_coherent(volume):
+    (volume / "f").write_bytes(bytes(8192))
+    with opened(volume / "f", DIRECT) as fd, mmap.mmap(fd, 0) as mapping:
+        mapping[:6] = b"mapped"
+        assert os.pread(fd, 6, 0) == b"mapped"
+        os.pwrite(fd, b"direct", 6)
+        assert mapping[:12] == b"mappeddirect"
+
+
+@pytest.mark.parametrize("flags", [os.O_WRONLY, DIRECT], ids=["buffered", "direct"])
+def test_a_write_takes_away_a_files_capabilities(volume, needs_root, flags):
+    (volume / "f").write_text("program")
+    os.setxattr(volume / "f", "security.capability", struct.pack("<5I", 2 << 24, 1, 0, 0, 0))
+    with opened(volume / "f", flags) as fd:
+        os.write(fd, b"x")
+    assert os.listxattr(volume / "f") == []
