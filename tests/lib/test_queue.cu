@@ -1,5 +1,6 @@
 /* The device side of the queue protocol, under the simulator, against the software controller. */
 #include "tests/lib/hazards.cuh"
+#include "tests/lib/rig.cuh"
 
 constexpr size_t NTHREADS = 4096;
 
