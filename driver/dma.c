@@ -105,6 +105,11 @@ int dma_attach_device(struct dma_region *region, int fd, uint64_t off_bytes, siz
 	return map_aligned(region, fd, off_bytes, len_bytes, PROT_READ | PROT_WRITE);
 }
 
+void dma_keep_sparse(const struct dma_region *region)
+{
+	madvise(region->ptr, region->len_bytes, MADV_NOHUGEPAGE);
+}
+
 void dma_close_fd(struct dma_region *region)
 {
 	if (region->fd >= 0)

@@ -23,6 +23,9 @@ int dma_attach(struct dma_region *region, int fd, size_t len_bytes, bool writabl
 /* Maps a device's memory: a BAR, or a dma-buf. `fd` stays the caller's. */
 int dma_attach_device(struct dma_region *region, int fd, uint64_t off_bytes, size_t len_bytes);
 
+/* For a large table of which little is ever touched: huge pages would waste memory. */
+void dma_keep_sparse(const struct dma_region *region);
+
 void dma_close_fd(struct dma_region *region);
 
 /* A zeroed or already released region is allowed. */

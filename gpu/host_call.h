@@ -28,9 +28,9 @@ struct host_command {
 	uint64_t off_bytes; /* in the file */
 	uint8_t *ptr;       /* the caller's memory */
 	uint64_t iova;      /* the same, if the command is in place */
+	struct gpu *gpu;    /* that computes its checksums, if it is in place on a device */
 	bool on_device;
-	struct gpu *gpu; /* that computes its checksums, if it is in place on a device */
-	bool by_kernel;  /* a kernel does its cipher */
+	bool by_kernel; /* a kernel does its cipher */
 };
 
 struct host_call;

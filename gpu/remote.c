@@ -296,6 +296,7 @@ static int accept_hello(struct remote *remote, const struct proto_reply *reply,
 				 PROTO_WRITERS * sizeof(uint32_t), false);
 	if (err)
 		return fail_errno(err, "cannot share memory with the daemon");
+	dma_keep_sparse(&remote->shared_region);
 	remote->shared = (struct proto_shared *)remote->shared_region.ptr;
 	session->wake_fd = fds->fd[--fds->count];
 	session->hello = reply->hello;

@@ -184,8 +184,8 @@ static int take(struct session *session, int fd, const struct proto_request *req
 {
 	bool verify = !(request->lease.flags & (PROTO_LEASE_NO_VERIFY | PROTO_LEASE_WRITE));
 	struct remote_lease *held = calloc(1, sizeof(*held));
+	struct proto_reply reply = { 0 };
 	struct cipher_key *key = NULL;
-	struct proto_reply reply;
 	int err;
 
 	if (!held)

@@ -36,6 +36,7 @@ static int hello(struct connection *conn, const struct proto_request *request,
 				 false);
 	if (err)
 		return err;
+	dma_keep_sparse(&conn->shared_region);
 	set_shared(conn, conn->shared_region.ptr);
 	conn->leases = calloc(PROTO_MAX_LEASES, sizeof(*conn->leases));
 	if (!conn->leases)

@@ -9,9 +9,8 @@ import zlib
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 import gpunvme
+import numpy as np
 
 ROW_WORDS = 100
 NROWS = 16384

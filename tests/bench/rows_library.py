@@ -13,7 +13,7 @@ from volume import BUILD, GIB, MIB, Volume, run
 BLOCK = 4096
 BATCHING = ["--iodepth_batch_submit=64", "--iodepth_batch_complete_max=64"]
 
-# For each of `gpunvme bench`'s works: its title, its unit, its target, and fio's ways to do the same.
+# For each of `gpunvme bench`'s works: its title, unit and target, and fio's ways to do the same.
 WORKS = {
     "bulk-read": (
         "bulk read",
@@ -131,7 +131,7 @@ def measure_large(bench: Bench, small: dict[str, Row]) -> None:
         for work, row in small.items():
             runs = {"ours": lambda seed, work=work: cold_read(work, volume, seed=seed)}
             rates, peer = compare(bench, work, volume, span, runs)
-            title = f"{row.work} on {size_bytes // GIB} GiB, relative to that on {bench.size_bytes / GIB:g}"
+            title = f"{row.work} on {size_bytes // GIB} GiB, relative to the smaller file"
             bench.add(Row(title, row.unit, 0.8, rates["ours"], peer, scale=row.figure))
         volume.unmount()
 

@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 from probes import BLOCK, GPUNVME, find_block, flip_bit, store
-from volume import GIB, MIB, RESIZE, find_metadata, run
+from volume import BUILD, GIB, MIB, RESIZE, find_metadata, run
 
 
 def scrub(path):
