@@ -236,15 +236,34 @@ int cipher_run(struct cipher *cipher, uint64_t first, void *dst, const void *src
 	return cipher_seal(cipher, first, dst, src, nblocks, NULL);
 }
 
+/* AES is slow enough to hide its waits for memory, and the CRC is not. So it goes first, and the
+ * CRC finds the block in the cache. */
+static bool open_apart(struct cipher *cipher, uint64_t first, uint8_t *dst, const uint8_t *src,
+		       uint64_t i, uint32_t crc)
+{
+	size_t at = i * CIPHER_BLOCK_BYTES;
+
+	if (run_block(cipher, first, dst, src, i) && crc32c(src + at, CIPHER_BLOCK_BYTES) == crc)
+		return true;
+	memset(dst + at, 0, CIPHER_BLOCK_BYTES);
+	return false;
+}
+
 uint64_t cipher_open(struct cipher *cipher, uint64_t first, void *dst, const void *src,
 		     uint64_t nblocks, const uint32_t *crcs)
 {
-	uint64_t i = 0;
+	for (uint64_t i = 0; i < nblocks; i++) {
+		bool ok;
 
-	while (i < nblocks && (!crcs || crc32c_block(src, i, nblocks) == crcs[i]) &&
-	       run_block(cipher, first, dst, src, i))
-		i++;
-	return i;
+		if (crcs && dst != src)
+			ok = open_apart(cipher, first, dst, src, i, crcs[i]);
+		else
+			ok = (!crcs || crc32c_block(src, i, nblocks) == crcs[i]) &&
+			     run_block(cipher, first, dst, src, i);
+		if (!ok)
+			return i;
+	}
+	return nblocks;
 }
 
 int cipher_seal(struct cipher *cipher, uint64_t first, void *dst, const void *src, uint64_t nblocks,

@@ -45,7 +45,8 @@ struct cipher *cipher_start(const struct cipher_key *key, enum cipher_direction 
 int cipher_run(struct cipher *cipher, uint64_t first, void *dst, const void *src, uint64_t nblocks);
 
 /* These two also take each block's CRC32C while it is in the cache, unless `crcs` is NULL.
- * cipher_open() decrypts up to the first block that does not match, and returns how many it did. */
+ * cipher_open() decrypts up to the first block that does not match, and returns how many it did.
+ * That block of `dst` may have been zeroed. */
 uint64_t cipher_open(struct cipher *cipher, uint64_t first, void *dst, const void *src,
 		     uint64_t nblocks, const uint32_t *crcs);
 int cipher_seal(struct cipher *cipher, uint64_t first, void *dst, const void *src, uint64_t nblocks,
