@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from support import NOBODY, assert_refused, digest, fails_with, pattern
-from volume import MIB, MKFS, MOUNT, mount_entry, run, wait_until
+from volume import MIB, MKFS, MOUNT, as_stored, mount_entry, run, wait_until
 
 
 def daemons_with(argument):
@@ -193,9 +193,10 @@ def test_an_ordinary_user_formats_mounts_and_unmounts(scratch, needs_root):
 def test_in_the_background_damage_is_logged_to_syslog(scratch, make_volume, needs_root):
     volume = make_volume(fsck=False).format(size="16M").mount()
     (volume / "weights").write_bytes(pattern(4096))
+    stored = as_stored(volume.members[0], (volume / "weights").stat().st_ino, pattern(4096), 0)
     volume.unmount()
     image = volume.members[0].read_bytes()
-    volume.members[0].write_bytes(image.replace(pattern(4096), pattern(4096, salt=1)))
+    volume.members[0].write_bytes(image.replace(stored, pattern(4096, salt=1)))
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as syslog:
         syslog.bind(str(scratch / "log"))
         syslog.settimeout(10)

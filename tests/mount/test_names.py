@@ -18,7 +18,7 @@ from support import (
     pattern,
     rename,
 )
-from volume import MIB, run, wait_until
+from volume import MIB, find_metadata, run, wait_until
 
 
 def test_unlinking_during_a_listing_loses_no_other_entry(volume):
@@ -192,8 +192,10 @@ def test_a_listing_goes_on_past_damaged_inodes(make_volume):
     for i in range(1000):
         os.symlink(f"target-{i:04}", volume / str(i))
     volume.unmount()
-    image = volume.members[0].read_bytes()
-    volume.members[0].write_bytes(image.replace(b"target-0500", b"target-0501"))
+    image = bytearray(volume.members[0].read_bytes())
+    for place in find_metadata(volume.members[0], b"target-0500"):
+        image[place] ^= 1
+    volume.members[0].write_bytes(image)
     found = {}
     for entry in os.scandir(volume.mount().path):  # lookups keep the kernel asking for attributes
         found[entry.name] = os.path.lexists(entry)
