@@ -51,6 +51,11 @@ struct handle;
 
 /* Gives a reference to a registered handle, ready for a transfer of `buf`; or NULL. */
 struct handle *handle_get(const void *name, const void *buf);
+
+/* The same for a handle that is not yet prepared for streams. From now on it counts as prepared,
+ * and so do the others of its volume. */
+struct handle *handle_get_unprepared(void);
+
 gnv_file *handle_file(const struct handle *handle);
 void handle_put(struct handle *handle);
 

@@ -19,6 +19,7 @@ struct handle {
 	unsigned epoch;
 	gnv_file *file;
 	bool on_ssd;
+	bool prepared; /* for streams */
 	atomic_uint nrefs;
 	SLIST_ENTRY(handle) link; /* while it is parked */
 };
@@ -76,6 +77,29 @@ struct handle *handle_get(const void *name, const void *buf)
 	lock_drop();
 	if (handle && handle->on_ssd)
 		buffer_attach(handle->file, buf);
+	return handle;
+}
+
+static void pick_unprepared(const void *node, VISIT visit, void *arg)
+{
+	struct handle *handle = *(struct handle *const *)node, **picked = arg;
+
+	(void)visit;
+	if (!*picked && !handle->prepared)
+		*picked = handle;
+	if (*picked && (*picked)->identity.dev == handle->identity.dev)
+		handle->prepared = true;
+}
+
+struct handle *handle_get_unprepared(void)
+{
+	struct handle *handle = NULL;
+
+	lock_take();
+	twalk_r(by_name, pick_unprepared, &handle);
+	if (handle)
+		handle->nrefs++;
+	lock_drop();
 	return handle;
 }
 

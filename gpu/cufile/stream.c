@@ -10,6 +10,8 @@
 #define STREAM_FLAGS                                                                               \
 	(DROPIN_FIXED_BUF_OFF | DROPIN_FIXED_OFF | DROPIN_FIXED_SIZE | DROPIN_PAGE_ALIGNED)
 
+static pthread_once_t load_once = PTHREAD_ONCE_INIT;
+
 /* All NULL where there is no NVIDIA driver. */
 static struct {
 	int (*get_context)(cuda_context *context);
@@ -27,6 +29,15 @@ struct registration {
 DROPIN_LOCK(lock, (void)0)
 static LIST_HEAD(, registration) registrations;
 
+/* Lives until the stream has passed it. */
+struct operation {
+	struct gnv_stream_io io;
+	ssize_t *callers_result;
+	ssize_t result;
+	size_t fixed_n;
+	off_t fixed_off, fixed_buf_off;
+};
+
 static void load_cuda(void)
 {
 	void *library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
@@ -37,6 +48,34 @@ static void load_cuda(void)
 	*(void **)&cuda.describe = dlsym(library, "cuPointerGetAttributes");
 	*(void **)&cuda.synchronize = dlsym(library, "cuStreamSynchronize");
 	*(void **)&cuda.call_host = dlsym(library, "cuLaunchHostFunc");
+}
+
+/* Whether this thread has a context. */
+static bool cuda_is_current(void)
+{
+	cuda_context context = NULL;
+
+	return cuda.call_host && !cuda.get_context(&context) && context;
+}
+
+/* A volume's first transfer loads kernels, which waits for every stream. Have an empty one now,
+ * before the program holds a stream up. A failure will come again, where it can be reported. */
+static void prepare_volumes(void)
+{
+	struct handle *handle;
+
+	while (cuda_is_current() && (handle = handle_get_unprepared())) {
+		gnv_file *file = handle_file(handle);
+		ssize_t result;
+		void *page;
+
+		if (!gnv_mem_alloc(file, 1, GNV_MEMORY_HOST, &page) &&
+		    (!gnv_stream_read(file, page, 0, 0, &result, CUDA_THREAD_STREAM) ||
+		     !gnv_stream_write(file, page, 0, 0, &result, CUDA_THREAD_STREAM)))
+			cuda.synchronize(CUDA_THREAD_STREAM);
+		gnv_mem_free(page);
+		handle_put(handle);
+	}
 }
 
 /* Needs the lock. */
@@ -56,6 +95,8 @@ struct dropin_status cuFileStreamRegister(cuda_stream stream, unsigned flags)
 
 	if (flags & ~STREAM_FLAGS)
 		return dropin_refuse(__func__, DROPIN_BAD_VALUE, EINVAL, "unknown flags");
+	pthread_once(&load_once, load_cuda);
+	prepare_volumes();
 	lock_take();
 	registration = find(stream);
 	if (!registration && (registration = malloc(sizeof(*registration))))
@@ -82,6 +123,42 @@ struct dropin_status cuFileStreamDeregister(cuda_stream stream)
 	return DROPIN_OK;
 }
 
+/* The program may reuse, as soon as the call returns, what it has declared fixed. */
+static void copy_fixed_arguments(struct operation *op, cuda_stream stream)
+{
+	const struct registration *registration;
+	unsigned flags;
+
+	lock_take();
+	registration = find(stream);
+	flags = registration ? registration->flags : 0;
+	lock_drop();
+	if (flags & DROPIN_FIXED_SIZE) {
+		op->fixed_n = *op->io.n;
+		op->io.n = &op->fixed_n;
+	}
+	if (flags & DROPIN_FIXED_OFF) {
+		op->fixed_off = *op->io.off;
+		op->io.off = &op->fixed_off;
+	}
+	if (flags & DROPIN_FIXED_BUF_OFF) {
+		op->fixed_buf_off = *op->io.buf_off;
+		op->io.buf_off = &op->fixed_buf_off;
+	}
+}
+
+/* A host function, so it must not call CUDA. */
+static void report(void *arg)
+{
+	struct operation *op = arg;
+	bool cut_short = op->io.direction == GNV_WRITE && (size_t)op->result < *op->io.n;
+
+	if (op->result < 0)
+		dropin_log("a transfer on a stream failed: %s", strerror((int)-op->result));
+	*op->callers_result = op->result < 0 || cut_short ? -1 : op->result;
+	free(op);
+}
+
 static struct dropin_status refuse_for_cuda(const char *call, int cuda_result)
 {
 	dropin_log("%s: CUDA error %d", call, cuda_result);
@@ -89,15 +166,42 @@ static struct dropin_status refuse_for_cuda(const char *call, int cuda_result)
 	return (struct dropin_status){ DROPIN_CUDA_FAILED, cuda_result };
 }
 
-/* The call waits for the stream, as cudaMemcpyAsync() may. With no context,
- * the default stream has nothing to wait for. */
+/* Returns the operation, or NULL if the library's kernels cannot do it. */
+static struct operation *enqueue(const char *call, const struct gnv_stream_io *io,
+				 cuda_stream stream)
+{
+	struct operation *op = calloc(1, sizeof(*op));
+
+	if (!op)
+		return NULL;
+	op->io = *io;
+	op->callers_result = io->result;
+	op->io.result = &op->result;
+	copy_fixed_arguments(op, stream);
+	if (!gnv_stream_enqueue(&op->io, stream))
+		return op;
+	dropin_log("%s waits for the stream: %s", call, gnv_last_error());
+	free(op);
+	return NULL;
+}
+
+static bool gpu_can_reach(const void *ptr)
+{
+	int attribute = CUDA_POINTER_MEMORY_TYPE;
+	unsigned type = 0;
+	void *value = &type;
+
+	return cuda.call_host && !cuda.describe(1, &attribute, &value, (uintptr_t)ptr) && type;
+}
+
+/* Waits for the stream, as cudaMemcpyAsync() may for pageable memory. With no context, the default
+ * stream has nothing to wait for. */
 static struct dropin_status run_now(const char *call, const void *name,
 				    const struct gnv_stream_io *io, cuda_stream stream)
 {
-	cuda_context context = NULL;
 	int err = 0;
 
-	if (cuda.call_host && (stream || (!cuda.get_context(&context) && context)))
+	if (cuda.call_host && (stream || cuda_is_current()))
 		err = cuda.synchronize(stream);
 	if (err)
 		return refuse_for_cuda(call, err);
@@ -108,9 +212,9 @@ static struct dropin_status run_now(const char *call, const void *name,
 static struct dropin_status start(const char *call, const void *name, struct gnv_stream_io *io,
 				  cuda_stream stream)
 {
-	static pthread_once_t once = PTHREAD_ONCE_INIT;
-	struct dropin_status status;
+	struct operation *op;
 	struct handle *handle;
+	int err;
 
 	if (!io->buf || !io->n || !io->off || !io->buf_off || !io->result)
 		return dropin_refuse(call, DROPIN_BAD_VALUE, EINVAL, "a NULL argument");
@@ -118,10 +222,14 @@ static struct dropin_status start(const char *call, const void *name, struct gnv
 	if (!handle)
 		return dropin_refuse(call, DROPIN_NO_HANDLE, EBADF, "no such handle");
 	io->file = handle_file(handle);
-	pthread_once(&once, load_cuda);
-	status = run_now(call, name, io, stream);
+	pthread_once(&load_once, load_cuda);
+	op = gpu_can_reach(io->buf) ? enqueue(call, io, stream) : NULL;
 	handle_put(handle);
-	return status;
+	if (!op)
+		return run_now(call, name, io, stream);
+	/* After a failure here the transfer may still run, so `op` has to stay. */
+	err = cuda.call_host(stream, report, op);
+	return err ? refuse_for_cuda(call, err) : DROPIN_OK;
 }
 
 struct dropin_status cuFileReadAsync(void *name, void *base, size_t *n, off_t *off, off_t *buf_off,

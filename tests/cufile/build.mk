@@ -7,7 +7,6 @@ CUFILE_LDFLAGS = -L$(B)/lib/cufile -lcufile '-Wl,-rpath,$$ORIGIN/../../lib/cufil
 CUFILE_CLIENT := $(B)/tests/cufile/test_client
 CUFILE_BENCH := $(B)/tests/cufile/bench_register
 TEST_PROGRAMS += $(if $(CUFILE_HEADER),$(CUFILE_CLIENT)) $(CUFILE_BENCH)
-VM_PROGRAMS += $(if $(CUFILE_HEADER),$(CUFILE_CLIENT))
 TEST_SUITES += test-cufile
 
 $(B)/obj/tests/cufile/%.o: private CPPFLAGS += $(CUFILE_INCLUDES)

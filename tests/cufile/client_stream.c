@@ -65,6 +65,28 @@ START_TEST(arguments_are_read_when_the_stream_gets_there)
 }
 END_TEST
 
+START_TEST(arguments_that_were_declared_fixed_may_be_reused_at_once)
+{
+	CUfileHandle_t handle = open_handle(unit_pattern_file("file", SIZE, 3), O_RDONLY);
+	char *buf = allocate(DEVICE, SIZE);
+	struct arguments with = { 100, 1, 2, 0 };
+	CUstream stream = make_stream();
+	atomic_bool open;
+
+	CUFILE_IS(cuFileStreamRegister(stream, 16), CU_FILE_INVALID_VALUE);
+	CUFILE_OK(cuFileStreamRegister(stream, CU_FILE_STREAM_FIXED_FILE_OFFSET |
+						       CU_FILE_STREAM_FIXED_BUF_OFFSET));
+	close_gate(stream, &open);
+	CUFILE_OK(ENQUEUE(cuFileReadAsync, handle, buf, with, stream));
+	with = (struct arguments){ 50, 1000, 2000, 0 };
+	open = true;
+	CUDA_OK(cuStreamSynchronize(stream));
+	ck_assert_int_eq(with.result, 50);
+	expect_pattern(buf + 2, 50, 1, 3);
+	CUFILE_OK(cuFileStreamDeregister(stream));
+}
+END_TEST
+
 START_TEST(a_failure_on_a_stream_is_minus_one)
 {
 	CUfileHandle_t handle = open_handle(unit_pattern_file("file", SIZE, 4), O_RDWR);
@@ -85,5 +107,6 @@ void add_stream_tests(TCase *tests)
 {
 	tcase_add_loop_test(tests, a_stream_copies_a_file_in_order, 0, NMEMORIES);
 	tcase_add_loop_test(tests, arguments_are_read_when_the_stream_gets_there, 0, NMEMORIES);
+	tcase_add_test(tests, arguments_that_were_declared_fixed_may_be_reused_at_once);
 	tcase_add_test(tests, a_failure_on_a_stream_is_minus_one);
 }

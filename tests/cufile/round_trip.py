@@ -5,7 +5,7 @@ import os
 import sys
 
 from cufile import CuFile
-from cufile.bindings import cuFileBufDeregister, cuFileBufRegister
+from cufile.bindings import CUfileError, cuFileBufDeregister, cuFileBufRegister, libcufile
 
 
 def device_memory(size):
@@ -18,6 +18,17 @@ def device_memory(size):
     return address
 
 
+def read_on_stream(file, buffer, size, offset, buffer_offset):
+    """As LMCache does. This process has no kernels for the simulator, so the call waits."""
+    words = [ctypes.c_int64(value) for value in (size, offset, buffer_offset, 0)]
+    libcufile.cuFileReadAsync.restype = CUfileError
+    status = libcufile.cuFileReadAsync(
+        file._cu_file_handle, buffer, *map(ctypes.byref, words), None
+    )
+    assert status.err == 0
+    return words[3].value
+
+
 source, copy, memory = sys.argv[1:]
 size = os.path.getsize(source)
 on_host = ctypes.create_string_buffer(size + 100)
@@ -25,7 +36,8 @@ buffer = device_memory(size + 100) if memory == "device" else ctypes.cast(on_hos
 
 cuFileBufRegister(buffer, size + 100, 0)
 with CuFile(source, "r", use_direct_io=True) as file:
-    assert file.read(buffer, size + 97, dev_offset=3) == size
+    assert file.read(buffer, size, file_offset=50, dev_offset=53) == size - 50
+    assert read_on_stream(file, buffer, 50, 0, 3) == 50
 with CuFile(copy, "w") as file:
     half = size // 2
     assert file.write(buffer, size - half, file_offset=half, dev_offset=3 + half) == size - half

@@ -40,7 +40,7 @@ def test_a_program_built_against_nvidias_header(folder):
     where, path = folder
     result = run(BUILD / "tests/cufile/test_client", env=os.environ | {"TMPDIR": str(where)})
     assert "100%: Checks" in result.stdout and paths_taken(result.stderr) == {path}
-    assert "are staged" not in result.stderr
+    assert "are staged" not in result.stderr and "waits for the stream" not in result.stderr
 
 
 @pytest.mark.parametrize("folder", ["local", "proxy"], indirect=True)

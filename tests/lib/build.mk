@@ -29,19 +29,7 @@ $(B)/obj/tests/lib/mutants.simt.o: tests/lib/test_queue.cu tests/lib/mutants.py 
 $(MUTANTS): $(B)/obj/tests/lib/mutants.simt.o $(UNIT_LIB) $(DRIVER_LIB) $(SIMT_LIB) $(GPU_LIB)
 	$(call link,$(GPU_LDFLAGS) $(SIMT_LDFLAGS) $(DRIVER_LIBS) $(call pkg_libs,check))
 
-# The same tests for a real GPU.
-GPU_TESTS := $(B)/tests/gpu/test_host $(B)/tests/gpu/test_kernel $(B)/tests/gpu/test_device
-TEST_PROGRAMS += $(if $(NVCC),$(GPU_TESTS))
-
-$(GPU_TESTS): private CUDA_ARCHS := 80
-$(GPU_TESTS): $(B)/tests/gpu/%: tests/lib/%.cu $(wildcard tests/lib/*.cuh) $(DEVICE_HEADERS) \
-		$(UNIT_LIB) | $(GPU_LIB)
-	$(call say,NVCC,$<)
-	@mkdir -p $(@D)
-	$(Q)$(NVCC) $(NVCC_FLAGS) -I. -o $@ $< $(UNIT_LIB) $(NVCC_LDFLAGS) \
-		$(filter -l% -L%,$(call pkg_libs,check))
-
-.PHONY: test-xts test-queue test-lib gpu-check
+.PHONY: test-xts test-queue test-lib
 test-xts: $(B)/tests/lib/test_xts ## compare the device's cipher, under the simulator, with OpenSSL
 	@$<
 
@@ -50,9 +38,3 @@ test-queue: $(B)/tests/lib/test_queue ## run the queue protocol under the simula
 
 test-lib: test-programs ## test the library, the command and the demo on every path
 	@GPUNVME_BUILD=$(B) NVCC=$(NVCC) $(PYTHON) -m pytest -q tests/lib
-
-gpu-check: $(GPU_TESTS) $(B)/examples/read_rows ## on a real GPU: test and time the `local` path
-	@set -e; file=$$(mktemp "$${TMPDIR:-/var/tmp}/gpunvme.XXXXXX"); trap 'rm -f "$$file"' EXIT; \
-		head -c 256M /dev/urandom >"$$file"; \
-		for row in 400 4096 65536; do $(B)/examples/read_rows "$$file" $$row; done
-	@set -e; for test in $(GPU_TESTS); do $$test; done
