@@ -16,7 +16,7 @@ static char *patterned(size_t len_bytes, uint64_t salt)
 
 START_TEST(nothing_changes_until_a_lease_is_published)
 {
-	struct bed *bed = bed_create((struct bed_shape){ 32 * MIB, 3, 64 * KIB, 0, 0 });
+	struct bed *bed = bed_create((struct bed_shape){ 32 * MIB, 3, 64 * KIB, 0, 0, NULL });
 	uint64_t ino = bed_file(bed, "f", MIB, 1), nfree;
 	char *fresh = patterned(2 * MIB, 2);
 

@@ -54,7 +54,7 @@ static inline uint64_t gnv_now_ns(void)
 	return simt_now_ns();
 }
 
-GNV_INLINE uint32_t gnv_lane(void)
+static inline uint32_t gnv_lane(void)
 {
 	return ((threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x) % 32;
 }
