@@ -30,10 +30,35 @@ GNV_INLINE void gnv_fetch_flush(struct gnv_port *port, const struct gnv_file_sta
 	gnv_group_submit(1U << gnv_lane(), port, &sqe);
 }
 
-/* Waits until each lane's read can be seen, and returns its fault.
- *
- * On some GPUs a CQE does not make the SSD's earlier writes visible to a running kernel. There the
- * leader follows with one more read: the SSD's fetch of that SQE, from GPU memory, flushes them. */
+/* On some GPUs a CQE does not make the SSD's earlier writes visible to a running kernel. The SSD's
+ * fetch of any later SQE, from GPU memory, does. So this waits until more commands have completed
+ * than had been submitted, and submits one itself only if the queue runs dry first.
+ * Returns the status of that one, GNV_DONE if there was none, or 0 if the queue has failed. */
+GNV_INLINE uint32_t gnv_fetch_await_flush(struct gnv_port *port, const struct gnv_file_state *file,
+					  uint32_t slot)
+{
+	struct gnv_queue *q = port->queue;
+	struct gnv_wait wait = gnv_wait_begin(q, 16 * q->depth);
+	uint32_t first = gnv_load_relaxed(&q->next_ticket), start_ticks = 0, status = 0;
+	bool submitted = false;
+
+	while (!status) {
+		if (!submitted && (int32_t)(wait.head - first) > 0)
+			return GNV_DONE;
+		if (!submitted && wait.head == gnv_load_relaxed(&q->next_ticket)) {
+			gnv_fetch_flush(port, file, slot);
+			start_ticks = gnv_now_ticks();
+			submitted = true;
+		}
+		if (gnv_wait_step(1U << gnv_lane(), port, &wait, 0) == GNV_SAW_FAILURE)
+			return 0;
+		status = submitted ? gnv_slot_status(q, slot) : 0;
+	}
+	gnv_count_latency(port, start_ticks, 1);
+	return status;
+}
+
+/* Waits until each lane's read can be seen, and returns its fault. */
 GNV_INLINE uint32_t gnv_fetch_wait(uint32_t group, struct gnv_port *port,
 				   const struct gnv_file_state *file, uint32_t command,
 				   uint32_t start_ticks)
@@ -42,11 +67,9 @@ GNV_INLINE uint32_t gnv_fetch_wait(uint32_t group, struct gnv_port *port,
 	uint32_t status = gnv_wait_for_commands(group, port, slot, start_ticks);
 
 	if (status && port->flush_iova) {
-		if (!gnv_group_rank(group)) {
-			gnv_fetch_flush(port, file, slot);
-			flushed = gnv_wait_for_commands(1U << gnv_lane(), port, slot,
-							gnv_now_ticks());
-		}
+		gnv_group_sync(group); /* the lanes' statuses before the look at next_ticket */
+		if (!gnv_group_rank(group))
+			flushed = gnv_fetch_await_flush(port, file, slot);
 		flushed = gnv_group_broadcast(group, flushed);
 	}
 	if (!status || !flushed)

@@ -220,7 +220,7 @@ static void add_gather_tests(TCase *tests)
 	tcase_add_test(tests, bad_gathers_are_refused);
 	tcase_add_test(tests, a_cache_as_large_as_the_file_fetches_each_block_once);
 	tcase_add_test(tests, an_array_has_elements_that_straddle_blocks_and_an_end);
-	if (scaled(1)) /* a smaller table has another distribution */
+	if (scaled(16)) /* it is never shrunk: a smaller table has another distribution */
 		tcase_add_loop_test(tests,
 				    a_tenth_of_the_file_in_cache_halves_a_zipf_gathers_commands, 0,
 				    on_volume() ? 1 : 2);

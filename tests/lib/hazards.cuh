@@ -164,6 +164,21 @@ START_TEST(racing_writes_leave_each_block_with_its_own_checksum)
 }
 END_TEST
 
+/* The last of the 32 rounds needs a flush of its own. Most can count on a later round's SQEs. */
+START_TEST(a_round_waits_for_a_flush_where_one_is_needed_and_shares_it)
+{
+	Rig rig({ 64, 1, 1, _i > 0, 0 }, _i);
+	Jobs jobs = rig.one_byte_of_each_block(256);
+	uint8_t *out = device_bytes(jobs.out_bytes);
+
+	set_schedule(0, 4);
+	run_calls(jobs, rig.view(), out, BY_GATHER, false, 8);
+	jobs.check(out, rig.contents);
+	ck_assert_uint_ge(rig.nrequests, _i ? 256 + 1 : 256);
+	ck_assert_uint_le(rig.nrequests, _i ? 256 + 24 : 256);
+}
+END_TEST
+
 START_TEST(waits_for_slots_and_for_buffers_are_counted)
 {
 	Rig rig({ _i ? 8U : 256U, 1, 0, false, 0 }, 3);
@@ -194,6 +209,7 @@ static void add_hazard_tests(TCase *tests)
 		{ warps_that_miss_together_fetch_once, 4 },
 		{ a_failed_fetch_wakes_those_that_wait_for_its_block, 2 },
 		{ racing_writes_leave_each_block_with_its_own_checksum, 8 },
+		{ a_round_waits_for_a_flush_where_one_is_needed_and_shares_it, 3 },
 		{ waits_for_slots_and_for_buffers_are_counted, 2 },
 	};
 

@@ -29,6 +29,12 @@ MUTANTS = {
         "gnv_slots_reserve(q, room, 1) : 0;\n\tif (ON) gnv_atomic_add(&q->async_room, got);",
         "every_thread_may_hold_tickets_on_a_short_queue",
     ),
+    "an_earlier_command_counts_as_a_flush": Mutant(
+        "fetch.h",
+        "(int32_t)(wait.head - first) > 0",
+        "(int32_t)(wait.head - first) > -ON",
+        "a_round_waits_for_a_flush_where_one_is_needed_and_shares_it",
+    ),
     "no_block_lock": Mutant(
         "write.h",
         "gnv_atomic_or(word, want) & want;",

@@ -6,6 +6,7 @@
 #include <deque>
 #include <isa-l/crc.h>
 #include <numeric>
+#include <utility>
 
 #include "simt.h"
 #include "tests/lib/calls.cuh"
@@ -22,8 +23,8 @@ constexpr size_t SQ_TAIL_OFFSET = 0, CQ_HEAD_OFFSET = 64;
 struct RigShape {
 	uint32_t depth;
 	uint32_t nqueues;
-	uint32_t nmembers; /* 0: the file is a namespace, as on `proxy`. Else as on `direct` */
-	bool flush;
+	uint32_t nmembers;     /* 0: the file is a namespace, as on `proxy`. Else as on `direct` */
+	bool flush;            /* a disk's data lands only when it fetches a later command */
 	uint32_t first_ticket; /* a multiple of twice the depth */
 };
 
@@ -33,6 +34,7 @@ struct Disk {
 	soft_namespace ns;
 	struct Rig *rig;
 	uint8_t *data;
+	std::vector<block_req> unflushed;
 };
 
 struct Rig {
@@ -111,6 +113,8 @@ struct Rig {
 	{
 		Rig *rig = ((Disk *)dev)->rig;
 
+		for (const block_req &read : std::exchange(((Disk *)dev)->unflushed, {}))
+			memcpy(read.buf, ((Disk *)dev)->data + read.off_bytes, read.len_bytes);
 		for (const block_req *other : rig->held)
 			rig->nrepeated +=
 				other->dev == req->dev && other->off_bytes == req->off_bytes;
@@ -136,6 +140,8 @@ struct Rig {
 
 			if (req->op == BLOCK_WRITE)
 				memcpy(data, req->buf, req->len_bytes);
+			else if (shape.flush)
+				((Disk *)req->dev)->unflushed.push_back(*req);
 			else
 				memcpy(req->buf, data, req->len_bytes);
 			block_complete(req, 0);

@@ -116,17 +116,6 @@ START_TEST(time_in_line_is_not_a_timeout)
 }
 END_TEST
 
-START_TEST(a_flush_follows_each_round_where_one_is_needed)
-{
-	Rig rig({ 256, 1, 1, (bool)_i, 0 }, 5);
-	Jobs jobs = rig.one_byte_of_each_block(128);
-
-	set_schedule(0, 1);
-	jobs.check(rig.run(jobs, false), rig.contents);
-	ck_assert_uint_eq(rig.nrequests, _i ? 128 + 128 / 32 : 128);
-}
-END_TEST
-
 START_TEST(rings_wrap_ten_thousand_times_and_counters_wrap_too)
 {
 	Rig rig({ 2, 1, 0, false, 0U - 10000 }, 6);
@@ -152,6 +141,5 @@ void unit_add_tests(TCase *tests)
 	tcase_add_test(tests, a_flipped_bit_fails_the_reads_of_its_block);
 	tcase_add_loop_test(tests, a_lost_command_times_out_and_frees_nothing, 0, 2);
 	tcase_add_test(tests, time_in_line_is_not_a_timeout);
-	tcase_add_loop_test(tests, a_flush_follows_each_round_where_one_is_needed, 0, 2);
 	tcase_add_test(tests, rings_wrap_ten_thousand_times_and_counters_wrap_too);
 }
