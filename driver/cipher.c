@@ -142,6 +142,8 @@ int cipher_init(struct diag *diag)
 	bool ok;
 
 	pthread_once(&load_once, load);
+	if (!library)
+		return diag_set(diag, -ENOTSUP, "cannot load OpenSSL's libcrypto; install libssl3");
 	for (const struct algorithm *at = algorithms; at < algorithms + ARRAY_SIZE(algorithms);
 	     at++)
 		if (!at->create || !at->destroy || !at->init[0] || !at->init[1] || !at->run)

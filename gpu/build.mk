@@ -33,11 +33,11 @@ $(B)/obj/gpu/kernels_image.o: gpu/kernels_image.S $(GPU_KERNELS)
 	@mkdir -p $(@D)
 	$(Q)$(CC) $(if $(GPU_KERNELS),-DKERNELS='"$(GPU_KERNELS)"') -c -o $@ $<
 
-# nodelete: the software controller's thread outlives a dlclose().
+# nodelete: the software controller's thread outlives a dlclose(). openssl.c stands for -lcrypto.
 $(GPU_LIB).0: $(call objects,$(wildcard gpu/*.c)) $(B)/obj/gpu/kernels_image.o $(DRIVER_LIB) \
 		gpu/exports.map
 	$(call link,-shared -Xlinker -soname=$(@F) -Xlinker --version-script=gpu/exports.map \
-		-z nodelete $(if $(SANITIZE),,-z defs) $(DRIVER_LIBS) -ldl)
+		-z nodelete $(if $(SANITIZE),,-z defs) $(filter-out -lcrypto,$(DRIVER_LIBS)) -ldl)
 
 $(GPU_LIB): $(GPU_LIB).0
 	$(Q)ln -sf $(<F) $@

@@ -66,6 +66,15 @@ def test_it_wins_over_an_rpath(libdir, programs, tmp_path):
         assert found == (folder / "libcufile.so.0").resolve()
 
 
+def test_a_program_still_gets_the_openssl_that_it_brings(programs, tmp_path):
+    (tmp_path / "own.c").write_text("void cuFileRead(void) {}")
+    own = tmp_path / "libcrypto.so.3"
+    run("cc", "-shared", "own.c", "-o", own, f"-Wl,-soname={own.name}", cwd=tmp_path)
+    flags = ["-D_GNU_SOURCE", f"-Wl,--enable-new-dtags,-rpath={tmp_path}", "-ldl"]
+    run("cc", programs / "which.c", "-o", tmp_path / "opens", *flags)
+    assert found_by(GPUNVME, "run", tmp_path / "opens", own.name) == own.resolve()
+
+
 def test_it_works_from_a_folder_with_a_space(tmp_path):
     command, env = install(tmp_path / "my tools", "lib")
     result = run(command, "run", "cat", "/proc/self/maps", env=env)
