@@ -168,8 +168,22 @@ static int adopt(struct source source, int oflags, unsigned flags, const struct 
 	return 0;
 }
 
+/* O_TRUNC, put off until nothing else can fail. Closes the file if this does. */
+static int truncate_opened(gnv_file **file)
+{
+	int err;
+
+	if (!gnv_size(*file) || !ftruncate((*file)->source.fd, 0))
+		return 0;
+	err = -errno;
+	file_release(*file);
+	*file = NULL;
+	return fail_errno(err, "cannot truncate it");
+}
+
 int gnv_open(const char *path, int oflags, unsigned flags, gnv_file **out)
 {
+	int put_off = (oflags & O_ACCMODE) == O_RDONLY ? 0 : oflags & O_TRUNC;
 	struct settings settings;
 	int fd, err = check_arguments(flags, out, &settings);
 
@@ -178,7 +192,7 @@ int gnv_open(const char *path, int oflags, unsigned flags, gnv_file **out)
 	if (!path)
 		return fail(-EFAULT, "the path is NULL");
 	/* O_NONBLOCK, or a FIFO would hang us before it could be refused. */
-	fd = open(path, (oflags & ~O_DIRECT) | O_CLOEXEC | O_NOCTTY | O_NONBLOCK, 0666);
+	fd = open(path, (oflags & ~(O_DIRECT | put_off)) | O_CLOEXEC | O_NOCTTY | O_NONBLOCK, 0666);
 	if (fd < 0)
 		return fail_errno(-errno, path);
 	err = check_descriptor(fd);
@@ -188,6 +202,10 @@ int gnv_open(const char *path, int oflags, unsigned flags, gnv_file **out)
 		fcntl(fd, F_SETFL, oflags & ~(O_DIRECT | O_NONBLOCK));
 		err = adopt((struct source){ .fd = fd }, err, flags, &settings, out);
 	}
+	if (!err && put_off)
+		err = truncate_opened(out);
+	if (err && oflags & O_CREAT && oflags & O_EXCL && !(oflags & O_PATH))
+		unlink(path); /* or a second try, with other flags, would find it there */
 	return err ? fail(err, "%s: %s", path, error_diag()->text) : 0;
 }
 

@@ -38,7 +38,8 @@ enum {
 	GNV_NO_VERIFY = 1 << 1,      /* do not check data against its checksums */
 };
 
-/* Opens a regular file on any file system. `oflags` are open(2)'s; O_CREAT uses mode 0666. */
+/* Opens a regular file on any file system. `oflags` are open(2)'s; O_CREAT uses mode 0666.
+ * A call that fails has not truncated the file. */
 int gnv_open(const char *path, int oflags, unsigned flags, gnv_file **out);
 
 /* `fd` stays the caller's, who may close it at any time. Its offset and flags are not touched. */

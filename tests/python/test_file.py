@@ -1,11 +1,13 @@
 """open(), and a File's calls on host memory."""
 
 import array
+import copy
 import ctypes
 import errno
 import io
 import mmap
 import os
+import pickle
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -140,7 +142,7 @@ def test_failures_are_os_errors_that_name_the_file_and_the_cause(volume):
     with pytest.raises(OSError, match="no direct path: .") as caught:
         gpunvme.open(path, require_direct=True)
     assert (caught.value.errno, caught.value.filename) == (errno.ENOTSUP, str(path))
-    for arguments in ((path, "a"), (path, "rt"), (f"{path}\0",)):
+    for arguments in ((path, "a"), (path, "rt"), (path, os.O_RDWR), (f"{path}\0",)):
         with pytest.raises(ValueError, match="mode|null"):
             gpunvme.open(*arguments)
     with gpunvme.open(path) as file:
@@ -151,6 +153,25 @@ def test_failures_are_os_errors_that_name_the_file_and_the_cause(volume):
             file.write(b"x")
     with pytest.raises(ValueError, match="closed file"):
         file.readinto(bytearray(1))
+
+
+def test_an_open_that_is_refused_loses_nothing(folder):
+    path = store(folder / "f", DATA)
+    for name, mode in (("f", "w"), ("f", "w+"), ("new", "x")):
+        with pytest.raises(OSError, match="no direct path"):
+            gpunvme.open(folder / name, mode, require_direct=True)
+    assert path.read_bytes() == DATA and not (folder / "new").exists()
+    with gpunvme.open(path, "w+") as file:
+        assert (file.read(), file.write(b"new"), file.read(offset=0)) == (b"", 3, b"new")
+    assert path.read_bytes() == b"new"
+
+
+def test_a_file_cannot_be_copied_or_pickled_and_is_none_the_worse(scratch):
+    with gpunvme.open(store(scratch / "f", DATA)) as file:
+        for duplicate in (copy.copy, copy.deepcopy, pickle.dumps):
+            with pytest.raises(TypeError, match="open it again"):
+                duplicate(file)
+        assert file.read() == DATA
 
 
 def test_a_write_that_fills_the_volume_raises(make_volume):
@@ -197,6 +218,7 @@ def test_gather_takes_indices_of_every_kind(folder):
             assert torch.is_tensor(rows) == torch.is_tensor(indices)
             assert np.array_equal(rows, table[picks])
         assert file.gather(np.reshape(picks, (2, 3)), 400).shape == (2, 3, 400)
+        assert np.array_equal(file.gather([[2, 0], [1, 1]], 400), table[[[2, 0], [1, 1]]])
         assert file.gather([], 400).shape == (0, 400)
         out = torch.zeros(6, 25)
         assert file.gather(picks, 100, out, offset=300, stride=400) is out

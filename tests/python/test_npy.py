@@ -64,6 +64,7 @@ def test_a_table_is_indexed_like_its_array(folder, device, dtype):
             got = table[key]
             assert torch.is_tensor(got) == bool(device) and np.array_equal(got, want[key])
         assert np.array_equal(table[torch.from_numpy(grid)], want[grid])
+        assert np.array_equal(table[grid.tolist()], want[grid])
         for key in (1000, -1001, np.array([-1001])):
             with pytest.raises(IndexError, match="outside the table's 1000 rows"):
                 table[key]

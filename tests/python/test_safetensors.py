@@ -331,3 +331,13 @@ def test_a_device_that_cannot_be_had_is_refused(scratch, monkeypatch):
             gpunvme.load_safetensors(path, **arguments)
     with pytest.raises(gpunvme.FormatError, match="'w' is in .*f too"):
         gpunvme.load_safetensors([path, store(scratch / "g", GOOD)])
+
+
+def test_what_names_no_file_is_refused(scratch):
+    with pytest.raises(FileNotFoundError, match="list of files is empty"):
+        gpunvme.load_safetensors(scratch.glob("*.safetensors"))
+    with store(scratch / "f", GOOD).open("rb") as file, pytest.raises(TypeError, match="path"):
+        gpunvme.load_safetensors(file)
+    with pytest.raises(IsADirectoryError):
+        gpunvme.save_safetensors({"w": np.ones(1)}, f"{scratch}/step-1/")
+    assert not (scratch / "step-1").exists()

@@ -12,7 +12,7 @@ import os
 import sys
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from . import _lib
 from ._errors import RowIndexError
@@ -71,7 +71,7 @@ class File(io.RawIOBase):
         self._position = 0
         self.name = path if isinstance(path, int) else os.fsdecode(path)
         self.mode = mode
-        oflags = _MODES.get(mode.replace("b", "", 1))
+        oflags = _MODES.get(mode.replace("b", "", 1)) if isinstance(mode, str) else None
         if oflags is None:
             raise ValueError(f"the mode is {mode!r}, but must be one of {', '.join(_MODES)}")
         self._access = oflags & os.O_ACCMODE
@@ -88,6 +88,10 @@ class File(io.RawIOBase):
     def __repr__(self) -> str:
         state = "closed" if self.closed else f"path={self.path_name}"
         return f"<gpunvme.File name={self.name!r} mode={self.mode!r} {state}>"
+
+    def __reduce__(self) -> NoReturn:
+        """A copy would share the handle, and close it when it died."""
+        raise TypeError(f"{self.name}: an open file cannot be copied or pickled; open it again")
 
     def _release_if_idle(self) -> None:
         if self.closed and not self._users:

@@ -6,6 +6,7 @@ import sys
 from typing import Any, NamedTuple
 
 from ._errors import RowIndexError
+from ._frameworks import NumPy
 from ._memory import Memory, borrow, is_ndarray, is_tensor
 
 
@@ -50,7 +51,15 @@ def _from_iterable(values: Any) -> "array.array[int]":
         raise _too_large() from None
 
 
+def unnest(values: Any) -> Any:
+    """Makes an array of a list of lists, such as a batch of token IDs."""
+    if isinstance(values, (list, tuple)) and values and isinstance(values[0], (list, tuple)):
+        return NumPy().module.asarray(values)
+    return values
+
+
 def take_indices(values: Any) -> Indices:
+    values = unnest(values)
     if is_tensor(values):
         values = _from_tensor(values)
         itemsize, shape = values.element_size(), tuple(values.shape)

@@ -1,6 +1,8 @@
 """Loads safetensors checkpoints."""
 
 import contextlib
+import errno
+import io
 import itertools
 import os
 from collections.abc import Iterable, Mapping
@@ -92,6 +94,15 @@ def _load_into(catalog: _Catalog, out: Mapping[str, Any]) -> None:
         _bulk.fill(file, [(memories[entry.name], entry.offset) for entry in entries])
 
 
+def _list_paths(given: StrPath | Iterable[StrPath]) -> list[Path]:
+    if isinstance(given, io.IOBase):  # its lines would be taken for paths
+        raise TypeError("give the checkpoint's path, not an open file")
+    paths = [given] if isinstance(given, (str, bytes, os.PathLike)) else list(given)
+    if not paths:  # or a pattern that matched nothing would load as a model with no weights
+        raise FileNotFoundError(errno.ENOENT, "the list of files is empty")
+    return [Path(os.fsdecode(path)) for path in paths]
+
+
 def load_safetensors(
     path: StrPath | Iterable[StrPath],
     device: Any = None,
@@ -111,11 +122,11 @@ def load_safetensors(
     if out is not None and not (device is None and framework is None):
         raise ValueError("out has its own device and framework; leave those out")
     maker = choose(framework, device) if out is None else None
-    paths = [path] if isinstance(path, (str, bytes, os.PathLike)) else path
+    paths = _list_paths(path)
     names = None if keys is None else {keys} if isinstance(keys, str) else set(keys)
     catalog: _Catalog = {}
     with contextlib.ExitStack() as files:
-        for shard, listed in find_shards([Path(os.fsdecode(path)) for path in paths]).items():
+        for shard, listed in find_shards(paths).items():
             if names is None or listed is None or names.intersection(listed):
                 file = File(shard, require_direct=require_direct, verify=verify)
                 _add_shard(catalog, files.enter_context(file), listed)

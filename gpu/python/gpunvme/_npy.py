@@ -11,7 +11,7 @@ from ._errors import FormatError, brief, cut_off, lookalike
 from ._file import File, StrPath
 from ._frameworks import Framework, FrameworkName, NumPy, choose
 from ._header import is_shape
-from ._indices import take_indices
+from ._indices import take_indices, unnest
 from ._memory import is_ndarray, is_tensor
 
 _MAGIC = b"\x93NUMPY"
@@ -172,6 +172,7 @@ class Table:
             return self.gather(range(len(self))[key])
         if isinstance(key, int):
             return self[[key]][0]
+        key = unnest(key)
         if not is_tensor(key) and not is_ndarray(key):
             return self.gather([i + len(self) if -len(self) <= i < 0 else i for i in key])
         if _name_of(key.dtype).startswith("int") and (key < 0).any():

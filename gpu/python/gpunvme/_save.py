@@ -187,6 +187,8 @@ def save_safetensors(
         raise TypeError(f"the tensors come first, in a dict, not a {type(tensors).__name__}")
     if not all(isinstance(text, str) for pair in (metadata or {}).items() for text in pair):
         raise TypeError("metadata must map strings to strings")
+    if os.fsdecode(path).endswith("/"):  # which Path would drop
+        raise IsADirectoryError(errno.EISDIR, "name a file, not a folder", os.fsdecode(path))
     target = Path(os.fsdecode(path))
     items = [_describe(name, value) for name, value in tensors.items()]
     if target.name.endswith(INDEX_SUFFIX) != (max_shard_bytes is not None):
