@@ -89,6 +89,7 @@ struct dropin_event {
 	X(struct dropin_status, cuFileDriverOpen, (void))                                          \
 	X(struct dropin_status, cuFileDriverClose, (void))                                         \
 	X(struct dropin_status, cuFileDriverClose_v2, (void))                                      \
+	X(long, cuFileUseCount, (void))                                                            \
 	X(struct dropin_status, cuFileDriverGetProperties, (struct dropin_properties *))           \
 	X(struct dropin_status, cuFileDriverSetPollMode, (bool, size_t))                           \
 	X(struct dropin_status, cuFileDriverSetMaxCacheSize, (size_t))                             \

@@ -90,6 +90,16 @@ struct dropin_status cuFileDriverClose_v2(void)
 	return close_driver();
 }
 
+long cuFileUseCount(void)
+{
+	long count;
+
+	lock_take();
+	count = nusers;
+	lock_drop();
+	return count;
+}
+
 struct dropin_status cuFileGetVersion(int *version)
 {
 	if (!version)

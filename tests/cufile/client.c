@@ -152,7 +152,9 @@ START_TEST(registering_says_what_is_wrong)
 	ck_assert_int_eq(cuFileRead(handle, buf, 10, 0, 0), 10);
 
 	CUFILE_OK(cuFileDriverOpen());
+	ck_assert_int_eq(cuFileUseCount(), 1);
 	CUFILE_OK(cuFileDriverClose());
+	ck_assert_int_eq(cuFileUseCount(), 0);
 	ck_assert_int_eq(cuFileRead(handle, buf, 10, 0, 0), 10);
 	CUFILE_OK(try_register(fd, &second));
 	CUFILE_OK(cuFileBufRegister(buf, 10, 0));

@@ -112,7 +112,7 @@ def test_the_benchmark_runs(scratch):
 def test_it_exports_the_calls_with_no_versions_and_needs_no_cuda():
     exported = re.findall(r" [A-Z] (\S+)", run("nm", "-D", "--defined-only", LIBRARY).stdout)
     declared = re.findall(r", (cuFile\w+),", (ROOT / "gpu/cufile/api.h").read_text())
-    assert sorted(exported) == sorted(declared) and len(exported) == 24
+    assert sorted(exported) == sorted(declared) and len(exported) == 25
     assert "libcuda" not in run("ldd", LIBRARY).stdout
 
 
