@@ -172,6 +172,20 @@ def test_make_install_to_a_staged_prefix_that_then_moves(scratch):
     assert sandbox(scratch, script) == []
 
 
+def test_make_install_to_a_home_whose_folders_are_links(scratch):
+    script = """
+        mkdir -p home dotfiles/tools/bin disk/lib
+        ln -s "$PWD/dotfiles/tools/bin" "$PWD/disk/lib" home/
+        export HOME=$PWD/home
+        build install PREFIX='~'
+        home/bin/gpunvme run true
+        cmake -S . -B cmake -DCMAKE_PREFIX_PATH="$HOME" >&2
+        build uninstall DESTDIR='~' PREFIX=/
+        find dotfiles disk home -type f
+    """
+    assert sandbox(scratch, script) == []
+
+
 PIP_JOB = """
     "$ROOT/$GPUNVME_BUILD/bin/mkfs.gpunvme" -q --size 32M vol.img
     "$ROOT/$GPUNVME_BUILD/bin/mount.gpunvme" vol.img mnt
