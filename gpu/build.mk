@@ -34,10 +34,12 @@ $(B)/obj/gpu/kernels_image.o: gpu/kernels_image.S $(GPU_KERNELS)
 	$(Q)$(CC) $(if $(GPU_KERNELS),-DKERNELS='"$(GPU_KERNELS)"') -c -o $@ $<
 
 # nodelete: the software controller's thread outlives a dlclose(). openssl.c stands for -lcrypto.
+# Bsymbolic: under `gpunvme run`, a wheel's copy must not call into the preloaded one.
 $(GPU_LIB).0: $(call objects,$(wildcard gpu/*.c)) $(B)/obj/gpu/kernels_image.o $(DRIVER_LIB) \
 		gpu/exports.map
 	$(call link,-shared -Xlinker -soname=$(@F) -Xlinker --version-script=gpu/exports.map \
-		-z nodelete $(if $(SANITIZE),,-z defs) $(filter-out -lcrypto,$(DRIVER_LIBS)) -ldl)
+		-Xlinker -Bsymbolic-functions -z nodelete $(if $(SANITIZE),,-z defs) \
+		$(filter-out -lcrypto,$(DRIVER_LIBS)) -ldl)
 
 $(GPU_LIB): $(GPU_LIB).0
 	$(Q)ln -sf $(<F) $@

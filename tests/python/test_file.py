@@ -8,7 +8,10 @@ import io
 import mmap
 import os
 import pickle
+import re
+import shutil
 import signal
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -20,7 +23,7 @@ import torch
 from gpunvme import _lib
 from lib import probes
 from samples import pattern, python, raw, store
-from volume import MIB, ROOT, run, wait_until
+from volume import BUILD, MIB, ROOT, run, wait_until
 
 DATA = pattern(100_000)
 
@@ -300,3 +303,21 @@ def test_the_binding_matches_the_header(scratch):
     header = ROOT / "include/gpunvme.h"
     run("cc", "-fsyntax-only", "-include", header, "-xc", "-", input=source)
     assert f'GNV_VERSION_STRING "{gpunvme.__version__}"' in header.read_text()
+
+
+def test_a_wheels_library_keeps_to_itself_under_gpunvme_run(volume, scratch):
+    """The process then has two libraries, which may be of different versions."""
+    package = shutil.copytree(ROOT / "gpu/python/gpunvme", scratch / "gpunvme", symlinks=True)
+    (package / _lib.SONAME).unlink(missing_ok=True)
+    shutil.copy(BUILD / "lib" / _lib.SONAME, package)
+    script = "import gpunvme, sys; gpunvme.open(sys.argv[1]).gather([0], 4, bytearray(4))"
+    result = run(
+        *(BUILD / "bin/gpunvme", "run", "env", "LD_DEBUG=bindings", "LD_BIND_NOW=1"),
+        *(sys.executable, "-S", "-c", script, store(volume / "f", DATA)),
+        cwd=scratch,
+    )
+    ours = str(package / _lib.SONAME)
+    bound = re.findall(
+        rf"binding file {re.escape(ours)} \[0\] to (.*) \[0\]: .*`gnv_", result.stderr
+    )
+    assert set(bound) == {ours}
