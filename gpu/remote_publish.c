@@ -62,11 +62,29 @@ static int publish(struct remote *remote, struct remote_lease *held,
 	return remote_call_locked(remote, &request, -1, &reply, NULL);
 }
 
+/* Page faults and appends go by the size that the kernel last asked for, and it ignores an answer
+ * that raced with any write. A seek from the end asks with write(2) locked out; this one then
+ * fails, and so leaves the offset alone. Returns 0, or -1 and errno. */
+static int raise_kernels_size(int fd, uint64_t end_bytes)
+{
+	struct statx cached;
+	struct stat st;
+
+	while (!statx(fd, "", AT_EMPTY_PATH | AT_STATX_DONT_SYNC, STATX_SIZE, &cached)) {
+		if (cached.stx_size >= end_bytes)
+			return 0;
+		lseek(fd, INT64_MIN, SEEK_END);
+		if (fstat(fd, &st))
+			return -1;
+		end_bytes = MIN(end_bytes, (uint64_t)st.st_size); /* it may have been cut since */
+	}
+	return fstat(fd, &st);
+}
+
 int remote_lease_publish(struct lease *lease, const struct source *source,
 			 const struct lease_writes *writes)
 {
 	struct remote *remote = remote_of(lease->session);
-	struct stat st;
 	int err;
 
 	/* An earlier store through a mapping must not land on top of this write. */
@@ -77,8 +95,12 @@ int remote_lease_publish(struct lease *lease, const struct source *source,
 	pthread_mutex_unlock(&remote->lock);
 	if (err)
 		return err;
-	/* Page faults and appends go by the size that the kernel last asked for. */
-	if (fstat(source->fd, &st) || (source->sync && fsync(source->fd)))
+	/* Until the lease is put, the daemon keeps old pages that are on their way off the edges.
+	 */
+	if (lease->span.head_bytes || lease->span.tail_bytes)
+		remote_deliver_mapped_pages(lease->session, source);
+	if (raise_kernels_size(source->fd, lease->span.end_bytes) ||
+	    (source->sync && fsync(source->fd)))
 		return fail_errno(-errno, "cannot finish the write");
 	return 0;
 }

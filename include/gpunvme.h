@@ -109,10 +109,10 @@ int gnv_gather(gnv_file *file, const struct gnv_rows *rows);
 
 /* Writes from host threads */
 
-/* Writes at any offset, length and alignment, from memory of any kind, which it never changes.
- * Device memory is read in order with the default stream. On return every reader sees the bytes,
- * through the library, read(2) or a mapping. Short only if an error, such as -ENOSPC, followed
- * part of it. -EINVAL on a file opened with O_APPEND. */
+/* Writes at any offset, length and alignment, from memory of any kind, which it never changes and
+ * which must not change meanwhile. Device memory is read in order with the default stream. On
+ * return every reader sees the bytes, through the library, read(2) or a mapping. Short only if an
+ * error, such as -ENOSPC, followed part of it. -EINVAL on a file opened with O_APPEND. */
 ssize_t gnv_pwrite(gnv_file *file, const void *buf, size_t n, off_t off);
 ssize_t gnv_pwritev(gnv_file *file, const struct iovec *iov, size_t niov, off_t off);
 

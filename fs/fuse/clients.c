@@ -205,7 +205,7 @@ int clients_start(const struct clients_config *config, struct clients **out, str
 	TAILQ_INIT(&clients->queue_tallies);
 	TAILQ_INIT(&clients->lease_tallies);
 	pthread_mutex_init(&clients->lock, NULL);
-	clients->invalidate_lock =
+	clients->invalidate_lock = clients->guards_lock =
 		(pthread_rwlock_t)PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP;
 	clients->stop_fd = eventfd(0, EFD_CLOEXEC);
 	clients->reap_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);

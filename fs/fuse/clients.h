@@ -30,6 +30,10 @@ typedef void clients_invalidate_fn(void *ctx, uint64_t ino, uint64_t off_bytes, 
 /* Waits for the calls in progress. `invalidate` may be NULL, as it is at first. */
 void clients_set_invalidate(struct clients *clients, clients_invalidate_fn *invalidate, void *ctx);
 
+/* Writes mapped pages that the kernel sends back. Returns `len_bytes` or -errno. */
+ssize_t clients_write_back(struct clients *clients, uint64_t ino, const char *buf, size_t len_bytes,
+			   uint64_t off_bytes);
+
 /* Answers TICKET_IOCTL on a regular file. `oflags` are the ones saved when it was opened. */
 void clients_issue_ticket(struct clients *clients, uint64_t ino, int oflags, struct ticket *out);
 

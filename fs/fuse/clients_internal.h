@@ -1,12 +1,13 @@
 /* What the files behind clients.h share.
  *
  * One thread accepts; each connection then has a thread that alone touches its mappings, queues
- * and leases. Lock order: the file system's locks, then a connection's stale_lock. clients.lock
- * and tickets' lock are leaves. */
+ * and leases. Lock order: guards_lock, the file system's locks, then a connection's stale_lock.
+ * clients.lock and tickets' lock are leaves. */
 #ifndef FS_FUSE_CLIENTS_INTERNAL_H
 #define FS_FUSE_CLIENTS_INTERNAL_H
 
 #include <pthread.h>
+#include <semaphore.h>
 #include <stdatomic.h>
 #include <sys/queue.h>
 
@@ -65,6 +66,20 @@ struct past_counts {
 	struct gnv_counters files[PAST_FILES];
 };
 
+struct byte_range {
+	uint64_t from, to;
+};
+
+/* The ragged edges of a write, from before it is published until its lease is put. */
+struct edge_guard {
+	uint64_t ino; /* 0 unless it is listed */
+	struct byte_range edges[2];
+	sem_t settled; /* posted once `published` is known */
+	bool published;
+	atomic_bool spared; /* a mapped page was written without them */
+	LIST_ENTRY(edge_guard) link;
+};
+
 struct clients {
 	struct clients_config config;
 	char socket_name[sizeof(((struct ticket *)NULL)->socket)];
@@ -78,6 +93,9 @@ struct clients {
 	pthread_rwlock_t invalidate_lock; /* guards the two below, and is held across calls */
 	clients_invalidate_fn *invalidate;
 	void *invalidate_ctx;
+
+	pthread_rwlock_t guards_lock; /* also held, shared, while mapped pages are written */
+	LIST_HEAD(, edge_guard) guards;
 
 	atomic_uint nleases;
 	atomic_uint nqueues;
@@ -102,6 +120,7 @@ struct client_writes {
 	uint32_t *crcs;
 	uint64_t ncrashes[PROTO_MAX_MEMBERS];
 	bool published;
+	struct edge_guard guard;
 };
 
 struct client_lease {
@@ -203,6 +222,13 @@ int writes_reserve(struct client_lease *held, uint64_t ino, const struct proto_r
 int writes_record(struct connection *conn, const struct proto_request *request);
 int writes_publish(struct connection *conn, const struct proto_request *request, struct diag *diag);
 void writes_release(struct client_lease *held);
+
+/* clients_writeback.c. A guard starts zeroed, and the publishing goes between the first two calls.
+ * The last returns whether the kernel's pages may now differ from the file. */
+void edges_guard(struct clients *clients, struct edge_guard *guard, uint64_t ino,
+		 const struct gnv_span *span, uint32_t publish_flags);
+void edges_settle(struct edge_guard *guard, bool published);
+bool edges_unguard(struct clients *clients, struct edge_guard *guard);
 
 /* clients_proxy.c and clients_ssd.c. Opening sets conn->route, fills in the hello and the shared
  * members, and returns the eventfd that wakes whoever watches the doorbells. */

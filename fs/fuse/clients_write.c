@@ -81,10 +81,24 @@ int writes_reserve(struct client_lease *held, uint64_t ino, const struct proto_r
 	return 0;
 }
 
+static void tell_kernel(const struct client_lease *held)
+{
+	const struct gnv_span *span = &held->writes->span;
+	struct clients *clients = held->conn->clients;
+
+	pthread_rwlock_rdlock(&clients->invalidate_lock);
+	if (clients->invalidate)
+		clients->invalidate(clients->invalidate_ctx, held->lease->ino, span->off_bytes,
+				    span->end_bytes - span->off_bytes);
+	pthread_rwlock_unlock(&clients->invalidate_lock);
+}
+
 void writes_release(struct client_lease *held)
 {
 	const struct gnv_span *span = &held->writes->span;
 
+	if (edges_unguard(held->conn->clients, &held->writes->guard))
+		tell_kernel(held);
 	held->conn->reserved_bytes -= span->end_bytes - span->off_bytes;
 	write_lease_put(held->conn->clients->config.fs, held->lease);
 	writes_free(held->writes);
@@ -148,24 +162,19 @@ static int publish(struct client_lease *held, uint32_t flags, struct diag *diag)
 int writes_publish(struct connection *conn, const struct proto_request *request, struct diag *diag)
 {
 	struct client_lease *held = unpublished(conn, request->id);
-	struct clients *clients = conn->clients;
-	const struct gnv_span *span;
 	int err;
 
 	if (!held)
 		return -EINVAL;
 	leases_detach(held); /* from here on, no command can reach its blocks */
 	held->writes->published = true;
+	edges_guard(conn->clients, &held->writes->guard, held->lease->ino, &held->writes->span,
+		    request->publish_flags);
 	err = adopt_cached_writes(held, diag) ?: publish(held, request->publish_flags, diag);
-	if (err)
-		return err;
-	span = &held->writes->span;
-	pthread_rwlock_rdlock(&clients->invalidate_lock);
-	if (clients->invalidate)
-		clients->invalidate(clients->invalidate_ctx, held->lease->ino, span->off_bytes,
-				    span->end_bytes - span->off_bytes);
-	pthread_rwlock_unlock(&clients->invalidate_lock);
-	return 0;
+	edges_settle(&held->writes->guard, !err);
+	if (!err)
+		tell_kernel(held);
+	return err;
 }
 
 void clients_set_invalidate(struct clients *clients, clients_invalidate_fn *invalidate, void *ctx)

@@ -92,24 +92,17 @@ static int drop_privileges(fuse_req_t req, uint64_t ino)
 	return err;
 }
 
-/* The kernel takes a short write of mapped pages for a whole one, so those get the error. */
 static void op_write(fuse_req_t req, fuse_ino_t ino, const char *buf, size_t len_bytes, off_t off,
 		     struct fuse_file_info *fi)
 {
-	struct fs *fs = server_of(req)->fs;
-	size_t done_bytes = 0;
+	struct server *server = server_of(req);
 	ssize_t count = handle_of(fi)->parallel && !fi->writepage ? drop_privileges(req, ino) : 0;
 
-	if (count < 0) {
-		reply_count(req, count);
-		return;
-	}
-	do {
-		count = fs_write(fs, ino, buf + done_bytes, len_bytes - done_bytes,
-				 (uint64_t)off + done_bytes);
-		done_bytes += (size_t)MAX(count, 0);
-	} while (fi->writepage && count > 0 && done_bytes < len_bytes);
-	reply_count(req, count < 0 ? count : (ssize_t)done_bytes);
+	if (fi->writepage)
+		count = clients_write_back(server->clients, ino, buf, len_bytes, (uint64_t)off);
+	else if (!count)
+		count = fs_write(server->fs, ino, buf, len_bytes, (uint64_t)off);
+	reply_count(req, count);
 }
 
 static void op_fsync(fuse_req_t req, fuse_ino_t ino, int data_only, struct fuse_file_info *fi)

@@ -166,6 +166,64 @@ START_TEST(a_write_past_the_end_reaches_an_open_descriptor_and_mapping)
 }
 END_TEST
 
+/* The kernel ignores a size that it asked for while another write went by. */
+START_TEST(appends_and_mappings_get_the_new_size_though_another_thread_writes)
+{
+	const size_t n = 64 * KIB, nrounds = 20;
+	gnv_file *file = create_file("growing");
+	int fd = open(unit_path("growing"), O_RDWR | O_APPEND);
+	auto *map = (uint8_t *)mmap(NULL, 2 * n * (nrounds + 1), PROT_READ, MAP_SHARED, fd, 0);
+	std::atomic<bool> done{ false };
+	std::thread other([&] {
+		while (!done)
+			expect_written(gnv_pwrite(file, "A", 1, 0), 1);
+	});
+
+	for (size_t off = 2 * n; off <= 2 * n * nrounds; off += 2 * n) {
+		expect_written(gnv_pwrite(file, Bytes(n, 'B').data(), n, (off_t)off), n);
+		ck_assert_int_eq(map[off + n - 1], 'B');
+		ck_assert_int_eq(write(fd, "C", 1), 1);
+		ck_assert_int_eq(lseek(fd, 0, SEEK_CUR), off + n + 1);
+	}
+	done = true;
+	other.join();
+	munmap(map, 2 * n * (nrounds + 1));
+	close(fd);
+	gnv_close(file);
+}
+END_TEST
+
+START_TEST(stores_beside_a_write_neither_undo_it_nor_are_lost)
+{
+	const size_t n = 70001, off = 100;
+	const char *path = unit_pattern_file("beside", 128 * KIB, 7);
+	gnv_file *file = open_file(path, O_RDWR);
+	int fd = open(path, O_RDWR);
+	auto *map = (uint8_t *)mmap(NULL, 128 * KIB, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+	std::atomic<bool> done{ false };
+	uint8_t count = map[off - 1] = map[off + n] = 0;
+	std::thread other([&] {
+		for (; !done; count++, usleep(20))
+			map[off - 1]++, map[off + n]++;
+	});
+	Bytes want;
+
+	for (uint8_t round = 1; round <= 20; round++) {
+		want = Bytes(n, round);
+		expect_written(gnv_pwrite(file, want.data(), n, off), n);
+		expect_bytes(map + off, want.data(), n);
+	}
+	done = true;
+	other.join();
+	want.insert(want.begin(), count);
+	want.push_back(count);
+	expect_bytes(read_bytes(file, n + 2, off - 1), want);
+	munmap(map, 128 * KIB);
+	close(fd);
+	gnv_close(file);
+}
+END_TEST
+
 START_TEST(a_write_from_device_memory_follows_an_earlier_fill)
 {
 	const size_t n = 256 * KIB;
@@ -337,6 +395,8 @@ void unit_add_tests(TCase *tests)
 			    2);
 	tcase_add_loop_test(tests, a_write_from_device_memory_follows_an_earlier_fill, MANAGED,
 			    NKINDS);
+	tcase_add_test(tests, appends_and_mappings_get_the_new_size_though_another_thread_writes);
+	tcase_add_test(tests, stores_beside_a_write_neither_undo_it_nor_are_lost);
 	tcase_add_test(tests, library_and_posix_calls_on_one_file_agree_with_a_model);
 	tcase_add_test(tests, processes_and_threads_write_neighbouring_ranges_at_once);
 	tcase_add_test(tests, a_write_moves_the_times);
