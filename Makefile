@@ -58,7 +58,7 @@ else
 
 PRODUCTS :=      # what `make` builds
 TEST_PROGRAMS := # what the tests need besides
-TEST_SUITES :=   # the targets that `make test` runs, one after another
+TEST_SUITES :=   # the targets that `make test` runs
 
 include $(wildcard $(addsuffix /build.mk,driver fs/core fs/fuse mkfs gpu gpu/cufile tools \
 	tests/simt examples tests/unit tests/ssd tests/mount tests/lib tests/crash tests/model tests/fuzz \
@@ -78,7 +78,12 @@ all: $(PRODUCTS) ## build the tools and the library into build/
 test-programs: all $(TEST_PROGRAMS)
 
 test: test-programs ## run every test
-	@set -e; for suite in $(TEST_SUITES); do echo "== $$suite"; $(MAKE) $$suite; done
+	@$(MAKE) $(addprefix suite/,$(filter $(LONG_SUITES),$(TEST_SUITES)) $(TEST_SUITES))
+
+# Suites run side by side, one for each core, and the longest start first.
+LONG_SUITES := test-lib test-vm
+suite/%:
+	@scripts/suite $* $(MAKE) $*
 
 lint: ## check formatting and run the linters [FILES=...]
 	@C_FLAGS='-std=gnu11 $(INCLUDES) $(CUFILE_INCLUDES)' CXX_FLAGS='$(SIMT_TIDY_FLAGS)' \
