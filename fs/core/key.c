@@ -1,6 +1,7 @@
 /* Wrapping and unwrapping a volume's key, and deriving the keys of files from it. */
 #include "fs/core/key.h"
 
+#include <ctype.h>
 #include <errno.h>
 #include <sodium.h>
 #include <stdio.h>
@@ -149,6 +150,15 @@ static int check_wrap(const struct volume *vol, struct diag *diag)
 	return 0;
 }
 
+/* An editor does not show them. */
+static const char *hint_at_blanks(const struct user_key *user)
+{
+	return user->is_text && (isblank(user->bytes[0]) ||
+				 isblank(user->bytes[user->len_bytes - 1]))
+		       ? "; the one given starts or ends with a space, which counts"
+		       : "";
+}
+
 static int unwrap(const struct volume *vol, const struct user_key *user, struct fs_key **out,
 		  struct diag *diag)
 {
@@ -163,8 +173,8 @@ static int unwrap(const struct volume *vol, const struct user_key *user, struct 
 	if (!err && crypto_aead_xchacha20poly1305_ietf_decrypt_detached(
 			    key->volume, NULL, wrap->key, sizeof(wrap->key), wrap->tag,
 			    (const uint8_t *)wrap, WRAP_HEADER_BYTES, wrap->nonce, key->wrapping))
-		err = diag_set(diag, -EKEYREJECTED, "%s: wrong key or passphrase",
-			       volume_primary(vol)->name);
+		err = diag_set(diag, -EKEYREJECTED, "%s: wrong key or passphrase%s",
+			       volume_primary(vol)->name, hint_at_blanks(user));
 	end_wrapping(key);
 	return hand_over(err, key, out);
 }

@@ -123,7 +123,8 @@ def test_a_wrong_or_missing_key_says_so_and_changes_nothing(make_locked, key_fil
     os.truncate(volume.members[0], 20 * MIB)
     os.truncate(volume.members[1], 20 * MIB)
     for key, words in (
-        (key_file(PASSPHRASE + b" ", "wrong"), "member0.img: wrong key or passphrase"),
+        (key_file(PASSPHRASE[1:], "wrong"), "member0.img: wrong key or passphrase\n"),
+        (key_file(PASSPHRASE + b" \n", "spaced"), "ends with a space, which counts"),
         (None, "member0.img: is encrypted, and no key was given; use -"),
         (key_file(b"\n", "empty"), "empty: this key file is empty"),
         (volume.folder / "nothing", "nothing: cannot read this key file: No such file"),
