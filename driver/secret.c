@@ -131,9 +131,3 @@ __attribute__((noinline, no_sanitize_address)) void secret_erase_traces(size_t s
 	erase_registers();
 	explicit_bzero(alloca(stack_bytes), stack_bytes);
 }
-
-int secret_explain(struct diag *diag)
-{
-	return diag_set(diag, -ENOMEM,
-			"cannot lock memory to keep a key in; raise the limit with `ulimit -l`");
-}

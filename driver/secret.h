@@ -3,6 +3,7 @@
 #ifndef DRIVER_SECRET_H
 #define DRIVER_SECRET_H
 
+#include <errno.h>
 #include <stddef.h>
 
 #include "driver/diag.h"
@@ -18,7 +19,11 @@ int secret_protect_page(const void *ptr);
  * the vector registers, which core dumps and signal handlers would save. */
 void secret_erase_traces(size_t stack_bytes);
 
-/* Says why locking failed, and returns -ENOMEM. */
-int secret_explain(struct diag *diag);
+/* Says why locking failed. */
+static inline int secret_explain(struct diag *diag)
+{
+	return diag_set(diag, -ENOMEM,
+			"cannot lock memory to keep a key in; raise the limit with `ulimit -l`");
+}
 
 #endif

@@ -164,8 +164,11 @@ static int send_direct(struct file_op *op, const char *data, const struct extent
 		       size_t count)
 {
 	struct data_write write;
+	uint64_t nblocks = 0;
 
-	data_write_init(&write, op->fs, extent_end(&pieces[count - 1]) - pieces->file_block);
+	for (size_t i = 0; i < count; i++)
+		nblocks += pieces[i].nblocks;
+	data_write_init(&write, op->fs, nblocks);
 	for (size_t i = 0; i < count; data += pieces[i++].nblocks * BLOCK_BYTES)
 		data_write_add(&write, op->ino, extent_run(&pieces[i]), data);
 	return data_write_run(&write);

@@ -20,7 +20,7 @@ from support import (
     pattern,
     run_model,
 )
-from volume import KIB, MIB, as_stored, TIB, run
+from volume import KIB, MIB, TIB, as_stored, run
 
 DIRECT = os.O_RDWR | os.O_CREAT | os.O_DIRECT
 
