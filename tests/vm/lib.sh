@@ -49,7 +49,7 @@ encrypt_volumes() {
 			"$BUILD/bin/$name.gpunvme" "$option" >/tmp/keyed/$name.gpunvme
 	done
 	chmod a+rx /tmp/keyed/*
-	PATH=/tmp/keyed:$PATH
+	export PATH="/tmp/keyed:$PATH" GPUNVME_TEST_ENCRYPTED=1
 }
 
 driver_of() {
