@@ -8,6 +8,7 @@
 #include "gpu/error.h"
 #include "gpu/file.h"
 #include "gpu/gpu.h"
+#include "gpu/stream_reaper.h"
 
 struct buffer {
 	struct memory memory;
@@ -190,9 +191,9 @@ static int by_address(const void *left, const void *right)
 }
 
 /* Needs the lock. */
-static void collect(const struct channel *channel, struct buffer_set *set)
+static void collect(const struct channel *channel, size_t first, size_t end, struct buffer_set *set)
 {
-	for (size_t i = 0; i < ntable; i++) {
+	for (size_t i = first; i < end; i++) {
 		struct memory *memory = &table[i]->memory;
 		struct gnv_region region = region_of(memory);
 		uint8_t *address;
@@ -207,13 +208,21 @@ static void collect(const struct channel *channel, struct buffer_set *set)
 	qsort(set->regions, set->count, sizeof(*set->regions), by_address);
 }
 
-int buffers_collect(const struct channel *channel, struct buffer_set *set)
+int buffers_collect(const struct channel *channel, const void *start, size_t len_bytes,
+		    struct buffer_set *set)
 {
+	size_t first, end;
+
 	pthread_rwlock_rdlock(&table_lock);
-	set->regions = calloc(ntable + 1, sizeof(*set->regions));
-	set->buffers = calloc(ntable + 1, sizeof(*set->buffers));
+	first = end = search(start);
+	while (end < ntable &&
+	       MAX((uintptr_t)table[end]->memory.ptr, (uintptr_t)start) - (uintptr_t)start <
+		       len_bytes)
+		end++;
+	set->regions = calloc(end - first + 1, sizeof(*set->regions));
+	set->buffers = calloc(end - first + 1, sizeof(*set->buffers));
 	if (set->regions && set->buffers)
-		collect(channel, set);
+		collect(channel, first, end, set);
 	pthread_rwlock_unlock(&table_lock);
 	return set->regions && set->buffers ? 0 : fail_errno(-ENOMEM, "cannot make a view");
 }
@@ -349,6 +358,7 @@ int gnv_mem_free(void *buf)
 
 	if (!buf)
 		return 0;
+	stream_reaper_catch_up(); /* or a transfer that has ended could keep the memory */
 	pthread_rwlock_wrlock(&table_lock);
 	buffer = find(buf, 1);
 	if (buffer && buffer->memory.ptr == buf)

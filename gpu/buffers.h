@@ -26,8 +26,9 @@ struct buffer_set {
 	uint32_t count;
 };
 
-/* Needs the channel's context current. */
-int buffers_collect(const struct channel *channel, struct buffer_set *set);
+/* Takes those that overlap a range of addresses. Needs the channel's context current. */
+int buffers_collect(const struct channel *channel, const void *start, size_t len_bytes,
+		    struct buffer_set *set);
 void buffers_release(struct buffer_set *set);
 
 #endif

@@ -52,7 +52,8 @@ static int locate_buffer(struct stream_job *job)
 	job->buf = found.address;
 	job->before_bytes = found.before_bytes;
 	job->after_bytes = found.after_bytes;
-	return 0;
+	return buffers_collect(job->route.channel, (uint8_t *)job->io.buf - found.before_bytes,
+			       found.before_bytes + found.after_bytes, &job->buffers);
 }
 
 static int make_scratch(struct stream_job *job, size_t most_bytes)
@@ -84,7 +85,7 @@ static ssize_t prepare(struct stream_job *job, cuda_stream stream)
 	size_t most_bytes = job->io.n == &job->n ? job->n : MAX(*job->io.n, LATE_BYTES);
 	int err = view_route_open(&job->route, job->io.file, &options);
 
-	err = err ?: check_stream(stream) ?: locate_buffer(job) ?: buffers_collect(job->route.channel, &job->buffers);
+	err = err ?: check_stream(stream) ?: locate_buffer(job);
 	if (err)
 		return err;
 	job->plan = (struct view_plan){
@@ -116,6 +117,7 @@ static int enqueue_steps(struct stream_job *job, size_t most_bytes, cuda_stream 
 	err = err
 		      ?: CUDA(cuLaunchKernel, job->plan.channel->gpu->transfer_kernel,
 			      (unsigned)nblocks, 1, 1, BLOCK_THREADS, 1, 1, 0, stream, args, NULL);
+	job->launched = !err;
 	if (!err && job->plan.keys)
 		err = CUDA(cuMemsetD8Async, (uintptr_t)job->plan.keys, 0, sizeof(*job->plan.keys),
 			   stream);

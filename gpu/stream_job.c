@@ -108,10 +108,9 @@ void stream_job_release(struct stream_job *job)
 {
 	struct view_route *route = &job->route;
 
-	if (job->lease) { /* its kernel may have left commands out */
+	if (job->lease && job->launched) /* its kernel may have left commands out */
 		channel_stop(route->channel);
-		lease_release(job->lease);
-	}
+	lease_release(job->lease);
 	if (job->lease && job->plan.keys) { /* the steps that erase it may not have run */
 		explicit_bzero(host_key(job), sizeof(struct gnv_xts_key));
 		gpu_keys_erase(route->channel->gpu, job->plan.keys, 1);

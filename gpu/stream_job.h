@@ -37,6 +37,7 @@ struct stream_job {
 	struct buffer_set buffers;
 	struct gpu_scratch *scratch; /* with a mirror */
 	size_t room_bytes;
+	bool launched; /* its kernel is on the stream */
 
 	struct lease *lease;
 	struct view_plan plan;

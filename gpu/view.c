@@ -153,7 +153,7 @@ static int build(struct gnv_view_owner *owner, const struct wish *wish)
 	}
 	err = view_route_open(&owner->route, wish->files[0], &wish->options);
 	err = err ?: take_leases(owner, wish);
-	err = err ?: buffers_collect(owner->route.channel, &owner->buffers);
+	err = err ?: buffers_collect(owner->route.channel, NULL, SIZE_MAX, &owner->buffers);
 	if (err)
 		return err;
 	plan->channel = owner->route.channel;

@@ -184,10 +184,80 @@ START_TEST(bad_transfers_are_refused_with_their_cause)
 END_TEST
 
 #ifdef GNV_SIMULATED
+static __global__ void read_byte(gnv_view view, uint8_t *out)
+{
+	gnv_read(view, out, 1, 0);
+}
+
 static __global__ void crash()
 {
 	__trap();
 }
+
+/* Until its kernel is launched, a transfer has no reason to end the queues that it shares. */
+START_TEST(a_write_that_cuda_refuses_changes_nothing_and_spares_other_views)
+{
+	gnv_file *file = open_file(unit_pattern_file("refused", BLOCK, 7), O_RDWR);
+	uint8_t *buf = allocate(file, DEVICE, 2 * BLOCK);
+	cudaStream_t stream = make_stream();
+	uint64_t ncalls = UINT64_MAX;
+	ssize_t result;
+	gnv_view view;
+
+	GNV_OK(gnv_view_get(file, NULL, &view));
+	GNV_OK(gnv_stream_read(file, buf, BLOCK, 0, &result, stream));
+	for (int i = 0; i < 3; i++) {
+		CUDA_OK(cudaStreamSynchronize(stream));
+		const uint64_t before = simt_get_counters().calls;
+
+		GNV_OK(gnv_stream_write(file, buf, BLOCK, 0, &result, stream));
+		ncalls = std::min(ncalls, simt_get_counters().calls - before);
+	}
+	CUDA_OK(cudaMemsetAsync(buf, 0, BLOCK, stream));
+	const uint64_t launch = ncalls - (library_encrypts() ? 3 : 2);
+
+	for (uint64_t nth = launch - 2; nth <= launch; nth++) {
+		CUDA_OK(cudaStreamSynchronize(stream));
+		gnv_close(NULL); /* which frees the transfers that have ended */
+		simt_fail_call(nth, 2);
+		ck_assert_int_eq(gnv_stream_write(file, buf, BLOCK, 0, &result, stream), -ENOMEM);
+		gnv_close(NULL);
+		read_byte<<<1, 1, 0, stream>>>(view, buf + BLOCK);
+	}
+	ck_assert_ptr_nonnull(strstr(gnv_last_error(), "cuLaunchKernel"));
+	expect_bytes(read_bytes(file, BLOCK, 0), pattern(BLOCK, 7));
+	GNV_OK(gnv_view_put(view, stream));
+	gnv_close(file);
+}
+END_TEST
+
+START_TEST(a_transfer_holds_its_own_buffer_alone_and_only_until_it_ends)
+{
+	gnv_file *file = open_file(unit_pattern_file("held", BLOCK, 8));
+	const int kind = has_peer_dma() ? DEVICE_BUFFER : SHARED;
+	uint64_t ncalls[3];
+	ssize_t result;
+
+	for (uint64_t &count : ncalls) {
+		uint8_t *buf = allocate(file, kind, BLOCK);
+		const uint64_t before = simt_get_counters().calls;
+
+		GNV_OK(gnv_stream_read(file, buf, BLOCK, 0, &result, NULL));
+		count = simt_get_counters().calls - before;
+		CUDA_OK(cudaDeviceSynchronize());
+		const simt_counters held = simt_get_counters();
+
+		GNV_OK(gnv_mem_free(buf));
+		ck_assert_uint_lt(simt_get_counters().allocations +
+					  simt_get_counters().registrations,
+				  held.allocations + held.registrations);
+		for (int i = 0; i < 20; i++)
+			allocate(file, kind, BLOCK);
+	}
+	ck_assert_uint_lt(ncalls[2], ncalls[1] + 20);
+	gnv_close(file);
+}
+END_TEST
 
 START_TEST(a_failed_context_writes_nothing_and_lets_the_file_go)
 {
@@ -226,6 +296,8 @@ void unit_add_tests(TCase *tests)
 	tcase_add_test(tests, many_streams_copy_a_file_that_is_closed_at_once_and_leave_nothing);
 	tcase_add_test(tests, bad_transfers_are_refused_with_their_cause);
 #ifdef GNV_SIMULATED
+	tcase_add_test(tests, a_write_that_cuda_refuses_changes_nothing_and_spares_other_views);
+	tcase_add_test(tests, a_transfer_holds_its_own_buffer_alone_and_only_until_it_ends);
 	tcase_add_test(tests, a_failed_context_writes_nothing_and_lets_the_file_go);
 #endif
 }
