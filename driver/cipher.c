@@ -1,4 +1,6 @@
-/* This calls OpenSSL's provider, and not the EVP layer over it. EVP hides where the round keys are,
+/* A pool of AES-XTS ciphers.
+ *
+ * This calls OpenSSL's provider, and not the EVP layer over it. EVP hides where the round keys are,
  * so that they can't be locked, and it looks parameters up by name for each new tweak. */
 #include "driver/cipher.h"
 

@@ -1,4 +1,4 @@
-/* Locked memory is scarce, so small secrets share pages. */
+/* Allocates memory for keys. Locked memory is scarce, so small secrets share pages. */
 #include "driver/secret.h"
 
 #include <alloca.h>

@@ -12,8 +12,8 @@ __device__ gnv_ticket fetch(gnv_view view, char *tile, size_t off)
 {
 	size_t mine = threadIdx.x * SHARE_BYTES;
 
-	return gnv_read_async(view, tile + mine, SHARE_BYTES,
-			      off + mine); /* 0 bytes past the end */
+	/* Past the end of the file, this reads nothing. */
+	return gnv_read_async(view, tile + mine, SHARE_BYTES, off + mine);
 }
 
 __global__ void sum(gnv_view view, char *tiles, double *sums)

@@ -122,8 +122,7 @@ static bool cuda_in_use(void)
 
 	if (loaded)
 		return true;
-	/* Asking for the driver searches the disk, so ask only when some library has been loaded.
-	 */
+	/* Asking for the driver searches the disk, so ask only after a library was loaded. */
 	pthread_once(&fork_once, watch_forks);
 	lock_count();
 	dl_iterate_phdr(count_loads, &nloads);
@@ -158,8 +157,7 @@ struct cuda_memory cuda_identify(const void *ptr)
 
 	if (!cuda_in_use())
 		return host;
-	/* This fails before cuInit(), in the child of a fork, and perhaps after a kernel's fault.
-	 */
+	/* This fails before cuInit(), in a forked child, and perhaps after a kernel's fault. */
 	if (cuda_driver.cuPointerGetAttributes(ARRAY_SIZE(attributes), attributes, values,
 					       (uintptr_t)ptr))
 		return (struct cuda_memory){ .unreachable = !cpu_can_read(ptr) };
@@ -188,8 +186,7 @@ static int pin_anew(struct cuda_pin *pin, void *ptr, size_t len_bytes, unsigned 
 		return err;
 	flags |= CUDA_REGISTER_PORTABLE | CUDA_REGISTER_DEVICEMAP;
 	result = cuda_driver.cuMemHostRegister_v2(ptr, len_bytes, flags);
-	/* Not ours, so it was left by earlier memory at this address, and leads to the old pages.
-	 */
+	/* Not ours, so earlier memory at this address left it; it leads to the old pages. */
 	if (result == CUDA_ALREADY_REGISTERED && !pin->context &&
 	    !cuda_driver.cuMemHostUnregister(ptr))
 		result = cuda_driver.cuMemHostRegister_v2(ptr, len_bytes, flags);

@@ -14,8 +14,7 @@ void gpu_keys_destroy(struct gpu *gpu);
 /* Makes a lease's key ready for this GPU's kernels. It calls no CUDA function. */
 void gpu_keys_expand(const struct gpu *gpu, const struct lease *lease, struct gnv_xts_key *out);
 
-/* Puts each lease's key in scratch memory. Needs the context current, and the session's gpu_lock.
- */
+/* Puts each lease's key in scratch memory. Needs the context current, and the gpu_lock. */
 int gpu_keys_load(struct gpu *gpu, struct lease *const *leases, size_t nleases,
 		  struct gpu_scratch **out);
 

@@ -6,8 +6,7 @@
 #include "gpu/host_call.h"
 
 /* Whether the kernel can work on a range of the current context's memory. If not, the CPU must do
- * the cipher, and CUDA the copy. No earlier kernel of the call may be running in another context.
- */
+ * the cipher, and CUDA the copy. No earlier kernel of the call may be running in another one. */
 bool host_cipher_reaches(struct host_call *call, const uint8_t *ptr, uint64_t len_bytes);
 
 /* Moves a command's bytes between the caller's memory and the blocks that the SSD reads or fills.
@@ -15,8 +14,7 @@ bool host_cipher_reaches(struct host_call *call, const uint8_t *ptr, uint64_t le
 int host_cipher_launch(struct host_call *call, const struct host_command *command,
 		       enum cipher_direction direction, bool summed);
 
-/* They borrow the slot's PRP list, so the command must have completed, or not yet have been sent.
- */
+/* They borrow the slot's PRP list, so the command must have completed, or be unsent. */
 uint32_t *host_cipher_checksums(const struct host_command *command);
 
 /* Checks and decrypts a command's blocks where they are, by the CPU. */

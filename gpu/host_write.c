@@ -66,8 +66,7 @@ static bool summed_by_gpu(const struct host_command *command)
 }
 
 /* The cipher does the staging, if all the command's bytes are among the `len_bytes` at its `ptr`.
- * If not, they are copied first, and `ptr` becomes the staging. The CPU's part is seal_prepared().
- */
+ * If not, they are copied first, and `ptr` becomes the staging. seal_prepared() does the rest. */
 static int stage_encrypted(struct writer *writer, struct host_command *command, uint64_t len_bytes)
 {
 	struct host_call *call = &writer->call;

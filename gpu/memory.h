@@ -21,8 +21,8 @@ struct memory {
 	struct cuda_pin pin;
 	struct cuda_memory device; /* its context is NULL for host memory */
 	cuda_address allocation;   /* device memory that we made */
-	int dma_buf_fd; /* while device memory has an iova: keeps it in the BAR if the daemon dies
-			 */
+	/* While device memory has an iova: keeps it in the BAR if the daemon dies. */
+	int dma_buf_fd;
 };
 
 /* Zeroed shared memory, mapped for the session's controller. */

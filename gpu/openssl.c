@@ -1,8 +1,7 @@
 /* The calls that driver/cipher.c makes to OpenSSL, which is loaded only for an encrypted volume.
  *
  * A process has one libcrypto.so.3, the first to be loaded. If this library needed it, then
- * `gpunvme run` and `import gpunvme` would force the system's on programs that bring a newer one.
- */
+ * `gpunvme run` and `import gpunvme` would force the system's on programs with a newer one. */
 #include <dlfcn.h>
 #include <openssl/crypto.h>
 #include <openssl/provider.h>

@@ -1,5 +1,4 @@
-/* gnv_pread(), gnv_preadv() and gnv_pread_ranges(): argument checks, the file's lease, and retries.
- */
+/* gnv_pread(), gnv_preadv() and gnv_pread_ranges(): checks, the file's lease, and retries. */
 #include <limits.h>
 #include <stdlib.h>
 

@@ -95,8 +95,7 @@ int remote_lease_publish(struct lease *lease, const struct source *source,
 	pthread_mutex_unlock(&remote->lock);
 	if (err)
 		return err;
-	/* Until the lease is put, the daemon keeps old pages that are on their way off the edges.
-	 */
+	/* Until the lease is put, the daemon keeps old pages in flight off the edges. */
 	if (lease->span.head_bytes || lease->span.tail_bytes)
 		remote_deliver_mapped_pages(lease->session, source);
 	if (raise_kernels_size(source->fd, lease->span.end_bytes) ||

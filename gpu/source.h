@@ -17,8 +17,7 @@ struct source {
 	uint32_t mem_align;     /* on `local` */
 };
 
-/* Writes host memory by the kernel's own way, at any alignment. Adds what it wrote to *done_bytes.
- */
+/* Writes host memory by pwrite(2), at any alignment. Adds what it wrote to *done_bytes. */
 int source_pwrite(const struct source *source, const void *data, size_t len_bytes,
 		  uint64_t off_bytes, size_t *done_bytes);
 

@@ -1,5 +1,4 @@
-/* The thread that frees stream-ordered transfers, once they are done or their context has failed.
- */
+/* The thread that frees stream-ordered transfers, once they end or their context fails. */
 #ifndef GPU_STREAM_REAPER_H
 #define GPU_STREAM_REAPER_H
 

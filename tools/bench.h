@@ -23,7 +23,7 @@ struct bench_run {
 	uint8_t *memory;
 	uint64_t memory_bytes;
 	uint64_t seed;
-	bool compare; /* the file holds bench_pattern() */
+	bool compare; /* the file holds what the write puts there */
 
 	struct bench_clock clock;
 	uint64_t nbytes;

@@ -11,8 +11,7 @@ static struct nvme_client_queue *client_of(const struct ssd_queue *queue)
 	return container_of(queue, struct nvme_client_queue, queue);
 }
 
-/* Where in the BAR the clients' mapping starts. With pages above 4 KiB it takes in the registers.
- */
+/* Where in the BAR the clients' mapping starts. With pages above 4 KiB it has the registers. */
 static uint64_t window_off(void)
 {
 	return round_down(NVME_DOORBELLS_OFF_BYTES, (uint64_t)getpagesize());

@@ -148,7 +148,7 @@ void nvme_ctrl_shut_down(struct ssd *ssd);
 
 /* io.c */
 int nvme_io_alloc(struct ssd *ssd, struct diag *diag);
-/* Reads a block through the new queue, before nvme_io_start(), and checks that it arrives. */
+/* Reads a block through the new queue, before the service thread runs, and checks it. */
 int nvme_io_probe(struct ssd *ssd, struct diag *diag);
 void nvme_io_submit(struct block_dev *dev, struct block_req *req);
 /* These need `lock`. Ends the requests that the controller has finished, and starts others. */

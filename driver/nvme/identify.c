@@ -1,5 +1,4 @@
-/* Learns what a controller and its namespace can do, and refuses those that the driver can't use.
- */
+/* Learns what a controller and its namespace can do, and refuses what the driver can't use. */
 #include <errno.h>
 #include <nvme/types.h>
 #include <string.h>

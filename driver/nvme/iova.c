@@ -32,8 +32,7 @@ struct mapping {
 	bool counted;
 };
 
-/* `lock` guards the rest, and is never held across a call to the IOMMU, where pinning takes time.
- */
+/* `lock` guards the rest, and is never held across a call to the IOMMU: pinning takes time. */
 static struct {
 	pthread_mutex_t lock;
 	TAILQ_HEAD(, mapping) mappings; /* by address */
@@ -165,8 +164,7 @@ int nvme_dma_alloc(const struct ssd *ssd, uint64_t len_bytes, struct nvme_dma *o
 	addr = mmap(NULL, len_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 	if (addr == MAP_FAILED)
 		return diag_set(diag, -ENOMEM, "%s: out of memory", ssd->name);
-	/* After a fork, copy-on-write could leave this process with pages that the SSD can't see.
-	 */
+	/* After a fork, copy-on-write could leave us with pages that the SSD can't see. */
 	madvise(addr, len_bytes, MADV_DONTFORK);
 	err = map(ssd, addr, len_bytes, false, &out->iova, diag);
 	if (err) {

@@ -86,8 +86,8 @@ int nvme_ring_run(struct ssd *ssd, struct nvme_ring *ring, const struct gnv_sqe 
 	nvme_ring_post(ring, sqe);
 	gnv_sq_publish(&ring->q);
 	for (uint64_t nap_ns = FIRST_NAP_NS;; nap_ns = MIN(2 * nap_ns, LONGEST_NAP_NS)) {
-		bool late =
-			now_ns() > deadline_ns; /* before the last look, in case we were paused */
+		/* Before the last look, in case we were paused. */
+		bool late = now_ns() > deadline_ns;
 		uint32_t status;
 		int err;
 

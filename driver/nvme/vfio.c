@@ -169,8 +169,7 @@ static int lock_and_open(struct vfio_bus *vfio, int group, struct diag *diag)
 	int err;
 
 	/* resource0 is root's, and /sys is read-only in a container. Without it the group, which
-	 * one program can hold at a time, is the lock, and the device's descriptor keeps it held.
-	 */
+	 * one program can hold at a time, is the lock, and the device's descriptor holds it. */
 	snprintf(path, sizeof(path), PCI_DEVICES "/%s/resource0", vfio->address);
 	err = nvme_lock_take(lock, path, vfio->address, diag);
 	if (err == -EBUSY)

@@ -1,4 +1,4 @@
-/* First fit, so that only as many pages are touched as were ever needed at once. */
+/* Allocates by first fit, so that only as many pages are touched as were ever needed at once. */
 #include "driver/soft/arena.h"
 
 #include <stdlib.h>

@@ -21,8 +21,7 @@ struct inode {
 	struct disk_inode disk;
 };
 
-/* A file with operations or pins. It exists only while it has some, and has one hold on its inode.
- */
+/* A file with operations or pins. It exists only while it has some, and holds its inode once. */
 struct live {
 	struct table_link link; /* keyed by inode number */
 	uint32_t nusers;        /* file operations and pins */
@@ -266,8 +265,7 @@ void hold_free_group(struct table_link *link);
 int orphan_add(struct fs *fs, uint64_t ino);
 int orphan_remove(struct fs *fs, uint64_t ino);
 
-/* For an inode with no name and no user: reclaims a little now, and leaves the rest to the worker.
- */
+/* For an inode with no name and no user: reclaims a little now, and the worker does the rest. */
 void orphan_release(struct fs *fs, uint64_t ino);
 
 /* May wait. Does one batch; call it while fs->orphan_cursor is not 0. */

@@ -225,8 +225,7 @@ static inline size_t fs_read_span(uint64_t off_bytes, size_t len_bytes)
 
 /* Call it from the thread that drives `queue`. `done` runs once: before this returns (an error, a
  * hole, the end of the file), or from block_queue_poll(). It may wait for metadata or for the
- * file's gathered writes, but not for the data; and no other call waits for the queue to be polled.
- */
+ * file's gathered writes, but not for the data; and no other call waits for a poll of `queue`. */
 void fs_read_start(struct fs *fs, struct block_queue *queue, struct fs_read *read);
 
 /* Any offset, length and alignment; large writes from a buffer whose address is congruent to

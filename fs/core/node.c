@@ -121,8 +121,8 @@ struct key_range node_child_range(const struct disk_node *node, unsigned slot,
 
 bool node_within(const struct disk_node *node, struct key_range range)
 {
-	int inner =
-		node->level != 0; /* its first key is no key, and its second must be above `low` */
+	/* An inner node's first key is no key, and its second must be above `low`. */
+	int inner = node->level != 0;
 
 	if (node->nitems <= inner)
 		return true;

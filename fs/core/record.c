@@ -251,8 +251,7 @@ static int check_labels(struct volume *vol, bool heal)
 }
 
 /* An interrupted commit may have left part of its record. If the next is torn too, its sectors
- * could complete that one, whose blocks it has reused. A record in the wrong slot is never valid.
- */
+ * could complete that one, whose blocks it has reused. None in the wrong slot is valid. */
 static void check_torn_copy(struct volume *vol, unsigned copy, bool heal,
 			    struct disk_record *scratch)
 {

@@ -1,5 +1,4 @@
-/* A volume's devices: their labels, the commit record, the address space, and I/O by block number.
- */
+/* A volume's devices: labels, the commit record, the address space, and I/O by block number. */
 #ifndef FS_CORE_VOLUME_H
 #define FS_CORE_VOLUME_H
 
@@ -54,8 +53,7 @@ bool label_is_half_changed(struct block_dev *dev);
 int label_write(struct block_dev *dev, struct disk_label *label);
 void label_describe(const struct disk_label *label, struct fs_info *info);
 
-/* Checks that `devs` are one whole volume that this code can use, and fills in `devs` and `label`.
- */
+/* Checks that `devs` are one whole volume that we can use, and fills in `devs` and `label`. */
 int label_match(struct volume *vol, struct block_dev *const *devs, size_t ndevs, bool writable,
 		struct diag *diag);
 

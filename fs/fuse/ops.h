@@ -1,8 +1,7 @@
 /* The FUSE handlers. Their user data is a struct server.
  *
  * The kernel checks permissions, clears setuid and keeps the locks. A reply fails only once the
- * connection is gone, and then server_close() takes back whatever the reply would have handed out.
- */
+ * connection is gone, and then server_close() takes back what it would have handed out. */
 #ifndef FS_FUSE_OPS_H
 #define FS_FUSE_OPS_H
 

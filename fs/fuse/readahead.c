@@ -13,9 +13,7 @@
 
 #define CHUNK_BYTES MIB /* no request is larger, so one touches at most two */
 #define MAX_WINDOW_CHUNKS 8
-#define FIRST_RUN_BYTES                                                                            \
-	(256 * KIB) /* the run that makes a reader sequential; setbacks double it                  \
-		     */
+#define FIRST_RUN_BYTES (256 * KIB) /* makes a reader sequential; setbacks double it */
 #define MAX_SETBACKS 10
 #define DISORDER_BYTES (4 * MIB) /* how far the kernel and our threads may reorder a stream */
 #define ABANDONED_NS NS_PER_S    /* after which another stream may take a chunk that is unread */

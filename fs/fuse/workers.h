@@ -14,8 +14,7 @@ struct workers;
 /* Answers the kernel's INIT, and starts serving. */
 int workers_start(struct fuse_session *session, struct workers **out, struct diag *diag);
 
-/* Adds threads as they are needed, until the mount is gone (false) or `stop_fd` is readable (true).
- */
+/* Adds threads as needed, until the mount is gone (false) or `stop_fd` is readable (true). */
 bool workers_supervise(struct workers *workers, int stop_fd);
 
 /* Answers the requests that are waiting, finishes the reads in flight, and frees. */

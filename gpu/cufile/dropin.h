@@ -1,6 +1,6 @@
 /* What the files of libcufile.so share. They use libgpunvme only through gpunvme.h.
  *
- * Each has one lock, and calls none of the others while it holds it. */
+ * Each has at most one lock, and calls none of the others while it holds it. */
 #ifndef GPU_CUFILE_DROPIN_H
 #define GPU_CUFILE_DROPIN_H
 

@@ -22,8 +22,8 @@ struct anchor {
 /* The lock is held across gnv_mem_*(), so that exit can wait for the thread's. */
 static struct lingering {
 	pthread_mutex_t lock;
-	TAILQ_HEAD(, anchor)
-	anchors; /* the soonest to end first; the thread runs while there are */
+	/* The soonest to end comes first. The thread runs while there are any. */
+	TAILQ_HEAD(, anchor) anchors;
 	bool exiting;
 } state;
 

@@ -145,8 +145,7 @@ static int open_numbered(int dir, uint64_t number, int oflags)
 	return open_or_exit(dir, name, oflags);
 }
 
-/* syncfs() makes all of ext4 durable. FUSE does not pass it on, but there an fsync() does as much.
- */
+/* syncfs() makes all of ext4 durable. FUSE does not pass it on, but its fsync() does as much. */
 static void create_files(struct job *job)
 {
 	int dir = open_or_exit(AT_FDCWD, job->path, O_RDONLY | O_DIRECTORY);

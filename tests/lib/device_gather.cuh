@@ -66,8 +66,8 @@ START_TEST(lanes_that_want_one_block_share_its_command)
 	gnv_file *file = open_file(unit_pattern_file("file", contents.size(), 2));
 	gnv_view view = take_view(file, 1, 64);
 	std::vector<int32_t> neighbours(32);
-	const uint64_t one =
-		gather(view, contents, std::vector<int32_t>{ 0 }, 128); /* or a flush too */
+	/* One command, and on some GPUs a flush. */
+	const uint64_t one = gather(view, contents, std::vector<int32_t>{ 0 }, 128);
 
 	std::iota(neighbours.begin(), neighbours.end(), 0);
 	ck_assert_uint_eq(gather(view, contents, neighbours, 128), one);

@@ -103,8 +103,7 @@ CUresult cuModuleLoadData(CUmodule *module, const void *image)
 	SIMT_ENTER(context);
 	if (!module || !image)
 		return CUDA_ERROR_INVALID_VALUE;
-	/* The real driver may wait for running kernels here, which is how lazy loading deadlocks.
-	 */
+	/* The real driver may wait for running kernels here, so lazy loading can deadlock. */
 	if (CUresult fault = synchronize(current_context()))
 		return fault;
 	std::lock_guard<std::mutex> hold_kernels(kernels_lock);

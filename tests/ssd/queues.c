@@ -1,5 +1,4 @@
-/* The emulated SSD's queues: when commands are fetched, run and completed, and when they are not.
- */
+/* The emulated SSD's queues: when commands are fetched, run and completed, and when not. */
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <sys/eventfd.h>

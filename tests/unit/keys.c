@@ -1,3 +1,4 @@
+/* Makes the keys that tests use. */
 #include "tests/unit/keys.h"
 
 #include <stdlib.h>

@@ -99,8 +99,7 @@ START_TEST(a_ring_that_spans_scattered_pages_fills_wraps_and_keeps_its_order)
 	finish();
 }
 
-/* With the first page partly used, these lists end just before, at, and after a page's last entry.
- */
+/* With the first page partly used, these lists end before, at and after a page's last entry. */
 START_TEST(transfers_of_512_to_514_pages_work_at_every_dword_offset)
 {
 	uint32_t len_bytes = (uint32_t)_i * GNV_PAGE_BYTES;
