@@ -11,8 +11,6 @@
 
 #include "driver/util.h"
 
-#define HUGE_BYTES (2 * MIB)
-
 #ifndef MADV_COLLAPSE
 #define MADV_COLLAPSE 25 /* Linux 6.1 */
 #endif
@@ -27,21 +25,21 @@ static int map_aligned(struct dma_region *region, int fd, uint64_t off_bytes, si
 	*region = (struct dma_region){ .fd = -1 };
 	if (!len_bytes || len_bytes > SIZE_MAX / 2)
 		return -EINVAL;
-	area = mmap(NULL, whole_bytes + HUGE_BYTES, PROT_NONE,
+	area = mmap(NULL, whole_bytes + HUGE_PAGE_BYTES, PROT_NONE,
 		    MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
 	if (area == MAP_FAILED)
 		return -errno;
-	start = (uint8_t *)round_up((uintptr_t)area, HUGE_BYTES);
+	start = (uint8_t *)round_up((uintptr_t)area, HUGE_PAGE_BYTES);
 	if (mmap(start, len_bytes, prot, MAP_SHARED | MAP_FIXED, fd, (off_t)off_bytes) ==
 	    MAP_FAILED) {
 		int err = -errno;
 
-		munmap(area, whole_bytes + HUGE_BYTES);
+		munmap(area, whole_bytes + HUGE_PAGE_BYTES);
 		return err;
 	}
 	if (start > area)
 		munmap(area, (size_t)(start - area));
-	munmap(start + whole_bytes, HUGE_BYTES - (size_t)(start - area));
+	munmap(start + whole_bytes, HUGE_PAGE_BYTES - (size_t)(start - area));
 	madvise(start, len_bytes, MADV_DONTFORK);
 	madvise(start, len_bytes, MADV_HUGEPAGE);
 	region->ptr = start;
@@ -52,9 +50,9 @@ static int map_aligned(struct dma_region *region, int fd, uint64_t off_bytes, si
 /* Shared memory seldom gets huge pages by default. Collapsing needs one small page in each. */
 static int commit_huge(const struct dma_region *region)
 {
-	for (size_t off = 0; off + HUGE_BYTES <= region->len_bytes; off += HUGE_BYTES)
+	for (size_t off = 0; off + HUGE_PAGE_BYTES <= region->len_bytes; off += HUGE_PAGE_BYTES)
 		region->ptr[off] = 0;
-	madvise(region->ptr, round_down(region->len_bytes, HUGE_BYTES), MADV_COLLAPSE);
+	madvise(region->ptr, round_down(region->len_bytes, HUGE_PAGE_BYTES), MADV_COLLAPSE);
 	while (fallocate(region->fd, 0, 0, (off_t)region->len_bytes))
 		if (errno != EINTR)
 			return errno == EOPNOTSUPP ? 0 : -ENOMEM;

@@ -84,7 +84,7 @@ static int make_memory(struct channel *channel, uint32_t nqueues, struct carvers
 	*carvers = (struct carvers){ .gpu.used_bytes = GNV_PAGE_BYTES };
 	if (sizes.host.used_bytes) {
 		/* A last huge page that is only partly there would be made of small ones. */
-		size_t unit = sizes.host.used_bytes > 2 * MIB ? 2 * MIB : 1;
+		size_t unit = sizes.host.used_bytes > HUGE_PAGE_BYTES ? HUGE_PAGE_BYTES : 1;
 
 		err = memory_host_create(&channel->host_memory, channel->session,
 					 round_up(sizes.host.used_bytes, unit));

@@ -152,7 +152,7 @@ static int prepare(struct bench *bench, gnv_file *file)
 				     .seed = bench->seed };
 	if (bench->buffer && gnv_mem_alloc(file, start->memory_bytes, GNV_MEMORY_HOST, &memory))
 		return command_fail(EXIT_FAILURE, "%s", gnv_last_error());
-	if (!memory && posix_memalign(&memory, 2 * MIB, start->memory_bytes))
+	if (!memory && posix_memalign(&memory, HUGE_PAGE_BYTES, start->memory_bytes))
 		return command_fail(EXIT_FAILURE, "out of memory");
 	madvise(memory, start->memory_bytes, MADV_HUGEPAGE);
 	start->memory = memset(memory, 0, start->memory_bytes);

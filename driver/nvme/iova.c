@@ -23,7 +23,6 @@
  * addresses go round after this much, and twice what is mapped. */
 #define LAP_BYTES (64 * GIB)
 #define GAP_BYTES (64 * KIB)
-#define HUGE_PAGE_BYTES (2 * MIB)
 
 struct mapping {
 	TAILQ_ENTRY(mapping) link;

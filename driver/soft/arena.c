@@ -9,7 +9,6 @@
 
 #define UNIT_BYTES (2 * (size_t)BLOCK_BYTES)
 #define ARENA_BYTES (UNIT_BYTES * 64 * ARENA_WORDS)
-#define HUGE_PAGE_BYTES (2 * MIB)
 
 _Static_assert(SOFT_MAX_BLOCKS <= 128, "a command's units fit in a word");
 

@@ -8,7 +8,6 @@
 #include "driver/util.h"
 #include "fs/fuse/log.h"
 
-#define HUGE_PAGE_BYTES (2 * MIB)
 #define MAX_READ_MEMORY_BYTES (128 * MIB)
 #define FORGET_WAIT_MS 100 /* the kernel lets later requests overtake a FORGET */
 
