@@ -7,6 +7,7 @@
 #include "gpu/error.h"
 #include "gpu/exit_hook.h"
 #include "gpu/file.h"
+#include "gpu/write_whole.h"
 
 #define MAX_WORKERS 16U
 
@@ -178,19 +179,10 @@ static int read_run(struct entries *run)
 			     : err;
 }
 
-/* Going on after a short write brings out the error that cut it. */
-static int write_whole(struct entry *entry)
+static int write_entry(struct entry *entry)
 {
-	const struct gnv_io *io = &entry->io;
-	ssize_t put = gnv_pwrite(io->file, io->buf, io->n, io->off);
-
-	for (entry->result = put; put > 0 && (size_t)entry->result < io->n; entry->result += put)
-		put = gnv_pwrite(io->file, (uint8_t *)io->buf + entry->result,
-				 io->n - (size_t)entry->result, io->off + entry->result);
-	if (put >= 0)
-		return 0;
-	entry->result = put;
-	return (int)put;
+	entry->result = write_whole(entry->io.file, entry->io.buf, entry->io.n, entry->io.off);
+	return entry->result < 0 ? (int)entry->result : 0;
 }
 
 static void *work(void *unused);
@@ -231,7 +223,7 @@ static void *work(void *unused)
 		if (!TAILQ_EMPTY(&pool.batches))
 			call_worker();
 		pthread_mutex_unlock(&pool.lock);
-		err = TAILQ_FIRST(&run)->io.direction == GNV_WRITE ? write_whole(TAILQ_FIRST(&run))
+		err = TAILQ_FIRST(&run)->io.direction == GNV_WRITE ? write_entry(TAILQ_FIRST(&run))
 								   : read_run(&run);
 		pthread_mutex_lock(&pool.lock);
 		end_entries(batch, &run, err);

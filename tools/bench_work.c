@@ -5,6 +5,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "gpu/write_whole.h"
 #include "tools/bench.h"
 
 #define BLOCK (4 * KIB)
@@ -80,21 +81,6 @@ static int tally(struct bench_run *run, const struct gnv_range *range)
 		       : -EBADMSG;
 }
 
-static ssize_t write_whole(gnv_file *file, const struct gnv_range *range)
-{
-	size_t done = 0;
-
-	while (done < range->n) {
-		ssize_t count = gnv_pwrite(file, (char *)range->buf + done, range->n - done,
-					   range->off + (off_t)done);
-
-		if (count < 0)
-			return count;
-		done += (size_t)count;
-	}
-	return (ssize_t)done;
-}
-
 /* The whole file, a memory's worth to a call. */
 static int bulk(struct bench_run *run, bool writing)
 {
@@ -108,7 +94,7 @@ static int bulk(struct bench_run *run, bool writing)
 		for (size_t i = 0; writing && i < range.n / 8; i++)
 			((uint64_t *)run->memory)[i] = mix(off / 8 + i);
 		start(&run->clock);
-		range.result = writing ? write_whole(run->file, &range)
+		range.result = writing ? write_whole(run->file, range.buf, range.n, range.off)
 				       : gnv_pread(run->file, range.buf, range.n, range.off);
 		stop(&run->clock);
 		err = tally(run, &range);

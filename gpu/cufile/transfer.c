@@ -2,21 +2,7 @@
 #include <limits.h>
 
 #include "gpu/cufile/dropin.h"
-
-/* Going on after a short write brings out the error that cut it. */
-static ssize_t write_whole(gnv_file *file, const char *buf, size_t n, off_t off)
-{
-	size_t done = 0;
-
-	do {
-		ssize_t put = gnv_pwrite(file, buf + done, n - done, off + (off_t)done);
-
-		if (put < 0)
-			return put;
-		done += (size_t)put;
-	} while (done < n);
-	return (ssize_t)n;
-}
+#include "gpu/write_whole.h"
 
 ssize_t transfer(enum gnv_direction direction, const void *name, void *base, size_t n, off_t off,
 		 off_t buf_off)
