@@ -32,7 +32,7 @@ struct bench {
 	json_t *rows;
 };
 
-static int parse_row(struct bench *bench)
+static int parse_work(struct bench *bench)
 {
 	for (size_t i = 0; i < bench_nworks; i++)
 		if (!strcmp(optarg, bench_works[i].name))
@@ -45,8 +45,9 @@ static int parse_row(struct bench *bench)
 		optarg);
 }
 
-static int parse_option(int option, struct bench *bench)
+static int take_option(int option, void *ctx)
 {
+	struct bench *bench = ctx;
 	struct diag diag;
 	char *end;
 
@@ -59,7 +60,7 @@ static int parse_option(int option, struct bench *bench)
 	if (option == 'r' && (bench->seed = strtoull(optarg, &end, 10), *end || end == optarg))
 		return command_fail(EXIT_USAGE, "bench: --seed: '%s' is not a whole number",
 				    optarg);
-	return option == 'o' ? parse_row(bench) : 0;
+	return option == 'o' ? parse_work(bench) : 0;
 }
 
 /* If it leaves the path NULL, the command is over, with the status returned. */
@@ -74,21 +75,9 @@ static int parse(int argc, char **argv, struct bench *bench)
 		{ "help", no_argument, NULL, 'h' },
 		{ 0 },
 	};
-	int option;
+	static const struct command_syntax syntax = { options, "folder or file", take_option };
 
-	while ((option = getopt_long(argc, argv, ":h", options, NULL)) != -1) {
-		if (option == 'h')
-			return command_help(*argv);
-		if (option == '?' || option == ':')
-			return command_bad_option(option, argv);
-		if (parse_option(option, bench))
-			return EXIT_USAGE;
-	}
-	if (optind != argc - 1)
-		return command_fail(EXIT_USAGE,
-				    "bench: name one folder or file; see `gpunvme bench --help`");
-	bench->path = argv[optind];
-	return 0;
+	return command_parse(argc, argv, &syntax, bench, &bench->path);
 }
 
 /* In a folder the file has no name, so nothing is left however we end. */
@@ -166,10 +155,10 @@ static void report(struct bench *bench, const char *name, const struct bench_run
 		   const struct gnv_stats *stats)
 {
 	double wall_ns = (double)run->clock.wall_ns, seconds = wall_ns / (double)NS_PER_S;
-	double bytes = (double)run->nbytes / seconds,
-	       operations = (double)run->noperations / seconds;
-	double own = (double)run->clock.own_cpu_ns / wall_ns,
-	       all = (double)run->clock.all_cpu_ns / wall_ns;
+	double bytes = (double)run->nbytes / seconds;
+	double operations = (double)run->noperations / seconds;
+	double own = (double)run->clock.own_cpu_ns / wall_ns;
+	double all = (double)run->clock.all_cpu_ns / wall_ns;
 
 	if (bench->as_json)
 		json_array_append_new(
@@ -191,8 +180,9 @@ static int run_work(struct bench *bench, const struct bench_work *work)
 {
 	struct gnv_stats stats = { .size = sizeof(stats) };
 	struct bench_run run = bench->start;
-	int err = gnv_fdopen(bench->fd, 0, &run.file) ?: work->run(&run) ?: gnv_get_stats(run.file, &stats);
+	int err = gnv_fdopen(bench->fd, 0, &run.file);
 
+	err = err ?: work->run(&run) ?: gnv_get_stats(run.file, &stats);
 	if (err)
 		command_fail(0, "%s: %s: %s", bench->path, work->name,
 			     err == -EBADMSG

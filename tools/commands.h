@@ -2,6 +2,7 @@
 #ifndef TOOLS_COMMANDS_H
 #define TOOLS_COMMANDS_H
 
+#include <getopt.h>
 #include <stdbool.h>
 
 #define EXIT_USAGE 2
@@ -23,7 +24,19 @@ __attribute__((format(printf, 2, 3))) int command_fail(int status, const char *f
 /* For getopt_long()'s '?' and ':', with an option string that starts with ':'. */
 int command_bad_option(int option, char **argv);
 
-/* Reads `[--json] PATH`. If it leaves *path NULL, the command is over, with the status returned. */
+/* A command line of options and one path. */
+struct command_syntax {
+	const struct option *options; /* --help is 'h' */
+	const char *path_noun;        /* "file", say */
+	/* Takes any other option, with `optarg`. Returns 0, or a status once it has said why. */
+	int (*take)(int option, void *ctx);
+};
+
+/* If it leaves *path NULL, the command is over, with the status returned. */
+int command_parse(int argc, char **argv, const struct command_syntax *syntax, void *ctx,
+		  const char **path);
+
+/* The same, for `[--json] PATH`. */
 int command_parse_report(int argc, char **argv, bool *as_json, const char **path);
 
 /* Prints the subcommand's usage, and returns 0. */

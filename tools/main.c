@@ -60,6 +60,34 @@ int command_bad_option(int option, char **argv)
 			    option != ':' && optopt ? letter : argv[optind - 1], argv[0]);
 }
 
+int command_parse(int argc, char **argv, const struct command_syntax *syntax, void *ctx,
+		  const char **path)
+{
+	int option, status;
+
+	*path = NULL;
+	while ((option = getopt_long(argc, argv, ":h", syntax->options, NULL)) != -1) {
+		if (option == 'h')
+			return command_help(*argv);
+		if (option == '?' || option == ':')
+			return command_bad_option(option, argv);
+		status = syntax->take(option, ctx);
+		if (status)
+			return status;
+	}
+	if (optind != argc - 1)
+		return command_fail(EXIT_USAGE, "%s: name one %s; see `gpunvme %s --help`", *argv,
+				    syntax->path_noun, *argv);
+	*path = argv[optind];
+	return 0;
+}
+
+static int take_json(int option, void *as_json)
+{
+	*(bool *)as_json = option == 'j';
+	return 0;
+}
+
 int command_parse_report(int argc, char **argv, bool *as_json, const char **path)
 {
 	static const struct option options[] = {
@@ -67,21 +95,10 @@ int command_parse_report(int argc, char **argv, bool *as_json, const char **path
 		{ "help", no_argument, NULL, 'h' },
 		{ 0 },
 	};
-	int option;
+	static const struct command_syntax syntax = { options, "file", take_json };
 
 	*as_json = false;
-	*path = NULL;
-	while ((option = getopt_long(argc, argv, ":h", options, NULL)) != -1) {
-		if (option != 'j')
-			return option == 'h' ? command_help(*argv)
-					     : command_bad_option(option, argv);
-		*as_json = true;
-	}
-	if (optind != argc - 1)
-		return command_fail(EXIT_USAGE, "%s: name one file; see `gpunvme %s --help`", *argv,
-				    *argv);
-	*path = argv[optind];
-	return 0;
+	return command_parse(argc, argv, &syntax, as_json, path);
 }
 
 int command_help(const char *name)

@@ -20,10 +20,15 @@ struct top {
 	unsigned long long count; /* 0 for no end */
 };
 
-static int parse_value(int option, struct top *top)
+static int take_option(int option, void *ctx)
 {
+	struct top *top = ctx;
 	char *end;
 
+	if (option == 'j') {
+		top->as_json = true;
+		return 0;
+	}
 	if (option == 'i') {
 		top->seconds = strtod(optarg, &end);
 		if (*end || !(top->seconds >= 0.01 && top->seconds <= 86400))
@@ -50,23 +55,9 @@ static int parse(int argc, char **argv, struct top *top)
 		{ "help", no_argument, NULL, 'h' },
 		{ 0 },
 	};
-	int option;
+	static const struct command_syntax syntax = { options, "mount or file", take_option };
 
-	while ((option = getopt_long(argc, argv, ":h", options, NULL)) != -1) {
-		if (option == 'h')
-			return command_help(*argv);
-		if (option == '?' || option == ':')
-			return command_bad_option(option, argv);
-		if (option == 'j')
-			top->as_json = true;
-		else if (parse_value(option, top))
-			return EXIT_USAGE;
-	}
-	if (optind != argc - 1)
-		return command_fail(EXIT_USAGE,
-				    "top: name one mount or file; see `gpunvme top --help`");
-	top->path = argv[optind];
-	return 0;
+	return command_parse(argc, argv, &syntax, top, &top->path);
 }
 
 static void show_json(const struct sample *sample, const struct sample *earlier)
