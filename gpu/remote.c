@@ -60,8 +60,8 @@ static int call(struct remote *remote, const struct proto_request *request, int 
 	return err;
 }
 
-int remote_call(struct remote *remote, const struct proto_request *request,
-		struct proto_reply *reply)
+static int remote_call(struct remote *remote, const struct proto_request *request,
+		       struct proto_reply *reply)
 {
 	return call(remote, request, -1, reply, NULL);
 }

@@ -48,8 +48,6 @@ int remote_stats(struct session *session, struct gnv_volume_stats *stats);
 /* For remote_lease.c. `fd` is -1 or a descriptor to send, and `fds` may be NULL. */
 int remote_call_locked(struct remote *remote, const struct proto_request *request, int fd,
 		       struct proto_reply *reply, struct proto_fds *fds);
-int remote_call(struct remote *remote, const struct proto_request *request,
-		struct proto_reply *reply);
 void remote_tell(struct session *session, enum proto_op op, uint32_t id);
 
 /* From remote_lease.c: see struct session_ops. */

@@ -38,8 +38,8 @@ struct view_plan {
 	uint32_t nregions;
 	uint32_t timeout_ms;
 	struct gnv_cache cache; /* but for its sets, which are in the image */
-	struct gnv_xts_key
-		*keys; /* in device memory, one for each lease; or NULL if they have none */
+	/* In device memory, one for each lease; or NULL if they have none. */
+	struct gnv_xts_key *keys;
 
 	size_t starts[VIEW_NPARTS + 1]; /* from view_state_prepare() */
 };

@@ -101,9 +101,10 @@ int ssd_lock_fd(const struct ssd *ssd);
  * writes in a volatile cache, every later flush fails. Slow. */
 int ssd_reset(struct ssd *ssd);
 
-/* Counts a client's completed writes among those, unless there has been a crash since the count
- * was taken, before the first of them. Then it returns false. */
 uint64_t ssd_count_crashes(struct ssd *ssd);
+
+/* Counts a client's completed writes among the driver's own unflushed ones. `ncrashes` is the count
+ * from before the first of them. If there has been a crash since, it only returns false. */
 bool ssd_adopt_writes(struct ssd *ssd, uint64_t ncrashes);
 
 /* For when a client timed out: resets the controller if it reports a fatal status or does not

@@ -66,8 +66,8 @@ struct disk_label {
 	uint32_t reserved0;
 	uint64_t meta_blocks; /* 0 without a metadata device */
 	char name[64];
-	struct disk_key_wrap
-		key_wrap; /* with INCOMPAT_ENCRYPTION, on the device with the records */
+	/* With INCOMPAT_ENCRYPTION, on the device with the records. */
+	struct disk_key_wrap key_wrap;
 	uint8_t reserved1[3840];
 } DISK_STRUCT;
 DISK_SIZE(disk_label, BLOCK_BYTES);

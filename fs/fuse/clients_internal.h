@@ -102,8 +102,8 @@ struct clients {
 	atomic_uint nmappings;
 
 	_Atomic uint64_t proxy_blocks;
-	struct gnv_counters
-		devices[PROTO_MAX_MEMBERS]; /* the software controllers', and past queues' */
+	/* What the software controllers have done, and the queues that are gone. */
+	struct gnv_counters devices[PROTO_MAX_MEMBERS];
 
 	pthread_mutex_t lock; /* guards the rest */
 	LIST_HEAD(, connection) connections;
