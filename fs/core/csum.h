@@ -15,8 +15,8 @@ TAILQ_HEAD(csum_list, csum_page);
 struct csums {
 	struct volume *vol;
 	uint64_t max_pages;
-	pthread_mutex_t
-		write_lock; /* held across writes, so that a page has one in flight at most */
+	/* Held across writes, so that a page has one in flight at most. */
+	pthread_mutex_t write_lock;
 
 	pthread_mutex_t lock; /* guards the rest; never held across I/O */
 	pthread_cond_t loaded;

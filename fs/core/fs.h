@@ -103,9 +103,9 @@ typedef void fs_log_fn(void *ctx, const char *line);
 struct fs_options {
 	bool read_only;  /* nothing is ever written; changes get -EROFS */
 	bool no_discard; /* don't discard freed space */
-	uint64_t
-		cache_bytes; /* bounds nodes, checksums, bitmaps, idle inodes and gathered writes */
-	uint32_t commit_ms;  /* how long a change may wait for its commit */
+	/* Bounds nodes, checksums, bitmaps, idle inodes and gathered writes. */
+	uint64_t cache_bytes;
+	uint32_t commit_ms;       /* how long a change may wait for its commit */
 	uint32_t forget_wait_ms;  /* how long -ENOSPC is put off while an unlinked inode is held */
 	const struct fs_key *key; /* for an encrypted volume, which it must outlive */
 	fs_log_fn *log;

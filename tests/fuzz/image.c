@@ -33,8 +33,8 @@ struct piece {
 	char bytes[BITMAP_BYTES];
 	size_t len_bytes;
 	struct place places[BITMAP_BLOCKS];
-	struct piece
-		*parent; /* holds its CRC; NULL for a label or a record, which has two copies */
+	/* Holds its CRC; NULL for a label or a record, which has two copies. */
+	struct piece *parent;
 	size_t crc_offset;
 	bool is_node;
 };
