@@ -9,7 +9,8 @@ TEST_SUITES += test-xts test-queue test-lib
 
 $(LIB_PROGRAMS): $(B)/%: $(B)/obj/%.simt.o $(SIMT_KERNELS) $(UNIT_LIB) $(DRIVER_LIB) $(SIMT_LIB) \
 		$(GPU_LIB)
-	$(call link,$(GPU_LDFLAGS) $(SIMT_LDFLAGS) $(DRIVER_LIBS) $(call pkg_libs,check))
+	$(call link,$(GPU_LDFLAGS) $(SIMT_LDFLAGS) $(DRIVER_LIBS) $(call pkg_libs,check) \
+		-Xlinker --wrap=_tcase_add_test)
 
 $(B)/tests/lib/test_xts: $(call objects,gpu/xts_key.c)
 
