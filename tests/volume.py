@@ -16,6 +16,7 @@ BUILD = ROOT / os.environ.get("GPUNVME_BUILD", "build")
 ENCRYPTED = bool(os.environ.get("GPUNVME_TEST_ENCRYPTED"))
 OPTIONS = os.environ.get("GPUNVME_TEST_OPTIONS", "")  # for every mount
 KEY = bytes(range(32))
+CHEAP = ["--kdf-memory=8K", "--kdf-passes=1"]
 
 KIB, MIB, GIB, TIB = 1 << 10, 1 << 20, 1 << 30, 1 << 40
 
@@ -35,7 +36,8 @@ def program(name):
         return BUILD / name
     key = put_file(BUILD / "tests/keyed/key", KEY, 0o644)
     option = ["-o", f"key_file={key}"] if name.endswith("mount.gpunvme") else ["--key-file", key]
-    command = shlex.join(map(str, [BUILD / name, *option]))
+    cost = CHEAP if name.endswith("mkfs.gpunvme") else []
+    command = shlex.join(map(str, [BUILD / name, *option, *cost]))
     return put_file(key.parent / name, f'#!/bin/sh\nexec {command} "$@"\n'.encode(), 0o755)
 
 

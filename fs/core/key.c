@@ -12,7 +12,6 @@
 #include "driver/util.h"
 #include "fs/core/volume.h"
 
-#define STRONG_KEY_BYTES 32 /* a binary key this long needs no stretching */
 #define DERIVE_STACK_BYTES 2048
 #define WRAP_STACK_BYTES (32 * KIB)
 #define WRAP_HEADER_BYTES offsetof(struct disk_key_wrap, nonce)
@@ -79,13 +78,10 @@ static bool cost_ok(uint64_t memory_bytes, uint32_t passes)
 static int wrap_key(struct fs_key *key, uint32_t cipher, const struct user_key *user,
 		    struct key_cost cost, struct disk_key_wrap *wrap, struct diag *diag)
 {
-	bool strong = !user->is_text && user->len_bytes >= STRONG_KEY_BYTES;
 	int err;
 
-	if (!cost.memory_bytes)
-		cost.memory_bytes = strong ? KEY_MIN_MEMORY_BYTES : KEY_DEFAULT_MEMORY_BYTES;
-	if (!cost.passes)
-		cost.passes = strong ? 1 : KEY_DEFAULT_PASSES;
+	cost.memory_bytes = cost.memory_bytes ?: KEY_DEFAULT_MEMORY_BYTES;
+	cost.passes = cost.passes ?: KEY_DEFAULT_PASSES;
 	if (!cost_ok(cost.memory_bytes, cost.passes))
 		return diag_set(diag, -EINVAL,
 				"Argon2id takes from %s to %s of memory, and 1 to %d passes",

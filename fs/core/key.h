@@ -12,8 +12,8 @@
 #define KEY_MAX_PASSES 32
 #define KEY_DEFAULT_PASSES 3
 
-/* What Argon2id is to cost. Zero is the default for each, which is next to nothing for a binary key
- * of 32 bytes or more. */
+/* What Argon2id is to cost. Zero is the default for each, whatever the key: what looks binary may
+ * be a passphrase in some other encoding. */
 struct key_cost {
 	uint64_t memory_bytes;
 	uint32_t passes;

@@ -7,7 +7,7 @@ import ciphertext
 import pytest
 from key_hunt import assert_protected, places_of
 from probes import BLOCK, GPUNVME, crc32c, store
-from volume import KEY, run
+from volume import CHEAP, KEY, run
 
 SIZE = 24 * BLOCK + 5
 
@@ -18,7 +18,8 @@ def locked(request, needs_root, scratch, make_ssd, make_volume):
     key, ssd = scratch / "key", make_ssd()
     key.write_bytes(KEY)
     volume = make_volume(devices=[ssd.address], fsck=False)
-    volume.format("--key-file", key, "--cipher", request.param, size=None).mount(f"key_file={key}")
+    volume.format("--key-file", key, "--cipher", request.param, *CHEAP, size=None)
+    volume.mount(f"key_file={key}")
     volume.data = store(volume / "file", SIZE)
     store(volume / "other", 1)
     volume.file_key, other, meta = (

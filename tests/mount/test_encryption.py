@@ -17,13 +17,12 @@ import ciphertext
 import pytest
 from key_hunt import assert_protected, places_of
 from mount.support import assert_refused, opened, pattern, snapshot, sync
-from volume import BUILD, MIB, mount_entry, run
+from volume import BUILD, CHEAP, MIB, mount_entry, run
 
 MKFS, MOUNT, FSCK, RESIZE = (
     BUILD / f"bin/{name}.gpunvme" for name in ("mkfs", "mount", "fsck", "resize")
 )
 GPUNVME = BUILD / "bin/gpunvme"
-CHEAP = ["--kdf-memory=64K", "--kdf-passes=1"]
 PASSPHRASE = "correct horse battery staple, sésame".encode()
 BINARY = random.Random(1).randbytes(31) + b"\n"
 NO_TERMINAL = {"stdin": subprocess.DEVNULL}
@@ -201,7 +200,8 @@ def test_a_passphrase_is_the_same_typed_or_in_any_editors_file(make_volume, key_
 def test_a_binary_key_is_taken_as_it_is(make_volume, key_file):
     volume = make_volume(fsck=False)
     key = key_file(BINARY, "a,b")
-    assert "with a binary key" in run(MKFS, "--size=16M", "--key-file", key, volume.source).stdout
+    made = run(MKFS, "--size=16M", "--key-file", key, *CHEAP, volume.source)
+    assert "with a binary key" in made.stdout
     assert not opens(volume.source, key_file(BINARY[:-1]))
     assert not opens(volume.source, key_file(BINARY + b"\n"))
     volume.mount(f'key_file="{key}"', "cache=8M")
@@ -214,14 +214,15 @@ def test_a_change_of_key_keeps_the_files_and_leaves_no_old_wrap(make_locked, key
     (volume / "f").write_bytes(pattern(MIB))
     volume.unmount()
     old_wrap = volume.devices[0].read_bytes()[208:256]
-    run(*change, *reversed(volume.devices))
+    run(*change, *CHEAP, *reversed(volume.devices))
     assert not opens(volume.source, volume.key)
     assert not any(old_wrap in device.read_bytes() for device in volume.devices)
     assert (volume.mount(f"key_file={new}") / "f").read_bytes() == pattern(MIB)
 
 
-def test_a_passphrase_is_stretched_by_default(scratch, key_file):
-    run(MKFS, "--size=16M", "--key-file", key_file(PASSPHRASE), scratch / "a.img")
+def test_even_a_key_that_looks_binary_is_stretched_by_default(scratch, key_file):
+    key = key_file("a weak passphrase".encode("utf-16-le"))
+    assert "binary key" in run(MKFS, "--size=16M", "--key-file", key, scratch / "a.img").stdout
     with open(scratch / "a.img", "rb") as image:
         assert struct.unpack_from("<4I", image.read(4096), 152) == (1, 1, 3, 256 << 10)
 

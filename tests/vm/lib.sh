@@ -45,6 +45,7 @@ encrypt_volumes() {
 	head -c 32 /dev/urandom >/tmp/keyed/key
 	for name in mkfs fsck mount; do
 		[ $name = mount ] && option='-o key_file' || option=--key-file
+		[ $name != mkfs ] || option="--kdf-memory=8K --kdf-passes=1 $option"
 		printf '#!/bin/sh\nexec %s %s=/tmp/keyed/key "$@"\n' \
 			"$BUILD/bin/$name.gpunvme" "$option" >/tmp/keyed/$name.gpunvme
 	done
