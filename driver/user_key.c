@@ -8,6 +8,7 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/signalfd.h>
+#include <sys/stat.h>
 #include <termios.h>
 #include <unistd.h>
 
@@ -32,7 +33,11 @@ static void copy_bytes(volatile uint8_t *dst, const uint8_t *src, size_t len_byt
 static int read_all(int fd, struct user_key **key)
 {
 	size_t room_bytes = 0;
+	struct stat st;
 
+	/* Or the limit on locked memory would be met first, and be blamed. */
+	if (!fstat(fd, &st) && S_ISREG(st.st_mode) && st.st_size > USER_KEY_MAX_BYTES)
+		return -EFBIG;
 	for (;;) {
 		size_t len_bytes = *key ? (*key)->len_bytes : 0;
 		ssize_t got;
@@ -59,8 +64,7 @@ static int read_all(int fd, struct user_key **key)
 	}
 }
 
-/* UTF-8 with no control character but tabs and line ends. 32 random bytes pass 1 time in 10^11. */
-static bool is_text(const uint8_t *bytes, size_t len_bytes)
+static bool is_utf8(const uint8_t *bytes, size_t len_bytes)
 {
 	unsigned nfollowing = 0;
 
@@ -73,18 +77,43 @@ static bool is_text(const uint8_t *bytes, size_t len_bytes)
 			nfollowing--;
 		else if (byte >= 0xc2 && byte <= 0xf4)
 			nfollowing = 1 + (byte >= 0xe0) + (byte >= 0xf0);
-		else if ((byte < ' ' || byte > '~') && byte != '\t' && byte != '\r' && byte != '\n')
+		else if (byte >= 0x80)
 			return false;
 	}
 	return !nfollowing;
 }
 
-/* A byte order mark, and then characters that are all below U+0100. */
+/* No control character but tabs and line ends; and UTF-8, or three quarters ASCII, as Latin-1 is.
+ * 32 random bytes pass 1 time in 10^5, and lose a byte for it 1 time in 10^7. Volumes depend on
+ * this rule, so it cannot change. */
+static bool is_text(const uint8_t *bytes, size_t len_bytes)
+{
+	size_t nascii = 0, nother = 0;
+
+	for (size_t i = 0; i < len_bytes; i++) {
+		uint8_t byte = bytes[i];
+
+		if (byte >= 0x80)
+			nother++;
+		else if ((byte >= ' ' && byte <= '~') || byte == '\t')
+			nascii++;
+		else if (byte != '\r' && byte != '\n')
+			return false;
+	}
+	return nascii >= 3 * nother || is_utf8(bytes, len_bytes);
+}
+
+/* A byte order mark, and then a line that ends, or characters that are all below U+0100. */
 static bool is_utf16(const uint8_t *bytes, size_t len_bytes)
 {
+	size_t high;
+
 	if (len_bytes < 4 || len_bytes % 2 || bytes[0] < 0xfe || (bytes[0] ^ bytes[1]) != 1)
 		return false;
-	for (size_t i = 2, high = bytes[0] == 0xff; i < len_bytes; i += 2)
+	high = bytes[0] == 0xff;
+	if (!bytes[len_bytes - 2 + high] && bytes[len_bytes - 2 + !high] == '\n')
+		return true;
+	for (size_t i = 2; i < len_bytes; i += 2)
 		if (bytes[i + high] || !bytes[i + !high])
 			return false;
 	return true;

@@ -16,8 +16,8 @@ struct user_key {
 	uint8_t bytes[];
 };
 
-/* Reads a file, or standard input for "-". UTF-8 text is a passphrase, and loses what an editor
- * adds: a byte order mark, the CR of a CRLF, and final newlines. All else is taken as it is. */
+/* Reads a file, or standard input for "-". Text is a passphrase, and loses what an editor adds: a
+ * byte order mark, the CR of a CRLF, and final newlines. Anything else is taken as it is. */
 int user_key_read(const char *path, struct user_key **out, struct diag *diag);
 
 /* Asks on the terminal that is standard input, with no echo, and with `confirm` asks twice. Returns

@@ -266,11 +266,14 @@ def test_the_daemon_keeps_only_the_volumes_key_and_only_in_protected_memory(
     assert opens(volume.source, volume.key)
 
 
-def test_a_key_is_refused_where_no_memory_can_be_locked(needs_root, scratch, key_file):
+@pytest.mark.parametrize("copies, words", [(1, "ulimit -l"), (MIB // 16, "the limit is 1 MiB")])
+def test_a_key_is_refused_where_no_memory_can_be_locked(
+    needs_root, scratch, key_file, copies, words
+):
     result = run(
         *("setpriv", "--bounding-set=-ipc_lock", MKFS, "--size=16M", scratch / "a.img"),
-        *("--key-file", key_file(BINARY)),
+        *("--key-file", key_file(BINARY * copies)),
         check=False,
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_MEMLOCK, (0, 0)),
     )
-    assert "ulimit -l" in result.stderr and not (scratch / "a.img").exists()
+    assert words in result.stderr and not (scratch / "a.img").exists()

@@ -42,7 +42,11 @@ START_TEST(text_loses_what_an_editor_adds_and_anything_else_is_kept)
 		{ BYTES("\x01key\n"), NULL },
 		{ BYTES("key\0\r\n"), NULL },
 		{ BYTES("\xef\xbb\xbf\xffkey\n"), NULL },
-		{ BYTES("cut short \xe2\x82\n"), NULL },
+		{ BYTES("s\xe9same\r\n"), "s\xe9same" },
+		{ BYTES("cl\xe9s"), "cl\xe9s" },
+		{ BYTES("cl\xe9\r\n"), NULL },
+		{ BYTES("\xd0\xba\xd0\xbb\n"), "\xd0\xba\xd0\xbb" },
+		{ BYTES("cut \xe2\x82\n"), NULL },
 		{ BYTES("\xff\xfe\x9b\x27\x01\n"), NULL },
 	};
 
@@ -74,6 +78,8 @@ START_TEST(a_key_file_is_taken_whole_up_to_its_limit)
 	expect_eq(user_key_read("/dev/zero", &key, &diag), -EFBIG);
 	expect_eq(read_key_file(BYTES("\r\n"), &key, &diag), -EINVAL);
 	expect_text(diag.text, "is empty");
+	expect_eq(read_key_file(BYTES("\xff\xfe\x3a\x04\r\0\n\0"), &key, &diag), -EINVAL);
+	expect_eq(read_key_file(BYTES("\xfe\xff\x04\x3a\0\n"), &key, &diag), -EINVAL);
 	expect_eq(read_key_file(BYTES("\xff\xfek\0e\0y\0"), &key, &diag), -EINVAL);
 	expect_text(diag.text, "UTF-16");
 }
