@@ -39,7 +39,8 @@ static OSSL_LIB_CTX *library; /* our own, which the program's use of OpenSSL doe
 static OSSL_PROVIDER *provider;
 
 struct cipher {
-	struct cipher *next;
+	struct cipher *next;  /* that is idle */
+	struct cipher *older; /* of all */
 	struct cipher_key *spare;
 	void *contexts[ARRAY_SIZE(algorithms)];
 	const struct algorithm *algorithm; /* whose context has a key, or NULL */
@@ -49,12 +50,23 @@ struct cipher {
 static pthread_once_t load_once = PTHREAD_ONCE_INIT;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* guards the rest */
 static pthread_cond_t returned = PTHREAD_COND_INITIALIZER;
-static struct cipher *idle;
+static struct cipher *idle, *newest;
 static bool ready;
 
-/* A child inherits no memory locks, so it starts afresh. */
+/* A key of no value overwrites every round key. OpenSSL wants its halves to differ. */
+static void blank_context(const struct algorithm *algorithm, void *context)
+{
+	static const uint8_t blank[CIPHER_MAX_KEY_BYTES] = { 1 };
+
+	algorithm->init[CIPHER_ENCRYPT](context, blank, algorithm->key_bytes, NULL, 0, NULL);
+}
+
+/* A child inherits no memory locks, so it starts afresh, without the keys of other threads. */
 static void in_child(void)
 {
+	for (; newest; newest = newest->older)
+		for (size_t i = 0; i < ARRAY_SIZE(algorithms); i++)
+			blank_context(&algorithms[i], newest->contexts[i]);
 	pthread_mutex_init(&lock, NULL);
 	pthread_cond_init(&returned, NULL);
 	idle = NULL;
@@ -130,6 +142,8 @@ static bool add_cipher(void)
 	if (count == ARRAY_SIZE(algorithms)) {
 		cipher->next = idle;
 		idle = cipher;
+		cipher->older = newest;
+		__atomic_store_n(&newest, cipher, __ATOMIC_RELEASE); /* a fork takes no lock */
 		return true;
 	}
 	while (count--)
@@ -175,14 +189,10 @@ static void *context_of(const struct cipher *cipher)
 	return cipher->contexts[cipher->algorithm - algorithms];
 }
 
-/* A key of no value overwrites every round key. OpenSSL wants its halves to differ. */
 static void forget_key(struct cipher *cipher)
 {
-	static const uint8_t blank[CIPHER_MAX_KEY_BYTES] = { 1 };
-
 	if (cipher->algorithm)
-		cipher->algorithm->init[CIPHER_ENCRYPT](
-			context_of(cipher), blank, cipher->algorithm->key_bytes, NULL, 0, NULL);
+		blank_context(cipher->algorithm, context_of(cipher));
 	cipher->algorithm = NULL;
 }
 

@@ -252,6 +252,28 @@ START_TEST(a_secret_is_zeroed_when_freed_and_is_not_inherited)
 }
 END_TEST
 
+START_TEST(a_child_does_not_inherit_a_key_that_is_in_use)
+{
+	static char plain[CIPHER_BLOCK_BYTES], before[sizeof(plain)], after[sizeof(plain)];
+	struct fs_key *key = keys_create(_i, "test");
+	struct cipher *cipher = key_cipher(key, 2, CIPHER_ENCRYPT);
+	int status;
+	pid_t child;
+
+	expect_ok(cipher_run(cipher, 0, before, plain, 1));
+	child = fork();
+	if (!child)
+		_exit(!cipher_run(cipher, 0, after, plain, 1) &&
+		      memcmp(before, after, sizeof(plain)) == 0);
+	expect_ok(cipher_run(cipher, 0, after, plain, 1));
+	expect_eq(waitpid(child, &status, 0), child);
+	expect_eq(status, 0);
+	expect_ok(memcmp(before, after, sizeof(plain)));
+	cipher_put(cipher);
+	key_free(key);
+}
+END_TEST
+
 void unit_add_tests(TCase *tests)
 {
 	tcase_add_test(tests, text_loses_what_an_editor_adds_and_anything_else_is_kept);
@@ -261,4 +283,6 @@ void unit_add_tests(TCase *tests)
 	tcase_add_loop_test(tests, a_power_cut_in_a_change_of_key_leaves_the_old_key_or_the_new, 0,
 			    3);
 	tcase_add_test(tests, a_secret_is_zeroed_when_freed_and_is_not_inherited);
+	tcase_add_loop_test(tests, a_child_does_not_inherit_a_key_that_is_in_use,
+			    FS_CIPHER_AES_256_XTS, FS_CIPHER_AES_128_XTS + 1);
 }
