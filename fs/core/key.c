@@ -43,7 +43,10 @@ static int key_alloc(struct fs_key **out, struct diag *diag)
 	if (err)
 		return err;
 	*out = secret_alloc(sizeof(**out));
-	return *out ? 0 : secret_explain(diag);
+	if (*out)
+		return 0;
+	secret_explain(diag);
+	return -ENOMEM;
 }
 
 void key_free(struct fs_key *key)
