@@ -43,7 +43,7 @@ GNV_INLINE bool gnv_try_lock(uint32_t *lock)
 {
 	if (gnv_load_relaxed(lock) || gnv_atomic_exchange(lock, 1))
 		return false;
-	gnv_fence(); /* the lock before what it guards; pairs with gnv_unlock() */
+	gnv_fence_acq_rel(); /* the lock before what it guards; pairs with gnv_unlock() */
 	return true;
 }
 

@@ -72,6 +72,14 @@ GNV_INLINE void gnv_fence(void)
 #endif
 }
 
+/* Enough around an atomic that hands something over, but not between a store and a load. */
+GNV_INLINE void gnv_fence_acq_rel(void)
+{
+#ifndef __SANITIZE_THREAD__
+	__atomic_thread_fence(__ATOMIC_ACQ_REL);
+#endif
+}
+
 /* Orders earlier stores before a doorbell, as a device sees them. */
 GNV_INLINE void gnv_fence_system(void)
 {

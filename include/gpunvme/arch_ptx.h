@@ -63,6 +63,13 @@ GNV_INLINE void gnv_store_doorbell(uint32_t *doorbell, uint32_t value)
 	asm volatile(GNV_STORE_MMIO " [%0], %1;" ::"l"(address), "r"(value) : "memory");
 }
 
+/* Enough around an atomic that hands something over. __threadfence() is the dearer fence.sc, which
+ * only a store followed by a load of another word needs. */
+GNV_INLINE void gnv_fence_acq_rel(void)
+{
+	asm volatile("fence.acq_rel.gpu;" ::: "memory");
+}
+
 GNV_INLINE uint64_t gnv_now_ns(void)
 {
 	uint64_t ns;

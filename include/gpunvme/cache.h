@@ -44,7 +44,8 @@ GNV_INLINE bool gnv_set_pin(struct gnv_cache_set *set, uint32_t way, uint64_t ta
 	if (!(gnv_load_relaxed(&set->states[way]) & GNV_LINE_VALID))
 		return false;
 	state = gnv_atomic_add(&set->states[way], 1);
-	gnv_fence(); /* the pin before the tag and the bytes; pairs with gnv_cache_filled() */
+	/* The pin before the tag and the bytes; pairs with gnv_cache_filled(). */
+	gnv_fence_acq_rel();
 	if (!(state & GNV_LINE_VALID) || gnv_load_relaxed_64(&set->tags[way]) != tag) {
 		gnv_atomic_add(&set->states[way], 0U - 1);
 		return false;
@@ -60,7 +61,8 @@ GNV_INLINE bool gnv_set_seize(struct gnv_cache_set *set, uint32_t way, uint32_t 
 {
 	if (atomicCAS(&set->states[way], state, GNV_LINE_FILLING + 1) != state)
 		return false;
-	gnv_fence(); /* the old readers' loads before the new bytes; pairs with gnv_cache_unpin() */
+	/* The old readers' loads before the new bytes; pairs with gnv_cache_unpin(). */
+	gnv_fence_acq_rel();
 	gnv_store_relaxed_64(&set->tags[way], tag);
 	gnv_store_relaxed(&set->uses[way], 0);
 	return true;
@@ -136,14 +138,15 @@ GNV_INLINE void gnv_cache_filled(const struct gnv_cache *cache, uint32_t line, b
 
 	if (!valid)
 		gnv_store_relaxed_64(&set->tags[line % GNV_CACHE_WAYS], 0);
-	gnv_fence(); /* the tag and the bytes before the state; pairs with gnv_set_pin() */
+	gnv_fence_acq_rel(); /* the tag and the bytes before the state; pairs with gnv_set_pin() */
 	gnv_atomic_add(&set->states[line % GNV_CACHE_WAYS],
 		       (valid ? GNV_LINE_VALID : 0) - GNV_LINE_FILLING);
 }
 
 GNV_INLINE void gnv_cache_unpin(const struct gnv_cache *cache, uint32_t line)
 {
-	gnv_fence(); /* the loads of the bytes before the count; pairs with gnv_set_seize() */
+	/* The loads of the bytes before the count; pairs with gnv_set_seize(). */
+	gnv_fence_acq_rel();
 	gnv_atomic_add(&gnv_cache_set_with(cache, line)->states[line % GNV_CACHE_WAYS], 0U - 1);
 }
 

@@ -90,11 +90,15 @@ GNV_INLINE uint32_t gnv_group_count_bytes(uint32_t group, struct gnv_port *port,
 GNV_INLINE void gnv_group_release(uint32_t group, struct gnv_port *port, uint32_t command)
 {
 	uint32_t nslots = gnv_popcount(gnv_group_ballot(group, command != 0));
+	uint32_t word = gnv_command_slot(command) / 32;
+	uint32_t neighbours = gnv_group_match(group, word);
+	uint32_t bits = gnv_group_sum(neighbours, command ? 1U << command % 32 : 0);
 
 	if (gnv_command_buffer(command) != GNV_NONE)
 		gnv_buffer_put(port->queue, gnv_command_buffer(command));
-	if (command)
-		gnv_slot_free(port->queue, gnv_command_slot(command));
+	gnv_group_sync(group); /* the lanes' use of their slots before one frees them */
+	if (bits && !gnv_group_rank(neighbours))
+		gnv_slots_free(port->queue, word, bits);
 	gnv_group_sync(group); /* all of the group's slots come back at once, for a whole warp */
 	if (nslots && !gnv_group_rank(group))
 		gnv_slots_announce(port->queue, nslots);

@@ -122,18 +122,25 @@ GNV_INLINE uint32_t gnv_slots_grab(struct gnv_queue *q, uint32_t *word, uint32_t
 		if (got)
 			got &= gnv_atomic_and(&q->free_slots[*word], ~got);
 		if (got) {
-			/* The bits before the slots' memory; pairs with gnv_slot_free(). */
-			gnv_fence();
+			/* The bits before the slots' memory; pairs with gnv_slots_free(). */
+			gnv_fence_acq_rel();
 			return got;
 		}
 	}
 }
 
-/* Frees a slot whose command has completed. Count it with gnv_slots_announce() afterwards. */
+/* Frees slots whose commands have completed, as bits of free_slots[word]. Count them with
+ * gnv_slots_announce() afterwards. */
+GNV_INLINE void gnv_slots_free(struct gnv_queue *q, uint32_t word, uint32_t bits)
+{
+	/* The reads of their staging before the bits; pairs with gnv_slots_grab(). */
+	gnv_fence_acq_rel();
+	gnv_atomic_or(&q->free_slots[word], bits);
+}
+
 GNV_INLINE void gnv_slot_free(struct gnv_queue *q, uint32_t slot)
 {
-	gnv_fence(); /* the reads of its staging before the bit; pairs with gnv_slots_grab() */
-	gnv_atomic_or(&q->free_slots[slot / 32], 1U << slot % 32);
+	gnv_slots_free(q, slot / 32, 1U << slot % 32);
 }
 
 GNV_INLINE void gnv_slots_announce(struct gnv_queue *q, uint32_t nslots)
@@ -153,7 +160,8 @@ GNV_INLINE uint32_t gnv_buffer_take(struct gnv_queue *q)
 
 		seen = gnv_atomic_and(&q->free_buffers, ~bit);
 		if (seen & bit) {
-			gnv_fence(); /* the bit before the buffer; pairs with gnv_buffer_put() */
+			/* The bit before the buffer; pairs with gnv_buffer_put(). */
+			gnv_fence_acq_rel();
 			return gnv_bit_index(bit);
 		}
 	}
@@ -162,7 +170,8 @@ GNV_INLINE uint32_t gnv_buffer_take(struct gnv_queue *q)
 
 GNV_INLINE void gnv_buffer_put(struct gnv_queue *q, uint32_t buffer)
 {
-	gnv_fence(); /* the reads of the buffer before the bit; pairs with gnv_buffer_take() */
+	/* The reads of the buffer before the bit; pairs with gnv_buffer_take(). */
+	gnv_fence_acq_rel();
 	gnv_atomic_or(&q->free_buffers, 1U << buffer);
 }
 
@@ -205,7 +214,7 @@ GNV_INLINE uint32_t gnv_sq_take_tickets(struct gnv_queue *q, uint32_t count)
 
 	/* Earlier ticket holders' slots, and so the fetch of the old entries, before the new ones;
 	 * pairs with the fence in their gnv_slots_grab(). */
-	gnv_fence();
+	gnv_fence_acq_rel();
 	return first;
 }
 

@@ -80,13 +80,15 @@ GNV_INLINE uint32_t gnv_blocks_lock(const struct gnv_writes *writes, uint64_t in
 
 	if (want & ~taken & ~kept)
 		gnv_atomic_and(word, ~(want & ~taken & ~kept));
-	gnv_fence(); /* the bits before the checksums and the command; pairs with the unlock */
+	/* The bits before the checksums and the command; pairs with the unlock. */
+	gnv_fence_acq_rel();
 	return kept;
 }
 
 GNV_INLINE void gnv_blocks_unlock(const struct gnv_writes *writes, uint64_t index, uint32_t bits)
 {
-	gnv_fence(); /* the checksums and the completion before the bits; pairs with the lock */
+	/* The checksums and the completion before the bits; pairs with the lock. */
+	gnv_fence_acq_rel();
 	gnv_atomic_and(&writes->locked[index / 32], ~bits);
 }
 

@@ -19,12 +19,12 @@ PARAMETERS = (
 )
 # For each function: a kernel that calls it, and the accesses that the kernel must make.
 STEPS = {
-    "gnv_try_lock": ("*out = gnv_try_lock(out + n)", r"atom fence.sc.gpu"),
+    "gnv_try_lock": ("*out = gnv_try_lock(out + n)", r"atom fence.acq_rel.gpu"),
     "gnv_sq_mark_ready": ("gnv_sq_mark_ready(q, n, 1)", r"st.release.gpu fence.sc.gpu$"),
-    "gnv_sq_take_tickets": ("*out = gnv_sq_take_tickets(q, n)", r"^atom fence.sc.gpu"),
+    "gnv_sq_take_tickets": ("*out = gnv_sq_take_tickets(q, n)", r"^atom fence.acq_rel.gpu"),
     "gnv_sq_publish": (
         "gnv_sq_publish(q)",
-        r"atom fence.sc.gpu .*ld.acquire.gpu .*fence.sc.sys (ld )*st.mmio "
+        r"atom fence.acq_rel.gpu .*ld.acquire.gpu .*fence.sc.sys (ld )*st.mmio "
         r".*st.release.gpu fence.sc.gpu",
     ),
     "gnv_cq_reap": (
@@ -33,20 +33,26 @@ STEPS = {
         r".*st.release.gpu .*st.release.gpu",
     ),
     "gnv_slot_status": ("*out = gnv_slot_status(q, n)", r"^ld.acquire.gpu"),
-    "gnv_slots_grab": ("*out = gnv_slots_grab(q, out, n)", r"atom .*fence.sc.gpu"),
-    "gnv_slot_free": ("gnv_slot_free(q, n)", r"^fence.sc.gpu atom"),
-    "gnv_buffer_take": ("*out = gnv_buffer_take(q)", r"atom .*fence.sc.gpu"),
-    "gnv_buffer_put": ("gnv_buffer_put(q, n)", r"^fence.sc.gpu atom"),
+    "gnv_slots_grab": ("*out = gnv_slots_grab(q, out, n)", r"atom .*fence.acq_rel.gpu"),
+    "gnv_slots_free": ("gnv_slots_free(q, n, n)", r"^fence.acq_rel.gpu atom"),
+    "gnv_buffer_take": ("*out = gnv_buffer_take(q)", r"atom .*fence.acq_rel.gpu"),
+    "gnv_buffer_put": ("gnv_buffer_put(q, n)", r"^fence.acq_rel.gpu atom"),
     "gnv_group_stage": (
         "gnv_group_stage(n, false, GNV_STAGE_WRITE, job)",
         r"^bar.warp .* st .*fence.sc.sys bar.warp$",
     ),
-    "gnv_blocks_lock": ("*out = gnv_blocks_lock(writes, n, n)", r"atom .*fence.sc.gpu st$"),
-    "gnv_blocks_unlock": ("gnv_blocks_unlock(writes, n, n)", r"^fence.sc.gpu (ld )*atom$"),
-    "gnv_set_pin": ("*out = gnv_set_pin(set, n, n)", r"atom fence.sc.gpu ld.relaxed.gpu"),
-    "gnv_set_seize": ("*out = gnv_set_seize(set, n, n, n)", r"^atom fence.sc.gpu st.relaxed.gpu"),
-    "gnv_cache_filled": ("gnv_cache_filled(cache, n, n & 1)", r"st.relaxed.gpu fence.sc.gpu atom$"),
-    "gnv_cache_unpin": ("gnv_cache_unpin(cache, n)", r"^fence.sc.gpu (ld )*atom$"),
+    "gnv_blocks_lock": ("*out = gnv_blocks_lock(writes, n, n)", r"atom .*fence.acq_rel.gpu st$"),
+    "gnv_blocks_unlock": ("gnv_blocks_unlock(writes, n, n)", r"^fence.acq_rel.gpu (ld )*atom$"),
+    "gnv_set_pin": ("*out = gnv_set_pin(set, n, n)", r"atom fence.acq_rel.gpu ld.relaxed.gpu"),
+    "gnv_set_seize": (
+        "*out = gnv_set_seize(set, n, n, n)",
+        r"^atom fence.acq_rel.gpu st.relaxed.gpu",
+    ),
+    "gnv_cache_filled": (
+        "gnv_cache_filled(cache, n, n & 1)",
+        r"st.relaxed.gpu fence.acq_rel.gpu atom$",
+    ),
+    "gnv_cache_unpin": ("gnv_cache_unpin(cache, n)", r"^fence.acq_rel.gpu (ld )*atom$"),
 }
 ORDERING = re.compile(
     r"^\s*(?:@\S+\s+)?(membar\.\w+|fence\.\w+\.\w+|atom|bar\.warp|st\.mmio|"
@@ -55,7 +61,7 @@ ORDERING = re.compile(
 )
 SPELLINGS = {"membar.gl": "fence.sc.gpu", "membar.sys": "fence.sc.sys"}
 SYSTEM_INCLUDE = re.compile(r"#include <.*>")
-FENCE = re.compile(r"\bgnv_fence(?:_system)?\(\);")
+FENCE = re.compile(r"\bgnv_fence(?:_system|_acq_rel)?\(\);")
 
 
 def flatten(header, seen):

@@ -47,6 +47,32 @@ START_TEST(full_warps_share_their_doorbells)
 }
 END_TEST
 
+/* No warp waits for a slot here, and each finds its completions soon: this is the least work. */
+START_TEST(full_warps_share_their_atomics_and_fences)
+{
+	Rig rig({ 1024, 1, 0, false, 0 }, 3);
+	Jobs jobs = rig.one_byte_of_each_block(256);
+
+	set_schedule(0, 32);
+	const simt_counters before = simt_get_counters();
+
+	jobs.check(rig.run(jobs, false), rig.contents);
+	const simt_counters after = simt_get_counters();
+	const double ncommands = (double)rig.count(GNV_COMMANDS);
+	const double atomics = (double)(after.atomics - before.atomics) / ncommands;
+	const double full = (double)(after.full_fences - before.full_fences) / ncommands;
+	const double light = (double)(after.light_fences - before.light_fences) / ncommands;
+
+	if (getenv("VERBOSE"))
+		printf("for each command: %.2f atomics, %.2f full fences, %.2f light ones\n",
+		       atomics, full, light);
+	ck_assert_double_gt(full, 0);
+	ck_assert_double_lt(full, 0.2);
+	ck_assert_double_lt(light, 0.4);
+	ck_assert_double_lt(atomics, 1);
+}
+END_TEST
+
 START_TEST(a_media_error_fails_one_read_alone)
 {
 	Rig rig({ 16, 2, (uint32_t)_i, false, 0 }, 1);
@@ -136,6 +162,7 @@ void unit_add_tests(TCase *tests)
 	if (getenv("GNV_TEST_ONLY"))
 		return;
 	tcase_add_loop_test(tests, diverging_threads_get_every_byte_right, 0, 200);
+	tcase_add_test(tests, full_warps_share_their_atomics_and_fences);
 	tcase_add_loop_test(tests, full_warps_share_their_doorbells, 0, 20);
 	tcase_add_loop_test(tests, a_media_error_fails_one_read_alone, 0, 2);
 	tcase_add_test(tests, a_flipped_bit_fails_the_reads_of_its_block);

@@ -115,6 +115,9 @@ public:
 	bool progressed = false, trapped = false;
 	uint64_t now_ns; /* virtual */
 	uint64_t switches = 0;
+	uint64_t atomics = 0;
+	uint64_t full_fences = 0;
+	uint64_t light_fences = 0;
 
 private:
 	struct Alarm {

@@ -52,6 +52,19 @@ void note_progress()
 	}
 }
 
+void note_atomic()
+{
+	if (Grid *grid = kernel_or_null())
+		grid->atomics++;
+}
+
+void note_fence(bool full)
+{
+	if (Grid *grid = kernel_or_null())
+		++(full ? grid->full_fences : grid->light_fences);
+	switch_point();
+}
+
 uint64_t collective(Op op, unsigned mask, uint64_t value, Where where, int operand, int width)
 {
 	Grid &grid = kernel("a warp collective");

@@ -55,6 +55,9 @@ static CUresult run_kernel(const Launch &launch)
 	std::lock_guard<std::mutex> hold(driver().lock);
 
 	driver().counters.switches += grid.switches;
+	driver().counters.atomics += grid.atomics;
+	driver().counters.full_fences += grid.full_fences;
+	driver().counters.light_fences += grid.light_fences;
 	return finished ? CUDA_SUCCESS : CUDA_ERROR_LAUNCH_FAILED;
 }
 

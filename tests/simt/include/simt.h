@@ -30,7 +30,10 @@ struct simt_counters {
 	uint64_t calls; /* of the driver API */
 	uint64_t launches;
 	uint64_t copies;
-	uint64_t switches;      /* to a lane, in the kernels that have ended */
+	uint64_t switches; /* to a lane, in the kernels that have ended */
+	uint64_t atomics;  /* likewise, like the next two; each lane counts */
+	uint64_t full_fences;
+	uint64_t light_fences;  /* that only acquire and release */
 	uint64_t allocations;   /* live: device, managed and pinned */
 	uint64_t registrations; /* live */
 	uint64_t streams;       /* live */

@@ -48,6 +48,12 @@ static inline void gnv_store_doorbell(uint32_t *word, uint32_t value)
 	simt::note_progress();
 }
 
+static inline void gnv_fence_acq_rel(void)
+{
+	simt::note_fence(false);
+	__atomic_thread_fence(__ATOMIC_ACQ_REL);
+}
+
 static inline uint64_t gnv_now_ns(void)
 {
 	simt::switch_point();

@@ -106,10 +106,12 @@ struct Where {
 	}
 };
 
-/* These three do nothing outside a kernel. */
+/* These do nothing outside a kernel. */
 void switch_point();
 void before_access(const void *address, size_t size_bytes);
 void note_progress();
+void note_atomic();
+void note_fence(bool full);
 
 uint64_t collective(Op op, unsigned mask, uint64_t value, Where where, int operand = 0,
 		    int width = warpSize);
@@ -144,6 +146,7 @@ template <class T, class Change> T update(T *address, Change change)
 {
 	T before, after;
 
+	note_atomic();
 	__atomic_load(access(address), &before, __ATOMIC_RELAXED);
 	do
 		after = change(before);
@@ -230,7 +233,7 @@ SIMT_SHUFFLE(shfl_xor)
 	SIMT_ATOMIC(atomicMax##scope, T, old > value ? old : value) \
 	SIMT_ATOMIC(atomicExch##scope, T, value) \
 	inline T atomicCAS##scope(T *address, T expected, T value) \
-	{ return __sync_val_compare_and_swap(simt::access(address), expected, value); }
+	{ simt::note_atomic(); return __sync_val_compare_and_swap(simt::access(address), expected, value); }
 /* NOLINTEND(bugprone-macro-parentheses) */
 #define SIMT_SCOPE(scope) \
 	SIMT_INTEGER_ATOMICS(scope, int, unsigned) \
@@ -241,7 +244,7 @@ SIMT_SHUFFLE(shfl_xor)
 	SIMT_ATOMIC(atomicAdd##scope, double, old + value) \
 	SIMT_ATOMIC(atomicInc##scope, unsigned, old >= value ? 0 : old + 1) \
 	inline void __threadfence##scope() \
-	{ simt::switch_point(); __atomic_thread_fence(__ATOMIC_SEQ_CST); }
+	{ simt::note_fence(true); __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 SIMT_SCOPE()
 SIMT_SCOPE(_block)
 SIMT_SCOPE(_system)
