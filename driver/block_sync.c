@@ -1,6 +1,7 @@
 /* Synchronous requests, on a queue that each thread makes for itself. */
 #include <errno.h>
 #include <pthread.h>
+#include <unistd.h>
 
 #include "driver/block.h"
 
@@ -53,8 +54,12 @@ int block_run(struct block_req *reqs, size_t nreqs)
 {
 	struct block_queue *queue = NULL;
 	size_t nleft = nreqs;
-	int err = own_queue(&queue);
+	int err;
 
+	/* io_uring would hand it to another thread, and back. */
+	if (nreqs == 1 && reqs->op == BLOCK_FLUSH && !(reqs->dev->ops && reqs->dev->ops->submit))
+		return reqs->result = fdatasync(reqs->dev->fd) ? -errno : 0;
+	err = own_queue(&queue);
 	if (err) {
 		for (size_t i = 0; i < nreqs; i++)
 			reqs[i].result = err;

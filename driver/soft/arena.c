@@ -4,8 +4,8 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 
+#include "driver/huge.h"
 #include "driver/soft/controller.h"
-#include "driver/util.h"
 
 #define UNIT_BYTES (2 * (size_t)BLOCK_BYTES)
 #define ARENA_BYTES (UNIT_BYTES * 64 * ARENA_WORDS)

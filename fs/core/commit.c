@@ -45,11 +45,7 @@ static int freeze(struct fs *fs, struct io_batch *batch, struct run_list *freed)
 /* No lock is held. */
 static int write_frozen(struct fs *fs, struct io_batch *batch)
 {
-	int err = csum_write_back(&fs->csums);
-
-	if (!err)
-		err = io_run(batch);
-	return err ?: record_store(&fs->vol, fs->next_record);
+	return csum_write_back_with(&fs->csums, batch) ?: record_store(&fs->vol, fs->next_record);
 }
 
 static void thaw(struct fs *fs, struct run_list *freed)

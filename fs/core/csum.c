@@ -126,6 +126,19 @@ static int read_pages(struct csums *csums, uint64_t index, uint64_t last)
 	return err;
 }
 
+/* A miss stalls its caller behind all the data in flight, and a longer read costs little more. So
+ * it reads on, unless that would evict pages for what looks like a random access. */
+static int read_ahead(struct csums *csums, uint64_t index, uint64_t last)
+{
+	bool has_room = csums->pages.count + READ_PAGES <= csums->max_pages / 2;
+
+	if (csums->read_failed || !(has_room || find_page(csums, index - 1)))
+		return read_pages(csums, index, last);
+	if (read_pages(csums, index, index + READ_PAGES - 1))
+		csums->read_failed = true; /* perhaps in a page that nobody needs: try again */
+	return 0;
+}
+
 /* Finds the page for block `done` of `run`. Called and returns with the lock held. */
 static int get_page(struct csums *csums, const struct lease_extent *run, uint64_t done,
 		    struct csum_page **out)
@@ -139,7 +152,7 @@ static int get_page(struct csums *csums, const struct lease_extent *run, uint64_
 		if (page)
 			pthread_cond_wait(&csums->loaded, &csums->lock);
 		else
-			err = read_pages(csums, index,
+			err = read_ahead(csums, index,
 					 (run->block + run->nblocks - 1) / CSUMS_PER_PAGE);
 		if (err)
 			return err;
@@ -231,13 +244,11 @@ int csum_record(struct csums *csums, uint64_t ino, const struct lease_extent *ru
 }
 
 /* Writes copies of the oldest dirty pages. Those that fail stay cached for good, for readers. */
-static int write_pages(struct csums *csums, uint64_t npages, char *buf)
+static int write_pages(struct csums *csums, uint64_t npages, char *buf, struct io_batch *batch)
 {
 	struct csum_page *pages[WRITE_PAGES];
-	struct io_batch batch;
 	int err;
 
-	io_init(&batch, csums->vol);
 	for (uint64_t i = 0; i < npages; i++) {
 		struct csum_page *page = pages[i] = TAILQ_FIRST(&csums->dirty);
 
@@ -246,15 +257,15 @@ static int write_pages(struct csums *csums, uint64_t npages, char *buf)
 		page->dirty = false;
 		page->writing = true;
 		memcpy(buf + i * BLOCK_BYTES, page->entries, BLOCK_BYTES);
-		io_add(&batch, BLOCK_WRITE, page_run(csums, page->link.key, 1),
+		io_add(batch, BLOCK_WRITE, page_run(csums, page->link.key, 1),
 		       buf + i * BLOCK_BYTES);
 	}
 	pthread_mutex_unlock(&csums->lock);
-	for (uint64_t i = 0; i < npages && !batch.error; i++)
-		batch.error =
+	for (uint64_t i = 0; i < npages && !batch->error; i++)
+		batch->error =
 			volume_crypt(csums->vol, CIPHER_ENCRYPT,
 				     page_run(csums, pages[i]->link.key, 1), buf + i * BLOCK_BYTES);
-	err = io_run(&batch);
+	err = io_run(batch);
 	pthread_mutex_lock(&csums->lock);
 	for (uint64_t i = 0; i < npages && !err; i++) {
 		pages[i]->writing = false;
@@ -264,7 +275,7 @@ static int write_pages(struct csums *csums, uint64_t npages, char *buf)
 	return err;
 }
 
-int csum_write_back(struct csums *csums)
+int csum_write_back_with(struct csums *csums, struct io_batch *batch)
 {
 	char *buf = aligned_alloc(BLOCK_BYTES, WRITE_PAGES * BLOCK_BYTES);
 	int err;
@@ -276,14 +287,22 @@ int csum_write_back(struct csums *csums)
 	for (uint64_t left = csums->ndirty; left && !csums->write_error;) {
 		uint64_t npages = MIN(left, WRITE_PAGES);
 
-		csums->write_error = write_pages(csums, npages, buf);
+		csums->write_error = write_pages(csums, npages, buf, batch);
 		left -= npages;
 	}
 	err = csums->write_error;
 	pthread_mutex_unlock(&csums->lock);
 	pthread_mutex_unlock(&csums->write_lock);
 	free(buf);
-	return err;
+	return err ?: io_run(batch);
+}
+
+int csum_write_back(struct csums *csums)
+{
+	struct io_batch none;
+
+	io_init(&none, csums->vol);
+	return csum_write_back_with(csums, &none);
 }
 
 void csum_evict(struct csums *csums, struct run run)

@@ -25,6 +25,7 @@ struct csums {
 	struct csum_list dirty; /* oldest first */
 	uint64_t ndirty;
 	int write_error;
+	bool read_failed; /* from then on, only the pages that are asked for are read */
 };
 
 int csum_init(struct csums *csums, struct volume *vol);
@@ -40,6 +41,9 @@ int csum_record(struct csums *csums, uint64_t ino, const struct lease_extent *ru
 
 /* Writes every entry stored so far. Once it has failed, it always does. */
 int csum_write_back(struct csums *csums);
+
+/* The same, and runs `batch` in one round trip with it. */
+int csum_write_back_with(struct csums *csums, struct io_batch *batch);
 
 /* Drops the clean pages that cover `run`, so that the next load comes from disk. */
 void csum_evict(struct csums *csums, struct run run);

@@ -234,6 +234,11 @@ void fs_read_start(struct fs *fs, struct block_queue *queue, struct fs_read *rea
 ssize_t fs_write(struct fs *fs, uint64_t ino, const void *buf, size_t len_bytes,
 		 uint64_t off_bytes);
 
+/* The same, but while the write buffer has room a large write is copied too, so that the caller can
+ * prepare the next while the device works. A device error then counts as a failed commit. */
+ssize_t fs_write_behind(struct fs *fs, uint64_t ino, const void *buf, size_t len_bytes,
+			uint64_t off_bytes);
+
 /* `mode` is as fallocate(2)'s: 0, KEEP_SIZE, PUNCH_HOLE | KEEP_SIZE, or ZERO_RANGE with or without
  * KEEP_SIZE. Anything else is -EOPNOTSUPP. */
 int fs_fallocate(struct fs *fs, uint64_t ino, int mode, uint64_t off_bytes, uint64_t len_bytes);

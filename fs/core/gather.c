@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "driver/huge.h"
 #include "fs/core/core.h"
 
 #define BUDGET_SHARE 32 /* each batch gets one part in this many */
@@ -16,7 +17,7 @@ int gather_init(struct fs *fs)
 	for (size_t i = 0; i < ARRAY_SIZE(gather->batches); i++) {
 		struct gather_batch *batch = &gather->batches[i];
 
-		batch->data = aligned_alloc(BLOCK_BYTES, gather->capacity * BLOCK_BYTES);
+		batch->data = huge_alloc(gather->capacity * BLOCK_BYTES);
 		batch->slots = calloc(gather->capacity, sizeof(*batch->slots));
 		if (!batch->data || !batch->slots || table_init(&batch->index))
 			return -ENOMEM;
@@ -45,6 +46,13 @@ bool gather_is_empty(const struct gather *gather)
 size_t gather_room(const struct gather *gather)
 {
 	return gather->capacity - gather->batches[gather->filling % 2].count;
+}
+
+bool gather_takes(const struct gather *gather, uint64_t nblocks)
+{
+	bool other_is_empty = gather->ndrained == gather->filling;
+
+	return nblocks <= gather_room(gather) + other_is_empty * gather->capacity;
 }
 
 static void seal_if_full(struct gather *gather)

@@ -40,6 +40,9 @@ void gather_destroy(struct gather *gather);
 bool gather_is_empty(const struct gather *gather);
 size_t gather_room(const struct gather *gather);
 
+/* Whether that many blocks can be added with no wait. */
+bool gather_takes(const struct gather *gather, uint64_t nblocks);
+
 /* May wait, until there is room. */
 int gather_make_room(struct fs *fs);
 void gather_add(struct gather *gather, uint64_t ino, const struct lease_extent *run,

@@ -181,6 +181,14 @@ static void add_request(struct io_batch *batch, const struct block_req *req)
 	batch->reqs[batch->count++] = *req;
 }
 
+void io_take(struct io_batch *batch, struct io_batch *from)
+{
+	batch->error = batch->error ?: from->error;
+	for (size_t i = 0; i < from->count; i++)
+		add_request(batch, &from->reqs[i]);
+	io_free(from);
+}
+
 /* How many of a member's blocks come before `block` in the address space. */
 static uint64_t blocks_below(const struct lease_layout *layout, unsigned member, uint64_t block)
 {

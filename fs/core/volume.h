@@ -118,6 +118,9 @@ void io_init(struct io_batch *batch, struct volume *vol);
 void io_add(struct io_batch *batch, enum block_op op, struct run run, const void *buf);
 void io_free(struct io_batch *batch);
 
+/* Adds the requests and the error of `from`, which is left empty. */
+void io_take(struct io_batch *batch, struct io_batch *from);
+
 /* Runs the batch and frees it. A failure is logged, and is -EIO, -ENOSPC or -ENOMEM. */
 int io_run(struct io_batch *batch);
 

@@ -181,7 +181,7 @@ static ssize_t write_direct(struct file_op *op, const struct source *src)
 	ssize_t count = plan_direct(op, src, pieces), done = 0;
 	int err;
 
-	if (count < 0)
+	if (count <= 0)
 		return count;
 	fs_unlock(fs);
 	err = send_direct(op, src->data, pieces, count);
@@ -260,7 +260,7 @@ int file_zero_part(struct file_op *op, uint64_t off_bytes, size_t len_bytes, enu
 }
 
 static ssize_t write_some(struct file_op *op, const char *data, size_t len_bytes,
-			  uint64_t off_bytes)
+			  uint64_t off_bytes, bool behind)
 {
 	uint64_t first = off_bytes / BLOCK_BYTES, nblocks = len_bytes / BLOCK_BYTES;
 	struct source src = { data, first, first + nblocks, off_bytes + len_bytes, false };
@@ -270,14 +270,15 @@ static ssize_t write_some(struct file_op *op, const char *data, size_t len_bytes
 		len_bytes = MIN(len_bytes, BLOCK_BYTES - off_bytes % BLOCK_BYTES);
 		return write_part(op, data, len_bytes, off_bytes, TXN_GROW) ?: (ssize_t)len_bytes;
 	}
-	if (nblocks >= MIN_DIRECT_BLOCKS && (uintptr_t)data % BLOCK_BYTES == 0)
+	if (!behind && nblocks >= MIN_DIRECT_BLOCKS && (uintptr_t)data % BLOCK_BYTES == 0)
 		done = write_direct(op, &src);
 	else
 		done = write_gathered(op, &src, TXN_GROW);
 	return done < 0 ? done : done * BLOCK_BYTES;
 }
 
-ssize_t fs_write(struct fs *fs, uint64_t ino, const void *buf, size_t len_bytes, uint64_t off_bytes)
+__attribute__((nonnull)) static ssize_t write_all(struct fs *fs, uint64_t ino, const void *buf,
+						  size_t len_bytes, uint64_t off_bytes, bool behind)
 {
 	struct file_op op;
 	size_t done = 0;
@@ -289,13 +290,25 @@ ssize_t fs_write(struct fs *fs, uint64_t ino, const void *buf, size_t len_bytes,
 	result = file_begin(fs, ino, off_bytes / BLOCK_BYTES,
 			    div_round_up(off_bytes + len_bytes, BLOCK_BYTES), &op);
 	if (!result) {
+		behind = behind && gather_takes(&fs->gather, len_bytes / BLOCK_BYTES);
 		while (done < len_bytes && result >= 0) {
 			result = write_some(&op, (const char *)buf + done, len_bytes - done,
-					    off_bytes + done);
+					    off_bytes + done, behind);
 			done += MAX(result, 0);
 		}
 		file_end(&op);
 	}
 	fs_unlock(fs);
 	return done ? (ssize_t)done : result;
+}
+
+ssize_t fs_write(struct fs *fs, uint64_t ino, const void *buf, size_t len_bytes, uint64_t off_bytes)
+{
+	return write_all(fs, ino, buf, len_bytes, off_bytes, false);
+}
+
+ssize_t fs_write_behind(struct fs *fs, uint64_t ino, const void *buf, size_t len_bytes,
+			uint64_t off_bytes)
+{
+	return write_all(fs, ino, buf, len_bytes, off_bytes, true);
 }

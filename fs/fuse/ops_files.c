@@ -100,8 +100,10 @@ static void op_write(fuse_req_t req, fuse_ino_t ino, const char *buf, size_t len
 
 	if (fi->writepage)
 		count = clients_write_back(server->clients, ino, buf, len_bytes, (uint64_t)off);
-	else if (!count)
+	else if (!count && fi->flags & (O_DIRECT | O_DSYNC))
 		count = fs_write(server->fs, ino, buf, len_bytes, (uint64_t)off);
+	else if (!count)
+		count = fs_write_behind(server->fs, ino, buf, len_bytes, (uint64_t)off);
 	reply_count(req, count);
 }
 

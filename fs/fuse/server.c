@@ -3,9 +3,8 @@
 
 #include <errno.h>
 #include <stdlib.h>
-#include <sys/mman.h>
 
-#include "driver/util.h"
+#include "driver/huge.h"
 #include "fs/fuse/log.h"
 
 #define MAX_READ_MEMORY_BYTES (128 * MIB)
@@ -31,15 +30,14 @@ static void stop_reading(struct server *server)
 	free(server->read_memory);
 }
 
-/* Half of the memory is for reading ahead. A page costs nothing until a read lands in it. */
+/* Half of the memory is for reading ahead. */
 static int start_reading(struct server *server, size_t memory_bytes)
 {
 	size_t half_bytes = memory_bytes / 2;
-	char *memory = aligned_alloc(HUGE_PAGE_BYTES, memory_bytes);
+	char *memory = huge_alloc(memory_bytes);
 
 	if (!memory)
 		return -ENOMEM;
-	madvise(memory, memory_bytes, MADV_HUGEPAGE);
 	server->read_memory = memory;
 	server->reads = reads_create(server->fs, memory, half_bytes);
 	server->readahead =

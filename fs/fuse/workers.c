@@ -17,9 +17,9 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/eventfd.h>
-#include <sys/mman.h>
 #include <unistd.h>
 
+#include "driver/huge.h"
 #include "fs/fuse/log.h"
 #include "fs/fuse/rings.h"
 
@@ -28,6 +28,7 @@
 #define SPIN_FOR_DISK_NS (200 * NS_PER_US) /* while reads are in flight */
 #define BACKLOG_REQUESTS 8 /* this many in a row, with no wait, call for another worker */
 #define CROWD_REQUESTS 64  /* how long a second process is remembered */
+#define LARGE_BYTES (128 * KIB)
 #define TICK_MS 1
 #define STUCK_TICKS 10
 #define STOP_NS (2 * NS_PER_S) /* how long a stop waits for the requests to run out */
@@ -52,6 +53,7 @@ struct workers {
 	int stop_fd;       /* readable once the workers are to end */
 	int supervisor_fd; /* wakes the supervisor */
 	unsigned ncpus;
+	char *buffers; /* for every worker that there may be */
 
 	atomic_bool gone;         /* the kernel has closed the connection */
 	_Atomic uint64_t stop_ns; /* when to end even if requests still come; 0 until the stop */
@@ -93,15 +95,10 @@ static int worker_init(struct worker *worker, struct workers *pool)
 	int err;
 
 	worker->pool = pool;
-	worker->buffer = mmap(NULL, BUFFER_BYTES, PROT_READ | PROT_WRITE,
-			      MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-	if (worker->buffer == MAP_FAILED)
-		return -ENOMEM;
+	worker->buffer = pool->buffers + (worker - pool->workers) * BUFFER_BYTES;
 	err = block_queue_create(&worker->queue);
-	if (err) {
-		munmap(worker->buffer, BUFFER_BYTES);
+	if (err)
 		return err;
-	}
 	sem_init(&worker->unparked, 0, 0);
 	return 0;
 }
@@ -110,7 +107,6 @@ static void worker_destroy(struct worker *worker)
 {
 	sem_destroy(&worker->unparked);
 	block_queue_destroy(worker->queue);
-	munmap(worker->buffer, BUFFER_BYTES);
 }
 
 /* Under the lock. Runs the next worker, which has been initialized, or destroys it. */
@@ -180,8 +176,16 @@ static bool is_slow(const struct fuse_in_header *request)
 	case FUSE_COPY_FILE_RANGE:
 		return true;
 	default:
-		return request->len >= 128 * KIB;
+		return request->len >= LARGE_BYTES;
 	}
+}
+
+/* Such reads go to the device in batches while more are waiting, and share a doorbell. */
+static bool is_small_read(const struct fuse_in_header *request)
+{
+	const struct fuse_read_in *read = (const void *)(request + 1);
+
+	return request->opcode == FUSE_READ && read->size < LARGE_BYTES;
 }
 
 /* Whether several threads use the mount. With only one, nobody would profit from a listener. */
@@ -216,6 +220,11 @@ static void serve(struct worker *worker)
 	if (request->opcode == OPCODE_STATX)
 		request->opcode = UINT32_MAX;
 	fuse_session_process_buf(worker->pool->session, &buf);
+}
+
+/* Starts the reads that requests have added, and answers those that have ended. */
+static void tend_reads(struct worker *worker)
+{
 	if (block_queue_in_flight(worker->queue))
 		block_queue_poll(worker->queue, false);
 }
@@ -313,16 +322,24 @@ static void *work(void *arg)
 	report_for_work(pool);
 	while (!pool->stop_ns || now_ns() < pool->stop_ns) {
 		if (receive(worker)) {
-			if (++backlog % BACKLOG_REQUESTS == 0)
+			bool ends_batch = ++backlog % BACKLOG_REQUESTS == 0;
+			bool may_wait = !ends_batch && is_small_read(request_of(worker));
+
+			if (ends_batch)
 				call_for_help(pool, pool->ncpus);
 			serve(worker);
+			if (!may_wait)
+				tend_reads(worker);
 			continue;
 		}
 		if (is_ending(pool))
 			break;
 		backlog = 0;
-		if (idle(worker))
+		tend_reads(worker);
+		if (idle(worker)) {
 			serve(worker);
+			tend_reads(worker);
+		}
 	}
 	finish_reads(worker);
 	return NULL;
@@ -373,6 +390,7 @@ static void pool_free(struct workers *pool)
 	if (pool->supervisor_fd >= 0)
 		close(pool->supervisor_fd);
 	pthread_mutex_destroy(&pool->lock);
+	free(pool->buffers);
 	free(pool);
 }
 
@@ -409,8 +427,11 @@ int workers_start(struct fuse_session *session, struct workers **out, struct dia
 	pool->stop_fd = eventfd(0, EFD_CLOEXEC);
 	pool->supervisor_fd = eventfd(0, EFD_CLOEXEC);
 	pthread_mutex_init(&pool->lock, NULL);
-	if (pool->stop_fd < 0 || pool->supervisor_fd < 0 ||
-	    fcntl(pool->fuse_fd, F_SETFL, O_NONBLOCK) < 0)
+	pool->buffers = huge_alloc(MAX_WORKERS * BUFFER_BYTES);
+	if (!pool->buffers)
+		err = -ENOMEM;
+	else if (pool->stop_fd < 0 || pool->supervisor_fd < 0 ||
+		 fcntl(pool->fuse_fd, F_SETFL, O_NONBLOCK) < 0)
 		err = -errno;
 	else
 		err = start_first_worker(pool);

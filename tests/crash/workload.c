@@ -239,9 +239,9 @@ static int write_range(struct workload *w, uint64_t ino, char *bytes, size_t off
 	if (!buf)
 		abort();
 	unit_pattern(bytes + off_bytes, len_bytes, off_bytes, unit_random(w->rng));
-	result = fs_write(w->fs, ino,
-			  memcpy(buf + off_bytes % BLOCK_BYTES, bytes + off_bytes, len_bytes),
-			  len_bytes, off_bytes);
+	result = (len_bytes % 2 ? fs_write_behind : fs_write)(
+		w->fs, ino, memcpy(buf + off_bytes % BLOCK_BYTES, bytes + off_bytes, len_bytes),
+		len_bytes, off_bytes);
 	free(buf);
 	return result < 0 ? (int)result : (size_t)result == len_bytes ? 0 : -ENOSPC;
 }

@@ -7,7 +7,6 @@ import random
 import pytest
 from volume import MIB, program, run, wait_until
 
-
 DATA = random.Random(1).randbytes(5 * MIB + 17)
 
 
@@ -54,7 +53,7 @@ def test_fsync_fails_for_writes_that_were_in_a_crashed_ssds_cache(ssd, volume):
     store(volume / "kept")
     volume.remount("commit=3600")
     before = ssd.written_bytes
-    with (volume / "lost").open("wb", buffering=0) as file:
+    with open(os.open(volume / "lost", os.O_WRONLY | os.O_CREAT | os.O_DIRECT), "wb", 0) as file:
         file.write(DATA)
         assert (volume / "lost").read_bytes() == DATA
         wait_until(lambda: ssd.written_bytes - before >= 4 * MIB, "the SSD has the writes")

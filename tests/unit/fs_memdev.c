@@ -48,6 +48,8 @@ static int serve(struct memdev *mem, const struct block_req *req)
 		ck_abort_msg("%s: a request that no device would take", mem->name);
 	if ((req->op == BLOCK_WRITE || req->op == BLOCK_FLUSH) && --mem->fail_countdown == 0)
 		return -EIO;
+	if (req->op == BLOCK_READ && (uintptr_t)mem->unreadable - (uintptr_t)at < req->len_bytes)
+		return -EIO;
 	if (mem->keeps_undo && (req->op == BLOCK_WRITE || req->op == BLOCK_DISCARD))
 		keep_undo(mem, req);
 	if (req->op == BLOCK_READ)

@@ -17,6 +17,7 @@ struct memdev {
 
 	/* Counts down at each write and flush, and fails the one that brings it to zero. */
 	_Atomic int64_t fail_countdown;
+	const char *unreadable;  /* a read that covers this byte of `bytes` fails */
 	const void *ignored_buf; /* writes from here are dropped, so that a test can be large */
 
 	pthread_mutex_t lock; /* guards the rest */

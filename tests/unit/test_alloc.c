@@ -167,8 +167,8 @@ static void write_side_by_side(uint64_t volume_bytes, uint64_t file_bytes, size_
 	}
 	for (size_t i = 0; i < ARRAY_SIZE(inos); i++)
 		ck_assert_uint_le(bed_count_extents(bed, inos[i]), 16);
-	free(buf);
 	bed_finish(bed);
+	free(buf);
 }
 
 START_TEST(eight_writers_get_at_most_sixteen_extents_each)

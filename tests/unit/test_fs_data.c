@@ -351,8 +351,48 @@ START_TEST(ragged_writes_fill_a_fallocated_file_on_a_full_volume)
 }
 END_TEST
 
+START_TEST(a_write_behind_waits_for_the_device_only_if_it_does_not_fit)
+{
+	struct bed *bed = bed_create((struct bed_shape){ 32 * MIB, .cache_bytes = 64 * MIB });
+	uint64_t ino = bed_file(bed, "f", 0, 1);
+	char *buf = bed_buffer(8 * MIB);
+
+	unit_pattern(buf, 8 * MIB, 0, 1);
+	bed->mems[0]->fail_countdown = 1;
+	expect_eq(fs_write_behind(bed->fs, ino, buf, 8 * MIB, 0), -EIO);
+	memdev_stall(bed->mems[0], BLOCK_WRITE, true);
+	expect_eq(fs_write_behind(bed->fs, ino, buf, 3 * MIB, 0), 3 * MIB);
+	memset(buf, 0, 3 * MIB);
+	bed_expect(bed, ino, 0, 3 * MIB, 1);
+	memdev_stall(bed->mems[0], BLOCK_WRITE, false);
+	bed_remount(bed);
+	bed_expect(bed, ino, 0, 3 * MIB, 1);
+	free(buf);
+	bed_finish(bed);
+}
+END_TEST
+
+START_TEST(checksums_are_read_ahead_but_not_past_a_bad_sector)
+{
+	struct bed *bed = bed_simple(64 * MIB);
+	uint64_t ino = bed_file(bed, "f", 32 * MIB, 1), last_page;
+
+	bed_remount(bed);
+	last_page = TABLE_CSUMS + bed->fs->vol.end_block / CSUMS_PER_PAGE;
+	bed->mems[0]->unreadable = _i ? bed_block(bed, last_page) : NULL;
+	bed->mems[0]->nrequests[BLOCK_READ] = 0;
+	for (uint64_t i = 0; i < 8; i++)
+		bed_expect(bed, ino, i * 4 * MIB, BLOCK_BYTES, 1);
+	expect_eq(bed->mems[0]->nrequests[BLOCK_READ], _i ? 8 + 1 + 8 : 8 + 1);
+	bed->mems[0]->unreadable = NULL;
+	bed_finish(bed);
+}
+END_TEST
+
 void unit_add_tests(TCase *tests)
 {
+	tcase_add_test(tests, a_write_behind_waits_for_the_device_only_if_it_does_not_fit);
+	tcase_add_loop_test(tests, checksums_are_read_ahead_but_not_past_a_bad_sector, 0, 2);
 	tcase_add_test(tests, holes_take_no_blocks_and_can_be_sought);
 	tcase_add_test(tests, a_file_reaches_the_largest_offset_and_no_further);
 	tcase_add_test(tests, fallocated_blocks_can_be_written_on_a_full_volume);
