@@ -3,7 +3,6 @@
 
 #include "gpu/error.h"
 #include "gpu/gpu.h"
-#include "gpu/host_cipher.h"
 
 int host_begin(struct host_call *call, const struct host_job *job)
 {
@@ -22,7 +21,6 @@ int host_begin(struct host_call *call, const struct host_job *job)
 
 void host_end(struct host_call *call)
 {
-	host_cipher_end(call);
 	channel_leave_host(call->channel);
 }
 

@@ -33,6 +33,12 @@ struct host_command {
 	bool by_kernel; /* a kernel does its cipher */
 };
 
+/* A GPU's copy of the lease's key. Zeroed, there is none. */
+struct host_key {
+	struct gpu *gpu;
+	struct gpu_scratch *memory;
+};
+
 struct host_call;
 
 struct host_steps {
@@ -50,8 +56,7 @@ struct host_call {
 	unsigned nbuffers;
 	unsigned ncommands;
 	bool in_line; /* for a slot or a buffer, and counted so */
-	struct gpu *key_gpu;
-	struct gpu_scratch *key_memory; /* while that GPU has the lease's key */
+	struct host_key key;
 
 	/* Too large to zero for each call. */
 	struct gnv_member members[PROTO_MAX_MEMBERS];

@@ -6,33 +6,28 @@
 
 #define WARP_THREADS 32U
 
-void host_cipher_end(struct host_call *call)
+bool host_cipher_load(struct lease *lease, const void *ptr, struct host_key *key)
 {
-	struct session *session = call->channel->session;
+	cuda_context context = cuda_identify(ptr).context;
+	struct session *session = lease->session;
 
-	if (call->key_memory) {
-		pthread_mutex_lock(&session->gpu_lock);
-		gpu_keys_drop(call->key_gpu, call->key_memory, 1);
-		pthread_mutex_unlock(&session->gpu_lock);
-	}
-	call->key_memory = NULL;
+	if (!context || cuda_enter(context))
+		return context;
+	pthread_mutex_lock(&session->gpu_lock);
+	if (!gpu_get(session, context, &key->gpu) && key->gpu->key_staging)
+		gpu_keys_load(key->gpu, &lease, 1, &key->memory);
+	pthread_mutex_unlock(&session->gpu_lock);
+	cuda_leave();
+	return true;
 }
 
-static int load_key(struct host_call *call, cuda_context context)
+void host_cipher_drop(const struct host_key *key)
 {
-	struct session *session = call->channel->session;
-	int err;
-
-	if (call->key_memory && call->key_memory->memory.device.context == context)
-		return 0;
-	host_cipher_end(call);
-	pthread_mutex_lock(&session->gpu_lock);
-	err = gpu_get(session, context, &call->key_gpu);
-	if (!err && !call->key_gpu->key_staging)
-		err = fail(-ENOTSUP, "%s", call->key_gpu->reason.text);
-	err = err ?: gpu_keys_load(call->key_gpu, &call->job.lease, 1, &call->key_memory);
-	pthread_mutex_unlock(&session->gpu_lock);
-	return err;
+	if (!key->memory)
+		return;
+	pthread_mutex_lock(&key->gpu->session->gpu_lock);
+	gpu_keys_drop(key->gpu, key->memory, 1);
+	pthread_mutex_unlock(&key->gpu->session->gpu_lock);
 }
 
 /* CUDA refuses a copy that runs past the end of an allocation, but a kernel would just go on. */
@@ -41,9 +36,9 @@ bool host_cipher_reaches(struct host_call *call, const uint8_t *ptr, uint64_t le
 	struct cuda_memory first = cuda_identify(ptr);
 	uint8_t *address;
 
-	return first.context && cuda_identify(ptr + len_bytes - 1).id == first.id &&
-	       !memory_kernel_address(&call->channel->host_memory, &address) &&
-	       !load_key(call, first.context);
+	return host_cipher_runs_in(call, first.context) &&
+	       cuda_identify(ptr + len_bytes - 1).id == first.id &&
+	       !memory_kernel_address(&call->channel->host_memory, &address);
 }
 
 uint32_t *host_cipher_checksums(const struct host_command *command)
@@ -63,7 +58,7 @@ int host_cipher_launch(struct host_call *call, const struct host_command *comman
 		.off_bytes = command->off_bytes,
 		.len_bytes = (uint32_t)piece->len_bytes,
 	};
-	const struct gnv_xts_key *key = gpu_keys_at(call->key_memory);
+	const struct gnv_xts_key *key = gpu_keys_at(call->key.memory);
 	uint32_t encrypt = direction == CIPHER_ENCRYPT;
 	void *args[] = { &job, &key, &encrypt };
 	uint8_t *base;
@@ -76,7 +71,7 @@ int host_cipher_launch(struct host_call *call, const struct host_command *comman
 					((uint8_t *)host_cipher_checksums(command) - shared->ptr));
 	if (piece->kind == GNV_PIECE_STAGED)
 		job.blocks = base + (host_staging(command) - shared->ptr);
-	return CUDA(cuLaunchKernel, call->key_gpu->cipher_kernel, piece->nblocks, 1, 1,
+	return CUDA(cuLaunchKernel, call->key.gpu->cipher_kernel, piece->nblocks, 1, 1,
 		    WARP_THREADS, 1, 1, 0, CUDA_THREAD_STREAM, args, NULL);
 }
 

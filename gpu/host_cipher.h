@@ -3,10 +3,22 @@
 #ifndef GPU_HOST_CIPHER_H
 #define GPU_HOST_CIPHER_H
 
+#include "gpu/gpu.h"
 #include "gpu/host_call.h"
 
+/* Gives a lease's key to the GPU that has `ptr`, if it can, until host_cipher_drop(). Returns false
+ * if `ptr` is not device memory. Neither may be called inside a channel: setting a GPU up reads
+ * through it, under a lock that both need. */
+bool host_cipher_load(struct lease *lease, const void *ptr, struct host_key *key);
+void host_cipher_drop(const struct host_key *key);
+
+static inline bool host_cipher_runs_in(const struct host_call *call, cuda_context context)
+{
+	return call->key.memory && call->key.memory->memory.device.context == context;
+}
+
 /* Whether the kernel can work on a range of the current context's memory. If not, the CPU must do
- * the cipher, and CUDA the copy. No earlier kernel of the call may be running in another one. */
+ * the cipher, and CUDA the copy. */
 bool host_cipher_reaches(struct host_call *call, const uint8_t *ptr, uint64_t len_bytes);
 
 /* Moves a command's bytes between the caller's memory and the blocks that the SSD reads or fills.
@@ -24,8 +36,5 @@ bool host_cipher_open(const struct host_call *call, const struct host_command *c
 /* Encrypts a command's blocks from `src` to its staging, by the CPU, and gives their checksums. */
 int host_cipher_seal(const struct host_call *call, const struct host_command *command,
 		     const uint8_t *src, uint32_t *crcs);
-
-/* Erases the GPU's copy of the key. */
-void host_cipher_end(struct host_call *call);
 
 #endif

@@ -71,7 +71,7 @@ static int begin_delivery(struct host_call *call, struct host_command *command)
 		if (command->by_kernel)
 			return host_cipher_launch(call, command, CIPHER_DECRYPT, call->map.crcs);
 		if (!staged)
-			return fail(-EIO, "the GPU cannot decrypt: %s", error_diag()->text);
+			return fail(-EIO, "the GPU can no longer reach the buffer, to decrypt it");
 	}
 	if (checked_by_gpu(call, command))
 		return host_launch_checksums(call, command);

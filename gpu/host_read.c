@@ -2,6 +2,7 @@
 #include "gpu/host_read.h"
 
 #include "gpu/error.h"
+#include "gpu/host_cipher.h"
 
 struct reader {
 	const struct host_read *read;
@@ -64,6 +65,8 @@ static int enter_context(struct reader *reader, cuda_context context)
 	/* Copies from pinned memory are the fast kind, but any memory will do for them. */
 	reader->kernels_reach_staging =
 		!memory_kernel_address(&reader->call.channel->host_memory, &address);
+	if (reader->call.job.lease->key) /* the CPU can decrypt only what is staged */
+		reader->kernels_reach_staging &= host_cipher_runs_in(&reader->call, context);
 	/* An earlier fill must not overtake us. The legacy stream waits for every blocking one. */
 	return reader->read->target ? 0 : CUDA(cuStreamSynchronize, CUDA_LEGACY_STREAM);
 }
@@ -169,7 +172,7 @@ static void abandon(struct reader *reader, int err)
 		channel_stop(call->channel);
 }
 
-void host_read(struct host_read *read)
+static void read_with(struct host_read *read, struct host_key key)
 {
 	static const struct host_steps steps = { issue, host_deliver };
 	struct reader reader;
@@ -181,9 +184,22 @@ void host_read(struct host_read *read)
 	}
 	memset(&reader, 0, offsetof(struct reader, call));
 	reader.read = read;
+	reader.call.key = key;
 	err = host_run(&reader.call, &steps);
 	if (err)
 		abandon(&reader, err);
 	leave_context(&reader);
 	host_end(&reader.call);
+}
+
+void host_read(struct host_read *read)
+{
+	struct host_key key = { 0 };
+
+	for (size_t i = 0; read->job.lease->key && i < read->nranges; i++)
+		if (read->ranges[i].n &&
+		    host_cipher_load(read->job.lease, read->ranges[i].buf, &key))
+			break;
+	read_with(read, key);
+	host_cipher_drop(&key);
 }

@@ -234,7 +234,8 @@ static bool collect(struct host_call *call)
 	return nkept < before;
 }
 
-int host_write(const struct host_job *job, struct feed *feed, uint32_t *crcs)
+static int write_with(const struct host_job *job, struct feed *feed, uint32_t *crcs,
+		      struct host_key key)
 {
 	static const struct host_steps steps = { issue, collect };
 	const struct gnv_span *span = &job->lease->span;
@@ -244,6 +245,7 @@ int host_write(const struct host_job *job, struct feed *feed, uint32_t *crcs)
 	if (err)
 		return err;
 	memset(&writer, 0, offsetof(struct writer, call));
+	writer.call.key = key;
 	writer.feed = feed;
 	writer.crcs = crcs;
 	writer.off_bytes = span->first_block * GNV_BLOCK_BYTES;
@@ -253,4 +255,17 @@ int host_write(const struct host_job *job, struct feed *feed, uint32_t *crcs)
 		channel_stop(writer.call.channel);
 	host_end(&writer.call);
 	return err ?: writer.err;
+}
+
+int host_write(const struct host_job *job, struct feed *feed, uint32_t *crcs)
+{
+	struct host_key key = { 0 };
+	int err;
+
+	for (const struct iovec *iov = feed->iov; job->lease->key && iov < feed->end; iov++)
+		if (iov->iov_len && host_cipher_load(job->lease, iov->iov_base, &key))
+			break;
+	err = write_with(job, feed, crcs, key);
+	host_cipher_drop(&key);
+	return err;
 }

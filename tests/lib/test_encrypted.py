@@ -7,7 +7,7 @@ import ciphertext
 import pytest
 from key_hunt import assert_protected, places_of
 from probes import BLOCK, GPUNVME, crc32c, store
-from volume import CHEAP, KEY, run
+from volume import BUILD, CHEAP, KEY, run
 
 SIZE = 24 * BLOCK + 5
 
@@ -71,3 +71,13 @@ def test_device_memorys_plaintext_never_passes_through_staging(locked, start):
     assert not is_staged(locked.data[BLOCK : BLOCK + 16] + b"W" * 16)
     assert client("read", 0, SIZE) == [SIZE, crc32c(locked.data)]
     assert is_staged(locked.data[BLOCK : BLOCK + 16])
+
+
+def test_a_gpu_is_set_up_before_a_read_takes_the_only_slot(scratch, make_ssd, make_volume):
+    key = scratch / "key"
+    key.write_bytes(KEY)
+    volume = make_volume(devices=[make_ssd(depth_limit=2).address], fsck=False)
+    volume.format("--key-file", key, *CHEAP, size=None).mount(f"key_file={key}")
+    env = os.environ | {"TMPDIR": str(volume.path), "GNV_TEST_PATH": "direct"}
+    env |= {"GNV_SIMT_BAR": "memfd", "GNV_TEST_SHRINK": "256"}
+    assert "100%: Checks" in run(BUILD / "tests/lib/test_batch", env=env).stdout

@@ -179,7 +179,12 @@ START_TEST(a_failure_in_cuda_is_an_error_for_device_memory_only)
 	uint8_t *buf = allocate(file, DEVICE, BLOCK);
 
 	simt_fail_call(1, 700);
-	ck_assert_int_eq(gnv_pread(file, buf, 100, 0), -EIO);
+	if (library_encrypts()) { /* the GPU then gets no key, and the CPU decrypts */
+		ck_assert_int_eq(gnv_pread(file, buf, 100, 0), 100);
+		expect_bytes(fetch(buf, 100), pattern(100, 7));
+	} else {
+		ck_assert_int_eq(gnv_pread(file, buf, 100, 0), -EIO);
+	}
 	simt_fail_call(1, 700);
 	expect_bytes(read_bytes(file, 100, 0), pattern(100, 7));
 	gnv_close(file);
