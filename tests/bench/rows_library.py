@@ -85,7 +85,7 @@ def make_file(volume: Volume, size_bytes: int) -> tuple[int, int]:
     report = json.loads(run(BUILD / "bin/gpunvme", "stat", "--json", volume / "file").stdout)
     first, last = report["extents"][0], report["extents"][-1]
     assert last["volume_block"] - first["volume_block"] == last["file_block"], report["extents"]
-    return first["volume_block"] * BLOCK, size_bytes
+    return MIB + first["volume_block"] * BLOCK, size_bytes  # the headers come first
 
 
 def compare(

@@ -5,7 +5,7 @@
  *   write OFF N [shared|device] gnv_pwrite() of Ws, if GNV_TEST_OFLAGS lets it: RESULT MESSAGE
  *   fsync                       gnv_fsync():                       RESULT
  *   ranges N LEN                N adjacent ranges:                 RESULT RESULT...
- *   batch N LEN                 the same in a batch:               RESULT RESULT... MESSAGE
+ *   batch N LEN [OFF]           the same in a batch:               RESULT RESULT... MESSAGE
  *   view [DEPTH]                gnv_view_get():                    RESULT PATH REASON
  *   kernel OFF N                gnv_read() of 4 KiB rows:          FIRST-ERROR CRC32C
  *   leak N                      gnv_read_async() of N blocks, never awaited:  0
@@ -186,7 +186,7 @@ struct Client {
 			std::cout << ' ' << range.result;
 	}
 
-	void batch(size_t count, size_t len)
+	void batch(size_t count, size_t len, size_t off)
 	{
 		std::vector<gnv_event> events(count);
 		std::vector<ssize_t> results(count);
@@ -194,8 +194,8 @@ struct Client {
 		gnv_batch *started;
 
 		for (size_t i = 0; i < count; i++)
-			ios.push_back({ file, &got[i * len], len, (off_t)(i * len), &results[i],
-					GNV_READ, 0 });
+			ios.push_back({ file, &got[i * len], len, (off_t)(off + i * len),
+					&results[i], GNV_READ, 0 });
 		if (gnv_batch_create(&started) || gnv_batch_submit(started, ios.data(), count) ||
 		    gnv_batch_wait(started, events.data(), count, count, -1) != (ssize_t)count)
 			exit(1);
@@ -233,7 +233,7 @@ struct Client {
 		} else if (verb == "ranges") {
 			ranges(first, second);
 		} else if (verb == "batch") {
-			batch(first, second);
+			batch(first, second, strtoul(word.c_str(), nullptr, 10));
 		} else if (verb == "view" || verb == "writable") {
 			result = verb == "view" ? take_view(first) : take_write_view(first, second);
 			std::cout << result << ' ' << (result ? "none" : gnv_view_path_name(view))

@@ -7,6 +7,7 @@ SSD1=0000:00:04.0  # 512 MiB, in sectors of 512 bytes
 SSD2=0000:00:05.0  # 512 MiB, in sectors of 4 KiB
 TWIN1=0000:00:08.0 # 64 MiB and two I/O queues each, in one IOMMU group
 TWIN2=0000:00:08.1
+TWIN2_BAD_BLOCK=12288 # of 4 KiB; reading it is a media error
 PCI=/sys/bus/pci/devices
 export BAR1=$PCI/0000:00:06.0/resource2 # 256 MiB each of another device's memory, to mmap()
 export BAR2=$PCI/0000:00:07.0/resource2
