@@ -3,6 +3,7 @@
 Imports are not timed. A loader may only map its file, so each must touch every page in the time.
 """
 
+import os
 import sys
 import time
 import zlib
@@ -34,9 +35,16 @@ def safetensors_loader(name: str) -> Callable[[str], dict[str, Any]]:
     }[name]
 
 
+def warm_memory(nbytes: int) -> None:
+    """A hypervisor may take free pages back, and then their first touch costs more than the read.
+    Whoever ran after a large free would be spared that, so let every loader."""
+    np.ones(nbytes, np.uint8)
+
+
 def load(name: str, path: str) -> float:
     """Each tensor is named for its CRC."""
     loader = safetensors_loader(name)
+    warm_memory(os.path.getsize(path) * 9 // 4)  # room for the page cache and a copy
     start = time.perf_counter()
     tensors = {key: np.asarray(value).view(np.uint8).ravel() for key, value in loader(path).items()}
     for data in tensors.values():

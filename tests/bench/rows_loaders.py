@@ -47,14 +47,16 @@ def compare(
     theirs, ours = bench.folder / name, mount.path / name
     make(theirs, bench.size_bytes)
     shutil.copy(theirs, ours)
+    drop_from_cache(theirs)
 
     def run_ours(seed: int) -> float:
         mount.remount()
         return load_once("gpunvme", ours, seed)
 
     def run_peer(peer: str, seed: int) -> float:
+        rate = load_once(peer, theirs, seed)
         drop_from_cache(theirs)
-        return load_once(peer, theirs, seed)
+        return rate
 
     rates = bench.take_turns({"ours": run_ours} | {peer: partial(run_peer, peer) for peer in peers})
     theirs.unlink()

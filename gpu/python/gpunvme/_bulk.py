@@ -21,6 +21,7 @@ _WORTH_A_BLOCK = 64 << 10  # of padding, so that an array can land in place
 _WORTH_REGISTERING = 4 << 20
 _REGISTERED_AT_ONCE = 1 << 30  # it takes room in the GPU's BAR
 _POPULATE_STEP = 16 << 20
+_POPULATE_THREADS = 4
 _POPULATE_WRITE = 23  # MADV_POPULATE_WRITE
 
 _madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
@@ -85,23 +86,27 @@ class _Arena:
             with contextlib.suppress(OSError):
                 self._map.madvise(advice, self._start + start, end - start)
 
-    def _populate(self, stop: threading.Event) -> None:
+    def _populate(self, places: range, stop: threading.Event) -> None:
         """By libc, since mmap.madvise() keeps the GIL. A kernel before 5.14 just refuses."""
-        for place in range(0, self._nbytes - _POPULATE_STEP + 1, _POPULATE_STEP):
+        for place in places:
             if stop.is_set() or _madvise(self.address + place, _POPULATE_STEP, _POPULATE_WRITE):
                 return
 
     @contextlib.contextmanager
-    def filling(self, spare_core: bool) -> Iterator[None]:
-        """Zeroing new pages is a third of the work, so a spare core does it ahead of the reads."""
+    def filling(self) -> Iterator[None]:
+        """Zeroing new pages can be most of the work, so other cores share it. They start from the
+        end: beside the reads, both would zero the same page."""
+        places = range(0, self._nbytes - _POPULATE_STEP + 1, _POPULATE_STEP)[:0:-1]
+        nthreads = min(len(os.sched_getaffinity(0)) - 1, _POPULATE_THREADS, len(places))
+        stop = threading.Event()
         with contextlib.ExitStack() as stack:
-            if spare_core and self._nbytes >= 2 * _POPULATE_STEP:
-                stop = threading.Event()
-                thread = threading.Thread(target=self._populate, args=[stop], name="gpunvme")
+            for i in range(nthreads):
+                args = places[i::nthreads], stop
+                thread = threading.Thread(target=self._populate, args=args, name="gpunvme")
                 with contextlib.suppress(RuntimeError):  # no more threads are to be had
                     thread.start()
                     stack.callback(thread.join)
-                    stack.callback(stop.set)
+            stack.callback(stop.set)
             yield
         # Or else the kernel would make huge pages of freed parts again.
         self._advise(mmap.MADV_NOHUGEPAGE, 0, self._nbytes)
@@ -116,8 +121,7 @@ class _Arena:
 def _load_to_host(file: File, arrays: Sequence[Stored], framework: Framework) -> list[Any]:
     places, ranges = _lay_out(arrays)
     arena = _Arena(places[-1] + arrays[-1].nbytes)
-    busy_cores = 1 if file.path_name == "local" else 2  # the controller's, and ours for copying
-    with arena.filling(spare_core=len(os.sched_getaffinity(0)) > busy_cores):
+    with arena.filling():
         _read(file, [(arena.address + place, nbytes, offset) for place, nbytes, offset in ranges])
     return [
         framework.wrap(arena.carve(place, array.nbytes), array.dtype, array.shape)
