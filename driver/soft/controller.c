@@ -16,8 +16,10 @@
 #define MAX_LOAD 4096  /* no more is fetched above this */
 #define FETCH_BATCH 16 /* from one queue in one round, so that none starves the rest */
 /* Half of what a host call stages. The other half is verified and copied meanwhile, and waits in
- * the SQ again by the time that the devices want more. */
+ * the SQ again by the time that the devices want more. A call in place has twice as much out, which
+ * shows as a longer line in the SQ. */
 #define MAX_DEVICE_BYTES (8 * MIB)
+#define LONG_LINE 16U
 /* Verified in one round. The devices get no new work meanwhile, and would run dry. */
 #define END_BATCH_BLOCKS 32
 
@@ -77,8 +79,10 @@ static void drain(struct soft_controller *ctl, const unsigned *ncommands)
 
 static bool can_fetch(const struct soft_controller *ctl, const struct soft_queue *queue)
 {
-	return queue->nunposted < queue->sq.depth && ctl->engine.load < MAX_LOAD &&
-	       ctl->engine.device_bytes < MAX_DEVICE_BYTES && ring_sq_pending(&queue->sq);
+	uint32_t npending = ring_sq_pending(&queue->sq);
+
+	return npending && queue->nunposted < queue->sq.depth && ctl->engine.load < MAX_LOAD &&
+	       ctl->engine.device_bytes < (npending > LONG_LINE ? 2 : 1) * MAX_DEVICE_BYTES;
 }
 
 static bool can_post(const struct soft_queue *queue)

@@ -21,12 +21,15 @@ struct ring_cq {
 	bool odd_lap;
 };
 
-static inline bool ring_sq_pending(const struct ring_sq *sq)
+/* How many commands wait to be fetched. */
+static inline uint32_t ring_sq_pending(const struct ring_sq *sq)
 {
 	/* The doorbell before the entries; pairs with the fence in gnv_sq_publish(). */
 	uint32_t tail = gnv_load_acquire(sq->doorbell);
 
-	return tail != sq->head && tail < sq->depth;
+	if (tail >= sq->depth)
+		return 0;
+	return tail >= sq->head ? tail - sq->head : tail + sq->depth - sq->head;
 }
 
 /* Copies the next command out, so that what is checked is what runs. */

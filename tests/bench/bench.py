@@ -3,12 +3,15 @@
 import argparse
 import importlib
 import os
+import pickle
 import tempfile
 from pathlib import Path
 
 from harness import Bench
+from volume import BUILD
 
 GROUPS = ["library", "loaders", "protocol", "mount"]  # each is a rows_*.py with a measure()
+KEPT = BUILD / "bench"  # each group's last whole run, for the plot
 
 
 def main() -> None:
@@ -23,15 +26,19 @@ def main() -> None:
     if unknown := set(args.groups) - set(GROUPS):
         parser.error(f"no such group: {' '.join(unknown)}")
     sizes = [int(gib * 1024) << 20 for gib in (args.gib, args.large_gib)]
-    rows = []
+    KEPT.mkdir(exist_ok=True)
     print(f"Medians of {args.rounds} interleaved runs, with their ranges\n")
     print("| work | ratio | target | gpunvme | peer |\n|---|---|---|---|---|", flush=True)
     for group in args.groups or GROUPS:
         where = os.getenv("TMPDIR", "/var/tmp")
         with tempfile.TemporaryDirectory(prefix="gpunvme-", dir=where) as folder:
-            bench = Bench(Path(folder), args.rounds, *sizes, args.only, rows)
+            bench = Bench(Path(folder), args.rounds, *sizes, args.only)
             importlib.import_module(f"rows_{group}").measure(bench)
+        if not args.only:
+            (KEPT / group).write_bytes(pickle.dumps(bench.rows))
     if args.plot:
+        kept = [KEPT / group for group in GROUPS if (KEPT / group).exists()]
+        rows = [row for file in kept for row in pickle.loads(file.read_bytes())]
         importlib.import_module("plot").draw(rows, args.plot)
         print(f"\nThe plot is in {args.plot}")
 

@@ -12,6 +12,8 @@ TICKS = [0.25, 0.5, 1, 2, 4, 8, 16, 32]
 
 def draw(rows: list[Row], path: Path) -> None:
     rows = [row for row in reversed(rows) if row.peer]
+    if not rows:
+        return
     matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9})
     figure = Figure(figsize=(10, 1 + 0.26 * len(rows)), layout="constrained")
     axes = figure.subplots()
