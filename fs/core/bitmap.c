@@ -242,8 +242,9 @@ static uint32_t other_slot(struct disk_slot old)
 	return old.slot == 1 ? 2 : 1;
 }
 
-/* Adds the write of a copy of `buf` to the batch, and returns its CRC. */
-static uint32_t add_snapshot(struct space *space, struct run run, const void *buf,
+/* Adds the write of a copy of `buf` to the batch, but for the blocks with a bit in `skipped`, and
+ * returns the CRC of it all. */
+static uint32_t add_snapshot(struct space *space, struct run run, const void *buf, unsigned skipped,
 			     struct io_batch *batch)
 {
 	char *snapshot = space->snapshots + space->snapshot_bytes;
@@ -253,7 +254,10 @@ static uint32_t add_snapshot(struct space *space, struct run run, const void *bu
 	space->snapshot_bytes += len_bytes;
 	space->vol->budget.used_bytes += len_bytes;
 	batch->error = batch->error ?: volume_crypt(space->vol, CIPHER_ENCRYPT, run, snapshot);
-	io_add(batch, BLOCK_WRITE, run, snapshot);
+	for (uint64_t i = 0; i < run.nblocks; i++)
+		if (!(skipped >> i & 1))
+			io_add(batch, BLOCK_WRITE, (struct run){ run.block + i, 1 },
+			       snapshot + i * BLOCK_BYTES);
 	return crc32c(snapshot, len_bytes);
 }
 
@@ -263,8 +267,10 @@ static void freeze_bitmap(struct space *space, struct bitmap *bitmap, struct io_
 
 	space->nfrozen++;
 	disk->bitmap.slot = other_slot(disk->bitmap);
-	disk->bitmap.crc = add_snapshot(space, bitmap_run(space, bitmap->group, disk->bitmap.slot),
-					bitmap->used, batch);
+	disk->bitmap.crc =
+		add_snapshot(space, bitmap_run(space, bitmap->group, disk->bitmap.slot),
+			     bitmap->used, bitmap->in_slot[disk->bitmap.slot - 1], batch);
+	bitmap->in_slot[disk->bitmap.slot - 1] = UINT8_MAX; /* or else no commit follows */
 	disk->nused = bitmap->nused;
 	disk->longest_free = bits_find_clear(bitmap->used, 0, GROUP_BLOCKS, GROUP_BLOCKS).nblocks;
 	bitmap->dirty = false;
@@ -293,7 +299,8 @@ int space_freeze(struct space *space, struct disk_record *record, struct io_batc
 		struct disk_slot *slot = &record->summaries[page];
 
 		slot->slot = other_slot(*slot);
-		slot->crc = add_snapshot(space, summary_run(space, page, slot->slot), buf, batch);
+		slot->crc =
+			add_snapshot(space, summary_run(space, page, slot->slot), buf, 0, batch);
 	}
 	record->nused_data = space->zones[0].nused;
 	record->nused_meta = space->zones[1].nused;

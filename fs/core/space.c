@@ -6,6 +6,8 @@
 
 #include "driver/util.h"
 
+#define BITS_PER_BLOCK (GROUP_BLOCKS / BITMAP_BLOCKS)
+
 struct zone *space_zone(struct space *space, uint64_t block)
 {
 	return block < space->data->range.block ? space->meta : space->data;
@@ -134,8 +136,13 @@ void space_unclaim(struct space *space, struct run run)
 static void set_used(struct space *space, struct bitmap *bitmap, struct run run, bool used)
 {
 	int64_t change = used ? (int64_t)run.nblocks : -(int64_t)run.nblocks;
+	uint64_t first = run.block % GROUP_BLOCKS;
 
-	bits_fill(bitmap->used, run.block % GROUP_BLOCKS, run.nblocks, used);
+	bits_fill(bitmap->used, first, run.nblocks, used);
+	for (uint64_t i = first / BITS_PER_BLOCK; i * BITS_PER_BLOCK < first + run.nblocks; i++) {
+		bitmap->in_slot[0] &= ~(1U << i);
+		bitmap->in_slot[1] &= ~(1U << i);
+	}
 	bitmap->nused += change;
 	bitmap->nheld -= change;
 	space_zone(space, run.block)->nused += change;

@@ -34,6 +34,7 @@ struct bitmap {
 	uint64_t nheld;
 	bool dirty;
 	bool frozen;
+	uint8_t in_slot[2]; /* a bit for each block of `used` that the slot is known to have */
 	uint64_t used[BITMAP_WORDS];
 	uint64_t busy[BITMAP_WORDS]; /* used, held, a table, or outside the zone */
 };

@@ -56,6 +56,8 @@ static int serve(struct memdev *mem, const struct block_req *req)
 		memcpy(req->buf, at, req->len_bytes);
 	if (req->op == BLOCK_WRITE && req->buf != mem->ignored_buf)
 		memcpy(at, req->buf, req->len_bytes);
+	if (req->op == BLOCK_WRITE)
+		mem->written_bytes += req->len_bytes;
 	if (req->op == BLOCK_FLUSH)
 		end_undo(mem, false);
 	if (req->op == BLOCK_DISCARD) {

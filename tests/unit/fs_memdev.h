@@ -13,7 +13,7 @@ struct memdev {
 	char *bytes;
 	size_t mapped_bytes;
 	_Atomic uint64_t nrequests[BLOCK_DISCARD + 1];
-	_Atomic uint64_t discarded_bytes;
+	_Atomic uint64_t written_bytes, discarded_bytes;
 
 	/* Counts down at each write and flush, and fails the one that brings it to zero. */
 	_Atomic int64_t fail_countdown;
