@@ -78,7 +78,7 @@ all: $(PRODUCTS) ## build the tools and the library into build/
 test-programs: all $(TEST_PROGRAMS)
 
 test: test-programs ## run every test
-	@$(MAKE) $(addprefix suite/,$(filter $(LONG_SUITES),$(TEST_SUITES)) $(TEST_SUITES))
+	@$(MAKE) --keep-going $(addprefix suite/,$(filter $(LONG_SUITES),$(TEST_SUITES)) $(TEST_SUITES))
 
 # Suites run side by side, one for each core, and the longest start first.
 LONG_SUITES := test-lib test-vm

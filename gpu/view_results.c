@@ -23,6 +23,11 @@ static const char *const fault_texts[] = {
 	[GNV_FAULT_NO_ROW] = "a kernel used an index outside its table or array",
 };
 
+static int fail_by_reset(void)
+{
+	return fail(-ETIMEDOUT, "the SSD was reset under a kernel's commands; take a new view");
+}
+
 /* A reset may lose what the SSD had only cached, so it also fails writes that had completed. */
 static int describe(const struct view_plan *plan, const struct gnv_view_state *state)
 {
@@ -30,8 +35,7 @@ static int describe(const struct view_plan *plan, const struct gnv_view_state *s
 
 	if (channel_was_reset(plan->channel) &&
 	    (fault == GNV_FAULT_TIMEOUT || (plan->writable && !fault)))
-		return fail(-ETIMEDOUT,
-			    "the SSD was reset under a kernel's commands; take a new view");
+		return fail_by_reset();
 	if (!fault)
 		return 0;
 	if (fault >= ARRAY_SIZE(fault_texts) || !state->error || state->error > INT16_MAX)
@@ -74,8 +78,11 @@ int view_results_publish(const struct view_plan *plan, const void *image, const 
 		.head = state->edges_written[GNV_EDGE_HEAD] ? edges : NULL,
 		.tail = state->edges_written[GNV_EDGE_TAIL] ? edges + GNV_BLOCK_BYTES : NULL,
 	};
+	int err;
 
 	if (lease->session->hello.is_ssd)
 		writes.crcs = view_state_part(plan, image, VIEW_WRITE_CRCS);
-	return lease->session->ops->lease_publish(lease, &file->source, &writes);
+	err = lease->session->ops->lease_publish(lease, &file->source, &writes);
+	/* The daemon may know of a reset before it has told us. */
+	return err == -ECONNRESET ? fail_by_reset() : err;
 }

@@ -22,7 +22,7 @@ static void op_init(void *userdata, struct fuse_conn_info *conn)
 				FUSE_CAP_READDIRPLUS_AUTO | FUSE_CAP_CACHE_SYMLINKS |
 				FUSE_CAP_EXPORT_SUPPORT | CAP_MAP_DIRECT_FILES;
 	struct server *server = userdata;
-	const unsigned transport = server->options->io_uring ? RINGS_CAPABILITY : 0;
+	const unsigned transport = server->options->io_uring * RINGS_CAPABILITY;
 
 	conn->want = conn->capable & (wanted | transport);
 	server->maps_direct_files = conn->want & CAP_MAP_DIRECT_FILES;

@@ -1,5 +1,6 @@
 """The daemon as a process: crashes, signals, idleness and memory."""
 
+import ctypes
 import mmap
 import os
 import re
@@ -120,13 +121,19 @@ def test_memory_stays_near_the_cache_size(make_volume):
     assert volume.status("VmHWM") * KIB - start < 24 * MIB
 
 
+def refuse_huge_pages():
+    """Or a worker that starts late would add 2 MiB at one touch of its buffer."""
+    pr_set_thp_disable = 41
+    ctypes.CDLL(None).prctl(pr_set_thp_disable, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+
+
 def test_the_inodes_that_the_kernel_remembers_cost_little(make_volume):
     def create(numbers):
         for number in numbers:
             os.mknod(str(number), dir_fd=root)
         return volume.status("RssAnon") * KIB
 
-    volume = make_volume().format().mount("cache=4M")
+    volume = make_volume().format().mount("cache=4M", preexec_fn=refuse_huge_pages)
     with opened(volume.path, os.O_RDONLY) as root:
         cache_is_full = create(range(30_000))
         assert create(range(30_000, 70_000)) - cache_is_full < 40_000 * 32
