@@ -129,7 +129,7 @@ void label_describe(const struct disk_label *label, struct fs_info *info)
 
 int fs_probe(struct block_dev *dev, struct fs_info *info, struct diag *diag)
 {
-	struct disk_label label;
+	struct disk_label label = { 0 };
 	int ngood = label_read(dev, &label, diag);
 
 	if (ngood < 0)

@@ -88,7 +88,8 @@ static inline struct proto_request raw_queue(void)
 {
 	return (struct proto_request){
 		PROTO_QUEUE_CREATE,
-		.queue = { RAW_IOVA_OF(sq), RAW_IOVA_OF(cq), RAW_IOVA_OF(signals), RAW_DEPTH, 0 },
+		.queue = { RAW_IOVA_OF(sq), RAW_IOVA_OF(cq), RAW_IOVA_OF(signals), RAW_DEPTH, 0,
+			   false },
 	};
 }
 
