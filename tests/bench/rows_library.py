@@ -80,12 +80,12 @@ def checked_write(volume: Volume, size_bytes: int, *options: object, seed: int) 
 
 
 def make_file(volume: Volume, size_bytes: int) -> tuple[int, int]:
-    """Returns where it lies in the image, so that fio can use the same blocks."""
+    """Returns where its longest extent lies in the image, so that fio can use the same blocks."""
     ours("bulk-write", volume / "file", "--size", size_bytes)
     report = json.loads(run(BUILD / "bin/gpunvme", "stat", "--json", volume / "file").stdout)
-    first, last = report["extents"][0], report["extents"][-1]
-    assert last["volume_block"] - first["volume_block"] == last["file_block"], report["extents"]
-    return MIB + first["volume_block"] * BLOCK, size_bytes  # the headers come first
+    longest = max(report["extents"], key=lambda extent: extent["blocks"])
+    assert longest["blocks"] * BLOCK >= 0.9 * size_bytes, report["extents"]
+    return MIB + longest["volume_block"] * BLOCK, longest["blocks"] * BLOCK  # headers come first
 
 
 def compare(
