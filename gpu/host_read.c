@@ -19,6 +19,16 @@ struct reader {
 	struct host_call call;
 };
 
+/* CUDA checks each copy alone, so a later piece could land in the next allocation. */
+static void check_room(struct reader *reader)
+{
+	struct cuda_allocation found = cuda_locate(reader->range->buf);
+
+	if (found.address && reader->left_bytes > found.after_bytes)
+		range_fail(reader->range,
+			   fail(-EFAULT, "the read runs past the end of the device buffer"));
+}
+
 /* Moves on to the next range that has bytes to read. Returns false if there is none. */
 static bool find_work(struct reader *reader)
 {
@@ -41,6 +51,8 @@ static bool find_work(struct reader *reader)
 			reader->target = read->target ? *read->target
 						      : buffers_identify(read->job.lease->session,
 									 range->buf);
+		if (reader->left_bytes && reader->target.context && !read->target)
+			check_room(reader);
 	}
 	return true;
 }
