@@ -3,7 +3,6 @@
 
 #include <errno.h>
 #include <getopt.h>
-#include <limits.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -14,6 +13,7 @@
 #include "driver/units.h"
 #include "tools/commands.h"
 #include "tools/json.h"
+#include "tools/nameless.h"
 
 #define BLOCK (4 * KIB)
 
@@ -80,20 +80,6 @@ static int parse(int argc, char **argv, struct bench *bench)
 	return command_parse(argc, argv, &syntax, bench, &bench->path);
 }
 
-/* In a folder the file has no name, so nothing is left however we end. */
-static int make_nameless(const char *folder)
-{
-	char path[PATH_MAX];
-	int fd;
-
-	if (snprintf(path, sizeof(path), "%s/.gpunvme-bench-XXXXXX", folder) >= (int)sizeof(path))
-		return errno = ENAMETOOLONG, -1;
-	fd = mkostemp(path, O_CLOEXEC);
-	if (fd >= 0)
-		unlink(path);
-	return fd;
-}
-
 static int open_target(struct bench *bench)
 {
 	struct stat st;
@@ -107,7 +93,7 @@ static int open_target(struct bench *bench)
 	if (!bench->ours)
 		bench->fd = open(bench->path, O_RDONLY | O_NONBLOCK | O_CLOEXEC);
 	else
-		bench->fd = exists ? make_nameless(bench->path)
+		bench->fd = exists ? nameless_open(bench->path)
 				   : open(bench->path, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
 	if (bench->fd < 0)
 		return command_fail(EXIT_FAILURE, "%s: %m", bench->path);

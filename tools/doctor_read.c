@@ -12,21 +12,17 @@
 #include "driver/util.h"
 #include "gpunvme.h"
 #include "tools/doctor.h"
+#include "tools/nameless.h"
 
 #define SAMPLE_BYTES (MIB + 13) /* several commands, and a ragged end */
 
 /* These two return a descriptor, having filled `want` with the file's start; or -errno. */
 static int make_sample(const char *folder, char *want, ssize_t *len_bytes)
 {
-	char path[PATH_MAX];
-	int fd, err;
+	int err, fd = nameless_open(folder);
 
-	if (snprintf(path, sizeof(path), "%s/.gpunvme-doctor.XXXXXX", folder) >= PATH_MAX)
-		return -ENAMETOOLONG;
-	fd = mkostemp(path, O_CLOEXEC);
 	if (fd < 0)
 		return -errno;
-	unlink(path);
 	*len_bytes = getrandom(want, SAMPLE_BYTES, 0);
 	errno = ENOSPC; /* what a short write means */
 	if (*len_bytes > 0 && write(fd, want, (size_t)*len_bytes) == *len_bytes && !fsync(fd))
