@@ -1,10 +1,8 @@
 /* fsck.gpunvme: the command line. */
 #include <errno.h>
-#include <getopt.h>
 #include <inttypes.h>
 #include <signal.h>
 #include <stdio.h>
-#include <string.h>
 #include <unistd.h>
 
 #include "driver/progress.h"
@@ -13,6 +11,7 @@
 #include "include/gpunvme.h"
 #include "mkfs/device_names.h"
 #include "mkfs/fsck/fsck.h"
+#include "mkfs/option.h"
 
 /* As in fsck(8). */
 enum {
@@ -52,7 +51,7 @@ struct command {
 	struct device_names devices;
 };
 
-static int take_option(struct command *command, int option, const char *word, struct diag *diag)
+static void take_option(struct command *command, int option)
 {
 	switch (option) {
 	case 'n':
@@ -74,22 +73,15 @@ static int take_option(struct command *command, int option, const char *word, st
 	case 'k':
 		command->key_file = optarg;
 		break;
-	case ':':
-		return diag_set(diag, -EINVAL, "%s needs a value; try --help", word);
 	case 'h':
 		command->print_only = help;
 		break;
 	case 'V':
 		command->print_only = "fsck.gpunvme " GNV_VERSION_STRING "\n";
 		break;
-	case '?':
-		if (strncmp(word, "--", 2) == 0)
-			return diag_set(diag, -EINVAL, "%s: unknown option; try --help", word);
-		return diag_set(diag, -EINVAL, "-%c: unknown option; try --help", optopt);
-	default:
+	default: /* -f */
 		break;
 	}
-	return 0;
 }
 
 static int parse(int argc, char **argv, struct command *command, struct diag *diag)
@@ -102,12 +94,12 @@ static int parse(int argc, char **argv, struct command *command, struct diag *di
 		{ "version", no_argument, NULL, 'V' },
 		{ 0 },
 	};
-	int option, err = 0;
+	int option;
 
-	while (!err && (option = getopt_long(argc, argv, ":nyapfhV", names, NULL)) != -1)
-		err = take_option(command, option, argv[optind - 1], diag);
-	if (err || command->print_only)
-		return err;
+	while ((option = option_next(argc, argv, ":nyapfhV", names, diag)) > 0)
+		take_option(command, option);
+	if (option < 0 || command->print_only)
+		return option;
 	if (command->no_changes && command->options.repair)
 		return diag_set(diag, -EINVAL, "-n and -y contradict each other; give one");
 	if (command->options.recompute_checksums && !command->options.repair)

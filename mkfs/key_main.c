@@ -1,6 +1,5 @@
 /* key.gpunvme, which `gpunvme key` runs: changes the key of an encrypted volume. */
 #include <errno.h>
-#include <getopt.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -9,6 +8,7 @@
 #include "include/gpunvme.h"
 #include "mkfs/device_names.h"
 #include "mkfs/new_key.h"
+#include "mkfs/option.h"
 
 #define EXIT_USAGE 2
 
@@ -33,15 +33,12 @@ struct command {
 	struct device_names devices;
 };
 
-static int take_option(struct command *command, int option, const char *word, struct diag *diag)
+static int take_option(struct command *command, int option, struct diag *diag)
 {
 	if (option == 'M')
 		return new_key_parse_memory(&command->source, optarg, diag);
 	if (option == 'P')
 		return new_key_parse_passes(&command->source, optarg, diag);
-	if (option == ':' || option == '?')
-		return diag_set(diag, -EINVAL, "%s: %s; try --help", word,
-				option == ':' ? "needs a value" : "unknown option");
 	if (option == 'k')
 		command->key_file = optarg;
 	else if (option == 'n')
@@ -69,8 +66,8 @@ static int parse(int argc, char **argv, struct command *command, struct diag *di
 	};
 	int option, err = 0;
 
-	while (!err && (option = getopt_long(argc, argv, ":hV", names, NULL)) != -1)
-		err = take_option(command, option, argv[optind - 1], diag);
+	while (!err && (option = option_next(argc, argv, ":hV", names, diag)))
+		err = option < 0 ? option : take_option(command, option, diag);
 	if (err || command->print_only)
 		return err;
 	if (optind == argc || strcmp(argv[optind], "change") != 0)

@@ -1,6 +1,5 @@
 /* mkfs.gpunvme: the command line. */
 #include <errno.h>
-#include <getopt.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -13,6 +12,7 @@
 #include "include/gpunvme.h"
 #include "mkfs/mkfs.h"
 #include "mkfs/new_key.h"
+#include "mkfs/option.h"
 
 static const char help[] =
 	"usage: mkfs.gpunvme [-f] [-L LABEL] [--size N] [--stripe N] [--meta DEV]\n"
@@ -152,18 +152,8 @@ static int parse(int argc, char **argv, struct command *command, struct diag *di
 	};
 	int option, err = 0;
 
-	while (!err && (option = getopt_long(argc, argv, ":fL:KqhV", names, NULL)) != -1) {
-		const char *word = argv[optind - 1];
-
-		if (option == ':')
-			err = diag_set(diag, -EINVAL, "%s needs a value; try --help", word);
-		else if (option == '?' && strncmp(word, "--", 2) == 0)
-			err = diag_set(diag, -EINVAL, "%s: unknown option; try --help", word);
-		else if (option == '?')
-			err = diag_set(diag, -EINVAL, "-%c: unknown option; try --help", optopt);
-		else
-			err = take_option(command, option, diag);
-	}
+	while (!err && (option = option_next(argc, argv, ":fL:KqhV", names, diag)))
+		err = option < 0 ? option : take_option(command, option, diag);
 	if (!err && optind == argc && !command->print_only)
 		err = diag_set(diag, -EINVAL, "name at least one device; try --help");
 	if (!err && command->needs_key && !command->request.get_key)

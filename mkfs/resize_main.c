@@ -1,13 +1,12 @@
 /* resize.gpunvme: grows a volume over its devices. */
-#include <errno.h>
-#include <getopt.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 #include "driver/units.h"
 #include "fs/core/key.h"
-#include "gpunvme.h"
+#include "include/gpunvme.h"
 #include "mkfs/device_names.h"
+#include "mkfs/option.h"
 
 static const char help[] =
 	"usage: resize.gpunvme [--key-file FILE] DEV...\n"
@@ -71,16 +70,12 @@ int main(int argc, char **argv)
 	struct diag diag;
 	int option;
 
-	while ((option = getopt_long(argc, argv, ":hV", options, NULL)) == 'k')
+	while ((option = option_next(argc, argv, ":hV", options, &diag)) == 'k')
 		key_file = optarg;
 	if (option == 'h' || option == 'V')
 		return fputs(option == 'h' ? help : "resize.gpunvme " GNV_VERSION_STRING "\n",
 			     stdout) < 0;
-	if (option == ':')
-		diag_format(&diag, "--key-file needs a value; try --help");
-	else if (option != -1)
-		diag_format(&diag, "it takes no option but --key-file, --help and --version");
-	else if (!resize(argv + optind, argc - optind, key_file, &diag))
+	if (!option && !resize(argv + optind, argc - optind, key_file, &diag))
 		return EXIT_SUCCESS;
 	fprintf(stderr, "resize.gpunvme: %s\n", diag.text);
 	return EXIT_FAILURE;

@@ -45,6 +45,7 @@ def test_help_and_version():
     [
         ("", 16, "name the volume's devices"),
         ("-x a.img", 16, "-x: unknown option"),
+        ("--data -xy a.img", 16, "-x: unknown option"),
         ("--force a.img", 16, "--force: unknown option"),
         ("-n -y a.img", 16, "contradict"),
         ("--recompute-checksums a.img", 16, "add -y"),

@@ -169,6 +169,11 @@ def test_bad_input_gets_one_line(scratch, key_file, command, words):
     assert_refused(command, words, scratch, cwd=scratch, **NO_TERMINAL)
 
 
+def test_a_change_of_key_names_the_letter_that_it_does_not_know():
+    result = run(GPUNVME, "key", "change", "-xy", "a.img", check=False)
+    assert result.returncode == 2 and "-x: unknown option" in result.stderr
+
+
 def test_a_passphrase_is_the_same_typed_or_in_any_editors_file(make_volume, key_file):
     volume = make_volume(fsck=False)
     make = [MKFS, "--size=16M", "--encrypt", *CHEAP, volume.source]

@@ -78,6 +78,7 @@ BAD_ARGUMENTS = [
     ("--size 64M --meta volume.img new.img", "holds a gpunvme volume"),
     ("--frobnicate volume.img", "--frobnicate: unknown option"),
     ("-fx volume.img", "-x: unknown option"),
+    ("--quiet -xf volume.img", "-x: unknown option"),
     ("volume.img --size", "--size needs a value"),
 ]
 
