@@ -68,21 +68,21 @@ static struct run summary_run(const struct space *space, uint64_t page, uint32_t
 	return (struct run){ first + (slot == 2), 1 };
 }
 
+/* Leaves zeros if it fails: a scrub goes on, and must not follow what a damaged summary says. */
 static int read_slot(struct space *space, struct disk_slot slot, struct run run, void *buf)
 {
-	int err;
+	size_t len_bytes = run.nblocks * BLOCK_BYTES;
+	int err = slot.slot ? volume_io(space->vol, BLOCK_READ, run, buf) : 0;
 
-	if (!slot.slot) {
-		memset(buf, 0, run.nblocks * BLOCK_BYTES);
-		return 0;
+	if (slot.slot && !err) {
+		if (slot.slot <= 2 && crc32c(buf, len_bytes) == slot.crc)
+			return volume_crypt(space->vol, CIPHER_DECRYPT, run, buf);
+		volume_log(space->vol, "the free-space map at block %" PRIu64 " is damaged",
+			   run.block);
+		err = -EIO;
 	}
-	err = volume_io(space->vol, BLOCK_READ, run, buf);
-	if (err)
-		return err;
-	if (slot.slot <= 2 && crc32c(buf, run.nblocks * BLOCK_BYTES) == slot.crc)
-		return volume_crypt(space->vol, CIPHER_DECRYPT, run, buf);
-	volume_log(space->vol, "the free-space map at block %" PRIu64 " is damaged", run.block);
-	return -EIO;
+	memset(buf, 0, len_bytes);
+	return err;
 }
 
 int space_read_summary(struct space *space, uint64_t page, struct disk_group *out)

@@ -213,6 +213,20 @@ START_TEST(a_damaged_free_space_map_stops_writes_and_not_reads)
 }
 END_TEST
 
+START_TEST(a_scrub_blames_no_bitmap_for_a_damaged_summary)
+{
+	struct bed *bed = bed_simple(4 * GIB);
+	char *pages = bed_block(bed, volume_table(&bed->fs->vol, 0) + TABLE_SUMMARIES);
+
+	bed_close(bed);
+	unit_pattern(pages, 2 * BLOCK_BYTES, 0, 1);
+	bed->options.read_only = true;
+	bed_open(bed);
+	expect_eq(scrub_all(bed, (struct fs_scrub){ 0 }).ndamaged, 1);
+	bed_destroy(bed);
+}
+END_TEST
+
 /* Fails request `nth` of a commit on one device. Returns false if the commit had fewer. */
 static bool fail_commit_at(struct bed_shape shape, unsigned dev, int64_t nth, bool cut_power)
 {
@@ -472,6 +486,7 @@ void unit_add_tests(TCase *tests)
 	tcase_add_test(tests, a_damaged_leaf_costs_only_its_own_items);
 	tcase_add_loop_test(tests, a_damaged_label_or_record_is_healed_from_its_copy, 0, 2);
 	tcase_add_loop_test(tests, a_damaged_free_space_map_stops_writes_and_not_reads, 0, 2);
+	tcase_add_test(tests, a_scrub_blames_no_bitmap_for_a_damaged_summary);
 	tcase_add_loop_test(tests, an_error_at_any_step_of_a_commit_leaves_a_whole_volume, 0, 4);
 	tcase_add_test(tests, a_failed_direct_write_changes_nothing);
 	tcase_add_test(tests, a_hostile_image_gets_errors_and_nothing_worse);
