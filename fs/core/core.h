@@ -132,6 +132,18 @@ int fs_prepare_writes(struct fs *fs, struct diag *diag);
 /* Frees all, and commits nothing. */
 void fs_free(struct fs *fs);
 
+/* ---- create.c, for grow.c: no lock is held ---- */
+
+#define MIN_NODE_ROOM_BLOCKS 2048 /* on a metadata device, beyond its tables */
+
+/* The size that all members are to have, in whole stripes, and at most `limit_blocks`. */
+uint64_t create_fit_members(const struct volume *vol, uint64_t limit_blocks);
+
+/* -EFBIG if members of that size would make the volume too large. */
+int create_count_groups(const struct volume *vol, uint64_t member_blocks, uint64_t *ngroups,
+			struct diag *diag);
+int create_cannot_write(const struct block_dev *dev, int err, struct diag *diag);
+
 /* ---- item.c ---- */
 
 item_check_fn item_check;
@@ -240,14 +252,6 @@ int inode_touch(struct fs *fs, struct inode *inode);
 void inode_drop_set_ids(struct disk_inode *disk);
 void inode_stat(const struct inode *inode, struct stat *st);
 
-struct live *live_find(struct fs *fs, uint64_t ino);
-
-/* Finds or makes one. The caller raises its count. */
-int live_get(struct fs *fs, uint64_t ino, struct live **out);
-
-/* After its count has dropped: frees what is no longer in use. It may change the tree. */
-void live_settle(struct fs *fs, struct live *live);
-
 /* ---- hold.c: an inode with no name lives while it has a hold ---- */
 
 int hold_take(struct fs *fs, uint64_t ino);
@@ -259,6 +263,12 @@ void hold_drop(struct fs *fs, uint64_t ino, uint32_t count);
 
 /* For table_clear(). */
 void hold_free_group(struct table_link *link);
+
+struct live *live_find(struct fs *fs, uint64_t ino);
+
+/* Finds or makes one, and counts a user. Dropping the last drops its hold. */
+int live_take(struct fs *fs, uint64_t ino, struct live **out);
+void live_drop(struct fs *fs, struct live *live);
 
 /* ---- orphan.c ---- */
 
@@ -353,7 +363,7 @@ void data_write_add(struct data_write *write, uint64_t ino, struct lease_extent 
 		    const void *data);
 int data_write_run(struct data_write *write);
 
-/* ---- write.c ---- */
+/* ---- file_op.c ---- */
 
 /* May wait. Locks blocks [first, end) of a regular file, and finishes any pending truncate. */
 int file_begin(struct fs *fs, uint64_t ino, uint64_t first, uint64_t end, struct file_op *op);
@@ -361,6 +371,8 @@ void file_end(struct file_op *op);
 
 /* Notes a change of contents: raises the size to `end_bytes`, tells leases, and stores. */
 int file_changed(struct fs *fs, struct inode *inode, uint64_t end_bytes);
+
+/* ---- write.c ---- */
 
 /* May wait. Zeros bytes within one block, if it has data. Leaves a step open either way. */
 int file_zero_part(struct file_op *op, uint64_t off_bytes, size_t len_bytes, enum txn_kind kind);

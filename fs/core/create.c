@@ -1,4 +1,4 @@
-/* Making a volume, and extending one over members that have grown. */
+/* Making a volume. */
 #include <stdlib.h>
 #include <string.h>
 #include <sys/random.h>
@@ -7,22 +7,19 @@
 #include "driver/units.h"
 #include "fs/core/core.h"
 
-#define MIN_NODE_ROOM_BLOCKS 2048 /* on a metadata device, beyond its tables */
-
 static uint64_t blocks_past_header(const struct block_dev *dev)
 {
 	return dev->size_bytes / BLOCK_BYTES - HEADER_BLOCKS;
 }
 
-/* A volume's members are all the same size, and that is whole stripes. */
-static uint64_t fit_members(const struct volume *vol, uint64_t limit_blocks)
+uint64_t create_fit_members(const struct volume *vol, uint64_t limit_blocks)
 {
 	for (unsigned i = 0; i < vol->label.nmembers; i++)
 		limit_blocks = MIN(limit_blocks, blocks_past_header(vol->devs[i]));
 	return round_down(limit_blocks, vol->label.nmembers > 1 ? vol->label.stripe_blocks : 1);
 }
 
-static int count_groups(const struct volume *vol, uint64_t member_blocks, uint64_t *ngroups,
+int create_count_groups(const struct volume *vol, uint64_t member_blocks, uint64_t *ngroups,
 			struct diag *diag)
 {
 	*ngroups = div_round_up(vol->label.meta_blocks, GROUP_BLOCKS) +
@@ -88,9 +85,9 @@ static int plan_label(struct volume *vol, struct block_dev *const *members, size
 
 static int plan_record(struct volume *vol, struct diag *diag)
 {
-	uint64_t member_blocks = fit_members(vol, UINT64_MAX), ngroups, need_blocks;
+	uint64_t member_blocks = create_fit_members(vol, UINT64_MAX), ngroups, need_blocks;
 	struct disk_record *record = vol->record;
-	int err = count_groups(vol, member_blocks, &ngroups, diag);
+	int err = create_count_groups(vol, member_blocks, &ngroups, diag);
 
 	if (err)
 		return err;
@@ -133,7 +130,7 @@ static int wipe_device(struct block_dev *dev, const void *zeros, bool discard)
 	return err;
 }
 
-static int cannot_write(const struct block_dev *dev, int err, struct diag *diag)
+int create_cannot_write(const struct block_dev *dev, int err, struct diag *diag)
 {
 	return diag_set(diag, err, "%s: cannot write to it: %s", dev->name, strerror(-err));
 }
@@ -150,7 +147,7 @@ static int wipe_devices(struct volume *vol, bool discard, struct diag *diag)
 	for (unsigned i = 0; i < vol->ndevs && !err; i++) {
 		err = wipe_device(vol->devs[i], zeros, discard);
 		if (err)
-			cannot_write(vol->devs[i], err, diag);
+			create_cannot_write(vol->devs[i], err, diag);
 	}
 	free(zeros);
 	return err;
@@ -173,7 +170,7 @@ static int commit_root(struct fs *fs, const struct fs_format_options *options, s
 	err = err ?: space_load(&fs->space) ?: btree_create(&fs->tree);
 	err = err ?: inode_touch(fs, &root) ?: commit_all(fs);
 	fs_unlock(fs);
-	return err ? cannot_write(volume_primary(&fs->vol), err, diag) : 0;
+	return err ? create_cannot_write(volume_primary(&fs->vol), err, diag) : 0;
 }
 
 /* They come last, so a format that is cut short leaves no volume. */
@@ -188,7 +185,7 @@ static int write_labels(struct volume *vol, struct diag *diag)
 			label.key_wrap = (struct disk_key_wrap){ 0 };
 		err = label_write(vol->devs[i], &label);
 		if (err)
-			return cannot_write(vol->devs[i], err, diag);
+			return create_cannot_write(vol->devs[i], err, diag);
 	}
 	return 0;
 }
@@ -212,93 +209,4 @@ int fs_format(struct block_dev *const *members, size_t nmembers,
 		fs_get_info(fs, info);
 	fs_free(fs);
 	return err;
-}
-
-static bool is_free(struct space *space, struct run run)
-{
-	for (uint64_t at = run.block; at < run_end(run); at = round_up(at + 1, GROUP_BLOCKS)) {
-		uint64_t end = MIN(run_end(run) - round_down(at, GROUP_BLOCKS), GROUP_BLOCKS);
-		struct bitmap *bitmap;
-
-		if (space_bitmap(space, at / GROUP_BLOCKS, &bitmap) ||
-		    bits_find(bitmap->busy, at % GROUP_BLOCKS, end, true) != end)
-			return false;
-	}
-	return true;
-}
-
-/* New tables go at the top of the metadata device, where nodes reach last. If they don't fit there,
- * they go at the start of the new space. */
-static uint64_t place_tables(struct fs *fs, uint64_t nblocks)
-{
-	const struct volume *vol = &fs->vol;
-	uint64_t top = vol->label.meta_blocks;
-
-	for (unsigned i = 1; i < vol->nareas; i++)
-		top = MIN(top, vol->areas[i].block);
-	if (top > nblocks && fs->space.meta->nfree >= nblocks + MIN_NODE_ROOM_BLOCKS &&
-	    is_free(&fs->space, (struct run){ top - nblocks, nblocks }))
-		return top - nblocks;
-	return vol->end_block;
-}
-
-/* Growth is one commit record: groups that were never written need no bitmap and no summary. */
-static int grow(struct fs *fs, struct diag *diag)
-{
-	struct volume *vol = &fs->vol;
-	struct disk_record *record = fs->next_record;
-	uint64_t nmembers = vol->label.nmembers, member_blocks = fit_members(vol, UINT64_MAX);
-	uint64_t ngroups, table_blocks;
-	int err = count_groups(vol, member_blocks, &ngroups, diag);
-
-	if (err)
-		return err;
-	memcpy(record, vol->record, record_bytes(vol->record));
-	table_blocks = (ngroups - vol->ngroups) * TABLE_BLOCKS;
-	if ((member_blocks - record->member_blocks) * nmembers <= table_blocks) {
-		/* The new group would cost more than the growth brings. */
-		ngroups = vol->ngroups;
-		member_blocks = fit_members(
-			vol, (ngroups * GROUP_BLOCKS - vol->layout.first_block) / nmembers);
-	}
-	if (member_blocks == record->member_blocks)
-		return 0;
-	if (ngroups > vol->ngroups && record->nareas == MAX_AREAS)
-		return diag_set(
-			diag, -ENOSPC,
-			"%s: has grown %u times, which is the limit; copy it to a new volume",
-			volume_primary(vol)->name, MAX_AREAS - 1);
-	if (ngroups > vol->ngroups)
-		record->areas[record->nareas++] =
-			(struct disk_area){ place_tables(fs, table_blocks),
-					    ngroups - vol->ngroups };
-	memset(&record->summaries[record->nsummaries], 0,
-	       RECORD_BLOCKS * BLOCK_BYTES - sizeof(*record) -
-		       record->nsummaries * sizeof(record->summaries[0]));
-	record->nsummaries = div_round_up(ngroups, GROUPS_PER_SUMMARY);
-	record->member_blocks = member_blocks;
-	record->generation++;
-	err = record_store(vol, record);
-	return err ? cannot_write(volume_primary(vol), err, diag) : 0;
-}
-
-int fs_grow(struct block_dev *const *devs, size_t ndevs, const struct fs_key *key,
-	    struct fs_info *info, struct diag *diag)
-{
-	struct fs_options options = { .cache_bytes = FS_MIN_CACHE_BYTES, .key = key };
-	struct fs *fs;
-	int err = fs_assemble(devs, ndevs, &options, &fs, diag);
-
-	if (err)
-		return err;
-	err = fs_prepare_writes(fs, diag) ?: grow(fs, diag);
-	fs_free(fs);
-	if (err || !info)
-		return err;
-	err = fs_assemble(devs, ndevs, &options, &fs, diag);
-	if (err)
-		return err;
-	fs_get_info(fs, info);
-	fs_free(fs);
-	return 0;
 }

@@ -90,3 +90,49 @@ void hold_drop(struct fs *fs, uint64_t ino, uint32_t count)
 	orphan_release(fs, ino);
 	pthread_cond_broadcast(&fs->progress);
 }
+
+struct live *live_find(struct fs *fs, uint64_t ino)
+{
+	struct table_link *link = table_find(&fs->lives, ino);
+
+	return link ? container_of(link, struct live, link) : NULL;
+}
+
+int live_take(struct fs *fs, uint64_t ino, struct live **out)
+{
+	struct live *live = live_find(fs, ino);
+
+	if (!live) {
+		live = calloc(1, sizeof(*live));
+		if (!live || hold_take(fs, ino)) {
+			free(live);
+			return -ENOMEM;
+		}
+		table_add(&fs->lives, &live->link, ino);
+	}
+	live->nusers++;
+	*out = live;
+	return 0;
+}
+
+void live_drop(struct fs *fs, struct live *live)
+{
+	uint64_t ino = live->link.key;
+
+	if (--live->nusers)
+		return;
+	table_remove(&fs->lives, &live->link);
+	free(live);
+	hold_drop(fs, ino, 1);
+}
+
+void fs_forget(struct fs *fs, uint64_t ino, uint64_t count)
+{
+	uint32_t nreferences;
+
+	fs_lock(fs);
+	nreferences = hold_count(fs, ino) - (live_find(fs, ino) != NULL);
+	if (nreferences)
+		hold_drop(fs, ino, MIN(count, nreferences));
+	fs_unlock(fs);
+}

@@ -8,11 +8,10 @@
 
 int pin_take(struct fs *fs, uint64_t ino, struct pin *pin)
 {
-	int err = live_get(fs, ino, &pin->live);
+	int err = live_take(fs, ino, &pin->live);
 
 	if (err)
 		return err;
-	pin->live->nusers++;
 	pin->suspect = false;
 	LIST_INSERT_HEAD(&pin->live->pins, pin, link);
 	return 0;
@@ -27,8 +26,7 @@ void pin_drop(struct fs *fs, struct pin *pin)
 		fs->pins_dropped = true;
 		pthread_cond_signal(&fs->wake);
 	}
-	pin->live->nusers--;
-	live_settle(fs, pin->live);
+	live_drop(fs, pin->live);
 }
 
 void pin_note_freed(struct fs *fs, uint64_t ino)

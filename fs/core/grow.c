@@ -1,0 +1,94 @@
+/* Extending a volume over members that have grown. */
+#include <string.h>
+
+#include "fs/core/core.h"
+
+static bool is_free(struct space *space, struct run run)
+{
+	for (uint64_t at = run.block; at < run_end(run); at = round_up(at + 1, GROUP_BLOCKS)) {
+		uint64_t end = MIN(run_end(run) - round_down(at, GROUP_BLOCKS), GROUP_BLOCKS);
+		struct bitmap *bitmap;
+
+		if (space_bitmap(space, at / GROUP_BLOCKS, &bitmap) ||
+		    bits_find(bitmap->busy, at % GROUP_BLOCKS, end, true) != end)
+			return false;
+	}
+	return true;
+}
+
+/* New tables go at the top of the metadata device, where nodes reach last. If they don't fit there,
+ * they go at the start of the new space. */
+static uint64_t place_tables(struct fs *fs, uint64_t nblocks)
+{
+	const struct volume *vol = &fs->vol;
+	uint64_t top = vol->label.meta_blocks;
+
+	for (unsigned i = 1; i < vol->nareas; i++)
+		top = MIN(top, vol->areas[i].block);
+	if (top > nblocks && fs->space.meta->nfree >= nblocks + MIN_NODE_ROOM_BLOCKS &&
+	    is_free(&fs->space, (struct run){ top - nblocks, nblocks }))
+		return top - nblocks;
+	return vol->end_block;
+}
+
+/* Growth is one commit record: groups that were never written need no bitmap and no summary. */
+static int grow(struct fs *fs, struct diag *diag)
+{
+	struct volume *vol = &fs->vol;
+	struct disk_record *record = fs->next_record;
+	uint64_t nmembers = vol->label.nmembers,
+		 member_blocks = create_fit_members(vol, UINT64_MAX);
+	uint64_t ngroups, table_blocks;
+	int err = create_count_groups(vol, member_blocks, &ngroups, diag);
+
+	if (err)
+		return err;
+	memcpy(record, vol->record, record_bytes(vol->record));
+	table_blocks = (ngroups - vol->ngroups) * TABLE_BLOCKS;
+	if ((member_blocks - record->member_blocks) * nmembers <= table_blocks) {
+		/* The new group would cost more than the growth brings. */
+		ngroups = vol->ngroups;
+		member_blocks = create_fit_members(
+			vol, (ngroups * GROUP_BLOCKS - vol->layout.first_block) / nmembers);
+	}
+	if (member_blocks == record->member_blocks)
+		return 0;
+	if (ngroups > vol->ngroups && record->nareas == MAX_AREAS)
+		return diag_set(
+			diag, -ENOSPC,
+			"%s: has grown %u times, which is the limit; copy it to a new volume",
+			volume_primary(vol)->name, MAX_AREAS - 1);
+	if (ngroups > vol->ngroups)
+		record->areas[record->nareas++] =
+			(struct disk_area){ place_tables(fs, table_blocks),
+					    ngroups - vol->ngroups };
+	memset(&record->summaries[record->nsummaries], 0,
+	       RECORD_BLOCKS * BLOCK_BYTES - sizeof(*record) -
+		       record->nsummaries * sizeof(record->summaries[0]));
+	record->nsummaries = div_round_up(ngroups, GROUPS_PER_SUMMARY);
+	record->member_blocks = member_blocks;
+	record->generation++;
+	err = record_store(vol, record);
+	return err ? create_cannot_write(volume_primary(vol), err, diag) : 0;
+}
+
+int fs_grow(struct block_dev *const *devs, size_t ndevs, const struct fs_key *key,
+	    struct fs_info *info, struct diag *diag)
+{
+	struct fs_options options = { .cache_bytes = FS_MIN_CACHE_BYTES, .key = key };
+	struct fs *fs;
+	int err = fs_assemble(devs, ndevs, &options, &fs, diag);
+
+	if (err)
+		return err;
+	err = fs_prepare_writes(fs, diag) ?: grow(fs, diag);
+	fs_free(fs);
+	if (err || !info)
+		return err;
+	err = fs_assemble(devs, ndevs, &options, &fs, diag);
+	if (err)
+		return err;
+	fs_get_info(fs, info);
+	fs_free(fs);
+	return 0;
+}
