@@ -14,7 +14,6 @@
 
 #include "driver/nvme/pci.h"
 #include "driver/units.h"
-#include "driver/util.h"
 #include "mkfs/mkfs_signatures.h"
 
 /* The metadata device, if any, follows the members. */
@@ -96,7 +95,7 @@ static int check_unused(struct block_dev *dev, struct diag *diag)
 	int found;
 
 	/* Even a label that this version cannot read marks a volume. */
-	found = fs_probe(dev, NULL, diag);
+	found = fs_probe(dev, diag);
 	if (found == -EIO)
 		return found;
 	if (found != -EMEDIUMTYPE)

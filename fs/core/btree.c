@@ -5,8 +5,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define CHILD_BYTES (sizeof(struct disk_item) + sizeof(struct disk_child))
-
 /* The way from the root to a leaf, indexed by level. */
 struct path {
 	struct step {

@@ -1,8 +1,8 @@
 /* The copy-on-write B+tree. The caller serialises every call.
  *
  * After a failed change the tree can be read, but must not be committed, unless the error was
- * -ENOSPC or -ENOENT. An item that a call returns points into the
- * cache, and lasts until the next call. */
+ * -ENOSPC or -ENOENT. An item that a call returns points into the cache, and lasts until the next
+ * call. */
 #ifndef FS_CORE_BTREE_H
 #define FS_CORE_BTREE_H
 

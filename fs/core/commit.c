@@ -6,16 +6,26 @@
 
 #define DIRTY_SHARE 4 /* a commit starts when one part in this many of the cache is dirty */
 
-uint64_t commit_dirty_bytes(const struct fs *fs)
+static uint64_t cost_bytes(const struct fs *fs, uint64_t nnodes, uint64_t nbitmaps)
 {
-	return fs->tree.ndirty * btree_commit_node_bytes(&fs->tree) +
-	       fs->space.ndirty * (sizeof(struct bitmap) + BITMAP_BYTES) +
+	return nnodes * btree_commit_node_bytes(&fs->tree) +
+	       nbitmaps * (sizeof(struct bitmap) + BITMAP_BYTES);
+}
+
+static uint64_t dirty_bytes(const struct fs *fs)
+{
+	return cost_bytes(fs, fs->tree.ndirty, fs->space.ndirty) +
 	       fs->space.freed.count * sizeof(struct run);
+}
+
+uint64_t commit_held_bytes(const struct fs *fs)
+{
+	return dirty_bytes(fs) + cost_bytes(fs, fs->tree.nfrozen, fs->space.nfrozen);
 }
 
 static bool over_dirty_limit(const struct fs *fs)
 {
-	return commit_dirty_bytes(fs) > fs->vol.budget.limit_bytes / DIRTY_SHARE;
+	return dirty_bytes(fs) > fs->vol.budget.limit_bytes / DIRTY_SHARE;
 }
 
 void commit_schedule(struct fs *fs)

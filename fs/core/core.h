@@ -115,6 +115,21 @@ static inline void fs_unlock(struct fs *fs)
 	pthread_mutex_unlock(&fs->lock);
 }
 
+static inline struct key inode_key(uint64_t ino)
+{
+	return (struct key){ ino, ITEM_INODE, 0 };
+}
+
+static inline struct key orphan_key(uint64_t ino)
+{
+	return (struct key){ 0, ITEM_ORPHAN, ino };
+}
+
+static inline uint64_t dirent_ino(const struct item *item)
+{
+	return ((const struct disk_dirent *)item->value)->ino;
+}
+
 /* ---- open.c: no lock is held ---- */
 
 struct fs *fs_alloc(const struct fs_options *options);
@@ -216,7 +231,8 @@ int commit_all(struct fs *fs);
 /* May wait: for the commit that is running, or else as commit_all(). */
 int commit_any(struct fs *fs);
 
-uint64_t commit_dirty_bytes(const struct fs *fs);
+/* The memory of what is dirty or frozen, which only the end of a commit frees. */
+uint64_t commit_held_bytes(const struct fs *fs);
 void commit_schedule(struct fs *fs);
 
 /* The worker thread: timed commits, discards and orphans. */
@@ -224,7 +240,7 @@ void *commit_worker(void *arg);
 
 /* ---- release.c ---- */
 
-/* The caller has set the first four fields of `pin`. */
+/* The caller has set the pin's `extents`, `nextents`, `stale` and `ctx`. */
 int pin_take(struct fs *fs, uint64_t ino, struct pin *pin);
 void pin_drop(struct fs *fs, struct pin *pin);
 void pin_note_freed(struct fs *fs, uint64_t ino);

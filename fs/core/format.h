@@ -21,6 +21,8 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__,
 #define HEADER_COPY_BLOCKS 128U /* a label, and at RECORD_BLOCKS and twice that, the records */
 #define RECORD_BLOCKS 16U
 
+#define SECTOR_BYTES 512U /* a power cut may tear a write at any multiple of it */
+
 #define LABEL_MAGIC "GPUNVME\0"
 #define LABEL_META_INDEX UINT32_MAX
 
@@ -234,6 +236,12 @@ struct disk_record {
 	struct disk_slot summaries[];
 } DISK_STRUCT;
 DISK_SIZE(disk_record, 2048);
+
+/* Where a copy of the record of `generation` starts, in its device's header. */
+static inline uint64_t record_block(uint64_t generation, uint64_t copy)
+{
+	return copy * HEADER_COPY_BLOCKS + (1 + generation % 2) * RECORD_BLOCKS;
+}
 
 /* The checksum table holds a block's CRC32C, XORed with this. */
 static inline uint32_t csum_mix(uint64_t ino, uint64_t file_block)

@@ -67,7 +67,6 @@ struct fs_info {
 	uint8_t uuid[16];
 	char label[FS_LABEL_MAX + 1];
 	uint32_t nmembers; /* not counting the metadata device */
-	bool has_meta_device;
 	bool encrypted;
 	uint64_t stripe_bytes;
 	uint64_t size_bytes; /* what statfs calls the total */
@@ -89,8 +88,8 @@ int fs_format(struct block_dev *const *members, size_t nmembers,
 	      const struct fs_format_options *options, struct fs_info *info, struct diag *diag);
 
 /* Reads one device's label: 0 if it is part of a volume, -EMEDIUMTYPE if not, or another error
- * (such as a version that is too new). Leaves info->size_bytes 0. `info` may be NULL. */
-int fs_probe(struct block_dev *dev, struct fs_info *info, struct diag *diag);
+ * (such as a version that is too new). */
+int fs_probe(struct block_dev *dev, struct diag *diag);
 
 /* Extends a closed volume over all that its devices now hold. Does nothing if none grew. */
 int fs_grow(struct block_dev *const *devs, size_t ndevs, const struct fs_key *key,
@@ -103,7 +102,7 @@ typedef void fs_log_fn(void *ctx, const char *line);
 struct fs_options {
 	bool read_only;  /* nothing is ever written; changes get -EROFS */
 	bool no_discard; /* don't discard freed space */
-	/* Bounds nodes, checksums, bitmaps, idle inodes and gathered writes. */
+	/* Bounds nodes, checksums, bitmaps and gathered writes. */
 	uint64_t cache_bytes;
 	uint32_t commit_ms;       /* how long a change may wait for its commit */
 	uint32_t forget_wait_ms;  /* how long -ENOSPC is put off while an unlinked inode is held */
@@ -113,7 +112,7 @@ struct fs_options {
 };
 
 /* Opens the volume on `devs`: every member and the metadata device, in any order. They stay the
- * caller's, and must outlive the volume. A failure has changed nothing. It starts a thread, so call
+ * caller's, and must outlive the volume. A failure has changed nothing. It starts threads, so call
  * it in the process that will serve. */
 int fs_open(struct block_dev *const *devs, size_t ndevs, const struct fs_options *options,
 	    struct fs **out, struct diag *diag);

@@ -1,4 +1,4 @@
-/* The write buffer. */
+/* The write buffer: two batches of blocks, of which one fills while the other drains. */
 #include <stdlib.h>
 #include <string.h>
 

@@ -1,5 +1,5 @@
 /* Gathered writes: blocks that have their place in a file and on disk, but are still in memory.
- * Every function is called with fs->lock held, but for the thread's. */
+ * Between gather_init() and gather_destroy(), all but gather_worker() need fs->lock held. */
 #ifndef FS_CORE_GATHER_H
 #define FS_CORE_GATHER_H
 

@@ -14,7 +14,7 @@ struct disk_time inode_now(void)
 int inode_read(struct fs *fs, uint64_t ino, struct inode *out)
 {
 	struct item item;
-	int err = btree_find(&fs->tree, (struct key){ ino, ITEM_INODE, 0 }, &item);
+	int err = btree_find(&fs->tree, inode_key(ino), &item);
 
 	if (err)
 		return err;
@@ -42,8 +42,7 @@ int inode_load_file(struct fs *fs, uint64_t ino, struct inode *out)
 int inode_store(struct fs *fs, struct inode *inode)
 {
 	inode->disk.generation = fs->tree.generation;
-	return txn_put(fs, (struct key){ inode->ino, ITEM_INODE, 0 }, &inode->disk,
-		       sizeof(inode->disk));
+	return txn_put(fs, inode_key(inode->ino), &inode->disk, sizeof(inode->disk));
 }
 
 int inode_touch(struct fs *fs, struct inode *inode)

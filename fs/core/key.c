@@ -4,7 +4,6 @@
 #include <ctype.h>
 #include <errno.h>
 #include <sodium.h>
-#include <stdio.h>
 #include <string.h>
 
 #include "driver/secret.h"
@@ -17,7 +16,8 @@
 #define WRAP_HEADER_BYTES offsetof(struct disk_key_wrap, nonce)
 
 _Static_assert(CIPHER_BLOCK_BYTES == BLOCK_BYTES, "a block is the cipher's unit");
-_Static_assert(offsetof(struct disk_label, reserved1) <= 512, "a new wrap changes one sector");
+_Static_assert(offsetof(struct disk_label, reserved1) <= SECTOR_BYTES,
+	       "a new wrap changes one sector");
 
 struct fs_key {
 	uint8_t volume[VOLUME_KEY_BYTES];

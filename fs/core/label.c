@@ -119,7 +119,6 @@ void label_describe(const struct disk_label *label, struct fs_info *info)
 {
 	*info = (struct fs_info){
 		.nmembers = label->nmembers,
-		.has_meta_device = label->meta_blocks != 0,
 		.encrypted = label_is_encrypted(label),
 		.stripe_bytes = (uint64_t)label->stripe_blocks * BLOCK_BYTES,
 	};
@@ -127,16 +126,12 @@ void label_describe(const struct disk_label *label, struct fs_info *info)
 	memcpy(info->label, label->name, sizeof(info->label));
 }
 
-int fs_probe(struct block_dev *dev, struct fs_info *info, struct diag *diag)
+int fs_probe(struct block_dev *dev, struct diag *diag)
 {
 	struct disk_label label = { 0 };
 	int ngood = label_read(dev, &label, diag);
 
-	if (ngood < 0)
-		return ngood;
-	if (info)
-		label_describe(&label, info);
-	return 0;
+	return MIN(ngood, 0);
 }
 
 static int check_features(const char *name, const struct disk_label *label, bool writable,

@@ -5,6 +5,7 @@
 #include "fs/core/volume.h"
 
 #define NODE_CAPACITY (NODE_BYTES - sizeof(struct disk_node))
+#define CHILD_BYTES (sizeof(struct disk_item) + sizeof(struct disk_child))
 
 /* Ordered by inode, then type, then offset. */
 struct key {

@@ -1,8 +1,8 @@
 /* Opening and closing a volume. */
-#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "driver/thread.h"
 #include "driver/units.h"
 #include "fs/core/core.h"
 
@@ -144,23 +144,17 @@ static int check_root(struct fs *fs, struct diag *diag)
 	return 0;
 }
 
-/* The threads take no signals: those are the program's. */
 static int start_threads(struct fs *fs, struct diag *diag)
 {
 	static void *(*const workers[])(void *) = { commit_worker, gather_worker };
 	static const char *const names[] = { "fs-commit", "fs-drain" };
-	sigset_t all, old;
 	int err = 0;
 
-	sigfillset(&all);
-	pthread_sigmask(SIG_SETMASK, &all, &old);
 	for (size_t i = 0; i < ARRAY_SIZE(workers) && !err; i++) {
-		err = pthread_create(&fs->threads[i], NULL, workers[i], fs);
-		if (!err)
-			pthread_setname_np(fs->threads[fs->nthreads++], names[i]);
+		err = thread_start(&fs->threads[i], names[i], workers[i], fs);
+		fs->nthreads += !err;
 	}
-	pthread_sigmask(SIG_SETMASK, &old, NULL);
-	return err ? diag_set(diag, -err, "cannot start a thread: %s", strerror(err)) : 0;
+	return err ? diag_set(diag, err, "cannot start a thread: %s", strerror(-err)) : 0;
 }
 
 int fs_open(struct block_dev *const *devs, size_t ndevs, const struct fs_options *options,

@@ -6,11 +6,6 @@
 
 #define BATCH_STEPS 64
 
-static struct key orphan_key(uint64_t ino)
-{
-	return (struct key){ 0, ITEM_ORPHAN, ino };
-}
-
 int orphan_add(struct fs *fs, uint64_t ino)
 {
 	return txn_put(fs, orphan_key(ino), NULL, 0);
@@ -41,7 +36,7 @@ int truncate_step(struct fs *fs, struct inode *inode)
 /* Removes one of a dead inode's items, its own last. Returns 1 if there is more to do. */
 static int reclaim_step(struct fs *fs, struct inode *inode)
 {
-	struct key own = { inode->ino, ITEM_INODE, 0 };
+	struct key own = inode_key(inode->ino);
 	uint64_t first = 0;
 	struct item item;
 	int err = btree_seek(&fs->tree, key_next(own), &item);

@@ -16,8 +16,7 @@ struct builder {
 
 static bool names(const struct item *item, uint64_t ino)
 {
-	return item->key.type == ITEM_DIRENT &&
-	       ((const struct disk_dirent *)item->value)->ino == ino;
+	return item->key.type == ITEM_DIRENT && dirent_ino(item) == ino;
 }
 
 /* The entry that an inode was last given, if that still names it. */

@@ -9,7 +9,6 @@
 #include "fs/core/volume.h"
 
 #define RECORD_BYTES ((size_t)RECORD_BLOCKS * BLOCK_BYTES)
-#define SECTOR_BYTES 512
 #define MAX_SUMMARIES (MAX_GROUPS / GROUPS_PER_SUMMARY)
 
 _Static_assert(sizeof(struct disk_record) + MAX_SUMMARIES * sizeof(struct disk_slot) <=
@@ -32,13 +31,13 @@ size_t record_bytes(const struct disk_record *record)
 
 static uint64_t record_off_bytes(uint64_t generation, unsigned copy)
 {
-	return (copy * HEADER_COPY_BLOCKS + (1 + generation % 2) * RECORD_BLOCKS) * BLOCK_BYTES;
+	return record_block(generation, copy) * BLOCK_BYTES;
 }
 
 /* XTS treats every 16 bytes by themselves, so the first can simply be put back. */
 static int crypt_block(struct cipher *cipher, uint64_t generation, size_t index, char *block)
 {
-	uint64_t tweak = RECORD_TWEAK + record_off_bytes(generation, 0) / BLOCK_BYTES + index;
+	uint64_t tweak = RECORD_TWEAK + record_block(generation, 0) + index;
 	char clear[RECORD_CLEAR_BYTES];
 	int err;
 

@@ -63,10 +63,7 @@ static bool fits(const struct fs *fs, struct need need, bool with_pending)
 /* What can't be evicted must leave room for the other caches' shares. */
 static bool too_dirty(const struct fs *fs)
 {
-	uint64_t frozen_bytes = fs->tree.nfrozen * btree_commit_node_bytes(&fs->tree) +
-				fs->space.nfrozen * (sizeof(struct bitmap) + BITMAP_BYTES);
-
-	return commit_dirty_bytes(fs) + frozen_bytes > fs->vol.budget.limit_bytes / 8 * 5;
+	return commit_held_bytes(fs) > fs->vol.budget.limit_bytes / 8 * 5;
 }
 
 static bool is_ready(const struct fs *fs, struct need need)

@@ -109,11 +109,6 @@ struct checker {
 	ARRAY_OF(struct edit) edits;
 };
 
-static inline struct key inode_key(uint64_t ino)
-{
-	return (struct key){ ino, ITEM_INODE, 0 };
-}
-
 /* ---- checker.c ---- */
 
 /* Opens the volume into ck->fs, in place of what was there. */

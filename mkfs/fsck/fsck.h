@@ -26,8 +26,8 @@ struct fsck_result {
 };
 
 /* Returns 0 if it ran to the end, whatever it found. -EUCLEAN means that the volume is too damaged
- * to be checked or repaired. It writes only if options->repair is set, and then only by commits, so
- * a repair that is cut short can be run again. */
+ * to be checked or repaired. It writes only if options->repair is set. A repair that is cut short
+ * can be run again. */
 int fsck_run(struct block_dev *const *devs, size_t ndevs, const struct fsck_options *options,
 	     struct fsck_result *result, struct diag *diag);
 

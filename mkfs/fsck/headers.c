@@ -4,8 +4,6 @@
 
 #include "mkfs/fsck/checker.h"
 
-#define SECTOR_BYTES 512
-
 static void check_label(struct checker *ck, struct block_dev *dev)
 {
 	struct disk_label label;
@@ -49,7 +47,7 @@ static void check_record_copy(struct checker *ck, unsigned index, struct disk_re
 {
 	const struct disk_record *record = ck->fs->vol.record;
 	struct block_dev *dev = volume_primary(&ck->fs->vol);
-	uint64_t block = index * HEADER_COPY_BLOCKS + (1 + record->generation % 2) * RECORD_BLOCKS;
+	uint64_t block = record_block(record->generation, index);
 	int err = block_read(dev, copy, record_bytes(record), block * BLOCK_BYTES);
 
 	err = err ?: record_decrypt(&ck->fs->vol, record->generation, copy, record_bytes(record));

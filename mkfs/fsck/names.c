@@ -96,7 +96,7 @@ static void mark_orphans(struct checker *ck)
 			continue;
 		}
 		problem(ck, "inode %" PRIu64 " is listed as an orphan, but is missing", ino);
-		plan_delete(ck, STAGE_NAMES, (struct key){ 0, ITEM_ORPHAN, ino });
+		plan_delete(ck, STAGE_NAMES, orphan_key(ino));
 	}
 }
 
@@ -154,7 +154,7 @@ static void check_links(struct checker *ck, const struct seen_inode *inode)
 static void check_inode(struct checker *ck, const struct seen_inode *inode)
 {
 	const struct seen_dir *dir = as_dir(ck, inode);
-	struct key orphan = { 0, ITEM_ORPHAN, inode->ino };
+	struct key orphan = orphan_key(inode->ino);
 
 	if (!inode->nnames && inode->ino != FS_ROOT_INO) {
 		if (!inode->nlink && inode->listed && !(dir && dir->has_entries))

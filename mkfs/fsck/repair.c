@@ -8,11 +8,6 @@
 #define LOST_FOUND_TRIES 100
 #define MAX_REPAIR_COMMITS (UINT64_C(1) << 32)
 
-static uint64_t dirent_ino(const struct item *item)
-{
-	return ((const struct disk_dirent *)item->value)->ino;
-}
-
 /* Finds the directory, or a free name for it: something else may be called lost+found. */
 static int find_lost_found(struct fs *fs, char name[FS_NAME_MAX + 1], struct item *item)
 {

@@ -8,7 +8,6 @@
 #include "mkfs/fsck/checker.h"
 
 #define CRC32C_POLYNOMIAL 0x82f63b78U
-#define CHILD_BYTES (sizeof(struct disk_item) + sizeof(struct disk_child))
 #define FANOUT (NODE_CAPACITY / CHILD_BYTES * 7 / 8)
 #define MAX_ITEMS (NODE_CAPACITY / sizeof(struct disk_item))
 
@@ -355,8 +354,7 @@ static int drop_if_disowned(struct salvage *s, struct key key)
 	struct inode inode;
 	struct item item;
 
-	if (btree_find(s->tree, key, &item) ||
-	    inode_read(s->ck->fs, ((const struct disk_dirent *)item.value)->ino, &inode) ||
+	if (btree_find(s->tree, key, &item) || inode_read(s->ck->fs, dirent_ino(&item), &inode) ||
 	    (inode.disk.parent == key.ino && inode.disk.parent_offset == key.offset))
 		return 0;
 	return remove_item(s->ck, key);

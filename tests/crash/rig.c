@@ -9,8 +9,6 @@
 #include "fs/core/runs.h"
 #include "tests/unit/unit.h"
 
-#define SECTOR_BYTES 512
-
 struct rig_memory {
 	struct rig_memory *next;
 	char bytes[];

@@ -132,7 +132,7 @@ static struct base *load_base(const char *const *names, unsigned ndevs)
 	}
 	require(!fs_assemble(base->rig->devs, ndevs, NULL, &fs, NULL), "open the images");
 	record = add_piece(base, NULL, NULL);
-	add_block(base, record, ndevs - 1, (1 + fs->vol.record->generation % 2) * RECORD_BLOCKS);
+	add_block(base, record, ndevs - 1, record_block(fs->vol.record->generation, 0));
 	add_space(base, &fs->vol, record);
 	add_tree(base, record, &((const struct disk_record *)record->bytes)->root);
 	fs_free(fs);

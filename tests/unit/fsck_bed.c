@@ -159,7 +159,7 @@ struct block_map *bed_map(struct bed *bed)
 	const struct volume *vol = &bed->fs->vol;
 	struct mapper mapper = { bed, calloc(1, sizeof(*mapper.map)) };
 	char *primary = container_of(volume_primary(vol), struct memdev, dev)->bytes;
-	uint64_t record = (1 + vol->record->generation % 2) * RECORD_BLOCKS;
+	uint64_t record = record_block(vol->record->generation, 0);
 
 	ck_assert_ptr_nonnull(mapper.map);
 	for (uint64_t copy = 0; copy < HEADER_BLOCKS; copy += HEADER_COPY_BLOCKS) {

@@ -396,12 +396,12 @@ static void commit_one_sector(struct bed *bed, mode_t mode, size_t off_bytes)
 	char *header = bed->mems[0]->bytes;
 
 	bed_open(bed);
-	off_bytes += (2 - bed->fs->vol.record->generation % 2) * RECORD_BLOCKS * BLOCK_BYTES;
+	off_bytes += record_block(bed->fs->vol.record->generation + 1, 0) * BLOCK_BYTES;
 	memcpy(before, header, sizeof(before));
 	expect_ok(fs_setattr(bed->fs, SAMPLE_FILE, &(struct stat){ .st_mode = mode }, FS_SET_MODE,
 			     NULL));
 	bed_close(bed);
-	memcpy(before + off_bytes, header + off_bytes, 512);
+	memcpy(before + off_bytes, header + off_bytes, SECTOR_BYTES);
 	memcpy(header, before, sizeof(before));
 }
 

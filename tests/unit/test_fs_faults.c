@@ -161,7 +161,7 @@ START_TEST(a_damaged_label_or_record_is_healed_from_its_copy)
 
 	bed_remount(bed);
 	if (_i)
-		block = (1 + bed->fs->vol.record->generation % 2) * RECORD_BLOCKS;
+		block = record_block(bed->fs->vol.record->generation, 0);
 	for (uint64_t i = 0; i < 2; i++)
 		copies[i] = bed->mems[0]->bytes + (i * HEADER_COPY_BLOCKS + block) * BLOCK_BYTES;
 	for (int i = 0; i < 2; i++) {
@@ -178,7 +178,7 @@ START_TEST(a_damaged_label_or_record_is_healed_from_its_copy)
 	bed_close(bed);
 	for (int i = 0; i < 2 && !_i; i++)
 		copies[i][50] ^= 1;
-	expect_eq(fs_probe(bed->devs[0], NULL, &diag), _i ? 0 : -EUCLEAN);
+	expect_eq(fs_probe(bed->devs[0], &diag), _i ? 0 : -EUCLEAN);
 	bed_destroy(bed);
 }
 END_TEST
@@ -385,17 +385,16 @@ START_TEST(a_hostile_image_gets_errors_and_nothing_worse)
 	struct bed *bed = bed_simple(16 * MIB);
 	char *bytes = bed->mems[0]->bytes, *saved = bed_buffer(6 * MIB), *buf = bed_buffer(65536);
 	struct image image = { .blocks = bed_block(bed, 0) };
-	uint64_t rng = 1, nopened = 0, nrefused = 0, nlisted = 0, slot;
+	uint64_t rng = 1, nopened = 0, nrefused = 0, nlisted = 0;
 
 	memset(buf, 0, 65536);
 	populate(bed);
 	expect_ok(fs_sync(bed->fs));
 	expect_eq(bed->fs->tree.root_level, 1);
-	slot = 1 + bed->fs->vol.record->generation % 2;
 	for (uint64_t i = 0; i < HEADER_COPIES; i++)
 		image.records[i] =
 			(void *)(bytes +
-				 (i * HEADER_COPY_BLOCKS + slot * RECORD_BLOCKS) * BLOCK_BYTES);
+				 record_block(bed->fs->vol.record->generation, i) * BLOCK_BYTES);
 	bed_close(bed);
 	memcpy(saved, bytes, 6 * MIB);
 	for (int round = 0; round < 200; round++) {
@@ -467,7 +466,7 @@ START_TEST(falling_back_to_an_older_commit_is_logged)
 
 	bed_file(bed, "f", 5000, 1);
 	bed_remount(bed);
-	block = (1 + bed->fs->vol.record->generation % 2) * RECORD_BLOCKS;
+	block = record_block(bed->fs->vol.record->generation, 0);
 	bed_close(bed);
 	for (uint64_t i = 0; i < HEADER_COPIES; i++)
 		bed->mems[0]->bytes[(i * HEADER_COPY_BLOCKS + block) * BLOCK_BYTES + 50] ^= 1;

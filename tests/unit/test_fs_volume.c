@@ -88,7 +88,7 @@ START_TEST(a_missing_doubled_foreign_or_short_member_is_named)
 	m[3]->size_bytes += MIB;
 	bed->options.cache_bytes = KIB;
 	expect_refusal(bed, m, 5, "a cache of 1 KiB is too small");
-	expect_eq(fs_probe(&blank->dev, NULL, NULL), -EMEDIUMTYPE);
+	expect_eq(fs_probe(&blank->dev, NULL), -EMEDIUMTYPE);
 	block_close(&blank->dev);
 	bed_destroy(other);
 	bed_finish(bed);
