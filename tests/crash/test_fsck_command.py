@@ -35,11 +35,6 @@ def filled(make_volume):
     return volume
 
 
-def test_help_and_version():
-    assert fsck("--help", status=0).startswith("usage: fsck.gpunvme ")
-    assert re.fullmatch(r"fsck.gpunvme \d+\.\d+\.\d+\n", fsck("--version", status=0))
-
-
 @pytest.mark.parametrize(
     "args, status, words",
     [

@@ -24,6 +24,10 @@ struct workload {
 	uint64_t last_ino; /* the last to be changed */
 };
 
+struct range {
+	size_t off_bytes, len_bytes;
+};
+
 static uint64_t below(struct workload *w, uint64_t limit)
 {
 	return unit_random(w->rng) % limit;
@@ -247,36 +251,40 @@ static int write_range(struct workload *w, uint64_t ino, char *bytes, size_t off
 }
 
 /* From a few bytes to most of a file, and often at its end. */
-static struct run pick_range(struct workload *w, const struct model_node *file)
+static struct range pick_range(struct workload *w, const struct model_node *file)
 {
 	static const size_t limits[] = { 100, 10000, 100000, MODEL_FILE_BYTES };
 	size_t len_bytes = 1 + below(w, limits[below(w, ARRAY_SIZE(limits))]);
 	size_t off_bytes =
 		below(w, 3) ? below(w, file->data.len_bytes + 20000) : file->data.len_bytes;
 
-	return (struct run){ MIN(off_bytes, MODEL_FILE_BYTES - len_bytes), len_bytes };
+	return (struct range){ MIN(off_bytes, MODEL_FILE_BYTES - len_bytes), len_bytes };
 }
 
 static int do_write(struct workload *w, struct model_node *file)
 {
-	struct run range = pick_range(w, file);
-	char *bytes = begin_change(w, file, MAX(file->data.len_bytes, run_end(range)));
+	struct range range = pick_range(w, file);
+	char *bytes =
+		begin_change(w, file, MAX(file->data.len_bytes, range.off_bytes + range.len_bytes));
 
 	w->step->partial_ino = file->ino;
-	return end_change(w, file, write_range(w, file->ino, bytes, range.block, range.nblocks));
+	return end_change(w, file,
+			  write_range(w, file->ino, bytes, range.off_bytes, range.len_bytes));
 }
 
 /* As a write view does, with a commit while it is held. No state may show a part of it. */
 static int do_publish(struct workload *w, struct model_node *file)
 {
 	struct holder *holder = rig_alloc(w->rig, sizeof(*holder));
-	struct run range = pick_range(w, file);
-	char *bytes = begin_change(w, file, MAX(file->data.len_bytes, run_end(range)));
-	int err = holder_take(holder, w->fs, file->ino, range.block, range.nblocks);
+	struct range range = pick_range(w, file);
+	char *bytes =
+		begin_change(w, file, MAX(file->data.len_bytes, range.off_bytes + range.len_bytes));
+	int err = holder_take(holder, w->fs, file->ino, range.off_bytes, range.len_bytes);
 
 	if (err)
 		return err;
-	unit_pattern(bytes + range.block, range.nblocks, range.block, unit_random(w->rng));
+	unit_pattern(bytes + range.off_bytes, range.len_bytes, range.off_bytes,
+		     unit_random(w->rng));
 	err = below(w, 2) ? fs_sync(w->fs) : 0;
 	err = err ?: holder_write_all(holder, bytes);
 	return end_change(w, file, holder_publish(holder) ?: err);
@@ -308,16 +316,17 @@ static int do_fallocate(struct workload *w, struct model_node *file)
 	static const int modes[] = { 0, FALLOC_FL_KEEP_SIZE, FALLOC_FL_ZERO_RANGE,
 				     FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE };
 	int mode = modes[below(w, ARRAY_SIZE(modes))];
-	struct run range = pick_range(w, file);
-	size_t size_bytes =
-		MAX(file->data.len_bytes, mode & FALLOC_FL_KEEP_SIZE ? 0 : run_end(range));
+	struct range range = pick_range(w, file);
+	size_t size_bytes = MAX(file->data.len_bytes,
+				mode & FALLOC_FL_KEEP_SIZE ? 0 : range.off_bytes + range.len_bytes);
 	char *bytes = begin_change(w, file, size_bytes);
 
-	if ((mode & ~FALLOC_FL_KEEP_SIZE) && range.block < size_bytes)
-		memset(bytes + range.block, 0, MIN(range.nblocks, size_bytes - range.block));
+	if ((mode & ~FALLOC_FL_KEEP_SIZE) && range.off_bytes < size_bytes)
+		memset(bytes + range.off_bytes, 0,
+		       MIN(range.len_bytes, size_bytes - range.off_bytes));
 	w->step->partial_ino = file->ino;
 	return end_change(w, file,
-			  fs_fallocate(w->fs, file->ino, mode, range.block, range.nblocks));
+			  fs_fallocate(w->fs, file->ino, mode, range.off_bytes, range.len_bytes));
 }
 
 static int do_attribute(struct workload *w)

@@ -2,7 +2,6 @@
  * sound request or command that the input then spoils. Afterwards the daemon must hold nothing. */
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 
 #include "fs/core/fs.h"
 #include "tests/unit/raw_client.h"

@@ -32,7 +32,7 @@ def test_a_million_operations_agree_with_a_model(volume):
 
 
 @pytest.mark.parametrize("stressor", STRESSORS)
-def test_stress_ng(volume, stressor):
+def test_a_stressor_of_stress_ng_verifies(volume, stressor):
     require("stress-ng")
     command = ["stress-ng", f"--{stressor}", 2, "--verify", "--timeout", 3, "--metrics-brief"]
     result = run(*command, "--temp-path", volume.path, timeout=300)
@@ -42,7 +42,7 @@ def test_stress_ng(volume, stressor):
     assert volume.log == ""
 
 
-def test_dbench(volume):
+def test_dbench_meets_no_error(volume):
     require("dbench")
     output = run("dbench", "--directory", volume.path, "--timelimit", 30, 8).stdout
     # dbench says this whenever its semaphore happens to get the id 0.
@@ -60,7 +60,7 @@ def insert_rows(path, writer, count):
 
 
 @pytest.mark.parametrize("journal", ["delete", "wal"])
-def test_sqlite_with_concurrent_writers(volume, journal):
+def test_sqlite_loses_no_row_of_concurrent_writers(volume, journal):
     path, writers, count = volume / "test.db", 4, 500
     with closing(sqlite3.connect(path)) as database:
         database.executescript(f"""

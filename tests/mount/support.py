@@ -81,6 +81,16 @@ def as_user(uid, gid=None):
         os.setgroups(groups)
 
 
+def daemons_with(argument):
+    """The processes that were started with this argument."""
+    found = []
+    for path in Path("/proc").glob("[0-9]*/cmdline"):
+        with contextlib.suppress(OSError):
+            if bytes(argument) in path.read_bytes().split(b"\0"):
+                found.append(int(path.parent.name))
+    return found
+
+
 def now_and_after_remount(volume):
     """Runs a loop's body twice, since the kernel's caches hide mistakes."""
     yield

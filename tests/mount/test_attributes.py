@@ -123,7 +123,7 @@ def test_changes_move_the_right_times(volume):
     assert moved(volume.path, path.unlink) == (True, True)
 
 
-def test_extended_attributes(volume):
+def test_extended_attributes_are_kept_up_to_their_limits(volume):
     path = volume / "f"
     path.touch()
     values = {"user.empty": b"", "user.large": pattern(65536), "user." + "n" * 250: b"long name"}

@@ -1,26 +1,14 @@
 """mount.gpunvme as a command: its arguments, its refusals, and going into the background."""
 
-import contextlib
 import errno
 import os
 import shutil
 import signal
 import socket
-from pathlib import Path
 
 import pytest
-from support import NOBODY, assert_refused, digest, fails_with, pattern
+from support import NOBODY, assert_refused, daemons_with, digest, fails_with, pattern
 from volume import MIB, MKFS, MOUNT, as_stored, mount_entry, run, wait_until
-
-
-def daemons_with(argument):
-    """The processes that were started with this argument."""
-    found = []
-    for path in Path("/proc").glob("[0-9]*/cmdline"):
-        with contextlib.suppress(OSError):
-            if bytes(argument) in path.read_bytes().split(b"\0"):
-                found.append(int(path.parent.name))
-    return found
 
 
 @pytest.fixture
@@ -101,7 +89,7 @@ def test_it_returns_once_mounted_and_takes_relative_paths(small):
     wait_until(lambda: not daemons_with(small.path), "the daemon exits")
 
 
-def test_names_with_commas_spaces_and_backslashes(make_volume, scratch):
+def test_a_devices_name_may_have_commas_spaces_and_backslashes(make_volume, scratch):
     (scratch / "a,b c\\d.img").touch()
     volume = make_volume(devices=[scratch / "a,b c\\d.img"]).format(size="16M").mount()
     assert mount_entry(volume.path)[0] == volume.source

@@ -11,14 +11,14 @@ import struct
 import subprocess
 import termios
 import zlib
-from pathlib import Path
 
 import ciphertext
 import pytest
 from key_hunt import assert_protected, places_of
-from mount.support import assert_refused, opened, pattern, snapshot, sync
+from mount.support import assert_refused, daemons_with, opened, pattern, snapshot, sync
 from volume import BUILD, CHEAP, MIB, mount_entry, run
 
+# Not those of volume.py, which may be scripts that give a key of their own.
 MKFS, MOUNT, FSCK, RESIZE = (
     BUILD / f"bin/{name}.gpunvme" for name in ("mkfs", "mount", "fsck", "resize")
 )
@@ -243,14 +243,6 @@ def test_the_command_finds_its_helper_once_installed(scratch):
     assert run(scratch / "link", "key", "-h").stdout.startswith("usage: gpunvme key change")
 
 
-def daemon_of(volume):
-    for path in Path("/proc").glob("[0-9]*/cmdline"):
-        with contextlib.suppress(OSError):
-            if path.read_bytes().startswith(f"{MOUNT}\0{volume.source}\0".encode()):
-                return int(path.parent.name)
-    raise AssertionError("no daemon")
-
-
 def test_the_daemon_keeps_only_the_volumes_key_and_only_in_protected_memory(
     needs_root, make_locked
 ):
@@ -263,7 +255,8 @@ def test_the_daemon_keeps_only_the_volumes_key_and_only_in_protected_memory(
     with opened(volume / "f", os.O_RDONLY | os.O_DIRECT) as fd:
         assert os.pread(fd, 4096, 0) == pattern(4096)
     run(GPUNVME, "cat", volume / "f")
-    image, pid, ino = volume.members[0], daemon_of(volume), (volume / "f").stat().st_ino
+    [pid] = daemons_with(volume.path)
+    image, ino = volume.members[0], (volume / "f").stat().st_ino
     assert_protected(pid, ciphertext.volume_key(image.read_bytes(), PASSPHRASE)[0])
     derived = [ciphertext.derived_key(image, PASSPHRASE, number) for number in (0, ino)]
     assert not places_of(pid, PASSPHRASE, *derived)

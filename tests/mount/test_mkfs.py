@@ -6,11 +6,11 @@ import resource
 
 import pytest
 from support import assert_refused, loop_device, pattern
-from volume import GIB, MIB, MKFS, MOUNT, TIB, run
+from volume import FSCK, GIB, MIB, MKFS, MOUNT, RESIZE, TIB, run
 
 
-@pytest.mark.parametrize("program", [MKFS, MOUNT], ids=lambda program: program.name)
-def test_help_and_version(program):
+@pytest.mark.parametrize("program", [MKFS, MOUNT, FSCK, RESIZE], ids=lambda program: program.name)
+def test_each_program_prints_its_help_and_version(program):
     assert run(program, "--help").stdout.startswith(f"usage: {program.name} ")
     assert re.fullmatch(rf"{program.name} \d+\.\d+\.\d+\n", run(program, "--version").stdout)
 

@@ -69,7 +69,7 @@ def test_a_removed_directory_that_is_open_does_not_come_back(volume):
         assert os.listdir(volume / "d") == ["x"]
 
 
-def test_rename_flags(volume):
+def test_a_rename_can_exchange_or_refuse_to_replace(volume):
     (volume / "one").mkdir()
     (volume / "two/dir").mkdir(parents=True)
     (volume / "one/file").write_text("text")

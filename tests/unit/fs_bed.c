@@ -1,10 +1,16 @@
-/* The test volume. */
+/* Making, opening and filling the test volume. */
 #include "tests/unit/fs_bed.h"
 
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+
+void expect_text(const char *text, const char *words)
+{
+	if (!strstr(text, words))
+		ck_abort_msg("'%s' is not in:\n%.3000s", words, text);
+}
 
 static void keep_line(void *ctx, const char *line)
 {
@@ -178,6 +184,15 @@ uint64_t bed_count_extents(struct bed *bed, uint64_t ino)
 	return count;
 }
 
+uint64_t bed_nchanges(const struct bed *bed)
+{
+	uint64_t count = 0;
+
+	for (unsigned i = 0; i < bed->ndevs; i++)
+		count += memdev_nchanges(bed->mems[i]);
+	return count;
+}
+
 int bed_truncate(struct bed *bed, uint64_t ino, uint64_t size_bytes)
 {
 	return fs_setattr(bed->fs, ino, &(struct stat){ .st_size = size_bytes }, FS_SET_SIZE, NULL);
@@ -219,6 +234,11 @@ void bed_expect(struct bed *bed, uint64_t ino, uint64_t off_bytes, size_t len_by
 	expect_ok(memcmp(got, want, len_bytes));
 	free(got);
 	free(want);
+}
+
+void bed_keep_result(struct fs_read *read, ssize_t result)
+{
+	*(ssize_t *)read->ctx = result;
 }
 
 uint64_t bed_fill(struct bed *bed, const char *name)

@@ -18,6 +18,8 @@
 #define expect_ok(call) expect_eq(call, 0)
 #define expect(condition) expect_eq(!!(condition), 1)
 
+void expect_text(const char *text, const char *words);
+
 struct bed_shape {
 	uint64_t member_bytes;
 	unsigned nmembers; /* 0 for 1 */
@@ -67,12 +69,16 @@ uint64_t bed_find(struct bed *bed, uint64_t dir, const char *name); /* 0 if ther
 struct stat bed_stat(struct bed *bed, uint64_t ino);
 uint64_t bed_free_blocks(struct bed *bed);
 uint64_t bed_count_extents(struct bed *bed, uint64_t ino);
+uint64_t bed_nchanges(const struct bed *bed); /* memdev_nchanges() of all its devices */
 int bed_truncate(struct bed *bed, uint64_t ino, uint64_t size_bytes);
 
 /* Write and compare unit_pattern(). The salt BED_ZEROS stands for zeros. */
 #define BED_ZEROS 0
 void bed_write(struct bed *bed, uint64_t ino, uint64_t off_bytes, size_t len_bytes, uint64_t salt);
 void bed_expect(struct bed *bed, uint64_t ino, uint64_t off_bytes, size_t len_bytes, uint64_t salt);
+
+/* A `done` for a read whose `ctx` points to an ssize_t. */
+void bed_keep_result(struct fs_read *read, ssize_t result);
 
 /* Appends to a new file until the volume is full. */
 uint64_t bed_fill(struct bed *bed, const char *name);

@@ -46,15 +46,6 @@ static void keep_line(void *ctx, const char *line)
 	snprintf(report->text + used, sizeof(report->text) - used, "%s\n", line);
 }
 
-static uint64_t count_changes(const struct bed *bed)
-{
-	uint64_t count = 0;
-
-	for (unsigned i = 0; i < bed->ndevs; i++)
-		count += memdev_nchanges(bed->mems[i]);
-	return count;
-}
-
 const struct bed_report *bed_fsck(struct bed *bed, enum bed_fsck_mode mode)
 {
 	static struct bed_report report;
@@ -66,14 +57,14 @@ const struct bed_report *bed_fsck(struct bed *bed, enum bed_fsck_mode mode)
 		.say = keep_line,
 		.ctx = &report,
 	};
-	uint64_t nchanges = count_changes(bed);
+	uint64_t nchanges = bed_nchanges(bed);
 	struct diag diag;
 
 	*report.text = 0;
 	report.error = fsck_run(bed->devs, bed->ndevs, &options, &report.result, &diag);
 	if (report.error)
 		keep_line(&report, diag.text);
-	expect(options.repair || count_changes(bed) == nchanges);
+	expect(options.repair || bed_nchanges(bed) == nchanges);
 	return &report;
 }
 
@@ -83,12 +74,6 @@ void expect_clean(struct bed *bed)
 
 	if (report->error || report->result.nfound || *report->text)
 		ck_abort_msg("fsck is not clean:\n%.3000s", report->text);
-}
-
-void expect_text(const char *text, const char *words)
-{
-	if (!strstr(text, words))
-		ck_abort_msg("'%s' is not in:\n%.3000s", words, text);
 }
 
 unsigned expect_lines_from(const char *listing, const char *original, const char *unless)

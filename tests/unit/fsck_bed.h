@@ -23,16 +23,16 @@ struct bed_report {
 	char text[1 << 16]; /* the first lines, and then any error */
 };
 
-/* Runs fsck with --data on the closed volume. The report lasts until the next call. */
 enum bed_fsck_mode {
 	BED_CHECK,
 	BED_REPAIR,
 	BED_RECOMPUTE
 };
+
+/* Runs fsck with --data on the closed volume. The report lasts until the next call. */
 const struct bed_report *bed_fsck(struct bed *bed, enum bed_fsck_mode mode);
 
 void expect_clean(struct bed *bed);
-void expect_text(const char *text, const char *words);
 
 /* Every line of `listing` is in `original`, or has the words `unless`, which may be NULL. Returns
  * how many are in it. */

@@ -2,7 +2,6 @@
 #ifndef TESTS_UNIT_LEASE_HOLDER_H
 #define TESTS_UNIT_LEASE_HOLDER_H
 
-#include <stdlib.h>
 #include <string.h>
 
 #include "driver/crc32c.h"

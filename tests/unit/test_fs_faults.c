@@ -11,11 +11,6 @@ const char unit_name[] = "fs_faults";
 
 #define ROOT FS_ROOT_INO
 
-static void expect_logged(const struct bed *bed, const char *words)
-{
-	ck_assert_msg(strstr(bed->log, words), "the log lacks '%s':\n%s", words, bed->log);
-}
-
 /* Scrubs to the end. Returns the state at the last damage, with the final totals. */
 static struct fs_scrub scrub_all(struct bed *bed, struct fs_scrub scrub)
 {
@@ -33,17 +28,12 @@ static struct fs_scrub scrub_all(struct bed *bed, struct fs_scrub scrub)
 	return last;
 }
 
-static void keep_result(struct fs_read *read, ssize_t result)
-{
-	*(ssize_t *)read->ctx = result;
-}
-
 static ssize_t read_through_queue(struct bed *bed, struct fs_read read)
 {
 	struct block_queue *queue;
 	ssize_t result = 0;
 
-	read.done = keep_result;
+	read.done = bed_keep_result;
 	read.ctx = &result;
 	expect_ok(block_queue_create(&queue));
 	fs_read_start(bed->fs, queue, &read);
@@ -71,7 +61,7 @@ START_TEST(damaged_data_is_eio_and_names_its_file)
 		block[4095] ^= 1;
 	}
 	expect_eq(fs_read(bed->fs, ino, buf, 6 * MIB, 0), -EIO);
-	expect_logged(bed, "/mo\\x0adel: checksum mismatch at offset 4915200");
+	expect_text(bed->log, "/mo\\x0adel: checksum mismatch at offset 4915200");
 	expect_eq(read_through_queue(bed, (struct fs_read){ ino, 4 * MIB, MIB, .buf = buf }), -EIO);
 	expect_eq(lease_verify(bed->fs, lease, lease->extents, bed_file_block(bed, ino, 0)), -EIO);
 	expect_eq(fs_write(bed->fs, ino, "x", 1, 1200 * BLOCK_BYTES), -EIO);
@@ -141,7 +131,7 @@ START_TEST(a_damaged_leaf_costs_only_its_own_items)
 		nlost += err != 0;
 	}
 	expect(nlost && nlost <= NODE_CAPACITY / sizeof(struct disk_inode));
-	expect_logged(bed, "is damaged (wrong checksum)");
+	expect_text(bed->log, "is damaged (wrong checksum)");
 	expect_ok(fs_readdir(bed->fs, dir, 0, FS_READDIR_PLUS, count_by_hold, nlisted));
 	expect_eq(nlisted[true], 1000 - nlost);
 	expect_eq(nlisted[false], 2 + nlost);
@@ -171,7 +161,7 @@ START_TEST(a_damaged_label_or_record_is_healed_from_its_copy)
 		bed_expect(bed, ino, 0, 5000, 1);
 		expect_ok(memcmp(copies[0], copies[1], BLOCK_BYTES));
 	}
-	expect_logged(bed, "has been rewritten");
+	expect_text(bed->log, "has been rewritten");
 	copies[1][0] ^= 1;
 	expect_eq(scrub_all(bed, (struct fs_scrub){ 0 }).ndamaged, 1);
 	expect_eq(scrub_all(bed, (struct fs_scrub){ 0 }).ndamaged, 0);
@@ -200,7 +190,7 @@ START_TEST(a_damaged_free_space_map_stops_writes_and_not_reads)
 	if (_i) {
 		bed_close(bed);
 		expect_eq(fs_open(bed->devs, 1, &bed->options, &bed->fs, &diag), -EUCLEAN);
-		ck_assert_ptr_nonnull(strstr(diag.text, "free-space map is damaged"));
+		expect_text(diag.text, "free-space map is damaged");
 		bed->options.read_only = true;
 		bed_open(bed);
 	} else {
@@ -246,7 +236,7 @@ static bool fail_commit_at(struct bed_shape shape, unsigned dev, int64_t nth, bo
 	bed->mems[dev]->fail_countdown = 0;
 	bed_expect(bed, ino, 0, 100000, 2);
 	if (err) {
-		expect_logged(bed, "the volume is now read-only");
+		expect_text(bed->log, "the volume is now read-only");
 		expect_eq(fs_write(bed->fs, ino, "x", 1, 0), -EROFS);
 		expect_eq(fs_sync(bed->fs), -EIO);
 	}
@@ -473,7 +463,7 @@ START_TEST(falling_back_to_an_older_commit_is_logged)
 	bed->options.read_only = _i;
 	bed_open(bed);
 	expect_eq(bed_find(bed, ROOT, "f"), 0);
-	expect_logged(bed, "commit 2 is unfinished or damaged");
+	expect_text(bed->log, "commit 2 is unfinished or damaged");
 	bed_finish(bed);
 }
 END_TEST

@@ -82,18 +82,13 @@ static void do_read(struct actor *actor, struct file *file, struct span span)
 	expect_eq(buf[len], 0x5a);
 }
 
-static void keep_result(struct fs_read *read, ssize_t result)
-{
-	*(ssize_t *)read->ctx = result;
-}
-
 /* The file is overwritten, and that is committed, before the queue is polled. */
 static void do_queued_read(struct actor *actor, struct file *file, struct span span)
 {
 	uint64_t len = readable(file, span);
 	char *got = bed_buffer(fs_read_span(span.off, span.len)), *want = bed_buffer(len);
 	ssize_t result = INT32_MIN;
-	struct fs_read read = { file->ino, span.off, span.len, got, keep_result, &result };
+	struct fs_read read = { file->ino, span.off, span.len, got, bed_keep_result, &result };
 
 	memcpy(want, file->bytes + span.off, len);
 	fs_read_start(actor->bed->fs, actor->queue, &read);

@@ -1,5 +1,4 @@
 /* Formatting, opening and growing volumes, and what each refuses. */
-#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -11,30 +10,16 @@ static const struct bed_shape striped = {
 	.member_bytes = 16 * MIB, .nmembers = 4, .stripe_bytes = 64 * KIB, .meta_bytes = 16 * MIB
 };
 
-static uint64_t count_changes(const struct bed *bed)
-{
-	uint64_t count = 0;
-
-	for (unsigned i = 0; i < bed->ndevs; i++)
-		count += memdev_nchanges(bed->mems[i]);
-	return count;
-}
-
-static void expect_message(const struct diag *diag, const char *words)
-{
-	ck_assert_msg(strstr(diag->text, words), "'%s' lacks '%s'", diag->text, words);
-}
-
 static void expect_refusal(struct bed *bed, struct block_dev *const *devs, size_t ndevs,
 			   const char *words)
 {
-	uint64_t before = count_changes(bed);
+	uint64_t before = bed_nchanges(bed);
 	struct diag diag = { "" };
 	struct fs *fs;
 
 	ck_assert_int_lt(fs_open(devs, ndevs, &bed->options, &fs, &diag), 0);
-	expect_message(&diag, words);
-	expect_eq(count_changes(bed), before);
+	expect_text(diag.text, words);
+	expect_eq(bed_nchanges(bed), before);
 }
 
 START_TEST(members_open_in_any_order_and_share_the_data)
@@ -58,10 +43,10 @@ START_TEST(members_open_in_any_order_and_share_the_data)
 	for (unsigned i = 0; i < shape.nmembers; i++)
 		ck_assert_uint_ge(bed->mems[i]->nrequests[BLOCK_READ], 128 / shape.nmembers);
 
-	before = count_changes(bed) - memdev_nchanges(bed->mems[shape.nmembers]);
+	before = bed_nchanges(bed) - memdev_nchanges(bed->mems[shape.nmembers]);
 	bed_make(bed, FS_ROOT_INO, "only metadata", S_IFDIR);
 	expect_ok(fs_sync(bed->fs));
-	expect_eq(count_changes(bed) - memdev_nchanges(bed->mems[shape.nmembers]), before);
+	expect_eq(bed_nchanges(bed) - memdev_nchanges(bed->mems[shape.nmembers]), before);
 	bed_finish(bed);
 }
 END_TEST
@@ -146,12 +131,12 @@ START_TEST(format_refuses_bad_arguments_and_writes_nothing)
 	uint64_t before;
 
 	bed_close(bed);
-	before = count_changes(bed);
+	before = bed_nchanges(bed);
 	options.meta = cases[_i].meta ? bed->devs[4] : NULL;
 	bed->devs[0]->size_bytes = bed->devs[1]->size_bytes = cases[_i].member_bytes;
 	ck_assert_int_lt(fs_format(bed->devs, 2, &options, NULL, &diag), 0);
-	expect_message(&diag, cases[_i].words);
-	expect_eq(count_changes(bed), before);
+	expect_text(diag.text, cases[_i].words);
+	expect_eq(bed_nchanges(bed), before);
 	bed_destroy(bed);
 }
 END_TEST
@@ -198,7 +183,7 @@ START_TEST(a_sparse_8_tib_image_takes_little_space_and_little_reading)
 
 	expect_ok(truncate(names[0], 8 * TIB));
 	expect_eq(fs_devices_open(names, 2, BLOCK_OPEN_WRITE, &devices, &diag), -EINVAL);
-	expect_message(&diag, "are the same device");
+	expect_text(diag.text, "are the same device");
 	expect_ok(fs_devices_open(names, 1, BLOCK_OPEN_WRITE, &devices, NULL));
 	expect_ok(fs_format(devices.devs, 1, &options, &info, NULL));
 	ck_assert_str_eq(info.label, "big");

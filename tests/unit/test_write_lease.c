@@ -1,5 +1,5 @@
 /* Write leases, in the file system alone. */
-#include <fcntl.h>
+#include <stdlib.h>
 
 #include "tests/unit/fs_bed.h"
 #include "tests/unit/lease_holder.h"
