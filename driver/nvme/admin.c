@@ -9,8 +9,6 @@
 #define QUEUE_CONTIGUOUS 1U /* always so in IOVA space, which satisfies CAP.CQR */
 #define CQ_INTERRUPTS 2U
 #define POISON 0xa5
-#define SMART_UNIT_BYTES 512000U
-#define ZERO_CELSIUS_KELVIN 273
 
 static int run(struct ssd *ssd, struct gnv_sqe sqe)
 {
@@ -86,12 +84,6 @@ int nvme_admin_ask_for_queues(struct ssd *ssd, uint32_t *ngranted)
 	return 0;
 }
 
-int nvme_admin_ping(struct ssd *ssd)
-{
-	return run(ssd, (struct gnv_sqe){ .opcode = nvme_admin_get_features,
-					  .cdw10 = NVME_FEAT_FID_NUM_QUEUES });
-}
-
 int nvme_admin_fetch(struct ssd *ssd, struct gnv_sqe *sqe, uint32_t len_bytes, const void **data)
 {
 	struct gnv_dma page = gnv_staging(&ssd->admin.q, 0, GNV_NONE);
@@ -103,55 +95,5 @@ int nvme_admin_fetch(struct ssd *ssd, struct gnv_sqe *sqe, uint32_t len_bytes, c
 	*data = page.ptr;
 	if (!result && page.ptr[0] == POISON && !memcmp(page.ptr, page.ptr + 1, len_bytes - 1))
 		return -EFAULT;
-	return result;
-}
-
-/* A 128-bit count, times `unit`. */
-static uint64_t smart_count(const uint8_t bytes[16], uint64_t unit)
-{
-	uint64_t halves[2], product;
-
-	memcpy(halves, bytes, sizeof(halves));
-	return halves[1] || __builtin_mul_overflow(halves[0], unit, &product) ? UINT64_MAX
-									      : product;
-}
-
-static struct ssd_smart smart_decode(const struct nvme_smart_log *log)
-{
-	return (struct ssd_smart){
-		.critical_warning = log->critical_warning,
-		.spare_percent = log->avail_spare,
-		.used_percent = log->percent_used,
-		.temperature_celsius =
-			(log->temperature[0] | log->temperature[1] << 8) - ZERO_CELSIUS_KELVIN,
-		.read_bytes = smart_count(log->data_units_read, SMART_UNIT_BYTES),
-		.written_bytes = smart_count(log->data_units_written, SMART_UNIT_BYTES),
-		.power_on_hours = smart_count(log->power_on_hours, 1),
-		.unsafe_shutdowns = smart_count(log->unsafe_shutdowns, 1),
-		.media_errors = smart_count(log->media_errors, 1),
-	};
-}
-
-int ssd_smart(struct ssd *ssd, struct ssd_smart *out)
-{
-	struct gnv_sqe sqe = {
-		.opcode = nvme_admin_get_log_page,
-		.nsid = NVME_NSID_ALL,
-		.cdw10 = (sizeof(struct nvme_smart_log) / 4 - 1) << 16 | NVME_LOG_LID_SMART,
-	};
-	const void *log;
-	int result;
-
-	pthread_mutex_lock(&ssd->admin_lock);
-	result = ssd->status.lost
-			 ? -ENODEV
-			 : nvme_admin_fetch(ssd, &sqe, sizeof(struct nvme_smart_log), &log);
-	if (!result)
-		*out = smart_decode(log);
-	else if (result > 0 || result == -EFAULT)
-		result = -EIO;
-	else if (nvme_ctrl_reset(ssd, false))
-		result = -ENODEV;
-	pthread_mutex_unlock(&ssd->admin_lock);
 	return result;
 }

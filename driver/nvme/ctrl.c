@@ -121,7 +121,7 @@ int nvme_ctrl_create_own_queue(struct ssd *ssd, struct diag *diag)
 
 static bool is_the_same_medium(const struct nvme_identity *was, const struct nvme_identity *now)
 {
-	return !strcmp(was->facts.serial, now->facts.serial) &&
+	return !memcmp(was->serial, now->serial, sizeof(was->serial)) &&
 	       was->facts.nsid == now->facts.nsid && was->facts.lba_shift == now->facts.lba_shift &&
 	       was->facts.max_blocks <= now->facts.max_blocks && was->size_bytes <= now->size_bytes;
 }
@@ -197,17 +197,6 @@ int ssd_reset(struct ssd *ssd)
 
 	pthread_mutex_lock(&ssd->admin_lock);
 	err = nvme_ctrl_reset(ssd, false);
-	pthread_mutex_unlock(&ssd->admin_lock);
-	return err;
-}
-
-int ssd_check(struct ssd *ssd)
-{
-	int err = 0;
-
-	pthread_mutex_lock(&ssd->admin_lock);
-	if (ssd->status.lost || nvme_ctrl_health(ssd) || nvme_admin_ping(ssd) < 0)
-		err = nvme_ctrl_reset(ssd, false);
 	pthread_mutex_unlock(&ssd->admin_lock);
 	return err;
 }

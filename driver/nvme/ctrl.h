@@ -7,6 +7,7 @@
 
 #include <pthread.h>
 
+#include "driver/nvme/bus.h"
 #include "driver/nvme/iova.h"
 #include "gpunvme/queue.h"
 
@@ -75,6 +76,7 @@ struct nvme_client_queue {
 /* What Identify says. A controller that comes back from a reset must say the same. */
 struct nvme_identity {
 	struct ssd_facts facts;
+	char serial[20]; /* as the SSD gives it: no NUL ends it */
 	uint64_t size_bytes;
 	bool has_write_cache;
 	bool has_deallocate;
@@ -123,7 +125,6 @@ int nvme_admin_create_pair(struct ssd *ssd, uint16_t qid, uint32_t depth, uint64
 			   uint64_t cq_iova);
 int nvme_admin_delete_pair(struct ssd *ssd, uint16_t qid);
 int nvme_admin_ask_for_queues(struct ssd *ssd, uint32_t *ngranted);
-int nvme_admin_ping(struct ssd *ssd);
 /* Runs a command that returns a page at most, and points *data at it until the next command.
  * -EFAULT means that it succeeded and nothing arrived. */
 int nvme_admin_fetch(struct ssd *ssd, struct gnv_sqe *sqe, uint32_t len_bytes, const void **data);

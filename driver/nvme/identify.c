@@ -48,18 +48,6 @@ int nvme_read_capabilities(struct ssd *ssd, struct diag *diag)
 	return 0;
 }
 
-/* Identify's strings are padded with spaces, and hold whatever the firmware put there. */
-static void copy_text(char *out, const char *field, size_t field_bytes)
-{
-	size_t len = strnlen(field, field_bytes);
-
-	while (len && field[len - 1] == ' ')
-		len--;
-	for (size_t i = 0; i < len; i++)
-		out[i] = field[i] >= ' ' && field[i] <= '~' ? field[i] : '?';
-	out[len] = '\0';
-}
-
 static int fetch(struct ssd *ssd, uint32_t cns, uint32_t nsid, const void **data)
 {
 	struct gnv_sqe sqe = { .opcode = nvme_admin_identify, .nsid = nsid, .cdw10 = cns };
@@ -69,9 +57,7 @@ static int fetch(struct ssd *ssd, uint32_t cns, uint32_t nsid, const void **data
 
 static void take_controller(struct nvme_identity *id, const struct nvme_id_ctrl *ctrl)
 {
-	copy_text(id->facts.model, ctrl->mn, sizeof(ctrl->mn));
-	copy_text(id->facts.serial, ctrl->sn, sizeof(ctrl->sn));
-	copy_text(id->facts.firmware, ctrl->fr, sizeof(ctrl->fr));
+	memcpy(id->serial, ctrl->sn, sizeof(id->serial));
 	/* MDTS counts in the smallest memory page, which is one block. 0 means no limit. */
 	id->facts.max_blocks =
 		ctrl->mdts && ctrl->mdts < 32 ? UINT32_C(1) << ctrl->mdts : UINT32_MAX;

@@ -2,7 +2,7 @@
 #ifndef DRIVER_NVME_IOVA_H
 #define DRIVER_NVME_IOVA_H
 
-#include "driver/nvme/bus.h"
+#include "driver/nvme/ssd.h"
 
 /* Zeroed memory of the driver's own, mapped for DMA. */
 struct nvme_dma {

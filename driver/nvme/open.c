@@ -2,7 +2,6 @@
 #include "driver/nvme/open.h"
 
 #include <errno.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/eventfd.h>

@@ -2,7 +2,6 @@
  *
  * It keeps a timer only while commands are out, and for one tick after, so that a busy caller
  * seldom has to wake it and an idle one costs nothing. */
-#include <errno.h>
 #include <poll.h>
 #include <string.h>
 #include <sys/eventfd.h>

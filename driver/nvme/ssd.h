@@ -26,9 +26,6 @@ struct ssd *ssd_from_block(struct block_dev *dev);
  * controller's memory page, the unit of PRP entries, is 4 KiB. */
 struct ssd_facts {
 	char address[20]; /* 0000:01:00.0 */
-	char model[41];   /* printable ASCII, as are the next two */
-	char serial[21];
-	char firmware[9];
 	uint32_t nsid;
 	uint32_t lba_shift;  /* 9 to 12 */
 	uint32_t max_blocks; /* 4 KiB blocks in one command; at least 1 */
@@ -101,15 +98,12 @@ int ssd_lock_fd(const struct ssd *ssd);
  * writes in a volatile cache, every later flush fails. Slow. */
 int ssd_reset(struct ssd *ssd);
 
+/* How many resets found that the SSD may have lost its write cache. */
 uint64_t ssd_count_crashes(struct ssd *ssd);
 
 /* Counts a client's completed writes among the driver's own unflushed ones. `ncrashes` is the count
  * from before the first of them. If there has been a crash since, it only returns false. */
 bool ssd_adopt_writes(struct ssd *ssd, uint64_t ncrashes);
-
-/* For when a client timed out: resets the controller if it reports a fatal status or does not
- * answer an admin command. Returns 0 if it works now, and -ENODEV if it is lost. Slow. */
-int ssd_check(struct ssd *ssd);
 
 /* Rises with each reset, whoever asked for it, and when the controller is lost. By then
  * ssd_queue_is_live() is false for the queues that died. */
@@ -132,21 +126,5 @@ struct ssd_status {
 };
 
 void ssd_status(struct ssd *ssd, struct ssd_status *out);
-
-/* The SMART log. Counts stop at UINT64_MAX. */
-struct ssd_smart {
-	uint8_t critical_warning; /* NVME_SMART_CRIT_* bits */
-	uint8_t spare_percent;
-	uint8_t used_percent;
-	int temperature_celsius;
-	uint64_t read_bytes;
-	uint64_t written_bytes;
-	uint64_t power_on_hours;
-	uint64_t unsafe_shutdowns;
-	uint64_t media_errors;
-};
-
-/* Slow. */
-int ssd_smart(struct ssd *ssd, struct ssd_smart *out);
 
 #endif

@@ -1,12 +1,8 @@
 /* The emulated SSD's admin commands. */
 #include <stdio.h>
-#include <string.h>
 
 #include "driver/util.h"
 #include "tests/ssd/emulator.h"
-
-#define ROOM_KELVIN 300U
-#define SMART_UNIT_BYTES 512000U
 
 static uint16_t reply(struct emulator *ssd, const struct gnv_sqe *sqe, const void *data,
 		      uint32_t len_bytes)
@@ -20,20 +16,9 @@ static uint16_t reply(struct emulator *ssd, const struct gnv_sqe *sqe, const voi
 	return prp_scatter(&emulator_machine.space, spans, nspans, data);
 }
 
-static void pad(char *field, size_t field_bytes, const char *text)
-{
-	for (size_t i = 0; i < field_bytes; i++)
-		field[i] = *text ? *text++ : ' ';
-}
-
 static void describe_controller(const struct ssd_control *control, struct nvme_id_ctrl *ctrl)
 {
-	char serial[sizeof(ctrl->sn) + 1];
-
-	snprintf(serial, sizeof(serial), "%llu", (unsigned long long)control->serial);
-	pad(ctrl->sn, sizeof(ctrl->sn), serial);
-	pad(ctrl->mn, sizeof(ctrl->mn), "Emulated SSD");
-	pad(ctrl->fr, sizeof(ctrl->fr), "1.0\033"); /* firmware can put anything in these */
+	snprintf(ctrl->sn, sizeof(ctrl->sn), "%llu", (unsigned long long)control->serial);
 	ctrl->mdts = (uint8_t)control->mdts;
 	ctrl->sqes = 0x66;
 	ctrl->cqes = 0x44;
@@ -75,25 +60,6 @@ static uint16_t identify(struct emulator *ssd, const struct gnv_sqe *sqe)
 	else
 		return NVME_SC_INVALID_NS;
 	return reply(ssd, sqe, &data, sizeof(data));
-}
-
-static uint16_t get_log(struct emulator *ssd, const struct gnv_sqe *sqe)
-{
-	uint64_t read_units = div_round_up(ssd->control->read_bytes, SMART_UNIT_BYTES);
-	uint64_t written_units = div_round_up(ssd->control->written_bytes, SMART_UNIT_BYTES);
-	uint32_t len_bytes = ((sqe->cdw10 >> 16) + 1) * 4;
-	struct nvme_smart_log log = {
-		.temperature = { ROOM_KELVIN & 0xff, ROOM_KELVIN >> 8 },
-		.avail_spare = 100,
-		.percent_used = 3,
-		.power_on_hours = { [15] = 1 }, /* more than 64 bits hold */
-	};
-
-	if ((sqe->cdw10 & 0xff) != NVME_LOG_LID_SMART || len_bytes > sizeof(log))
-		return STATUS_SPECIFIC(NVME_SC_INVALID_LOG_PAGE);
-	memcpy(log.data_units_read, &read_units, sizeof(read_units));
-	memcpy(log.data_units_written, &written_units, sizeof(written_units));
-	return reply(ssd, sqe, &log, len_bytes);
 }
 
 static uint16_t create(struct emulator *ssd, const struct gnv_sqe *sqe)
@@ -147,9 +113,6 @@ uint16_t emulator_run_admin(struct emulator *ssd, struct emulator_command *comma
 	switch (sqe->opcode) {
 	case nvme_admin_identify:
 		return identify(ssd, sqe);
-	case nvme_admin_get_log_page:
-		return get_log(ssd, sqe);
-	case nvme_admin_get_features:
 	case nvme_admin_set_features:
 		command->result = (ssd->nqueues - 1) << 16 | (ssd->nqueues - 1);
 		return sqe->cdw10 == NVME_FEAT_FID_NUM_QUEUES ? 0 : NVME_SC_INVALID_FIELD;

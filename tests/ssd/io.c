@@ -79,7 +79,7 @@ static uint16_t transfer(struct emulator *ssd, const struct emulator_command *co
 		if ((is_read ? pread(ssd->image_fd, ptr, len, off)
 			     : pwrite(ssd->image_fd, ptr, len, off)) != (ssize_t)len)
 			return failure;
-		*(is_read ? &control->read_bytes : &control->written_bytes) += len;
+		control->written_bytes += is_read ? 0 : len;
 		off += (off_t)len;
 	}
 	return NVME_SC_SUCCESS;

@@ -32,7 +32,7 @@ void rig_make(struct rig *rig, const char *address);
 int rig_try_open(struct rig *rig, unsigned flags);
 void rig_open(struct rig *rig);
 
-/* Also checks that the driver broke no rule, left no mapping, and ended the SSD's DMA. */
+/* Also checks that the driver broke no rule, left no queue, and ended the SSD's DMA. */
 void rig_close(struct rig *rig);
 
 struct ssd_status rig_status(struct rig *rig);

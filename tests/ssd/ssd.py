@@ -18,7 +18,7 @@ from pathlib import Path
 import pytest
 import volume
 
-ADMIN, OWN, CLIENTS = 1, 2, 4  # for faulty_queues
+CLIENTS = 4  # for faulty_queues
 ALWAYS = 2**64 - 1  # for drop_completions
 MAX_QUEUES = 1024
 

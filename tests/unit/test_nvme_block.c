@@ -275,20 +275,10 @@ START_TEST(catches_identify_data_that_went_elsewhere)
 	rig_expect_message(&rig, "failed to identify itself: it reported success");
 }
 
-START_TEST(reports_identity_and_smart_and_shuts_down)
+START_TEST(closing_shuts_the_ssd_down_and_leaves_no_mapping)
 {
-	struct ssd_smart smart;
-
 	make();
-	rig.control->written_bytes = 1024000;
 	rig_open(&rig);
-	ck_assert_str_eq(ssd_facts(rig.ssd)->model, "Emulated SSD");
-	ck_assert_str_eq(ssd_facts(rig.ssd)->firmware, "1.0?");
-	ck_assert_int_eq(ssd_smart(rig.ssd, &smart), 0);
-	ck_assert_int_eq(smart.temperature_celsius, 27);
-	ck_assert_uint_eq(smart.used_percent, 3);
-	ck_assert_uint_eq(smart.written_bytes, 1024000);
-	ck_assert_uint_eq(smart.power_on_hours, UINT64_MAX);
 	rig_close(&rig);
 	ck_assert_uint_eq(rig.control->shutdowns, 1);
 	ck_assert_uint_eq(rig.control->mappings, 0);
@@ -384,7 +374,7 @@ void unit_add_tests(TCase *tests)
 	tcase_add_loop_test(tests, refuses_an_ssd_that_it_cannot_use_and_says_why, 0,
 			    ARRAY_SIZE(refusals));
 	tcase_add_test(tests, catches_identify_data_that_went_elsewhere);
-	tcase_add_test(tests, reports_identity_and_smart_and_shuts_down);
+	tcase_add_test(tests, closing_shuts_the_ssd_down_and_leaves_no_mapping);
 	tcase_add_loop_test(tests, its_thread_does_not_wake_when_idle, 0, 2);
 	tcase_add_test(tests, tells_pci_addresses_from_file_names);
 }

@@ -48,17 +48,13 @@ static void expect_resets(uint64_t nresets)
 
 static void expect_lost(void)
 {
-	struct ssd_smart smart;
-
 	ck_assert(rig_status(&rig).lost);
 	ck_assert_uint_eq(rig_status(&rig).queues_free, 0);
 	ck_assert_uint_eq(rig.control->bus_master, 0);
 	expect_resets(1);
 	ck_assert_int_eq(block_read(rig.dev, buf, BLOCK_BYTES, 0), -ENODEV);
 	ck_assert_int_eq(block_flush(rig.dev), -ENODEV);
-	ck_assert_int_eq(ssd_check(rig.ssd), -ENODEV);
 	ck_assert_int_eq(ssd_reset(rig.ssd), -ENODEV);
-	ck_assert_int_eq(ssd_smart(rig.ssd, &smart), -ENODEV);
 	*client.queue->sq_doorbell = 1;
 	ssd_queue_release(client.queue);
 	ck_assert_int_eq(client_try_create(&client, 8), -ENODEV);
@@ -178,26 +174,16 @@ START_TEST(no_flush_vouches_for_writes_that_a_crash_may_have_lost)
 	rig_close(&rig);
 }
 
-START_TEST(a_check_resets_only_a_controller_that_is_broken)
-{
-	start(0);
-	ck_assert_int_eq(ssd_check(rig.ssd), 0);
-	expect_resets(0);
-	client_expect_readable(&client);
-	rig.control->fatal = 1;
-	ck_assert_int_eq(ssd_check(rig.ssd), 0);
-	expect_resets(1);
-	rig_expect_readable(&rig);
-	finish();
-}
-
-START_TEST(a_check_resets_a_controller_that_does_not_answer)
+/* A client that has timed out deletes its queue, which is how an idle driver hears of trouble. */
+START_TEST(a_deletion_resets_a_controller_that_has_crashed_or_does_not_answer)
 {
 	start(TIMEOUT_MS);
 	rig.control->faulty_queues = SSD_FAULTY_ADMIN;
-	rig.control->drop_completions = 1;
-	ck_assert_int_eq(ssd_check(rig.ssd), 0);
+	*(_i ? &rig.control->drop_completions : &rig.control->fatal) = 1;
+	ssd_queue_delete(client.queue);
+	ck_assert_uint_eq(rig_status(&rig).timeouts, _i);
 	expect_resets(1);
+	rig_expect_readable(&rig);
 	finish();
 }
 
@@ -324,8 +310,8 @@ void unit_add_tests(TCase *tests)
 	tcase_add_loop_test(tests, a_fatal_status_is_met_with_a_reset_and_requests_go_on, 0, 2);
 	tcase_add_loop_test(tests, no_flush_vouches_for_writes_that_a_crash_may_have_lost, 0,
 			    ARRAY_SIZE(cache_cases));
-	tcase_add_test(tests, a_check_resets_only_a_controller_that_is_broken);
-	tcase_add_test(tests, a_check_resets_a_controller_that_does_not_answer);
+	tcase_add_loop_test(
+		tests, a_deletion_resets_a_controller_that_has_crashed_or_does_not_answer, 0, 2);
 	tcase_add_test(tests, a_pulled_ssd_fails_what_is_in_flight_and_all_that_follows);
 	tcase_add_loop_test(tests, an_ssd_that_comes_back_as_another_is_not_written_to, 0, 2);
 	tcase_add_loop_test(tests, no_dma_follows_a_deletion_whatever_it_takes, COMPLIES,

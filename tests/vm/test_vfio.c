@@ -42,24 +42,18 @@ static void *map_bar(void)
 
 START_TEST(both_controllers_run_queues_in_one_mapping_of_a_peers_bar)
 {
-	struct ssd_smart smart;
-
 	start(&rigs[0]);
 	client_adopt(&client, &rigs[0], map_bar());
 	start(&rigs[1]);
 	for (size_t i = 0; i < ARRAY_SIZE(rigs); i++) {
-		const struct ssd_facts *facts = ssd_facts(rigs[i].ssd);
-
-		ck_assert_uint_eq(facts->lba_shift, i ? 12 : 9);
-		ck_assert_str_eq(facts->serial, i ? "ssd2" : "ssd1");
+		ck_assert_uint_eq(ssd_facts(rigs[i].ssd)->lba_shift, i ? 12 : 9);
+		ck_assert_mem_eq(rigs[i].ssd->id.serial, i ? "ssd2 " : "ssd1 ", 5);
 		ck_assert_int_ge(rigs[i].ssd->bus->irq_fd, 0);
 		client.rig = &rigs[i];
 		ck_assert_int_eq(client_try_create(&client, 64), 0);
 		client_expect_readable(&client);
 		ssd_queue_release(client.queue);
 		client.queue = NULL;
-		ck_assert_int_eq(ssd_smart(rigs[i].ssd, &smart), 0);
-		ck_assert_uint_gt(smart.written_bytes, 0);
 	}
 	block_close(rigs[0].dev);
 	client_close(&client);
@@ -76,7 +70,6 @@ START_TEST(a_reset_kills_client_queues_and_leaves_their_doorbells_harmless)
 	bus = rig->ssd->bus;
 	client_open(&client, rig, 8);
 	client_expect_readable(&client);
-	ck_assert_int_eq(ssd_check(rig->ssd), 0);
 	ck_assert(ssd_queue_is_live(client.queue));
 	ck_assert_int_eq(bus->ops->reset(bus), 0); /* the last resort, behind the driver's back */
 	ck_assert_int_eq(ssd_reset(rig->ssd), 0);
@@ -95,7 +88,6 @@ START_TEST(a_reset_kills_client_queues_and_leaves_their_doorbells_harmless)
 
 START_TEST(mapped_doorbells_ring_and_keep_the_next_owner_off)
 {
-
 	struct rig *rig = &rigs[1];
 	struct ssd_doorbells bells;
 	char *mapped;
