@@ -1,4 +1,4 @@
-/* gpunvme cat */
+/* gpunvme cat: copies a file to standard output, through a queue pair. */
 #include <errno.h>
 #include <getopt.h>
 #include <stdlib.h>
@@ -10,6 +10,11 @@
 #include "tools/commands.h"
 
 #define CHUNK_BYTES (16 * MIB)
+
+struct range {
+	uint64_t off_bytes;
+	uint64_t len_bytes;
+};
 
 static int write_all(const char *buf, size_t len_bytes)
 {
@@ -49,6 +54,16 @@ static int copy_out(gnv_file *file, const char *path, uint64_t off_bytes, uint64
 	return status;
 }
 
+static int take_option(int option, void *ctx)
+{
+	struct range *range = ctx;
+	struct diag diag;
+	int err = option == 'o' ? units_parse_size("--offset", optarg, &range->off_bytes, &diag)
+				: units_parse_size("--length", optarg, &range->len_bytes, &diag);
+
+	return err ? command_fail(EXIT_USAGE, "%s", diag.text) : 0;
+}
+
 int command_cat(int argc, char **argv)
 {
 	static const struct option options[] = {
@@ -57,25 +72,17 @@ int command_cat(int argc, char **argv)
 		{ "help", no_argument, NULL, 'h' },
 		{ 0 },
 	};
-	uint64_t off_bytes = 0, len_bytes = UINT64_MAX;
-	struct diag diag;
+	static const struct command_syntax syntax = { options, "file", take_option };
+	struct range range = { .len_bytes = UINT64_MAX };
+	const char *path;
 	gnv_file *file;
-	int option, status;
+	int status = command_parse(argc, argv, &syntax, &range, &path);
 
-	while ((option = getopt_long(argc, argv, ":h", options, NULL)) != -1) {
-		if (option == 'h')
-			return command_help(*argv);
-		if (option != 'o' && option != 'l')
-			return command_bad_option(option, argv);
-		if (option == 'o' ? units_parse_size("--offset", optarg, &off_bytes, &diag)
-				  : units_parse_size("--length", optarg, &len_bytes, &diag))
-			return command_fail(EXIT_USAGE, "%s", diag.text);
-	}
-	if (optind != argc - 1)
-		return command_fail(EXIT_USAGE, "cat: name one file; see `gpunvme cat --help`");
-	if (gnv_open(argv[optind], O_RDONLY, 0, &file))
+	if (!path)
+		return status;
+	if (gnv_open(path, O_RDONLY, 0, &file))
 		return command_fail(EXIT_FAILURE, "%s", gnv_last_error());
-	status = copy_out(file, argv[optind], off_bytes, len_bytes);
+	status = copy_out(file, path, range.off_bytes, range.len_bytes);
 	gnv_close(file);
 	return status;
 }

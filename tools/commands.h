@@ -39,7 +39,10 @@ int command_parse(int argc, char **argv, const struct command_syntax *syntax, vo
 /* The same, for `[--json] PATH`. */
 int command_parse_report(int argc, char **argv, bool *as_json, const char **path);
 
-/* Prints the subcommand's usage, and returns 0. */
+/* Opens a file or a directory, for ioctls. Returns -1 once it has said why not. */
+int command_open(const char *path);
+
+/* Prints the subcommand's usage, or for NULL every one's, and returns 0. */
 int command_help(const char *name);
 
 #endif

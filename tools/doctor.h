@@ -3,7 +3,6 @@
 #define TOOLS_DOCTOR_H
 
 #include <jansson.h>
-#include <stdbool.h>
 
 enum verdict {
 	VERDICT_OK,

@@ -1,8 +1,6 @@
 /* gpunvme doctor: a read through the library, compared with the kernel's. */
 #include <errno.h>
-#include <limits.h>
-#include <stdio.h>
-#include <stdlib.h>
+#include <stdbool.h>
 #include <string.h>
 #include <sys/random.h>
 #include <sys/stat.h>

@@ -11,7 +11,8 @@ json_t *json_text(const char *text);
 
 void json_set_count(json_t *object, const char *key, uint64_t count);
 
-/* Prints an object of strings, integers and booleans, as JSON or as a line for each. */
+/* Prints an object as JSON; or, if it holds only strings, integers and booleans, a line for each.
+ */
 void json_print(json_t *report, bool as_json);
 
 #endif

@@ -1,4 +1,5 @@
-/* The gpunvme command: picks a subcommand. */
+/* The command line of gpunvme: its subcommands, their options, and how they report a failure. */
+#include <fcntl.h>
 #include <getopt.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -54,10 +55,12 @@ int command_fail(int status, const char *format, ...)
 int command_bad_option(int option, char **argv)
 {
 	char letter[] = { '-', (char)optopt, '\0' };
+	/* Within a word such as -xy, getopt_long() has not moved on yet. */
+	bool mid_word = optopt && argv[optind] && !strncmp(argv[optind], letter, 2);
 
 	return command_fail(EXIT_USAGE, "%s: %s '%s'; see `gpunvme %s --help`", argv[0],
 			    option == ':' ? "no value after" : "unknown option",
-			    option != ':' && optopt ? letter : argv[optind - 1], argv[0]);
+			    mid_word ? letter : argv[optind - 1], argv[0]);
 }
 
 int command_parse(int argc, char **argv, const struct command_syntax *syntax, void *ctx,
@@ -95,10 +98,17 @@ int command_parse_report(int argc, char **argv, bool *as_json, const char **path
 		{ "help", no_argument, NULL, 'h' },
 		{ 0 },
 	};
-	static const struct command_syntax syntax = { options, "file", take_json };
+	static const struct command_syntax syntax = { options, "mount or file", take_json };
 
 	*as_json = false;
 	return command_parse(argc, argv, &syntax, as_json, path);
+}
+
+int command_open(const char *path)
+{
+	int fd = open(path, O_RDONLY | O_NONBLOCK | O_NOCTTY | O_CLOEXEC);
+
+	return fd < 0 ? command_fail(-1, "%s: %m", path) : fd;
 }
 
 int command_help(const char *name)

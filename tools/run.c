@@ -1,4 +1,4 @@
-/* gpunvme run */
+/* gpunvme run: starts a program with the drop-in cuFile library preloaded. */
 #include <dlfcn.h>
 #include <errno.h>
 #include <getopt.h>

@@ -14,13 +14,6 @@
 #include "tools/commands.h"
 #include "tools/json.h"
 
-int sample_open(const char *path)
-{
-	int fd = open(path, O_RDONLY | O_NONBLOCK | O_NOCTTY | O_CLOEXEC);
-
-	return fd < 0 ? command_fail(-1, "%s: %m", path) : fd;
-}
-
 static int take_rows(int fd, enum stats_scope scope, struct sample_rows *out)
 {
 	struct stats_page page = { .scope = scope };

@@ -17,9 +17,6 @@ struct sample {
 	struct sample_rows scopes[STATS_QUEUES + 1]; /* no file's row for a directory */
 };
 
-/* Opens a file or a directory. Returns the descriptor, or -1 once it has said why not. */
-int sample_open(const char *path);
-
 /* -ENOTTY if `fd` is not on a gpunvme volume. Free the sample whatever happens. */
 int sample_take(int fd, struct sample *sample);
 void sample_free(struct sample *sample);

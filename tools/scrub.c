@@ -1,16 +1,15 @@
-/* gpunvme scrub */
+/* gpunvme scrub: has the daemon check every checksum, and reports the damage. */
 #include <errno.h>
-#include <getopt.h>
 #include <inttypes.h>
 #include <linux/magic.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/stat.h>
 #include <sys/vfs.h>
 
 #include "driver/progress.h"
 #include "driver/scrub_ioctl.h"
 #include "driver/units.h"
-#include "gpunvme.h"
 #include "tools/commands.h"
 #include "tools/json.h"
 
@@ -55,16 +54,15 @@ static void report_damage(struct scrub *scrub)
 
 static int refuse(const char *path, int err)
 {
-	if (err == ENOTTY || err == ENOSYS)
+	if (err == -ENOTTY || err == -ENOSYS)
 		return command_fail(EXIT_FAILURE,
 				    "%s: not on a mounted gpunvme volume; fsck.gpunvme "
 				    "--data checks one that is not mounted",
 				    path);
-	if (err == EPERM)
+	if (err == -EPERM)
 		return command_fail(EXIT_FAILURE, "%s: only root and the mount's owner may scrub",
 				    path);
-	errno = err;
-	return command_fail(EXIT_FAILURE, "%s: %m", path);
+	return command_fail(EXIT_FAILURE, "%s: %s", path, strerror(-err));
 }
 
 static int run(struct scrub *scrub, int fd)
@@ -74,15 +72,15 @@ static int run(struct scrub *scrub, int fd)
 	struct stat st;
 
 	if (fstat(fd, &st) || fstatfs(fd, &fs))
-		return errno;
+		return -errno;
 	if (fs.f_type != FUSE_SUPER_MAGIC)
-		return ENOTTY;
+		return -ENOTTY;
 	scrub->total_bytes = S_ISDIR(st.st_mode)
 				     ? (fs.f_blocks - fs.f_bfree) * (uint64_t)fs.f_frsize
 				     : (uint64_t)st.st_blocks * 512;
 	while (!step->done) {
 		if (ioctl(fd, SCRUB_IOCTL, step))
-			return errno;
+			return -errno;
 		step->path[sizeof(step->path) - 1] = '\0';
 		if (step->damaged)
 			report_damage(scrub);
@@ -117,9 +115,9 @@ int command_scrub(int argc, char **argv)
 
 	if (!scrub.path)
 		return status;
-	fd = open(scrub.path, O_RDONLY | O_NONBLOCK | O_NOCTTY | O_CLOEXEC);
+	fd = command_open(scrub.path);
 	if (fd < 0)
-		return command_fail(EXIT_FAILURE, "%s: %m", scrub.path);
+		return EXIT_FAILURE;
 	scrub.damage = as_json ? json_array() : NULL;
 	err = run(&scrub, fd);
 	close(fd);

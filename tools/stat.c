@@ -1,4 +1,4 @@
-/* gpunvme stat */
+/* gpunvme stat: a file's path and extents, and its volume's settings and counters. */
 #include <errno.h>
 #include <inttypes.h>
 #include <stdlib.h>
@@ -131,7 +131,7 @@ int command_stat(int argc, char **argv)
 
 	if (!path)
 		return status;
-	fd = sample_open(path);
+	fd = command_open(path);
 	if (fd < 0)
 		return EXIT_FAILURE;
 	report = json_object();

@@ -1,4 +1,4 @@
-/* gpunvme top */
+/* gpunvme top: a volume's counters, interval by interval. */
 #include <getopt.h>
 #include <inttypes.h>
 #include <stdlib.h>
@@ -92,7 +92,7 @@ static void show_table(const struct top *top, const struct sample *sample,
 /* It holds nothing open in between, which would keep the volume from being unmounted. */
 static int take(const struct top *top, struct sample *sample)
 {
-	int err, fd = sample_open(top->path);
+	int err, fd = command_open(top->path);
 
 	*sample = (struct sample){ 0 };
 	if (fd < 0)

@@ -136,6 +136,14 @@ def test_it_fails_when_the_ssd_does(machine, make_ssd, make_volume):
     ssd.bad_nlbas = 0
 
 
+@pytest.mark.parametrize(
+    "args, named", [(["--json=yes"], "--json=yes"), (["--json", "-xy"], "-x"), (["-x", "a"], "-x")]
+)
+def test_a_wrong_option_is_named_as_it_was_typed(machine, args, named):
+    result = machine.gpunvme("doctor", *args)
+    assert result.returncode == 2 and f"unknown option '{named}'" in result.stderr
+
+
 @pytest.mark.parametrize("kind", ["missing", "empty", "fifo"])
 def test_a_path_that_cannot_be_read_fails_and_its_name_stays_text(machine, scratch, kind):
     path = scratch / os.fsdecode(b'a"\n\x1b\xff')
