@@ -15,7 +15,7 @@
 static atomic_uint epoch;
 
 /* Guards the two below. */
-DROPIN_LOCK(lock, (void)0)
+DROPIN_LOCK(lock)
 static unsigned nusers;
 
 /* Clients take a module version of 0 to mean that they must not use cuFile. */

@@ -24,8 +24,8 @@ struct dropin_status dropin_refuse(const char *call, int code, int err, const ch
  * be registered again. */
 unsigned dropin_epoch(void);
 
-/* Defines `name`, a mutex that is free in the child of a fork, where `in_child` then runs. */
-#define DROPIN_LOCK(name, in_child)                                                                \
+/* Defines `name`, a mutex that fork() takes, so that the child finds it free and its data whole. */
+#define DROPIN_LOCK(name)                                                                          \
 	static pthread_mutex_t name = PTHREAD_MUTEX_INITIALIZER;                                   \
 	static void name##_take(void)                                                              \
 	{                                                                                          \
@@ -35,14 +35,9 @@ unsigned dropin_epoch(void);
 	{                                                                                          \
 		pthread_mutex_unlock(&(name));                                                     \
 	}                                                                                          \
-	static void name##_in_child(void)                                                          \
-	{                                                                                          \
-		in_child;                                                                          \
-		name##_drop();                                                                     \
-	}                                                                                          \
 	__attribute__((constructor)) static void name##_watch_forks(void)                          \
 	{                                                                                          \
-		pthread_atfork(name##_take, name##_drop, name##_in_child);                         \
+		pthread_atfork(name##_take, name##_drop, name##_drop);                             \
 	}
 
 /* handle.c */

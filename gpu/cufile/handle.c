@@ -27,7 +27,7 @@ struct handle {
 SLIST_HEAD(handles, handle);
 
 /* Guards the four below. */
-DROPIN_LOCK(lock, (void)0)
+DROPIN_LOCK(lock)
 static void *by_name, *by_identity; /* for tsearch(); the second has the newest of each */
 static uintptr_t last_name;
 

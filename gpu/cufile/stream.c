@@ -26,7 +26,7 @@ struct registration {
 	LIST_ENTRY(registration) link;
 };
 
-DROPIN_LOCK(lock, (void)0)
+DROPIN_LOCK(lock)
 static LIST_HEAD(, registration) registrations;
 
 /* Lives until the stream has passed it. */
@@ -199,13 +199,15 @@ static bool gpu_can_reach(const void *ptr)
 static struct dropin_status run_now(const char *call, const void *name,
 				    const struct gnv_stream_io *io, cuda_stream stream)
 {
+	ssize_t result;
 	int err = 0;
 
 	if (cuda.call_host && (stream || cuda_is_current()))
 		err = cuda.synchronize(stream);
 	if (err)
 		return refuse_for_cuda(call, err);
-	*io->result = transfer(io->direction, name, io->buf, *io->n, *io->off, *io->buf_off);
+	result = transfer(io->direction, name, io->buf, *io->n, *io->off, *io->buf_off);
+	*io->result = result < 0 ? -1 : result;
 	return DROPIN_OK;
 }
 

@@ -103,10 +103,24 @@ START_TEST(a_failure_on_a_stream_is_minus_one)
 }
 END_TEST
 
+START_TEST(a_negative_offset_is_minus_one_whether_or_not_the_call_waits)
+{
+	CUfileHandle_t handle = open_handle(unit_pattern_file("file", SIZE, 5), O_RDONLY);
+	char *buf = allocate(_i, SIZE);
+	struct arguments with = { 100, -1, 0, 0 };
+
+	CUFILE_OK(ENQUEUE(cuFileReadAsync, handle, buf, with, NULL));
+	CUDA_OK(cuStreamSynchronize(NULL));
+	ck_assert_int_eq(with.result, -1);
+}
+END_TEST
+
 void add_stream_tests(TCase *tests)
 {
 	tcase_add_loop_test(tests, a_stream_copies_a_file_in_order, 0, NMEMORIES);
 	tcase_add_loop_test(tests, arguments_are_read_when_the_stream_gets_there, 0, NMEMORIES);
 	tcase_add_test(tests, arguments_that_were_declared_fixed_may_be_reused_at_once);
 	tcase_add_test(tests, a_failure_on_a_stream_is_minus_one);
+	tcase_add_loop_test(tests, a_negative_offset_is_minus_one_whether_or_not_the_call_waits, 0,
+			    NMEMORIES);
 }
