@@ -1,4 +1,4 @@
-"""Keeps the man pages and the completion in step with what each program's --help says."""
+"""Keeps the man pages and the completion in step with --help, and the manual's links whole."""
 
 import os
 import re
@@ -59,6 +59,23 @@ def test_the_pages_are_sound(manuals):
     faults = run("mandoc", "-Tlint", "-Wwarning", *pages, check=False).stdout.splitlines()
     assert [fault for fault in faults if "date in the future" not in fault] == []
     assert not any(re.search(r"@\S+@", page.read_text()) for page in pages)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def test_every_link_in_the_installed_manual_leads_somewhere(manuals):
+    folder = manuals.parent / "doc/gpunvme"
+    pages = list(folder.rglob("*.md"))
+    assert len(pages) > 10
+    for page in pages:
+        prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.S)
+        for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+            target = (page.parent / name).resolve() if name else page
+            assert target.is_file() and target.is_relative_to(folder), (page.name, name)
+            assert not anchor or anchor in anchors(target), (page.name, name, anchor)
 
 
 def test_the_pages_have_the_flags_of_the_help_and_no_others(manuals):
