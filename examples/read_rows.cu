@@ -1,5 +1,5 @@
 /* Reads a file from inside a kernel. Each thread fetches one row, by its byte offset, and the
- * host then compares the result with what stdio reads. */
+ * host then compares the result with what stdio reads. It stands alone, to be copied. */
 #include <algorithm>
 #include <chrono>
 #include <cstdio>

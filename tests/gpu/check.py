@@ -20,8 +20,8 @@ TIMING_LIMIT_S, TESTS_LIMIT_S = 150, 210  # with the build, under 8 minutes
 def run(command, folder, limit_s):
     """Returns the status and the output. A test's children end with it."""
     env = os.environ | {"TMPDIR": str(folder)}
-    options = dict(stdout=-1, stderr=subprocess.STDOUT, text=True, start_new_session=True)
-    with subprocess.Popen(command, cwd=folder, env=env, **options) as process:
+    pipes = dict(stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    with subprocess.Popen(command, cwd=folder, env=env, start_new_session=True, **pipes) as process:
         try:
             output = process.communicate(timeout=limit_s)[0]
         except subprocess.TimeoutExpired:

@@ -59,8 +59,8 @@ def checkpoint(programs, folder):
     assert run(program, path, 2).stdout == "saved step 1\nsaved step 2\n"
     step = saved_step(path)
     for fraction in (0.3, 0.6, 0.9):
-        command = [program, path, "1000"]
-        with subprocess.Popen(command, stdout=-1, stderr=subprocess.DEVNULL, text=True) as victim:
+        pipes = dict(stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True)
+        with subprocess.Popen([program, path, "1000"], **pipes) as victim:
             try:
                 assert victim.stdout.readline() == f"saved step {step + 1}\n"
                 start = time.monotonic()
