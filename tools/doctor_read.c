@@ -14,16 +14,33 @@
 
 #define SAMPLE_BYTES (MIB + 13) /* several commands, and a ragged end */
 
+/* A large getrandom() stops short for any signal, and for the clean-up of an io_uring too. */
+static int fill_randomly(char *buf, size_t len_bytes)
+{
+	while (len_bytes) {
+		ssize_t got = TEMP_FAILURE_RETRY(getrandom(buf, len_bytes, 0));
+
+		if (got < 0)
+			return -errno;
+		buf += got;
+		len_bytes -= (size_t)got;
+	}
+	return 0;
+}
+
 /* These two return a descriptor, having filled `want` with the file's start; or -errno. */
 static int make_sample(const char *folder, char *want, ssize_t *len_bytes)
 {
-	int err, fd = nameless_open(folder);
+	int fd, err = fill_randomly(want, SAMPLE_BYTES);
 
+	if (err)
+		return err;
+	fd = nameless_open(folder);
 	if (fd < 0)
 		return -errno;
-	*len_bytes = getrandom(want, SAMPLE_BYTES, 0);
+	*len_bytes = SAMPLE_BYTES;
 	errno = ENOSPC; /* what a short write means */
-	if (*len_bytes > 0 && write(fd, want, (size_t)*len_bytes) == *len_bytes && !fsync(fd))
+	if (write(fd, want, SAMPLE_BYTES) == *len_bytes && !fsync(fd))
 		return fd;
 	err = -errno;
 	close(fd);

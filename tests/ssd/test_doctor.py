@@ -5,7 +5,7 @@ import os
 import shutil
 
 import pytest
-from volume import BUILD
+from volume import BUILD, run
 
 from ssd.machine import GPU, SSD, SSD_PORT, SWITCH
 
@@ -119,6 +119,13 @@ def test_a_machine_with_nothing_still_reads_and_says_what_to_do(machine, scratch
     assert "every byte is right" in result.stdout
     assert result.stdout.count("fix: ") == result.stdout.count("\nlimit ") + 1 >= 6
     assert list(scratch.iterdir()) == []
+
+
+def test_the_sample_is_whole_though_random_bytes_come_a_few_at_a_time(machine, scratch):
+    source = "long getrandom(char *buf, long n) { return n < 1000 ? n : 1000; }"
+    run("cc", "-shared", "-o", scratch / "short.so", "-xc", "-", input=source)
+    report = examine(machine, scratch, LD_PRELOAD=str(scratch / "short.so"))
+    assert ": 1 MiB came through" in finding(report, "read")["detail"]
 
 
 def test_it_reads_on_a_mount_and_leaves_nothing_there(machine, volume):
