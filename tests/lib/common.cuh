@@ -4,6 +4,7 @@
 #define TESTS_LIB_COMMON_CUH
 
 #include <algorithm>
+#include <atomic>
 #include <cerrno>
 #include <cstdio>
 #include <cstdlib>
@@ -230,13 +231,34 @@ inline void expect_refusal(long result, int err, const char *words)
 	ck_assert_msg(strstr(gnv_last_error(), words), "no '%s' in '%s'", words, gnv_last_error());
 }
 
-/* For one thread. */
+/* For one thread. These two are templates so that a program need not use them. */
 template <class Byte> __global__ void fill_slowly(Byte *buf, size_t n)
 {
 	for (int i = 0; i < 100; i++)
 		__nanosleep(500000);
 	memset(buf, GUARD, n);
 }
+
+template <class = void> __global__ void crash()
+{
+	__trap();
+}
+
+/* Holds a stream up until it is opened. */
+struct Gate {
+	std::atomic<bool> open{ false };
+
+	explicit Gate(cudaStream_t stream)
+	{
+		CUDA_OK(cudaLaunchHostFunc(
+			stream,
+			[](void *gate) {
+				while (!((Gate *)gate)->open)
+					usleep(100);
+			},
+			this));
+	}
+};
 
 /* Gives another thread or process time to do what it has been told to. */
 template <class Condition> void eventually(const char *what, Condition condition)

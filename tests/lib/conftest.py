@@ -1,3 +1,5 @@
+"""Fixtures for the library's tests: clients to steer, and a volume for each path."""
+
 import os
 import select
 import subprocess

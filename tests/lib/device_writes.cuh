@@ -90,7 +90,7 @@ START_TEST(aligned_blocks_of_a_buffer_are_written_in_place)
 {
 	gnv_file *file = open_file(unit_path("file"), O_RDWR | O_CREAT);
 	const Bytes source = pattern(20 * BLOCK, 2);
-	Bytes contents, after(source.size());
+	Bytes contents;
 	void *buf;
 	uint8_t *src = in_place_bytes(file, source.size(), &buf);
 	gnv_view view = take_write_view(file, 0, 16 * BLOCK + 5);
@@ -103,8 +103,7 @@ START_TEST(aligned_blocks_of_a_buffer_are_written_in_place)
 	ck_assert_uint_eq(stats_of(view).bytes_in_place, library_encrypts() ? 0 : 8 * BLOCK);
 	ck_assert_uint_eq(stats_of(view).bytes_in_place + stats_of(view).bytes_staged,
 			  16 * BLOCK + 5);
-	CUDA_OK(cudaMemcpy(after.data(), buf, after.size(), cudaMemcpyDefault));
-	ck_assert(after == source);
+	expect_bytes(fetch(buf, source.size()), source);
 	GNV_OK(gnv_view_put(view, NULL));
 	apply_writes(contents, jobs, source);
 	expect_file(file, contents);
@@ -247,11 +246,6 @@ START_TEST(bad_write_views_are_refused_and_unwritten_ones_change_nothing)
 END_TEST
 
 #ifdef GNV_SIMULATED
-static __global__ void crash()
-{
-	__trap();
-}
-
 START_TEST(a_crashed_kernel_publishes_nothing)
 {
 	gnv_file *file = open_file(unit_pattern_file("file", 2 * BLOCK, 11), O_RDWR);

@@ -4,14 +4,21 @@ import collections
 import json
 import os
 import random
+import shutil
 import time
 from pathlib import Path
 
 from volume import BUILD, ENCRYPTED, as_stored, run
 
 GPUNVME = BUILD / "bin/gpunvme"
+NVCC = os.environ.get("NVCC", shutil.which("nvcc"))
 BLOCK = 4096
 STORED = collections.deque(maxlen=8)  # the last files that store() wrote
+
+# Settings for tests/lib/client.
+WRITING = {"GNV_TEST_OFLAGS": os.O_RDWR}
+REQUIRE_DIRECT = {"GNV_TEST_FLAGS": 1}
+NO_VERIFY = {"GNV_TEST_FLAGS": 2}
 
 CRC_TABLE = list(range(256))
 for _ in range(8):
@@ -55,6 +62,23 @@ def flip_bit(image, offset):
         byte = os.pread(file.fileno(), 1, offset)[0]
         os.pwrite(file.fileno(), bytes([byte ^ 4]), offset)
         os.fsync(file.fileno())
+
+
+def run_checks(program, folder, path, shrink=16, wrapper=(), **env):
+    """Runs a Check program in a folder whose files it must reach by `path`."""
+    env |= {"TMPDIR": folder, "GNV_TEST_PATH": path, "GNV_TEST_SHRINK": shrink}
+    env = os.environ | {name: str(value) for name, value in env.items()}
+    result = run(*wrapper, BUILD / f"tests/lib/test_{program}", env=env, timeout=550)
+    assert "100%: Checks" in result.stdout
+
+
+def run_as_nobody(folder, program, *args, env=None, **kwargs):
+    """Runs a copy in `folder`, since another user may not be able to reach the build."""
+    for file in (program, BUILD / "lib/libgpunvme.so.0", *BUILD.glob("simt/lib*.so*")):
+        shutil.copy(file, folder)
+    env = {name: str(value) for name, value in (env or {}).items()}
+    env = os.environ | env | {"LD_LIBRARY_PATH": str(folder)}
+    return run(folder / program.name, *args, user=65534, env=env, **kwargs)
 
 
 def held(path):

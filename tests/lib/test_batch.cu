@@ -50,21 +50,6 @@ static Results collect(gnv_batch *batch, size_t count)
 	return results;
 }
 
-/* Holds the default stream up, and with it every read into device memory. */
-struct Gate {
-	std::atomic<bool> open{ false };
-
-	Gate()
-	{
-		auto wait = [](void *gate) {
-			while (!((Gate *)gate)->open)
-				usleep(200);
-		};
-
-		CUDA_OK(cudaLaunchHostFunc(0, wait, this));
-	}
-};
-
 START_TEST(many_large_reads_each_complete_once_with_four_staging_buffers)
 {
 	const size_t each = scaled(MIB), count = 128;
@@ -152,7 +137,7 @@ START_TEST(a_read_into_device_memory_waits_for_the_default_stream_and_submit_doe
 
 	CUDA_OK(cudaMalloc(&buf, 4 * BLOCK));
 	ck_assert_int_eq(gnv_pread(file, buf, 1, 0), 1);
-	Gate gate;
+	Gate gate(NULL);
 
 	CUDA_OK(cudaMemsetAsync(buf, GUARD, 4 * BLOCK));
 	gnv_batch *batch = start(adjacent(file, buf, 4, BLOCK));
@@ -182,7 +167,7 @@ START_TEST(cancel_ends_only_the_entries_that_have_not_started)
 		ios.push_back(entry(open_file(path), buf + i * BLOCK, BLOCK, i * BLOCK, i));
 	ck_assert_int_eq(gnv_pread(ios[0].file, buf, BLOCK, 0), BLOCK);
 	CUDA_OK(cudaMemset(buf, GUARD, BLOCK));
-	Gate gate;
+	Gate gate(NULL);
 	gnv_batch *batch = start(ios);
 
 	usleep(10000);

@@ -1,14 +1,11 @@
 """The direct and relay paths on emulated SSDs that are limited, or that misbehave."""
 
 import errno
-import os
-import shutil
 
 import pytest
-import volume as programs
-from probes import BLOCK, GPUNVME, crc32c, find_block, held, holds_nothing, store
+from probes import BLOCK, GPUNVME, REQUIRE_DIRECT, crc32c, find_block, held, holds_nothing, run_as_nobody, store
 from ssd.ssd import ALWAYS, CLIENTS
-from volume import BUILD, run, wait_until
+from volume import MOUNT, run, wait_until
 
 SIZE = 40 * BLOCK + 17
 
@@ -33,7 +30,7 @@ def reads_right(client, crc):
 
 def test_the_daemon_serves_none_of_a_direct_read(rig, start):
     ssd, file, crc = rig()
-    client = start(file, GNV_TEST_FLAGS=1)
+    client = start(file, **REQUIRE_DIRECT)
     assert client("view")[:2] == [0, "direct"] and reads_right(client, crc)
     own_reads = ssd.reads - ssd.client_reads
     assert client("kernel", 0, SIZE) == [0, crc] and reads_right(client, crc)
@@ -62,14 +59,14 @@ def test_unmappable_doorbells_mean_relay(rig, start):
     assert client.path == "relay" and "doorbells" in client.reason
     assert client("view")[:2] == [0, "relay"]
     assert client("kernel", 0, SIZE) == [0, crc] and reads_right(client, crc)
-    assert start(file, GNV_TEST_FLAGS=1).process.wait() == 1
+    assert start(file, **REQUIRE_DIRECT).process.wait() == 1
 
 
 def test_a_gpu_that_may_not_ring_gets_relay_or_a_refusal(rig, start):
     _, file, _ = rig()
     client = start(file, GNV_SIMT_REFUSE_IOMEMORY=1)
     assert client("view")[:2] == [0, "relay"] and "PeerMappingOverride" in client.line
-    strict = start(file, GNV_SIMT_REFUSE_IOMEMORY=1, GNV_TEST_FLAGS=1)
+    strict = start(file, GNV_SIMT_REFUSE_IOMEMORY=1, **REQUIRE_DIRECT)
     assert strict.path == "direct"
     assert strict("view")[0] == -errno.ENOTSUP and "PeerMappingOverride" in strict.line
 
@@ -93,14 +90,10 @@ def test_only_the_trusted_drive_the_ssd(rig, start, scratch, needs_root):
     _, file, crc = rig("allow_other", "direct_group=4242")
     rig.volume.path.chmod(0o755)
     file.chmod(0o644)
-    shutil.copy(GPUNVME, scratch)
-    shutil.copy(BUILD / "lib/libgpunvme.so.0", scratch)
 
     def stat(*groups):
-        env = os.environ | {"LD_LIBRARY_PATH": str(scratch)}
-        return run(
-            scratch / "gpunvme", "stat", file, user=65534, group=65534, extra_groups=groups, env=env
-        ).stdout.split()
+        result = run_as_nobody(scratch, GPUNVME, "stat", file, group=65534, extra_groups=groups)
+        return result.stdout.split()
 
     assert "proxy" in stat() and "direct_group=GID," in stat()
     assert "direct" in stat(7, 4242)
@@ -227,7 +220,7 @@ def test_a_client_with_the_doorbells_keeps_the_next_daemon_away(rig, start):
     client = start(file)
     assert client.path == "direct"
     rig.volume.kill()
-    refusal = run(programs.MOUNT, ssd.address, rig.volume.path, check=False)
+    refusal = run(MOUNT, ssd.address, rig.volume.path, check=False)
     assert refusal.returncode != 0 and "doorbells" in refusal.stderr
     client.exit()
     rig.volume.mount()

@@ -1,13 +1,12 @@
 """Where an encrypted volume's keys and plaintext go, as a client reads and writes it."""
 
 import json
-import os
 
 import ciphertext
 import pytest
 from key_hunt import assert_protected, places_of
-from probes import BLOCK, GPUNVME, crc32c, store
-from volume import BUILD, CHEAP, KEY, run
+from probes import BLOCK, GPUNVME, WRITING, crc32c, run_checks, store
+from volume import CHEAP, KEY, run
 
 SIZE = 24 * BLOCK + 5
 
@@ -42,7 +41,7 @@ def test_a_client_on_proxy_gets_no_key(locked, start):
 
 @pytest.mark.parametrize("locked", ["aes-256-xts", "aes-128-xts"], indirect=True)
 def test_a_gpu_has_its_files_key_only_while_it_needs_it(locked, start):
-    client = start(locked / "file", GNV_SIMT_BAR="memfd", GNV_TEST_OFLAGS=os.O_RDWR)
+    client = start(locked / "file", GNV_SIMT_BAR="memfd", **WRITING)
     pid, key, crc = client.process.pid, locked.file_key, crc32c(locked.data)
     assert client("view")[:2] == [0, "direct"]
     assert client("kernel", 0, SIZE) == [0, crc]
@@ -65,7 +64,7 @@ def test_device_memorys_plaintext_never_passes_through_staging(locked, start):
     def is_staged(plaintext):
         return any("gpunvme-dma" in where for _, where in places_of(client.process.pid, plaintext))
 
-    client = start(locked / "file", GNV_TEST_OFLAGS=os.O_RDWR)  # with no peer DMA
+    client = start(locked / "file", **WRITING)  # with no peer DMA
     assert client("read", 7, SIZE, "device") == [SIZE - 7, crc32c(locked.data[7:])]
     assert client("write", 32 * BLOCK, 32 * BLOCK, "device") == [32 * BLOCK]
     assert not is_staged(locked.data[BLOCK : BLOCK + 16] + b"W" * 16)
@@ -78,6 +77,4 @@ def test_a_gpu_is_set_up_before_a_read_takes_the_only_slot(scratch, make_ssd, ma
     key.write_bytes(KEY)
     volume = make_volume(devices=[make_ssd(depth_limit=2).address], fsck=False)
     volume.format("--key-file", key, *CHEAP, size=None).mount(f"key_file={key}")
-    env = os.environ | {"TMPDIR": str(volume.path), "GNV_TEST_PATH": "direct"}
-    env |= {"GNV_SIMT_BAR": "memfd", "GNV_TEST_SHRINK": "256"}
-    assert "100%: Checks" in run(BUILD / "tests/lib/test_batch", env=env).stdout
+    run_checks("batch", volume.path, "direct", shrink=256, GNV_SIMT_BAR="memfd")

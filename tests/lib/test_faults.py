@@ -7,7 +7,7 @@ import signal
 import time
 
 import pytest
-from probes import BLOCK, crc32c, find_block, flip_bit, held, holds_nothing, is_still, store
+from probes import BLOCK, NO_VERIFY, crc32c, find_block, flip_bit, held, holds_nothing, is_still, store
 from volume import BUILD, MIB, run, wait_until
 
 
@@ -33,7 +33,7 @@ def test_a_damaged_block_fails_only_the_reads_that_touch_it(path, mounted, start
     if path == "proxy":
         assert "weights" in mounted.log
 
-    trusting = start(mounted / "weights", GNV_TEST_FLAGS=2)
+    trusting = start(mounted / "weights", **NO_VERIFY)
     result, crc = trusting("read", 0, len(data))
     assert result == len(data) and crc != crc32c(data)
     flip_bit(mounted.image, where)

@@ -1,6 +1,4 @@
 /* Views and gnv_read(), on whichever path the environment leads to. */
-#include <sys/stat.h>
-
 #include "tests/lib/jobs.cuh"
 #include "tests/lib/views.cuh"
 
@@ -155,8 +153,7 @@ START_TEST(a_threads_error_reaches_the_host_and_spares_other_reads)
 	CUDA_OK(cudaDeviceSynchronize());
 	ck_assert_int_eq(*result, -EINVAL);
 	read_and_check(view, pattern(MIB, 4), 4);
-	ck_assert_int_eq(gnv_view_put(view, NULL), -EINVAL);
-	ck_assert_ptr_nonnull(strstr(gnv_last_error(), "negative"));
+	expect_refusal(gnv_view_put(view, NULL), -EINVAL, "negative");
 
 	view = take_view(file);
 	GNV_OK(gnv_view_put(view, NULL));
@@ -239,11 +236,6 @@ START_TEST(a_failed_cuda_call_fails_or_slows_a_view_and_no_more)
 }
 END_TEST
 
-static __global__ void crash()
-{
-	__trap();
-}
-
 START_TEST(a_crashed_kernel_fails_its_view_and_spares_host_calls)
 {
 	gnv_file *file = open_file(unit_pattern_file("file", 1000, 8));
@@ -300,8 +292,7 @@ START_TEST(with_no_gpu_a_view_is_refused_and_host_calls_work)
 	gnv_view view;
 	char byte;
 
-	ck_assert_int_eq(gnv_view_get(file, NULL, &view), -ENODEV);
-	ck_assert_ptr_nonnull(strstr(gnv_last_error(), "no usable GPU"));
+	expect_refusal(gnv_view_get(file, NULL, &view), -ENODEV, "no usable GPU");
 	ck_assert_int_eq(gnv_pread(file, &byte, 1, 0), 1);
 	gnv_close(file);
 }

@@ -1,17 +1,15 @@
 """Write views and tickets, when the client, the daemon or the SSD fails."""
 
 import errno
-import os
 import time
 
 import pytest
-from probes import BLOCK, crc32c, holds_nothing, store
+from probes import BLOCK, WRITING, crc32c, holds_nothing, store
 from ssd.ssd import ALWAYS, CLIENTS
 from volume import wait_until
 
 SIZE = 40 * BLOCK + 17
 OFF, N = 100, 60 * BLOCK  # ragged at both ends, and past the end of the file
-WRITER = {"GNV_TEST_OFLAGS": os.O_RDWR}
 
 
 @pytest.fixture
@@ -33,13 +31,13 @@ def rig(make_ssd, make_volume, monkeypatch):
 def test_a_kill_leaves_the_old_contents_or_the_new(path, rig, start):
     _, _, file, old = rig(path)
     for end in ("kill", "exit"):
-        client = start(file, **WRITER)
+        client = start(file, **WRITING)
         assert client("writable", OFF, N)[:2] == [0, path] and client("store", OFF, N) == [N]
         getattr(client, end)()
         wait_until(lambda: holds_nothing(file), "the daemon holds nothing")
         assert file.read_bytes() == old
     for turn in range(5):
-        client = start(file, **WRITER)
+        client = start(file, **WRITING)
         assert client("rewrite", OFF, N) == ["looping"]
         time.sleep(turn * 0.0013)
         client.kill()
@@ -51,7 +49,7 @@ def test_a_kill_leaves_the_old_contents_or_the_new(path, rig, start):
 @pytest.mark.parametrize("path", ["proxy", "direct"])
 def test_a_killed_daemon_leaves_the_old_contents(path, rig, start):
     _, volume, file, old = rig(path)
-    client = start(file, **WRITER)
+    client = start(file, **WRITING)
     assert client("writable", OFF, N)[:2] == [0, path] and client("store", OFF, N) == [N]
     store(volume / "other", 1)  # a commit, while the view's blocks are on the medium
     volume.kill()
@@ -63,7 +61,7 @@ def test_a_killed_daemon_leaves_the_old_contents(path, rig, start):
 
 def test_a_failed_lost_or_reset_write_publishes_nothing(rig, start):
     ssd, volume, file, old = rig(timeout_ms=2000)
-    client = start(file, GPUNVME_TIMEOUT_MS=700, **WRITER)
+    client = start(file, GPUNVME_TIMEOUT_MS=700, **WRITING)
 
     def write(fault, value):
         assert client("writable", OFF, N)[:2] == [0, "direct"]

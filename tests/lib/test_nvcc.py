@@ -1,15 +1,13 @@
 """What nvcc makes of the device code."""
 
-import os
 import re
-import shutil
 import struct
 from pathlib import Path
 
 import pytest
+from probes import NVCC
 from volume import BUILD, ROOT, run
 
-NVCC = os.environ.get("NVCC", shutil.which("nvcc"))
 ARCHS = [80, 90, 100, 120]
 
 pytestmark = pytest.mark.skipif(not NVCC, reason="needs nvcc")

@@ -1,14 +1,12 @@
 """The order of fences and accesses in nvcc's PTX. The simulator passes with a fence missing; this
 does not, which it shows on copies of the headers that each lack one."""
 
-import os
 import re
-import shutil
 
 import pytest
+from probes import NVCC
 from volume import ROOT, run
 
-NVCC = os.environ.get("NVCC", shutil.which("nvcc"))
 HEADERS = ROOT / "include/gpunvme"
 
 pytestmark = pytest.mark.skipif(not NVCC, reason="needs nvcc")

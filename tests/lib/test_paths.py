@@ -1,47 +1,39 @@
 """Runs the Check programs for host calls and for kernels on every path."""
 
-import os
-
 import pytest
-from probes import holds_nothing, store
-from volume import BUILD, run, wait_until
+from probes import holds_nothing, run_checks, store
+from volume import BUILD, wait_until
 
 PEER = {"GNV_SIMT_BAR": "memfd"}
 ORDERED = PEER | {"GNV_SIMT_ATTRIBUTE_118": 100}
 
 PROGRAMS = ["host", "write", "batch", "stream", "kernel", "device"]
+UNSHRINKABLE = ["gather"]  # so it is left out of the variants that run small
 
 pytestmark = pytest.mark.timeout(600)
 
 
-def check(program, folder, path, shrink=16, wrapper=(), **env):
-    env |= {"TMPDIR": folder, "GNV_TEST_PATH": path, "GNV_TEST_SHRINK": shrink}
-    env = os.environ | {name: str(value) for name, value in env.items()}
-    result = run(*wrapper, BUILD / f"tests/lib/test_{program}", env=env, timeout=550)
-    assert "100%: Checks" in result.stdout
-
-
 def check_on_volume(program, volume, path, **kwargs):
-    check(program, volume.path, path, **kwargs)
+    run_checks(program, volume.path, path, **kwargs)
     store(volume / "probe", 1)
     wait_until(lambda: holds_nothing(volume / "probe"), "the daemon holds nothing for clients")
 
 
-@pytest.mark.parametrize("program", PROGRAMS)
+@pytest.mark.parametrize("program", PROGRAMS + UNSHRINKABLE)
 def test_local(program, scratch):
-    check(program, scratch, "local", shrink=1)
+    run_checks(program, scratch, "local", shrink=1)
 
 
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_local_on_a_file_system_in_memory(program):
-    check(program, "/dev/shm", "local", shrink=64)
+    run_checks(program, "/dev/shm", "local", shrink=64)
 
 
 def test_local_without_io_uring(scratch):
-    check("host", scratch, "local", shrink=64, wrapper=[BUILD / "tests/lib/no_uring"])
+    run_checks("host", scratch, "local", shrink=64, wrapper=[BUILD / "tests/lib/no_uring"])
 
 
-@pytest.mark.parametrize("program", PROGRAMS)
+@pytest.mark.parametrize("program", PROGRAMS + UNSHRINKABLE)
 def test_proxy(program, make_volume):
     check_on_volume(program, make_volume().format(size="4G").mount(), "proxy", shrink=1)
 
@@ -61,6 +53,8 @@ def test_proxy_on_striped_members(program, make_volume):
         ("write", "relay", {"GPUNVME_PATH": "relay"}),
         ("batch", "direct", PEER),
         ("batch", "relay", {"GPUNVME_PATH": "relay"}),
+        ("gather", "direct", PEER),
+        ("gather", "relay", PEER | {"GPUNVME_PATH": "relay"}),
         ("device", "direct", {}),
         ("device", "direct", PEER),
         ("device", "relay", ORDERED | {"GPUNVME_PATH": "relay"}),

@@ -6,7 +6,7 @@ import os
 import subprocess
 
 import pytest
-from probes import BLOCK, GPUNVME, find_block, flip_bit, held, holds_nothing, store
+from probes import BLOCK, GPUNVME, WRITING, find_block, flip_bit, held, holds_nothing, store
 from volume import MIB, run, wait_until
 
 
@@ -17,7 +17,7 @@ def moved(row):
 def test_each_scope_counts_its_own_share_and_keeps_it(path, mounted, start):
     for name in "ab":
         store(mounted / name, 4 * MIB, seed=ord(name))
-    first = start(mounted / "a", GNV_TEST_OFLAGS=os.O_RDWR, GPUNVME_BUFFERS=2)
+    first = start(mounted / "a", GPUNVME_BUFFERS=2, **WRITING)
     second = start(mounted / "b")
     before = held(mounted.path)["stats"]
     assert first("read", 0, 4 * MIB)[0] == 4 * MIB and first("write", 0, MIB, "shared") == [MIB]

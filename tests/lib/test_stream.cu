@@ -1,5 +1,4 @@
 /* Stream-ordered calls, on whichever path the environment leads to. */
-#include <atomic>
 #include <filesystem>
 
 #include "tests/lib/common.cuh"
@@ -11,22 +10,6 @@ static cudaStream_t make_stream()
 	CUDA_OK(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
 	return stream;
 }
-
-/* Holds a stream up until it is opened. */
-struct Gate {
-	std::atomic<bool> open{ false };
-
-	explicit Gate(cudaStream_t stream)
-	{
-		CUDA_OK(cudaLaunchHostFunc(
-			stream,
-			[](void *gate) {
-				while (!((Gate *)gate)->open)
-					usleep(100);
-			},
-			this));
-	}
-};
 
 START_TEST(ragged_transfers_reach_every_kind_of_memory_that_kernels_do)
 {
@@ -187,11 +170,6 @@ END_TEST
 static __global__ void read_byte(gnv_view view, uint8_t *out)
 {
 	gnv_read(view, out, 1, 0);
-}
-
-static __global__ void crash()
-{
-	__trap();
 }
 
 /* Until its kernel is launched, a transfer has no reason to end the queues that it shares. */

@@ -90,7 +90,6 @@ START_TEST(whole_blocks_leave_in_place_where_the_path_can_reach)
 	uint8_t *buf = (uint8_t *)round_up((uintptr_t)area, 64 * KIB) + BLOCK - head;
 	bool in_place = _i >= DEVICE_BUFFER ? has_peer_dma()
 					    : _i == SHARED || (!on_volume() && _i < MANAGED);
-	Bytes source(n);
 
 	in_place &= !library_encrypts();
 	CUDA_OK(cudaMemcpy(buf, pattern(n, 5).data(), n, cudaMemcpyDefault));
@@ -98,8 +97,7 @@ START_TEST(whole_blocks_leave_in_place_where_the_path_can_reach)
 	ck_assert_uint_eq(stats_of(file).bytes_in_place, in_place ? n - head - tail : 0);
 	ck_assert_uint_eq(stats_of(file).bytes_staged, in_place ? head + tail : n);
 	expect_bytes(read_bytes(file, n, BLOCK - head), pattern(n, 5));
-	CUDA_OK(cudaMemcpy(source.data(), buf, n, cudaMemcpyDefault));
-	expect_bytes(source, pattern(n, 5));
+	expect_bytes(fetch(buf, n), pattern(n, 5));
 	gnv_close(file);
 }
 END_TEST

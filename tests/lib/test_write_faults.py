@@ -2,14 +2,12 @@
 
 import errno
 import os
-import shutil
 
 import pytest
-from probes import BLOCK, holds_nothing, store
+from probes import BLOCK, WRITING, holds_nothing, run_as_nobody, store
 from ssd.ssd import CLIENTS
 from volume import BUILD, MIB, run, wait_until
 
-WRITING = {"GNV_TEST_OFLAGS": os.O_RDWR}
 on_an_ssd = pytest.mark.parametrize("path", ["direct", "relay"], indirect=True)
 
 
@@ -101,18 +99,13 @@ def test_fsync_fails_if_the_ssd_crashed_with_a_clients_write_in_its_cache(crashi
     assert (volume.mount() / "file").read_bytes() == old
 
 
-@pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
-def test_an_ordinary_users_write_drops_privileges(make_volume, scratch):
+def test_an_ordinary_users_write_drops_privileges(make_volume, scratch, needs_root):
     volume = make_volume().format().mount("allow_other", "suid")
     store(volume / "file", MIB)
     (volume / "file").chmod(0o6777)
     os.setxattr(volume / "file", "security.capability", bytes([0, 0, 0, 2]) + bytes([1] * 16))
-    shutil.copy(BUILD / "tests/lib/client", scratch)
-    for library in [*BUILD.glob("lib/libgpunvme.so.0"), *BUILD.glob("simt/lib*.so*")]:
-        shutil.copy(library, scratch)
-    env = os.environ | {"GNV_TEST_OFLAGS": str(os.O_RDWR), "LD_LIBRARY_PATH": str(scratch)}
-    answers = run(
-        scratch / "client", volume / "file", input=f"write 0 {MIB}\n", user=65534, env=env
+    answers = run_as_nobody(
+        scratch, BUILD / "tests/lib/client", volume / "file", input=f"write 0 {MIB}\n", env=WRITING
     ).stdout.splitlines()
     assert answers[0].startswith("proxy") and answers[1].split() == [str(MIB)]
     assert (volume / "file").stat().st_mode & 0o7777 == 0o777

@@ -1,14 +1,12 @@
-"""gpunvme scrub on a mounted volume, and resize.gpunvme on one that is not."""
+"""gpunvme scrub on a mounted volume."""
 
 import json
 import os
 import pty
-import shutil
 import subprocess
 
-import pytest
-from probes import BLOCK, GPUNVME, find_block, flip_bit, store
-from volume import BUILD, GIB, MIB, RESIZE, find_metadata, run
+from probes import BLOCK, GPUNVME, find_block, flip_bit, run_as_nobody, store
+from volume import MIB, find_metadata, run
 
 
 def scrub(path):
@@ -79,35 +77,5 @@ def test_scrub_shows_progress_on_a_terminal_only(volume):
 def test_scrub_refuses_other_file_systems_and_other_users(make_volume, scratch, needs_root):
     assert "not on a mounted gpunvme" in run(GPUNVME, "scrub", scratch, check=False).stderr
     volume = make_volume().format().mount("allow_other")
-    shutil.copy(GPUNVME, scratch)
-    shutil.copy(BUILD / "lib/libgpunvme.so.0", scratch)
-    env = os.environ | {"LD_LIBRARY_PATH": str(scratch)}
-    result = run(scratch / "gpunvme", "scrub", volume.path, user=65534, env=env, check=False)
+    result = run_as_nobody(scratch, GPUNVME, "scrub", volume.path, check=False)
     assert result.returncode == 1 and "only root" in result.stderr
-
-
-@pytest.mark.parametrize("members", [1, 3])
-def test_a_volume_grows_with_its_members_and_keeps_its_files(members, make_volume):
-    volume = make_volume(members=members).format(size="32M").mount()
-    data = store(volume / "old", 10 * MIB)
-    refusal = run(RESIZE, volume.source, check=False)
-    assert refusal.returncode == 1 and "already mounted" in refusal.stderr
-    volume.unmount()
-
-    for member in volume.members:
-        assert run(RESIZE, *volume.devices).stdout.startswith("still")
-        os.truncate(member, 2 * GIB)
-    assert run(RESIZE, volume.source).stdout.startswith("grew")
-    volume.mount()
-    assert volume.free_bytes() > members * 1.9 * GIB
-    new = store(volume / "new", 120 * MIB, 1)
-    volume.remount()
-    assert (volume / "old").read_bytes() == data and (volume / "new").read_bytes() == new
-
-
-@pytest.mark.parametrize("args", [[], ["--size", "1G"], ["missing"], ["noise"]])
-def test_resize_refuses_bad_input_and_changes_nothing(args, scratch):
-    data = store(scratch / "noise", 20 * MIB)
-    result = run(RESIZE, *args, cwd=scratch, check=False)
-    assert result.returncode == 1 and result.stderr.count("\n") == 1
-    assert (scratch / "noise").read_bytes() == data
