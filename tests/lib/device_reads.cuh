@@ -275,6 +275,38 @@ START_TEST(one_view_reads_many_files)
 }
 END_TEST
 
+static __global__ void list_sizes(gnv_view view, uint64_t *sizes)
+{
+	/* Each file's view knows of them all. */
+	for (size_t i = 0; i < gnv_view_nfiles(view); i++) {
+		view = gnv_view_file(view, i);
+		sizes[i] = view.size;
+	}
+}
+
+START_TEST(a_kernel_can_count_a_views_files_and_learn_their_sizes)
+{
+	const auto files = open_samples(3, 3);
+
+	for (size_t nfiles : { 1, 3 }) {
+		std::vector<uint64_t> want(files.size() + 1, UINT64_MAX);
+		uint64_t *sizes = on_device(want);
+		const size_t len_bytes = want.size() * sizeof(*sizes);
+		const gnv_view_options options = view_options(1, 16);
+		gnv_view view;
+
+		GNV_OK(gnv_view_get_many(files.data(), nfiles, &options, &view));
+		list_sizes<<<1, 1>>>(view, sizes);
+		GNV_OK(gnv_view_put(view, NULL));
+		for (size_t i = 0; i < nfiles; i++)
+			want[i] = sample(i).size();
+		expect_bytes(fetch(sizes, len_bytes).data(), (uint8_t *)want.data(), len_bytes);
+	}
+	for (gnv_file *file : files)
+		gnv_close(file);
+}
+END_TEST
+
 START_TEST(bad_lists_of_files_and_bad_indices_into_them_are_refused)
 {
 	gnv_file *files[] = { open_file(unit_pattern_file("file", 10, 8)), NULL };
@@ -313,5 +345,6 @@ static void add_read_tests(TCase *tests)
 	tcase_add_test(tests, the_counters_add_up);
 	tcase_add_test(tests, a_new_view_spares_the_pages_of_a_buffer_that_was_freed);
 	tcase_add_test(tests, one_view_reads_many_files);
+	tcase_add_test(tests, a_kernel_can_count_a_views_files_and_learn_their_sizes);
 	tcase_add_test(tests, bad_lists_of_files_and_bad_indices_into_them_are_refused);
 }

@@ -124,6 +124,16 @@ AT(gnv_view_state, error, 260);
 AT(gnv_view_state, timed_out, 264);
 AT(gnv_view_state, edges_written, 268);
 
+SIZE(gnv_aes, 256);
+AT(gnv_aes, keys, 0);
+AT(gnv_aes, table, 240);
+AT(gnv_aes, first, 248);
+
+SIZE(gnv_xts_key, 768);
+AT(gnv_xts_key, encrypt, 0);
+AT(gnv_xts_key, decrypt, 256);
+AT(gnv_xts_key, tweak, 512);
+
 SIZE(gnv_file_state, 128);
 AT(gnv_file_state, view, 0);
 AT(gnv_file_state, map, 8);
@@ -135,6 +145,7 @@ AT(gnv_file_state, write_fault, 92);
 static_assert(GNV_SLOT_BLOCKS == 2 && GNV_PRP_ENTRIES == 128 && GNV_MAX_BUFFERS == 32 &&
 	      GNV_DONE == 0x80000000);
 static_assert(GNV_CRC_SKIP == 1024 && GNV_CRC_LANES == 2048 && GNV_CRC_ZEROS == 2080);
+static_assert(GNV_AES_TABLE_WORDS == 1024 && GNV_EDGE_HEAD == 0 && GNV_EDGE_TAIL == 1);
 static_assert(GNV_LINE_VALID == 0x80000000 && GNV_LINE_FILLING == 0x40000000);
 static_assert(GNV_COMMANDS == 0 && GNV_POLLS == 5 && GNV_CACHE_MISSES == 13 &&
 	      GNV_LATENCY_SHIFT == 10);
