@@ -66,6 +66,7 @@ enum {
 	X(cuMemsetD8Async, (cuda_address, unsigned char, size_t, cuda_stream))                     \
 	X(cuStreamCreate, (cuda_stream *, unsigned))                                               \
 	X(cuStreamDestroy_v2, (cuda_stream))                                                       \
+	X(cuStreamIsCapturing, (cuda_stream, int *))                                               \
 	X(cuStreamQuery, (cuda_stream))                                                            \
 	X(cuStreamSynchronize, (cuda_stream))                                                      \
 	X(cuLaunchHostFunc, (cuda_stream, void (*)(void *), void *))                               \
@@ -77,7 +78,6 @@ enum {
 
 /* Missing from drivers before 11.7. */
 #define CUDA_OPTIONAL_FUNCTIONS(X)                                                                 \
-	X(cuStreamIsCapturing, (cuda_stream, int *))                                               \
 	X(cuMemGetHandleForAddressRange, (void *, cuda_address, size_t, int, unsigned long long))
 
 #endif

@@ -26,16 +26,18 @@ static int check(const struct gnv_stream_io *io)
 					  : file_attach_readable(io->file);
 }
 
-/* A graph would run the steps again, or never. */
+/* A graph would run the steps again, or never. This comes before any set-up, since allocating or
+ * waiting during a capture spoils it. */
 static int check_stream(cuda_stream stream)
 {
-	int capturing = 0;
+	cuda_context context;
+	int capturing = 0, err = cuda_current(&context);
 
-	if (cuda_driver.cuStreamIsCapturing &&
-	    (cuda_driver.cuStreamIsCapturing(stream, &capturing) || capturing))
+	err = err ?: CUDA(cuStreamIsCapturing, stream, &capturing);
+	if (!err && capturing)
 		return fail(-ENOTSUP,
 			    "the stream is being captured; launch kernels on a view instead");
-	return 0;
+	return err;
 }
 
 static int locate_buffer(struct stream_job *job)
@@ -79,13 +81,13 @@ static int make_scratch(struct stream_job *job, size_t most_bytes)
 }
 
 /* Gives the most that the job may come to move. */
-static ssize_t prepare(struct stream_job *job, cuda_stream stream)
+static ssize_t prepare(struct stream_job *job)
 {
 	const struct gnv_view_options options = { .timeout_ms = job->io.file->settings.timeout_ms };
 	size_t most_bytes = job->io.n == &job->n ? job->n : MAX(*job->io.n, LATE_BYTES);
 	int err = view_route_open(&job->route, job->io.file, &options);
 
-	err = err ?: check_stream(stream) ?: locate_buffer(job);
+	err = err ?: locate_buffer(job);
 	if (err)
 		return err;
 	job->plan = (struct view_plan){
@@ -128,17 +130,20 @@ static int enqueue_steps(struct stream_job *job, size_t most_bytes, cuda_stream 
 /* Takes over a job that has only its arguments, and may be NULL. */
 static int start(struct stream_job *job, cuda_stream stream)
 {
-	ssize_t most_bytes =
-		job ? check(&job->io) : fail_errno(-ENOMEM, "cannot enqueue a transfer");
+	ssize_t most_bytes;
 	int err;
 
-	if (!most_bytes) {
-		job->io.file->nrefs++;
-		most_bytes = prepare(job, stream);
-		if (most_bytes < 0)
-			stream_job_release(job);
+	if (!job)
+		return fail_errno(-ENOMEM, "cannot enqueue a transfer");
+	err = check(&job->io) ?: check_stream(stream);
+	if (err) {
+		free(job);
+		return err;
 	}
+	job->io.file->nrefs++;
+	most_bytes = prepare(job);
 	if (most_bytes < 0) {
+		stream_job_release(job);
 		free(job);
 		return (int)most_bytes;
 	}

@@ -1,4 +1,5 @@
 /* Stream-ordered calls, on whichever path the environment leads to. */
+#include <cuda.h>
 #include <filesystem>
 
 #include "tests/lib/common.cuh"
@@ -172,6 +173,22 @@ static __global__ void read_byte(gnv_view view, uint8_t *out)
 	gnv_read(view, out, 1, 0);
 }
 
+/* On a GPU, an allocation would spoil the capture. */
+START_TEST(a_captured_stream_is_refused_before_anything_is_set_up)
+{
+	gnv_file *file = open_file(unit_pattern_file("captured", BLOCK, 9));
+	uint8_t *buf = allocate(file, DEVICE, BLOCK);
+	cudaStream_t stream = make_stream();
+	const uint64_t nallocations = simt_get_counters().allocations;
+	ssize_t result;
+
+	ck_assert_int_eq(cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_GLOBAL), CUDA_SUCCESS);
+	expect_refusal(gnv_stream_read(file, buf, BLOCK, 0, &result, stream), -ENOTSUP, "captured");
+	ck_assert_uint_eq(simt_get_counters().allocations, nallocations);
+	gnv_close(file);
+}
+END_TEST
+
 /* Until its kernel is launched, a transfer has no reason to end the queues that it shares. */
 START_TEST(a_write_that_cuda_refuses_changes_nothing_and_spares_other_views)
 {
@@ -274,6 +291,7 @@ void unit_add_tests(TCase *tests)
 	tcase_add_test(tests, many_streams_copy_a_file_that_is_closed_at_once_and_leave_nothing);
 	tcase_add_test(tests, bad_transfers_are_refused_with_their_cause);
 #ifdef GNV_SIMULATED
+	tcase_add_test(tests, a_captured_stream_is_refused_before_anything_is_set_up);
 	tcase_add_test(tests, a_write_that_cuda_refuses_changes_nothing_and_spares_other_views);
 	tcase_add_test(tests, a_transfer_holds_its_own_buffer_alone_and_only_until_it_ends);
 	tcase_add_test(tests, a_failed_context_writes_nothing_and_lets_the_file_go);

@@ -35,6 +35,7 @@ struct CUstream_st {
 	std::deque<simt::Task> tasks;
 	uint64_t nenqueued = 0, nfinished = 0;
 	bool has_thread = false;
+	bool capturing = false;
 
 	CUstream_st(CUcontext c, bool b) : context(c), blocking(b)
 	{
@@ -291,6 +292,23 @@ CUresult cuStreamWaitEvent(CUstream handle, CUevent event, unsigned flags)
 		return CUDA_ERROR_INVALID_VALUE;
 	push(stream, {}, event->mark);
 	return CUDA_SUCCESS;
+}
+
+/* There are no graphs, so a capture never ends, and changes only what the next call answers. */
+CUresult cuStreamBeginCapture_v2(CUstream handle, CUstreamCaptureMode)
+{
+	SIMT_ENTER(init);
+	FIND_STREAM(stream, handle);
+	stream->capturing = true;
+	return CUDA_SUCCESS;
+}
+
+CUresult cuStreamIsCapturing(CUstream handle, CUstreamCaptureStatus *status)
+{
+	SIMT_ENTER(init);
+	FIND_STREAM(stream, handle);
+	return put(status, stream->capturing ? CU_STREAM_CAPTURE_STATUS_ACTIVE
+					     : CU_STREAM_CAPTURE_STATUS_NONE);
 }
 
 CUresult cuLaunchHostFunc(CUstream handle, CUhostFn function, void *arg)
