@@ -9,16 +9,17 @@
 #define MAX_BLOCKS 256U       /* more lanes would only wait for slots */
 #define PART_BYTES (32 * KIB) /* a longer row is shared among lanes */
 
-/* A kernel that touches plain host memory would end the whole context, on most systems. */
-static int check_reach(const void *ptr, const char *what)
+/* A kernel that touches plain host memory would end the whole context, on most systems. One that
+ * runs past an allocation would end it too, or spoil the next. */
+static int check_reach(const void *ptr, size_t len_bytes, const char *what)
 {
-	int attribute = CUDA_POINTER_MEMORY_TYPE, device, pageable = 0;
-	unsigned type = 0;
-	void *value = &type;
-	int err = CUDA(cuPointerGetAttributes, 1, &attribute, &value, (uintptr_t)ptr);
+	struct cuda_allocation found = cuda_locate(ptr);
+	int device, pageable = 0, err;
 
-	if (err || type)
-		return err;
+	if (found.address && len_bytes > found.after_bytes)
+		return fail(-EFAULT, "the gather runs past the end of %s", what);
+	if (found.address)
+		return 0;
 	err = CUDA(cuCtxGetDevice, &device)
 		      ?: CUDA(cuDeviceGetAttribute, &pageable, CUDA_PAGEABLE_ACCESS, device);
 	if (err || pageable)
@@ -32,8 +33,8 @@ static int launch(gnv_view view, struct gnv_rows *rows, cuda_stream stream)
 	uint32_t nparts = (uint32_t)MIN(div_round_up(rows->row_bytes, PART_BYTES), UINT16_MAX);
 	uint64_t nblocks = div_round_up(rows->nindices * nparts, BLOCK_THREADS);
 	void *args[] = { &view.state, rows, &nparts };
-	int err = check_reach(rows->indices, "the indices")
-			  ?: check_reach(rows->dst, "the destination");
+	int err = check_reach(rows->indices, rows->nindices * rows->index_bytes, "the indices")
+			  ?: check_reach(rows->dst, rows->nindices * rows->row_bytes, "the destination");
 
 	if (err)
 		return err;

@@ -108,6 +108,27 @@ START_TEST(bad_gathers_are_refused)
 }
 END_TEST
 
+START_TEST(a_gather_that_overruns_its_indices_or_its_destination_is_refused)
+{
+	const size_t nrows = 1024; /* enough that no allocator rounds them up */
+	gnv_file *file = open_file(unit_pattern_file("file", BLOCK, 3));
+	gnv_view view = take_view(file, 1, 64);
+	gnv_rows rows = {};
+
+	rows.size = sizeof(rows);
+	rows.indices = on_device(std::vector<int64_t>(nrows));
+	rows.nindices = nrows;
+	rows.dst = device_bytes(nrows * BLOCK) + 1;
+	rows.row_bytes = BLOCK;
+	expect_refusal(gnv_view_gather(view, &rows, NULL), -EFAULT, "end of the destination");
+	rows.nindices = 2 * nrows;
+	rows.row_bytes = 1;
+	expect_refusal(gnv_view_gather(view, &rows, NULL), -EFAULT, "end of the indices");
+	GNV_OK(gnv_view_put(view, NULL));
+	gnv_close(file);
+}
+END_TEST
+
 START_TEST(a_cache_as_large_as_the_file_fetches_each_block_once)
 {
 	const size_t nblocks = 72;
@@ -218,6 +239,7 @@ static void add_gather_tests(TCase *tests)
 		return;
 	tcase_add_test(tests, lanes_that_want_one_block_share_its_command);
 	tcase_add_test(tests, bad_gathers_are_refused);
+	tcase_add_test(tests, a_gather_that_overruns_its_indices_or_its_destination_is_refused);
 	tcase_add_test(tests, a_cache_as_large_as_the_file_fetches_each_block_once);
 	tcase_add_test(tests, an_array_has_elements_that_straddle_blocks_and_an_end);
 	if (scaled(16)) /* it is never shrunk: a smaller table has another distribution */
