@@ -52,10 +52,6 @@ bool gpu_has_failed(const struct gpu *gpu);
 /* gpu_get() has tried already, but only the SSDs' own queues cannot do without the kernels. */
 int gpu_load_kernels(struct gpu *gpu);
 
-/* Gives proven queues for a view, by the best path that works. */
-int gpu_enter_channel(struct gpu *gpu, struct gnv_view_options options, struct channel **out);
-void gpu_leave_channel(struct channel *channel);
-
 int gpu_scratch_take(struct gpu *gpu, size_t len_bytes, struct gpu_scratch **out);
 void gpu_scratch_put(struct gpu *gpu, struct gpu_scratch *scratch);
 
@@ -63,5 +59,16 @@ void gpu_scratch_put(struct gpu *gpu, struct gpu_scratch *scratch);
 int gpu_upload(struct gpu *gpu, void *dst, const void *src, size_t len_bytes);
 int gpu_download(struct gpu *gpu, void *dst, const void *src, size_t len_bytes);
 int gpu_zero(struct gpu *gpu, void *dst, size_t len_bytes);
+
+/* From gpu_channels.c. Entering gives proven queues, by the best path that works. */
+int gpu_enter_channel(struct gpu *gpu, struct gnv_view_options options, struct channel **out);
+void gpu_leave_channel(struct channel *channel);
+void gpu_drop_idle_channels(struct gpu *gpu);
+
+/* One of a channel's queues, in device memory. */
+static inline struct gnv_queue *gpu_queue(const struct channel *channel, uint32_t index)
+{
+	return (struct gnv_queue *)channel->gpu_queues.ptr + index;
+}
 
 #endif

@@ -200,7 +200,7 @@ void view_state_pack(const struct view_plan *plan, void *image, uint8_t *base)
 	memset(image, 0, view_state_bytes(plan));
 	pack_shared(plan, image, base);
 	for (uint32_t i = 0; i < channel->nqueues; i++) {
-		ports[i].queue = (struct gnv_queue *)channel->gpu_queues.ptr + i;
+		ports[i].queue = gpu_queue(channel, i);
 		ports[i].timeout_ns = plan->timeout_ms * NS_PER_MS;
 		ports[i].flush_iova = channel->flush_iova;
 	}

@@ -9,11 +9,6 @@
 #define NAP_US 50
 #define NWORDS (GNV_MAX_DEPTH / 32)
 
-static struct gnv_queue *gpu_queue(const struct channel *channel, uint32_t index)
-{
-	return (struct gnv_queue *)channel->gpu_queues.ptr + index;
-}
-
 static int copy_cq(struct channel *channel, const struct gnv_queue *q, struct gnv_cqe *copy)
 {
 	const struct gnv_cqe *cq;
