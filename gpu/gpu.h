@@ -32,6 +32,7 @@ struct gpu {
 	struct cuda_pin key_pin;
 	struct memory aes_table;
 
+	unsigned nviews; /* that the program holds */
 	LIST_HEAD(, channel) channels;
 	SLIST_HEAD(, gpu_scratch) spare;
 };

@@ -134,6 +134,7 @@ static int upload(struct gnv_view_owner *owner)
 		err = gpu_keys_load(plan->channel->gpu, plan->leases, plan->nleases, &owner->keys);
 	plan->keys = gpu_keys_at(owner->keys);
 	err = err ?: view_state_upload(plan, &owner->state);
+	plan->channel->gpu->nviews += owner->state != NULL;
 	pthread_mutex_unlock(&owner->route.session->gpu_lock);
 	return err;
 }
@@ -172,6 +173,7 @@ void view_destroy(struct gnv_view_owner *owner)
 
 	if (route->channel) {
 		pthread_mutex_lock(&route->session->gpu_lock);
+		route->channel->gpu->nviews -= owner->state != NULL;
 		gpu_scratch_put(route->channel->gpu, owner->state);
 		gpu_scratch_put(route->channel->gpu, owner->cache_lines);
 		gpu_keys_drop(route->channel->gpu, owner->keys, owner->plan.nleases);

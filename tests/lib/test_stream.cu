@@ -254,6 +254,31 @@ START_TEST(a_transfer_holds_its_own_buffer_alone_and_only_until_it_ends)
 }
 END_TEST
 
+/* The two are its state going to the GPU and coming back, both on the caller's stream. */
+START_TEST(with_no_view_held_a_transfer_behind_another_makes_two_copies)
+{
+	gnv_file *file = open_file(unit_pattern_file("queued", BLOCK, 10));
+	uint8_t *buf = allocate(file, DEVICE, BLOCK);
+	cudaStream_t stream = make_stream();
+	ssize_t results[2];
+	gnv_view view;
+
+	GNV_OK(gnv_view_get(file, NULL, &view));
+	GNV_OK(gnv_view_put(view, NULL));
+	Gate gate(stream);
+
+	GNV_OK(gnv_stream_read(file, buf, BLOCK, 0, &results[0], stream));
+	const uint64_t ncopies = simt_get_counters().copies;
+
+	GNV_OK(gnv_stream_read(file, buf, BLOCK, 0, &results[1], stream));
+	ck_assert_uint_eq(simt_get_counters().copies, ncopies + 2);
+	gate.open = true;
+	CUDA_OK(cudaStreamSynchronize(stream));
+	ck_assert(results[0] == BLOCK && results[1] == BLOCK);
+	gnv_close(file);
+}
+END_TEST
+
 START_TEST(a_failed_context_writes_nothing_and_lets_the_file_go)
 {
 	gnv_file *keeper = open_file(unit_pattern_file("kept", MIB, 6), O_RDWR);
@@ -294,6 +319,7 @@ void unit_add_tests(TCase *tests)
 	tcase_add_test(tests, a_captured_stream_is_refused_before_anything_is_set_up);
 	tcase_add_test(tests, a_write_that_cuda_refuses_changes_nothing_and_spares_other_views);
 	tcase_add_test(tests, a_transfer_holds_its_own_buffer_alone_and_only_until_it_ends);
+	tcase_add_test(tests, with_no_view_held_a_transfer_behind_another_makes_two_copies);
 	tcase_add_test(tests, a_failed_context_writes_nothing_and_lets_the_file_go);
 #endif
 }
