@@ -1,3 +1,4 @@
+# libgpunvme, with its kernels where there is an nvcc to build them.
 GPU_LIB := $(B)/lib/libgpunvme.so
 GPU_LDFLAGS = -L$(B)/lib -lgpunvme '-Wl,-rpath,$$ORIGIN/../lib:$$ORIGIN/../../lib'
 PRODUCTS += $(GPU_LIB)

@@ -3,7 +3,6 @@
 
 #include <errno.h>
 #include <linux/magic.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
@@ -59,12 +58,10 @@ static int join_session(gnv_file *file)
 
 int file_attach(gnv_file *file)
 {
-	int err = 0;
+	int err = file_check(file);
 
-	if (!file)
-		return fail(-EBADF, "the file handle is NULL");
-	if (file->generation == session_generation())
-		return 0;
+	if (err || file->generation == session_generation())
+		return err;
 	pthread_mutex_lock(&attach_lock);
 	if (file->generation != session_generation())
 		err = join_session(file);
@@ -185,7 +182,7 @@ int gnv_open(const char *path, int oflags, unsigned flags, gnv_file **out)
 {
 	int put_off = (oflags & O_ACCMODE) == O_RDONLY ? 0 : oflags & O_TRUNC;
 	struct settings settings;
-	int fd, err = check_arguments(flags, out, &settings);
+	int fd, got_oflags, err = check_arguments(flags, out, &settings);
 
 	if (err)
 		return err;
@@ -195,12 +192,13 @@ int gnv_open(const char *path, int oflags, unsigned flags, gnv_file **out)
 	fd = open(path, (oflags & ~(O_DIRECT | put_off)) | O_CLOEXEC | O_NOCTTY | O_NONBLOCK, 0666);
 	if (fd < 0)
 		return fail_errno(-errno, path);
-	err = check_descriptor(fd);
-	if (err < 0) {
+	got_oflags = check_descriptor(fd);
+	if (got_oflags < 0) {
+		err = got_oflags;
 		close(fd);
 	} else {
 		fcntl(fd, F_SETFL, oflags & ~(O_DIRECT | O_NONBLOCK));
-		err = adopt((struct source){ .fd = fd }, err, flags, &settings, out);
+		err = adopt((struct source){ .fd = fd }, got_oflags, flags, &settings, out);
 	}
 	if (!err && put_off)
 		err = truncate_opened(out);
@@ -213,17 +211,15 @@ int gnv_fdopen(int fd, unsigned flags, gnv_file **out)
 {
 	struct settings settings;
 	struct source source = { 0 };
-	char path[48];
-	int oflags = check_arguments(flags, out, &settings);
+	int oflags, err = check_arguments(flags, out, &settings);
 
-	if (oflags)
-		return oflags;
+	if (err)
+		return err;
 	oflags = check_descriptor(fd);
 	if (oflags < 0)
 		return fail(oflags, "descriptor %d: %s", fd, error_diag()->text);
 	/* A description of our own, so that O_DIRECT does not change the caller's. */
-	snprintf(path, sizeof(path), "/proc/thread-self/fd/%d", fd);
-	source.fd = open(path, (oflags & (O_ACCMODE | O_APPEND | O_SYNC)) | O_CLOEXEC);
+	source.fd = source_reopen(fd, oflags & (O_ACCMODE | O_APPEND | O_SYNC));
 	source.shared_flags = source.fd < 0;
 	if (source.shared_flags)
 		source.fd = fcntl(fd, F_DUPFD_CLOEXEC, 0);
@@ -265,9 +261,10 @@ const char *gnv_path_reason(const gnv_file *file)
 int gnv_get_settings(const gnv_file *file, struct gnv_settings *settings)
 {
 	struct gnv_settings ours = { 0 };
+	int err = file_check(file);
 
-	if (!file)
-		return fail(-EBADF, "the file handle is NULL");
+	if (err)
+		return err;
 	ours.timeout_ms = file->settings.timeout_ms;
 	ours.nbuffers = file->settings.nbuffers;
 	return sized_copy_out(settings, &ours, sizeof(ours));
@@ -276,8 +273,9 @@ int gnv_get_settings(const gnv_file *file, struct gnv_settings *settings)
 off_t gnv_size(gnv_file *file)
 {
 	struct stat st;
+	int err = file_check(file);
 
-	if (!file)
-		return fail(-EBADF, "the file handle is NULL");
+	if (err)
+		return err;
 	return fstat(file->source.fd, &st) ? fail_errno(-errno, "fstat") : st.st_size;
 }

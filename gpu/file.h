@@ -2,6 +2,9 @@
 #ifndef GPU_FILE_H
 #define GPU_FILE_H
 
+#include <errno.h>
+
+#include "gpu/error.h"
 #include "gpu/lease.h"
 
 struct gnv_file {
@@ -21,6 +24,11 @@ struct gnv_file {
 
 	struct gnv_counters counters;
 };
+
+static inline int file_check(const gnv_file *file)
+{
+	return file ? 0 : fail(-EBADF, "the file handle is NULL");
+}
 
 /* Checks a handle, and makes sure that its session is this process's. */
 int file_attach(gnv_file *file);

@@ -1,4 +1,4 @@
-/* Writes through a file's descriptor. */
+/* Reopens a file's descriptor, and writes through it. */
 #include "gpu/source.h"
 
 #include <errno.h>
@@ -8,18 +8,24 @@
 
 #include "gpu/error.h"
 
+int source_reopen(int fd, int oflags)
+{
+	char path[48];
+
+	snprintf(path, sizeof(path), "/proc/thread-self/fd/%d", fd);
+	return open(path, oflags | O_CLOEXEC);
+}
+
 /* It stays open until the file is closed, since closing it drops the process's fcntl() locks. */
 static int buffered_fd(struct source *source)
 {
 	int oflags = fcntl(source->fd, F_GETFL), none = -1, fd = source->buffered_fd;
-	char path[48];
 
 	if (!(oflags & O_DIRECT))
 		return source->fd;
 	if (fd >= 0)
 		return fd;
-	snprintf(path, sizeof(path), "/proc/thread-self/fd/%d", source->fd);
-	fd = open(path, O_WRONLY | O_CLOEXEC | (oflags & O_SYNC));
+	fd = source_reopen(source->fd, O_WRONLY | (oflags & O_SYNC));
 	if (fd < 0)
 		return fail_errno(-errno,
 				  "cannot reopen the file without O_DIRECT, for a part of a block");

@@ -17,6 +17,9 @@ struct source {
 	uint32_t mem_align;     /* on `local` */
 };
 
+/* Opens the same file anew, with flags of its own. Returns as open(2) does. */
+int source_reopen(int fd, int oflags);
+
 /* Writes host memory by pwrite(2), at any alignment. Adds what it wrote to *done_bytes. */
 int source_pwrite(const struct source *source, const void *data, size_t len_bytes,
 		  uint64_t off_bytes, size_t *done_bytes);

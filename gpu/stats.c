@@ -26,8 +26,7 @@ int stats_export(const struct gnv_counters *counters, struct gnv_stats *out)
 
 int gnv_get_stats(const gnv_file *file, struct gnv_stats *stats)
 {
-	return file ? stats_export(&file->counters, stats)
-		    : fail(-EBADF, "the file handle is NULL");
+	return file_check(file) ?: stats_export(&file->counters, stats);
 }
 
 int gnv_get_volume_stats(gnv_file *file, struct gnv_volume_stats *stats)

@@ -7,13 +7,6 @@
 #include "gpu/gpu_keys.h"
 #include "gpu/stream_reaper.h"
 
-static bool enter(struct stream_job *job)
-{
-	enum stream_job_state waiting = STREAM_JOB_WAITING;
-
-	return atomic_compare_exchange_strong(&job->state, &waiting, STREAM_JOB_BUSY);
-}
-
 static void *host_view(const struct stream_job *job)
 {
 	return job->scratch->mirror.ptr + STREAM_VIEW_OFF_BYTES;
@@ -81,7 +74,7 @@ void stream_job_begin(void *arg)
 {
 	struct stream_job *job = arg;
 
-	if (!enter(job))
+	if (!stream_job_claim(job, STREAM_JOB_BUSY))
 		return;
 	job->result = pack(job, (struct gnv_transfer *)job->scratch->mirror.ptr);
 	job->state = STREAM_JOB_WAITING;
@@ -92,7 +85,7 @@ void stream_job_end(void *arg)
 	struct stream_job *job = arg;
 	int err = 0;
 
-	if (!enter(job))
+	if (!stream_job_claim(job, STREAM_JOB_BUSY))
 		return;
 	if (job->result > 0)
 		err = view_results_settle(&job->plan, host_view(job), job->io.file);

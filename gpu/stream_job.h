@@ -44,14 +44,21 @@ struct stream_job {
 	ssize_t result;
 
 	_Atomic enum stream_job_state state;
-	/* The reaper's. It frees a job once both the enqueuing call and the stream are done with
-	 * it. */
+	/* The reaper frees a job once the enqueuing call and the stream are both done with it. */
 	bool enqueued;
 	bool ended;
 	LIST_ENTRY(stream_job) link;
 };
 
-/* Each takes the job. */
+/* Moves a job that is waiting to another state, and returns whether it was waiting. */
+static inline bool stream_job_claim(struct stream_job *job, enum stream_job_state state)
+{
+	enum stream_job_state waiting = STREAM_JOB_WAITING;
+
+	return atomic_compare_exchange_strong(&job->state, &waiting, state);
+}
+
+/* The host's two steps, whose argument is the job. */
 void stream_job_begin(void *arg);
 void stream_job_end(void *arg);
 

@@ -54,13 +54,6 @@ void stream_reaper_catch_up(void)
 	pthread_mutex_unlock(&reaper.work_lock);
 }
 
-static bool give_up(struct stream_job *job)
-{
-	enum stream_job_state waiting = STREAM_JOB_WAITING;
-
-	return atomic_compare_exchange_strong(&job->state, &waiting, STREAM_JOB_LOST);
-}
-
 /* The running job after `job`, or with NULL the first. It lasts while work_lock is held. If `job`
  * has ended meanwhile there is none, and the rest wait for the next look. */
 static struct stream_job *next_running(struct stream_job *job)
@@ -80,7 +73,7 @@ static void find_lost(void)
 	pthread_mutex_lock(&reaper.work_lock);
 	for (struct stream_job *job = next_running(NULL), *next; job; job = next) {
 		next = next_running(job);
-		if (gpu_has_failed(job->route.channel->gpu) && give_up(job))
+		if (gpu_has_failed(job->route.channel->gpu) && stream_job_claim(job, STREAM_JOB_LOST))
 			stream_reaper_hand_over(job);
 	}
 	pthread_mutex_unlock(&reaper.work_lock);
@@ -161,7 +154,7 @@ static void file_job(struct stream_job *job)
 
 void stream_reaper_adopt(struct stream_job *job, bool whole)
 {
-	while (!whole && !give_up(job)) /* a step is in progress */
+	while (!whole && !stream_job_claim(job, STREAM_JOB_LOST)) /* a step is in progress */
 		sched_yield();
 	pthread_mutex_lock(&reaper.lock);
 	job->enqueued = true;

@@ -38,7 +38,7 @@ GNV_INLINE uint32_t gnv_fetch_await_flush(struct gnv_port *port, const struct gn
 					  uint32_t slot)
 {
 	struct gnv_queue *q = port->queue;
-	struct gnv_wait wait = gnv_wait_begin(q, 16 * q->depth);
+	struct gnv_wait wait = gnv_wait_begin(q, GNV_LOST_LAPS * q->depth);
 	uint32_t first = gnv_load_relaxed(&q->next_ticket), start_ticks = 0, status = 0;
 	bool submitted = false;
 

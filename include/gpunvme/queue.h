@@ -6,7 +6,10 @@
  *
  * A queue of depth N has N - 1 slots. So when a ticket comes round to a ring position, a later
  * command than that position's last has completed, the controller has fetched the old entry, and
- * nobody needs the SQ's head. */
+ * nobody needs the SQ's head.
+ *
+ * A ticket here is a place in the SQ. It has nothing to do with a struct gnv_ticket, which this file
+ * calls an asynchronous read. */
 #ifndef GPUNVME_QUEUE_H
 #define GPUNVME_QUEUE_H
 
@@ -18,7 +21,8 @@
 #define GNV_SLOT_BLOCKS 2U   /* a slot's own staging: any read up to a block long fits */
 #define GNV_PRP_ENTRIES 128U /* a slot's PRP list, and so the most blocks in a command */
 #define GNV_REAP_BATCH 64U
-#define GNV_SQ_AHEAD 32U
+#define GNV_SQ_AHEAD 32U /* entries, by which a host thread prefetches the SQ */
+#define GNV_LOST_LAPS 16U /* a command that so many queue-fulls have overtaken is lost */
 #define GNV_NONE 0xffffffffU
 #define GNV_DONE 0x80000000U /* in the completion table, beside the NVMe status */
 
@@ -46,7 +50,7 @@ struct gnv_queue { /* NOLINT(clang-analyzer-optin.performance.Padding): a line f
 	uint32_t next_ticket;
 	uint32_t free_buffers; /* a bit for each */
 	uint32_t failed;       /* a command may never complete: nothing here can be trusted again */
-	uint32_t async_room;   /* signed; how many more slots tickets may hold */
+	uint32_t async_room;   /* signed; how many more slots asynchronous reads may hold */
 
 	__attribute__((aligned(128))) uint32_t tail_lock;
 	uint32_t tail;          /* tail_lock */
@@ -65,7 +69,7 @@ struct gnv_queue { /* NOLINT(clang-analyzer-optin.performance.Padding): a line f
 static inline void gnv_queue_init(struct gnv_queue *q, uint32_t nbuffers)
 {
 	q->nfree = q->depth - 1;
-	/* Tickets may never be awaited, so they leave the half that gnv_least_grant() may need. */
+	/* Asynchronous reads may never be awaited, so they leave what gnv_least_grant() needs. */
 	q->async_room = q->depth / 2 - 1;
 	for (uint32_t slot = 0; slot < q->nfree; slot++)
 		q->free_slots[slot / 32] |= 1U << slot % 32;
@@ -93,7 +97,7 @@ GNV_INLINE uint32_t gnv_slots_reserve(struct gnv_queue *q, uint32_t want, uint32
 	return gnv_count_take(&q->nfree, want, least);
 }
 
-/* The same for tickets. Give each back to async_room, after gnv_slots_announce(). */
+/* The same for asynchronous reads. Give each back to async_room, after gnv_slots_announce(). */
 GNV_INLINE uint32_t gnv_slots_reserve_async(struct gnv_queue *q, uint32_t want)
 {
 	uint32_t room = gnv_count_take(&q->async_room, want, 1);

@@ -7,7 +7,6 @@
 
 #include <errno.h>
 
-#include "bytes.h"
 #include "view.h"
 
 struct gnv_request {

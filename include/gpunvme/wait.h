@@ -202,8 +202,7 @@ GNV_INLINE void gnv_group_submit(uint32_t group, struct gnv_port *port, const st
 GNV_INLINE uint32_t gnv_wait_for_commands(uint32_t group, struct gnv_port *port, uint32_t slot,
 					  uint32_t start_ticks)
 {
-	/* A command that this many others have overtaken is lost, however busy the queue is. */
-	struct gnv_wait wait = gnv_wait_begin(port->queue, 16 * port->queue->depth);
+	struct gnv_wait wait = gnv_wait_begin(port->queue, GNV_LOST_LAPS * port->queue->depth);
 
 	for (uint32_t nout = gnv_popcount(group);;) {
 		uint32_t status, ndone;

@@ -1,6 +1,6 @@
 /* A model of the queue pair in include/gpunvme/queue.h and wait.h, for SPIN. An inline stands
  * for the function of the same name with gnv_ before it, and a step for one access to shared
- * memory. Memory is sequentially consistent here; tests/lib/test_nvcc.py checks the fences.
+ * memory. Memory is sequentially consistent here; tests/lib/test_ordering.py checks the fences.
  *
  * What is proved, for every interleaving:
  * - nobody waits for ever (SPIN's invalid end states), though deadlines never pass here;
