@@ -250,12 +250,12 @@ int gnv_close(gnv_file *file)
 
 const char *gnv_path_name(const gnv_file *file)
 {
-	return path_name(file->session->path);
+	return file ? path_name(file->session->path) : "none";
 }
 
 const char *gnv_path_reason(const gnv_file *file)
 {
-	return file->reason.text;
+	return file ? file->reason.text : "the file was not opened";
 }
 
 int gnv_get_settings(const gnv_file *file, struct gnv_settings *settings)

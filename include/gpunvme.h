@@ -48,7 +48,7 @@ int gnv_fdopen(int fd, unsigned flags, gnv_file **out);
 /* Views of the file stay valid. NULL is allowed. */
 int gnv_close(gnv_file *file);
 
-/* "direct", "relay", "proxy" or "local": what host calls on this file use. */
+/* "direct", "relay", "proxy" or "local": what host calls on this file use. "none" for NULL. */
 const char *gnv_path_name(const gnv_file *file);
 
 /* Why the path is not a better one, and the fix. Both strings last until gnv_close(). */

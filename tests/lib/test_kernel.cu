@@ -190,6 +190,20 @@ START_TEST(bad_options_are_refused)
 }
 END_TEST
 
+START_TEST(what_failed_to_open_has_no_path)
+{
+	gnv_file *file;
+	gnv_view view;
+
+	ck_assert_int_eq(gnv_open(unit_path("missing"), O_RDONLY, 0, &file), -ENOENT);
+	ck_assert_str_eq(gnv_path_name(file), "none");
+	ck_assert_str_eq(gnv_path_reason(file), "the file was not opened");
+	ck_assert_int_eq(gnv_view_get(file, NULL, &view), -EBADF);
+	ck_assert_str_eq(gnv_view_path_name(view), "none");
+	ck_assert_str_eq(gnv_view_path_reason(view), "the view was not taken");
+}
+END_TEST
+
 #ifdef GNV_SIMULATED
 START_TEST(repeated_views_hold_no_more_than_one)
 {
@@ -310,6 +324,7 @@ void unit_add_tests(TCase *tests)
 	tcase_add_test(tests, a_threads_error_reaches_the_host_and_spares_other_reads);
 	tcase_add_test(tests, an_empty_file_has_a_view);
 	tcase_add_test(tests, bad_options_are_refused);
+	tcase_add_test(tests, what_failed_to_open_has_no_path);
 	if (on_volume())
 		tcase_add_loop_test(tests, a_view_keeps_its_snapshot_while_the_space_is_reused, 0,
 				    2);
