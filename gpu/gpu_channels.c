@@ -80,7 +80,8 @@ static bool has_unheard_failure(const struct channel *channel)
 	if (!channel->nusers || !channel->gpu->nviews)
 		return false;
 	for (uint32_t i = 0; i < channel->nqueues && !failed; i++)
-		if (gpu_download(channel->gpu, &failed, &gpu_queue(channel, i)->failed, sizeof(failed)))
+		if (gpu_download(channel->gpu, &failed, &gpu_queue(channel, i)->failed,
+				 sizeof(failed)))
 			return true;
 	return failed;
 }

@@ -73,7 +73,8 @@ static void find_lost(void)
 	pthread_mutex_lock(&reaper.work_lock);
 	for (struct stream_job *job = next_running(NULL), *next; job; job = next) {
 		next = next_running(job);
-		if (gpu_has_failed(job->route.channel->gpu) && stream_job_claim(job, STREAM_JOB_LOST))
+		if (gpu_has_failed(job->route.channel->gpu) &&
+		    stream_job_claim(job, STREAM_JOB_LOST))
 			stream_reaper_hand_over(job);
 	}
 	pthread_mutex_unlock(&reaper.work_lock);

@@ -34,7 +34,8 @@ static int launch(gnv_view view, struct gnv_rows *rows, cuda_stream stream)
 	uint64_t nblocks = div_round_up(rows->nindices * nparts, BLOCK_THREADS);
 	void *args[] = { &view.state, rows, &nparts };
 	int err = check_reach(rows->indices, rows->nindices * rows->index_bytes, "the indices")
-			  ?: check_reach(rows->dst, rows->nindices * rows->row_bytes, "the destination");
+			  ?: check_reach(rows->dst, rows->nindices * rows->row_bytes,
+					 "the destination");
 
 	if (err)
 		return err;

@@ -8,8 +8,8 @@
  * command than that position's last has completed, the controller has fetched the old entry, and
  * nobody needs the SQ's head.
  *
- * A ticket here is a place in the SQ. It has nothing to do with a struct gnv_ticket, which this file
- * calls an asynchronous read. */
+ * A ticket here is a place in the SQ. It has nothing to do with a struct gnv_ticket, which this
+ * file calls an asynchronous read. */
 #ifndef GPUNVME_QUEUE_H
 #define GPUNVME_QUEUE_H
 
@@ -21,7 +21,7 @@
 #define GNV_SLOT_BLOCKS 2U   /* a slot's own staging: any read up to a block long fits */
 #define GNV_PRP_ENTRIES 128U /* a slot's PRP list, and so the most blocks in a command */
 #define GNV_REAP_BATCH 64U
-#define GNV_SQ_AHEAD 32U /* entries, by which a host thread prefetches the SQ */
+#define GNV_SQ_AHEAD 32U  /* entries, by which a host thread prefetches the SQ */
 #define GNV_LOST_LAPS 16U /* a command that so many queue-fulls have overtaken is lost */
 #define GNV_NONE 0xffffffffU
 #define GNV_DONE 0x80000000U /* in the completion table, beside the NVMe status */

@@ -3,7 +3,17 @@
 import errno
 
 import pytest
-from probes import BLOCK, GPUNVME, REQUIRE_DIRECT, crc32c, find_block, held, holds_nothing, run_as_nobody, store
+from probes import (
+    BLOCK,
+    GPUNVME,
+    REQUIRE_DIRECT,
+    crc32c,
+    find_block,
+    held,
+    holds_nothing,
+    run_as_nobody,
+    store,
+)
 from ssd.ssd import ALWAYS, CLIENTS
 from volume import MOUNT, run, wait_until
 
@@ -149,6 +159,16 @@ def test_silence_is_a_timeout_that_frees_nothing(fault, path, rig, start):
     assert client("put")[0] == -errno.ETIMEDOUT
     assert reads_right(client, crc)
     assert client("view")[:2] == [0, path] and client("kernel", 0, SIZE) == [0, crc]
+
+
+def test_a_stream_call_works_after_one_that_timed_out(rig, start):
+    ssd, file, crc = rig()
+    client = start(file, GPUNVME_TIMEOUT_MS=1000)
+    assert client("stream", 0, SIZE) == [SIZE, crc]
+    ssd.drop_completions = ALWAYS
+    assert client("stream", 0, SIZE)[0] == -errno.ETIMEDOUT
+    ssd.drop_completions = 0
+    assert client("stream", 0, SIZE) == [SIZE, crc]
 
 
 def test_a_host_call_never_returns_with_dma_to_its_buffer_outstanding(rig, start):

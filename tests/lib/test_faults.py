@@ -7,7 +7,17 @@ import signal
 import time
 
 import pytest
-from probes import BLOCK, NO_VERIFY, crc32c, find_block, flip_bit, held, holds_nothing, is_still, store
+from probes import (
+    BLOCK,
+    NO_VERIFY,
+    crc32c,
+    find_block,
+    flip_bit,
+    held,
+    holds_nothing,
+    is_still,
+    store,
+)
 from volume import BUILD, MIB, run, wait_until
 
 
