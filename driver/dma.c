@@ -110,8 +110,7 @@ void dma_keep_sparse(const struct dma_region *region)
 
 void dma_close_fd(struct dma_region *region)
 {
-	if (region->fd >= 0)
-		close(region->fd);
+	close_if_open(region->fd);
 	region->fd = -1;
 }
 

@@ -6,6 +6,7 @@
 #include <stdint.h>
 #include <sys/param.h> /* MIN, MAX */
 #include <time.h>
+#include <unistd.h>
 
 #define KIB (UINT64_C(1) << 10)
 #define MIB (UINT64_C(1) << 20)
@@ -34,6 +35,12 @@ static inline uint64_t round_up(uint64_t value, uint64_t unit)
 static inline uint64_t round_down(uint64_t value, uint64_t unit)
 {
 	return value - value % unit;
+}
+
+static inline void close_if_open(int fd)
+{
+	if (fd >= 0)
+		close(fd);
 }
 
 /* The monotonic clock. */

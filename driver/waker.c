@@ -6,6 +6,8 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
+#include "driver/util.h"
+
 int waker_init(struct waker *waker)
 {
 	waker->shared_fd = -1;
@@ -15,12 +17,10 @@ int waker_init(struct waker *waker)
 
 void waker_destroy(struct waker *waker)
 {
-	if (waker->shared_fd >= 0)
-		close(waker->shared_fd);
+	close_if_open(waker->shared_fd);
 	if (waker->poll_fd != waker->own_fd)
 		close(waker->poll_fd);
-	if (waker->own_fd >= 0)
-		close(waker->own_fd);
+	close_if_open(waker->own_fd);
 }
 
 int waker_share(struct waker *waker)

@@ -210,8 +210,7 @@ static void abandon(struct session *session)
 		close(session->doorbells[i].lock_fd);
 	close(session->wake_fd);
 	close(remote_of(session)->sock);
-	if (remote_of(session)->pidfd >= 0)
-		close(remote_of(session)->pidfd);
+	close_if_open(remote_of(session)->pidfd);
 }
 
 static void close_session(struct session *session)
@@ -221,12 +220,9 @@ static void close_session(struct session *session)
 	remote_unmap_doorbells(session);
 	dma_release(&remote->shared_region);
 	dma_release(&remote->writers_region);
-	if (session->wake_fd >= 0)
-		close(session->wake_fd);
-	if (remote->sock >= 0)
-		close(remote->sock);
-	if (remote->pidfd >= 0)
-		close(remote->pidfd);
+	close_if_open(session->wake_fd);
+	close_if_open(remote->sock);
+	close_if_open(remote->pidfd);
 	free(remote);
 }
 

@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <unistd.h>
 
+#include "driver/util.h"
 #include "gpu/error.h"
 
 int source_reopen(int fd, int oflags)
@@ -56,6 +57,5 @@ int source_pwrite(const struct source *source, const void *data, size_t len_byte
 void source_close(struct source *source)
 {
 	close(source->fd);
-	if (source->buffered_fd >= 0)
-		close(source->buffered_fd);
+	close_if_open(source->buffered_fd);
 }

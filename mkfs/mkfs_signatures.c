@@ -30,8 +30,7 @@ struct copy {
 
 static void copy_free(struct copy *copy)
 {
-	if (copy->fd >= 0)
-		close(copy->fd);
+	close_if_open(copy->fd);
 	free(copy->ends[0].data);
 	free(copy->ends[1].data);
 }

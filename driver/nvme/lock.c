@@ -51,9 +51,7 @@ int nvme_lock_take(struct nvme_lock *lock, const char *path, const char *address
 void nvme_lock_drop(struct nvme_lock *lock)
 {
 	/* The owner's goes last, so that whoever waits for it never blames a client. */
-	if (lock->client_fd >= 0)
-		close(lock->client_fd);
-	if (lock->owner_fd >= 0)
-		close(lock->owner_fd);
+	close_if_open(lock->client_fd);
+	close_if_open(lock->owner_fd);
 	lock->client_fd = lock->owner_fd = -1;
 }

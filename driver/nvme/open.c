@@ -28,10 +28,8 @@ static void destroy(struct ssd *ssd)
 		nvme_dma_free(ssd, &ssd->admin.memory);
 		ssd->bus->ops->close(ssd->bus);
 	}
-	if (ssd->event_fd >= 0)
-		close(ssd->event_fd);
-	if (ssd->io.wake_fd >= 0)
-		close(ssd->io.wake_fd);
+	close_if_open(ssd->event_fd);
+	close_if_open(ssd->io.wake_fd);
 	pthread_mutex_destroy(&ssd->lock);
 	pthread_mutex_destroy(&ssd->admin_lock);
 	free(ssd);

@@ -98,10 +98,8 @@ static void vfio_close(struct nvme_bus *bus)
 
 	if (bus->bar)
 		munmap(bus->bar, bus->bar_bytes);
-	if (bus->irq_fd >= 0)
-		close(bus->irq_fd);
-	if (vfio->device_fd >= 0)
-		close(vfio->device_fd);
+	close_if_open(bus->irq_fd);
+	close_if_open(vfio->device_fd);
 	if (vfio->group_fd >= 0)
 		vfio_group_put(vfio->group_fd);
 	nvme_lock_drop(&bus->lock);

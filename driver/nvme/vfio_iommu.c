@@ -108,8 +108,7 @@ static int add_group(int number, const char *address, struct diag *diag)
 	group->fd = container.fd < 0 ? container.fd : open_node(path, address, diag);
 	err = group->fd < 0 ? group->fd : join_container(group->fd, address, diag);
 	if (err) {
-		if (group->fd >= 0)
-			close(group->fd);
+		close_if_open(group->fd);
 		free(group);
 		close_container_if_empty();
 		return err;

@@ -253,6 +253,9 @@ ssize_t fs_getxattr(struct fs *fs, uint64_t ino, const char *name, void *value, 
 ssize_t fs_listxattr(struct fs *fs, uint64_t ino, char *names, size_t size_bytes);
 int fs_removexattr(struct fs *fs, uint64_t ino, const char *name);
 
+/* Removes a file's capabilities, if it has any, as the kernel does before a write that it sees. */
+int fs_drop_capabilities(struct fs *fs, uint64_t ino);
+
 /* ---- Scrubbing ---- */
 
 /* Where a scrub stands. Start from zeros, or set `ino` to start at that inode. */

@@ -182,3 +182,10 @@ int fs_removexattr(struct fs *fs, uint64_t ino, const char *name)
 	fs_unlock(fs);
 	return err;
 }
+
+int fs_drop_capabilities(struct fs *fs, uint64_t ino)
+{
+	int err = fs_removexattr(fs, ino, "security.capability");
+
+	return err == -ENODATA ? 0 : err;
+}

@@ -135,10 +135,8 @@ static int mount_session(struct attachment *mount, const char *name, struct diag
 		if (pread(heard, reason, sizeof(reason) - 1, 0) > 0)
 			reason[strcspn(reason, "\n")] = '\0';
 	}
-	if (heard >= 0)
-		close(heard);
-	if (saved >= 0)
-		close(saved);
+	close_if_open(heard);
+	close_if_open(saved);
 	if (failed)
 		return diag_set(diag, -EIO, "%s: cannot mount%s%s", name, *reason ? ": " : "",
 				reason);

@@ -6,7 +6,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/eventfd.h>
-#include <sys/resource.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -21,12 +20,6 @@ enum {
 	WATCH_REAP,
 	WATCH_SSDS
 };
-
-static void close_if_open(int fd)
-{
-	if (fd >= 0)
-		close(fd);
-}
 
 static void connection_free(struct connection *conn)
 {
@@ -171,17 +164,6 @@ static int open_socket(struct clients *clients)
 	return 0;
 }
 
-/* Each client takes several descriptors, and VFIO charges its pinned pages to us. */
-static void raise_limit(int resource)
-{
-	struct rlimit limit;
-
-	if (!getrlimit(resource, &limit)) {
-		limit.rlim_cur = limit.rlim_max;
-		setrlimit(resource, &limit);
-	}
-}
-
 static void clients_free(struct clients *clients)
 {
 	close_if_open(clients->listen_fd);
@@ -198,8 +180,6 @@ int clients_start(const struct clients_config *config, struct clients **out, str
 
 	if (!clients)
 		return diag_set(diag, -ENOMEM, "out of memory");
-	raise_limit(RLIMIT_NOFILE);
-	raise_limit(RLIMIT_MEMLOCK);
 	clients->config = *config;
 	clients->listen_fd = -1;
 	TAILQ_INIT(&clients->queue_tallies);
@@ -209,7 +189,9 @@ int clients_start(const struct clients_config *config, struct clients **out, str
 		(pthread_rwlock_t)PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP;
 	clients->stop_fd = eventfd(0, EFD_CLOEXEC);
 	clients->reap_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-	err = clients->stop_fd < 0 || clients->reap_fd < 0 ? -errno : tickets_init(clients);
+	err = clients->stop_fd < 0 || clients->reap_fd < 0 ? -errno : 0;
+	if (!err)
+		err = tickets_init(&clients->tickets) ?: writers_init(&clients->writers);
 	if (!err)
 		err = open_socket(clients);
 	if (!err)

@@ -1,8 +1,8 @@
 /* What the files behind clients.h share.
  *
  * One thread accepts; each connection then has a thread that alone touches its mappings, queues
- * and leases. Lock order: guards_lock, the file system's locks, then a connection's stale_lock.
- * clients.lock and tickets' lock are leaves. */
+ * and leases. Lock order: invalidate_lock, guards_lock, the file system's locks, then a
+ * connection's stale_lock. clients.lock and tickets' lock are leaves. */
 #ifndef FS_FUSE_CLIENTS_INTERNAL_H
 #define FS_FUSE_CLIENTS_INTERNAL_H
 
@@ -197,9 +197,12 @@ void tally_begin(struct clients *clients, struct tally *tally);
 void tally_end(struct clients *clients, struct tally *tally);
 
 /* clients_ticket.c. Redeeming gives -ESTALE for a token that is unknown or used. */
-int tickets_init(struct clients *clients);
+int tickets_init(struct tickets *tickets);
 int tickets_redeem(struct clients *clients, const struct ticket_token *token, uint64_t *ino,
 		   int *oflags);
+
+/* clients_writers.c */
+int writers_init(struct dma_region *writers);
 
 /* clients_connection.c: a connection's thread. */
 void *connection_run(void *conn);
@@ -234,6 +237,9 @@ bool edges_unguard(struct clients *clients, struct edge_guard *guard);
  * members, and returns the eventfd that wakes whoever watches the doorbells. */
 int proxy_route_open(struct connection *conn, struct proto_hello *hello);
 int ssd_route_open(struct connection *conn, struct proto_hello *hello, struct diag *diag);
+
+/* NULL past the last member, and on `proxy`. */
+struct ssd *ssd_route_member(const struct connection *conn, uint32_t member);
 
 /* Whether this client may have the SSDs' own queues. If not, `why` has the fix. */
 bool ssd_route_allowed(const struct connection *conn, struct diag *why);

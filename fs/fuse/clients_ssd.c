@@ -26,17 +26,18 @@ struct route_queue {
 };
 
 struct ssd_route {
-	const struct lease_layout *layout;
 	struct space space;
 	struct relay *relay;
 	bool has_doorbells;
 	struct route_queue *queues[PROTO_MAX_QUEUES];
 };
 
-static struct ssd *member_ssd(const struct ssd_route *route, uint32_t member)
+struct ssd *ssd_route_member(const struct connection *conn, uint32_t member)
 {
-	return member < route->layout->nmembers ? ssd_from_block(route->layout->members[member])
-						: NULL;
+	const struct lease_layout *layout = lease_layout(conn->clients->config.fs);
+
+	return conn->ssd && member < layout->nmembers ? ssd_from_block(layout->members[member])
+						      : NULL;
 }
 
 static bool peer_in_group(const struct connection *conn, gid_t group)
@@ -78,7 +79,7 @@ bool ssd_route_allowed(const struct connection *conn, struct diag *why)
 static int map(struct connection *conn, struct client_mapping *mapping, struct diag *diag)
 {
 	struct dma_region *region = &mapping->region;
-	struct ssd *ssd = member_ssd(conn->ssd, 0);
+	struct ssd *ssd = ssd_route_member(conn, 0);
 	int err = ssd_map(ssd, region->ptr, region->len_bytes, &mapping->iova, diag);
 
 	if (err)
@@ -97,7 +98,7 @@ static int unmap(struct connection *conn, struct client_mapping *mapping)
 		return -EBUSY;
 	space_remove(&conn->ssd->space, region);
 	free(region);
-	ssd_unmap(member_ssd(conn->ssd, 0), mapping->iova);
+	ssd_unmap(ssd_route_member(conn, 0), mapping->iova);
 	return 0;
 }
 
@@ -127,7 +128,7 @@ static int queue_create(struct connection *conn, const struct proto_queue_spec *
 			struct proto_queue *out, struct diag *diag)
 {
 	struct ssd_route *route = conn->ssd;
-	struct ssd *ssd = member_ssd(route, spec->member);
+	struct ssd *ssd = ssd_route_member(conn, spec->member);
 	struct route_queue *made;
 	uint32_t id = 0;
 	int err = -EINVAL;
@@ -225,7 +226,7 @@ static void close_route(struct connection *conn)
 int ssd_route_doorbells(struct connection *conn, uint32_t member, struct proto_reply *reply,
 			struct proto_fds *fds)
 {
-	struct ssd *ssd = member_ssd(conn->ssd, member);
+	struct ssd *ssd = ssd_route_member(conn, member);
 	struct ssd_doorbells doorbells;
 	int err;
 
@@ -302,7 +303,6 @@ int ssd_route_open(struct connection *conn, struct proto_hello *hello, struct di
 		free(route);
 		return err;
 	}
-	route->layout = layout;
 	conn->ssd = route;
 	conn->route = &ops;
 	*hello = (struct proto_hello){

@@ -1,25 +1,14 @@
-/* One-time tokens that stand for an open file, and the table of files open for writing. */
+/* One-time tokens that stand for an open file. */
 #include <errno.h>
-#include <fcntl.h>
 #include <sodium.h>
 #include <string.h>
 
 #include "fs/fuse/clients_internal.h"
 
-int tickets_init(struct clients *clients)
+int tickets_init(struct tickets *tickets)
 {
-	int err;
-
-	if (sodium_init() < 0)
-		return -EIO;
-	pthread_mutex_init(&clients->tickets.lock, NULL);
-	err = dma_create(&clients->writers, "gpunvme-writers", PROTO_WRITERS * sizeof(uint32_t),
-			 false);
-	if (err)
-		return err;
-	/* Every client sees this table, so none may change it. */
-	return fcntl(clients->writers.fd, F_ADD_SEALS, F_SEAL_FUTURE_WRITE | F_SEAL_SEAL) ? -errno
-											  : 0;
+	pthread_mutex_init(&tickets->lock, NULL);
+	return sodium_init() < 0 ? -EIO : 0;
 }
 
 /* A token's first two bytes say where it is kept. The rest are its secret. */
@@ -64,11 +53,4 @@ int tickets_redeem(struct clients *clients, const struct ticket_token *token, ui
 	}
 	pthread_mutex_unlock(&tickets->lock);
 	return err;
-}
-
-void clients_count_writer(struct clients *clients, uint64_t ino, int delta)
-{
-	uint32_t *writers = (uint32_t *)clients->writers.ptr;
-
-	gnv_atomic_add(&writers[ino % PROTO_WRITERS], (uint32_t)delta);
 }

@@ -9,14 +9,6 @@
 #include "fs/core/write_lease.h"
 #include "fs/fuse/clients_internal.h"
 
-static struct ssd *member_ssd(const struct connection *conn, uint32_t member)
-{
-	const struct lease_layout *layout = lease_layout(conn->clients->config.fs);
-
-	return conn->ssd && member < layout->nmembers ? ssd_from_block(layout->members[member])
-						      : NULL;
-}
-
 static void writes_free(struct client_writes *writes)
 {
 	free(writes->written);
@@ -39,7 +31,7 @@ static struct client_writes *writes_create(const struct connection *conn, struct
 		writes_free(writes);
 		return NULL;
 	}
-	for (uint32_t i = 0; (ssd = member_ssd(conn, i)); i++)
+	for (uint32_t i = 0; (ssd = ssd_route_member(conn, i)); i++)
 		writes->ncrashes[i] = ssd_count_crashes(ssd);
 	return writes;
 }
@@ -133,7 +125,7 @@ static int adopt_cached_writes(const struct client_lease *held, struct diag *dia
 {
 	struct ssd *ssd;
 
-	for (uint32_t i = 0; (ssd = member_ssd(held->conn, i)); i++)
+	for (uint32_t i = 0; (ssd = ssd_route_member(held->conn, i)); i++)
 		if (!ssd_adopt_writes(ssd, held->writes->ncrashes[i]))
 			return diag_set(
 				diag, -ECONNRESET,
@@ -153,10 +145,9 @@ static int publish(struct client_lease *held, uint32_t flags, struct diag *diag)
 		.tail = flags & PROTO_PUBLISH_TAIL ? conn->shared->transfer.edges.tail : NULL,
 		.drop_set_ids = conn->peer.uid != 0,
 	};
-	int err = fs_removexattr(fs, held->lease->ino, "security.capability");
+	int err = fs_drop_capabilities(fs, held->lease->ino);
 
-	return explain(err && err != -ENODATA ? err : write_lease_publish(fs, held->lease, &result),
-		       diag);
+	return explain(err ?: write_lease_publish(fs, held->lease, &result), diag);
 }
 
 int writes_publish(struct connection *conn, const struct proto_request *request, struct diag *diag)

@@ -9,13 +9,14 @@
 #include <sys/signalfd.h>
 #include <unistd.h>
 
+#include "driver/util.h"
 #include "fs/core/key.h"
 #include "fs/fuse/attach.h"
 #include "fs/fuse/background.h"
 #include "fs/fuse/log.h"
 #include "fs/fuse/ops.h"
 #include "fs/fuse/workers.h"
-#include "include/gpunvme.h"
+#include "gpunvme.h"
 
 /* As mount(8) has them. */
 enum {
@@ -41,22 +42,28 @@ static void fill_standard_descriptors(void)
 	do
 		fd = open("/dev/null", O_RDWR);
 	while (fd >= 0 && fd <= STDERR_FILENO);
-	if (fd >= 0)
-		close(fd);
+	close_if_open(fd);
+}
+
+static void raise_limit(int resource)
+{
+	struct rlimit limit;
+
+	if (!getrlimit(resource, &limit)) {
+		limit.rlim_cur = limit.rlim_max;
+		setrlimit(resource, &limit);
+	}
 }
 
 static void prepare_process(void)
 {
-	struct rlimit files;
-
 	/* What one thread frees must serve the others, or each arena grows to the cache's size. */
 	mallopt(M_ARENA_MAX, 1);
 	/* Reclaim must not make us wait for writeback that only we can finish. Needs privilege. */
 	prctl(PR_SET_IO_FLUSHER, 1, 0, 0, 0);
-	if (getrlimit(RLIMIT_NOFILE, &files) == 0) {
-		files.rlim_cur = files.rlim_max;
-		setrlimit(RLIMIT_NOFILE, &files);
-	}
+	/* Each client takes several descriptors, and VFIO charges its pinned pages to us. */
+	raise_limit(RLIMIT_NOFILE);
+	raise_limit(RLIMIT_MEMLOCK);
 	signal(SIGPIPE, SIG_IGN);
 	signal(SIGXFSZ, SIG_IGN);
 }
