@@ -130,7 +130,11 @@ static struct gnv_region region_of(const struct memory *memory)
 struct target buffers_identify(const struct session *session, const void *ptr)
 {
 	struct cuda_memory device = cuda_identify(ptr);
-	struct target target = { .context = device.context, .unreachable = device.unreachable };
+	struct target target = {
+		.context = device.context,
+		.room_bytes = device.room_bytes,
+		.unreachable = device.unreachable,
+	};
 	const struct buffer *buffer;
 
 	if (session->path == PATH_LOCAL) {
@@ -149,11 +153,13 @@ struct target buffers_identify(const struct session *session, const void *ptr)
 	return target;
 }
 
-int target_check(const struct target *target)
+int target_check(const struct target *target, size_t len_bytes)
 {
 	if (target->unreachable)
 		return fail(-EIO,
 			    "the buffer is not host memory, and CUDA has failed in this process");
+	if (target->context && len_bytes > target->room_bytes)
+		return fail(-EFAULT, "the transfer runs past the end of the device buffer");
 	return 0;
 }
 

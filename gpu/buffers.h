@@ -10,11 +10,15 @@ struct target {
 	cuda_context context;     /* NULL for host memory */
 	struct gpu *gpu;          /* if it is device memory with a region */
 	struct gnv_region region; /* that the controller can fill; may be empty */
+	size_t room_bytes;        /* if it is device memory: to the end of its allocation */
 	bool unreachable;
 };
 
 struct target buffers_identify(const struct session *session, const void *ptr);
-int target_check(const struct target *target);
+
+/* Before any byte moves. CUDA checks each copy alone, and DMA not at all, so a later piece of a
+ * transfer could reach the next allocation. */
+int target_check(const struct target *target, size_t len_bytes);
 
 /* Gives the length of a caller's scatter list, or what is wrong with it. */
 ssize_t buffers_check_list(const struct iovec *iov, size_t niov);

@@ -51,12 +51,18 @@ int cuda_check(int result, const char *call)
 	return fail(err, "%s: %s (CUDA error %d)", call, text ? text : "unknown error", result);
 }
 
-/* Retained for good, as the runtime does: the program may go on using what we made current. */
+/* Keeps one reference for good, as the runtime does: the program may go on using what we made
+ * current. It retains each time all the same, as a context that has been reset may need. */
 static int primary_context(int ordinal, cuda_context *context)
 {
+	static _Atomic uint64_t kept; /* a bit for each device */
+	uint64_t bit = ordinal >= 0 && ordinal < 64 ? UINT64_C(1) << ordinal : 0;
 	int device, err = CUDA(cuDeviceGet, &device, ordinal);
 
-	return err ? err : CUDA(cuDevicePrimaryCtxRetain, context, device);
+	err = err ?: CUDA(cuDevicePrimaryCtxRetain, context, device);
+	if (!err && atomic_fetch_or(&kept, bit) & bit)
+		cuda_driver.cuDevicePrimaryCtxRelease_v2(device);
+	return err;
 }
 
 int cuda_current(cuda_context *context)
@@ -148,22 +154,27 @@ static bool cpu_can_read(const void *ptr)
 
 struct cuda_memory cuda_identify(const void *ptr)
 {
-	int attributes[] = { CUDA_POINTER_CONTEXT, CUDA_POINTER_MEMORY_TYPE,
-			     CUDA_POINTER_IS_MANAGED, CUDA_POINTER_DEVICE, CUDA_POINTER_BUFFER_ID };
+	int attributes[] = { CUDA_POINTER_CONTEXT,    CUDA_POINTER_MEMORY_TYPE,
+			     CUDA_POINTER_IS_MANAGED, CUDA_POINTER_DEVICE,
+			     CUDA_POINTER_BUFFER_ID,  CUDA_POINTER_RANGE_START,
+			     CUDA_POINTER_RANGE_SIZE };
 	struct cuda_memory memory = { 0 }, host = { 0 };
 	unsigned type = 0, managed = 0;
+	cuda_address start = 0, at = (uintptr_t)ptr;
+	size_t len_bytes = 0;
 	int ordinal = 0;
-	void *values[] = { &memory.context, &type, &managed, &ordinal, &memory.id };
+	void *values[] = { &memory.context, &type,  &managed,  &ordinal,
+			   &memory.id,      &start, &len_bytes };
 
 	if (!cuda_in_use())
 		return host;
 	/* This fails before cuInit(), in a forked child, and perhaps after a kernel's fault. */
-	if (cuda_driver.cuPointerGetAttributes(ARRAY_SIZE(attributes), attributes, values,
-					       (uintptr_t)ptr))
+	if (cuda_driver.cuPointerGetAttributes(ARRAY_SIZE(attributes), attributes, values, at))
 		return (struct cuda_memory){ .unreachable = !cpu_can_read(ptr) };
 	if (type != CUDA_TYPE_DEVICE && !managed)
 		return host;
 	memory.managed = managed;
+	memory.room_bytes = at - start < len_bytes ? start + len_bytes - at : SIZE_MAX;
 	/* Memory from a pool, or from cuMemMap(), belongs to a device but to no context. */
 	if (!memory.context && primary_context(ordinal, &memory.context))
 		return (struct cuda_memory){ .unreachable = true };

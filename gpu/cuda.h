@@ -30,6 +30,7 @@ struct cuda_memory {
 	bool managed;
 	bool unreachable;      /* by the CPU, and CUDA will not say what it is */
 	unsigned long long id; /* never the same for two allocations */
+	size_t room_bytes;     /* from the pointer to the end of its allocation */
 };
 
 struct cuda_memory cuda_identify(const void *ptr);

@@ -50,6 +50,7 @@ enum {
 	X(cuDeviceGet, (int *, int))                                                               \
 	X(cuDeviceGetAttribute, (int *, int, int))                                                 \
 	X(cuDevicePrimaryCtxRetain, (cuda_context *, int))                                         \
+	X(cuDevicePrimaryCtxRelease_v2, (int))                                                     \
 	X(cuCtxGetCurrent, (cuda_context *))                                                       \
 	X(cuCtxSetCurrent, (cuda_context))                                                         \
 	X(cuCtxGetDevice, (int *))                                                                 \

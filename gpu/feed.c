@@ -1,16 +1,24 @@
 /* Walks a write's buffers, and copies from them. */
 #include "gpu/feed.h"
 
-#include <errno.h>
+#include <string.h>
 
 #include "driver/util.h"
-#include "gpu/error.h"
 
-void feed_open(struct feed *feed, const struct session *session, const struct iovec *iov,
-	       size_t niov)
+int feed_open(struct feed *feed, const struct session *session, const struct iovec *iov,
+	      size_t niov, struct target *targets)
 {
-	*feed = (struct feed){ .session = session, .iov = iov, .end = iov + niov };
+	int err = 0;
+
+	*feed = (struct feed){ .iov = iov, .end = iov + niov, .targets = targets };
 	feed_skip(feed, 0);
+	for (size_t i = 0; i < niov && !err; i++) {
+		if (!iov[i].iov_len)
+			continue;
+		targets[i] = buffers_identify(session, iov[i].iov_base);
+		err = target_check(&targets[i], iov[i].iov_len);
+	}
+	return err;
 }
 
 int feed_finish(struct feed *feed)
@@ -46,14 +54,12 @@ static int enter_context(struct feed *feed, cuda_context context)
 
 int feed_peek(struct feed *feed, uint8_t **ptr, uint64_t *len_bytes)
 {
-	if (!feed->identified)
-		feed->target = buffers_identify(feed->session, feed->iov->iov_base);
-	feed->identified = true;
+	feed->target = *feed->targets;
 	*ptr = (uint8_t *)feed->iov->iov_base + feed->done_bytes;
 	*len_bytes = feed->iov->iov_len - feed->done_bytes;
 	if (feed->target.context && feed->target.context != feed->context)
 		return enter_context(feed, feed->target.context);
-	return target_check(&feed->target);
+	return 0;
 }
 
 void feed_skip(struct feed *feed, uint64_t len_bytes)
@@ -62,7 +68,7 @@ void feed_skip(struct feed *feed, uint64_t len_bytes)
 	while (feed->iov < feed->end && feed->done_bytes >= feed->iov->iov_len) {
 		feed->done_bytes -= feed->iov->iov_len;
 		feed->iov++;
-		feed->identified = false;
+		feed->targets++;
 	}
 }
 
@@ -93,10 +99,7 @@ int feed_copy(struct feed *feed, uint8_t *dst, uint64_t len_bytes)
 			memcpy(dst, ptr, count);
 		}
 		if (err)
-			return err == -EINVAL
-				       ? fail(-EFAULT,
-					      "the write runs past the end of the device buffer")
-				       : err;
+			return err;
 		feed_skip(feed, count);
 	}
 	return 0;

@@ -6,18 +6,18 @@
 
 /* No call may go past its last byte. */
 struct feed {
-	const struct session *session;
 	const struct iovec *iov; /* the present buffer */
 	const struct iovec *end;
-	size_t done_bytes; /* of it */
-	bool identified;
-	struct target target; /* of it, once it is identified */
-	cuda_context context; /* entered, or NULL */
-	bool pending;         /* work may be running on the thread's stream */
+	const struct target *targets; /* of it, and of each after it */
+	size_t done_bytes;            /* of it */
+	struct target target;         /* of what feed_peek() last gave */
+	cuda_context context;         /* entered, or NULL */
+	bool pending;                 /* work may be running on the thread's stream */
 };
 
-void feed_open(struct feed *feed, const struct session *session, const struct iovec *iov,
-	       size_t niov);
+/* Checks every buffer. `targets` has a place for each, and must last as long as the feed. */
+int feed_open(struct feed *feed, const struct session *session, const struct iovec *iov,
+	      size_t niov, struct target *targets);
 
 /* Waits for the copies, and leaves any context. The feed may be used again. */
 void feed_close(struct feed *feed);

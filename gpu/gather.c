@@ -5,7 +5,7 @@
 #include <stdlib.h>
 
 #include "driver/util.h"
-#include "gpu/cuda.h"
+#include "gpu/buffers.h"
 #include "gpu/error.h"
 #include "gpu/file.h"
 #include "gpu/rows.h"
@@ -181,8 +181,7 @@ static int copy_to_device(const struct gather *gather, uint8_t *dst)
 		   gather->npicks * gather->rows.row_bytes, CUDA_LEGACY_STREAM)
 		      ?: CUDA(cuStreamSynchronize, CUDA_LEGACY_STREAM);
 	cuda_leave();
-	return err == -EINVAL ? fail(-EFAULT, "the rows run past the end of the device buffer")
-			      : err;
+	return err;
 }
 
 static int gather_window(struct gather *gather, size_t first)
@@ -202,15 +201,15 @@ static int gather_window(struct gather *gather, size_t first)
 static int prepare(struct gather *gather)
 {
 	const struct gnv_rows *rows = &gather->rows;
-	struct cuda_memory memory = cuda_identify(rows->dst);
+	struct target target = buffers_identify(gather->file->session, rows->dst);
 	size_t nruns = MIN(rows->nindices, BATCH_RUNS);
 	size_t reach_bytes = rows->row_bytes + (size_t)(GAP_BLOCKS + 2) * GNV_BLOCK_BYTES;
 	bool narrow = rows->row_bytes < WIDE_BYTES;
+	int err = target_check(&target, rows->nindices * rows->row_bytes);
 
-	if (memory.unreachable)
-		return fail(-EIO,
-			    "the buffer is not host memory, and CUDA has failed in this process");
-	gather->context = narrow ? memory.context : NULL;
+	if (err)
+		return err;
+	gather->context = narrow ? target.context : NULL;
 	gather->window_rows = MIN(rows->nindices, WINDOW_ROWS);
 	if (gather->context) {
 		gather->window_rows = MIN(gather->window_rows, BOUNCE_BYTES / rows->row_bytes);

@@ -30,7 +30,8 @@ void host_cipher_drop(const struct host_key *key)
 	pthread_mutex_unlock(&key->gpu->session->gpu_lock);
 }
 
-/* CUDA refuses a copy that runs past the end of an allocation, but a kernel would just go on. */
+/* A range from cuMemAddressReserve() may be mapped only in part. CUDA refuses a copy that runs off
+ * a mapping, but a kernel would fault. */
 bool host_cipher_reaches(struct host_call *call, const uint8_t *ptr, uint64_t len_bytes)
 {
 	struct cuda_memory first = cuda_identify(ptr);

@@ -1,7 +1,6 @@
 /* Turns a call's ranges into read commands. */
 #include "gpu/host_read.h"
 
-#include "gpu/error.h"
 #include "gpu/host_cipher.h"
 
 struct reader {
@@ -19,14 +18,19 @@ struct reader {
 	struct host_call call;
 };
 
-/* CUDA checks each copy alone, so a later piece could land in the next allocation. */
-static void check_room(struct reader *reader)
+static void start_range(struct reader *reader, struct gnv_range *range)
 {
-	struct cuda_allocation found = cuda_locate(reader->range->buf);
+	const struct host_read *read = reader->read;
 
-	if (found.address && reader->left_bytes > found.after_bytes)
-		range_fail(reader->range,
-			   fail(-EFAULT, "the read runs past the end of the device buffer"));
+	reader->done_bytes = 0;
+	reader->left_bytes = gnv_map_clamp(&reader->call.map, (uint64_t)range->off, range->n);
+	range->result = 0;
+	if (!reader->left_bytes)
+		return;
+	reader->target = read->target ? *read->target
+				      : buffers_identify(read->job.lease->session, range->buf);
+	range->result =
+		target_check(&reader->target, reader->left_bytes) ?: (ssize_t)reader->left_bytes;
 }
 
 /* Moves on to the next range that has bytes to read. Returns false if there is none. */
@@ -35,24 +39,12 @@ static bool find_work(struct reader *reader)
 	const struct host_read *read = reader->read;
 
 	while (!reader->left_bytes || reader->range->result < 0) {
-		struct gnv_range *range;
-
 		reader->left_bytes = 0;
 		if (reader->next == read->nranges)
 			return false;
-		range = reader->range = &read->ranges[reader->next++];
-		if (range->result != HOST_READ_PENDING)
-			continue;
-		reader->done_bytes = 0;
-		reader->left_bytes =
-			gnv_map_clamp(&reader->call.map, (uint64_t)range->off, range->n);
-		range->result = (ssize_t)reader->left_bytes;
-		if (reader->left_bytes)
-			reader->target = read->target ? *read->target
-						      : buffers_identify(read->job.lease->session,
-									 range->buf);
-		if (reader->left_bytes && reader->target.context && !read->target)
-			check_room(reader);
+		reader->range = &read->ranges[reader->next++];
+		if (reader->range->result == HOST_READ_PENDING)
+			start_range(reader, reader->range);
 	}
 	return true;
 }
@@ -121,9 +113,9 @@ static int issue_piece(struct reader *reader, uint64_t time_ns)
 	uint8_t *dst = (uint8_t *)reader->range->buf + reader->done_bytes;
 	uint64_t len_bytes = reader->left_bytes, iova = 0;
 	struct gnv_piece piece;
-	int err = target_check(target);
+	int err = 0;
 
-	if (!err && target->context && target->context != reader->context)
+	if (target->context && target->context != reader->context)
 		err = reader->call.ncommands ? -EAGAIN : enter_context(reader, target->context);
 	if (err)
 		return err;

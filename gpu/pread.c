@@ -1,12 +1,9 @@
 /* gnv_pread(), gnv_preadv() and gnv_pread_ranges(): checks, the file's lease, and retries. */
-#include <limits.h>
 #include <stdlib.h>
 
 #include "gpu/error.h"
 #include "gpu/file.h"
 #include "gpu/host_read.h"
-
-#define MAX_TRIES 4
 
 /* Gives a reference to an entered lease that shows the latest data. */
 static int enter_lease(gnv_file *file, struct lease **out)
@@ -43,13 +40,12 @@ static void leave_lease(gnv_file *file, struct lease *lease)
 
 static int check_range(const struct gnv_range *range)
 {
+	ssize_t checked;
+
 	if (range->off < 0)
 		return fail(-EINVAL, "the offset is negative");
-	if (range->n > SSIZE_MAX)
-		return fail(-EINVAL, "the length is above SSIZE_MAX");
-	if (!range->buf && range->n)
-		return fail(-EFAULT, "the buffer is NULL");
-	return HOST_READ_PENDING;
+	checked = buffers_check_list(&(struct iovec){ range->buf, range->n }, 1);
+	return checked < 0 ? (int)checked : HOST_READ_PENDING;
 }
 
 /* Changes every result that is `from`, and returns whether there was one. */
@@ -76,7 +72,7 @@ static int read_under_one_lease(gnv_file *file, struct host_read *call)
 		return err;
 	do
 		host_read(call);
-	while (change_results(call, -ECONNRESET, HOST_READ_PENDING) && ++ntries < MAX_TRIES);
+	while (change_results(call, -ECONNRESET, HOST_READ_PENDING) && ++ntries < FILE_MAX_TRIES);
 	leave_lease(file, call->job.lease);
 	return 0;
 }
@@ -96,7 +92,7 @@ int gnv_pread_ranges(gnv_file *file, struct gnv_range *ranges, size_t nranges)
 	call.job.counters = &file->counters;
 	do
 		err = read_under_one_lease(file, &call);
-	while (change_results(&call, -ESTALE, HOST_READ_PENDING) && ++ntries < MAX_TRIES);
+	while (change_results(&call, -ESTALE, HOST_READ_PENDING) && ++ntries < FILE_MAX_TRIES);
 	change_results(&call, HOST_READ_PENDING, err ? err : -EIO);
 	for (size_t i = 0; i < nranges; i++)
 		if (ranges[i].result < 0)

@@ -79,10 +79,12 @@ int probe_peer_dma(struct gpu *gpu)
 	if (!err)
 		err = memory_device_map(&memory, session);
 	if (!err) {
-		struct target target = { memory.device.context,
-					 gpu,
-					 { (uintptr_t)memory.ptr, memory.len_bytes, memory.iova },
-					 false };
+		struct target target = {
+			.context = memory.device.context,
+			.gpu = gpu,
+			.region = { (uintptr_t)memory.ptr, memory.len_bytes, memory.iova },
+			.room_bytes = memory.len_bytes,
+		};
 
 		err = verdict(read_labels(session, memory.ptr, &target), "into GPU memory",
 			      "check ACS and the PCIe topology with `gpunvme doctor`");

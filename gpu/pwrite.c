@@ -9,7 +9,6 @@
 #define STEP_BYTES GIB         /* in one lease: the free space that an overwrite needs */
 #define SMALL_BYTES (64 * KIB) /* a lease takes longer than the daemon does to copy this much */
 #define BOUNCE_BYTES MIB
-#define MAX_TRIES 4
 
 static void count_copied(gnv_file *file, uint64_t len_bytes)
 {
@@ -79,8 +78,7 @@ static bool is_worth_a_lease(const gnv_file *file, const struct feed *feed, uint
 {
 	if (!gnv_span_of(off_bytes, len_bytes).nblocks)
 		return false;
-	return len_bytes >= SMALL_BYTES || file->session->path == PATH_LOCAL ||
-	       buffers_identify(file->session, feed->iov->iov_base).gpu;
+	return len_bytes >= SMALL_BYTES || file->session->path == PATH_LOCAL || feed->targets->gpu;
 }
 
 /* `from` has no context entered. */
@@ -95,7 +93,7 @@ static int write_step(gnv_file *file, const struct feed *from, uint64_t off_byte
 	do {
 		err = write_under_lease(file, &feed, off_bytes, len_bytes);
 		feed = *from;
-	} while (err == -ECONNRESET && ++ntries < MAX_TRIES);
+	} while (err == -ECONNRESET && ++ntries < FILE_MAX_TRIES);
 	/* That way uses what fallocate() set aside, frees as it goes, and writes what fits. */
 	if (err == -ENOSPC)
 		return write_through_kernel(file, &feed, off_bytes, len_bytes, done_bytes);
@@ -103,26 +101,40 @@ static int write_step(gnv_file *file, const struct feed *from, uint64_t off_byte
 	return err == -ECONNRESET ? -EIO : err;
 }
 
-ssize_t gnv_pwritev(gnv_file *file, const struct iovec *iov, size_t niov, off_t off)
+static ssize_t write_in_steps(gnv_file *file, struct feed *feed, uint64_t off_bytes,
+			      size_t total_bytes)
 {
-	ssize_t total = buffers_check_list(iov, niov);
-	struct feed feed;
 	size_t done = 0;
-	int err = total < 0 ? (int)total : file_attach_writable(file, off, (size_t)total);
+	int err = 0;
 
-	if (err || !total)
-		return err;
-	feed_open(&feed, file->session, iov, niov);
-	while (!err && done < (size_t)total) {
-		uint64_t at = (uint64_t)off + done;
-		size_t len_bytes = (size_t)total - done;
+	while (!err && done < total_bytes) {
+		uint64_t at = off_bytes + done;
+		size_t len_bytes = total_bytes - done;
 
 		if (len_bytes > STEP_BYTES)
 			len_bytes = STEP_BYTES - at % GNV_BLOCK_BYTES;
-		err = write_step(file, &feed, at, len_bytes, &done);
-		feed_skip(&feed, len_bytes);
+		err = write_step(file, feed, at, len_bytes, &done);
+		feed_skip(feed, len_bytes);
 	}
 	return done ? (ssize_t)done : err;
+}
+
+ssize_t gnv_pwritev(gnv_file *file, const struct iovec *iov, size_t niov, off_t off)
+{
+	ssize_t result, total = buffers_check_list(iov, niov);
+	int err = total < 0 ? (int)total : file_attach_writable(file, off, (size_t)total);
+	struct target *targets;
+	struct feed feed;
+
+	if (err || !total)
+		return err;
+	targets = calloc(niov, sizeof(*targets));
+	if (!targets)
+		return fail_errno(-ENOMEM, "cannot hold the list");
+	result = feed_open(&feed, file->session, iov, niov, targets)
+			 ?: write_in_steps(file, &feed, (uint64_t)off, (size_t)total);
+	free(targets);
+	return result;
 }
 
 ssize_t gnv_pwrite(gnv_file *file, const void *buf, size_t n, off_t off)
@@ -132,7 +144,9 @@ ssize_t gnv_pwrite(gnv_file *file, const void *buf, size_t n, off_t off)
 
 int gnv_fsync(gnv_file *file)
 {
-	if (!file)
-		return fail(-EBADF, "the file handle is NULL");
+	int err = file_check(file);
+
+	if (err)
+		return err;
 	return TEMP_FAILURE_RETRY(fsync(file->source.fd)) ? fail_errno(-errno, "fsync") : 0;
 }

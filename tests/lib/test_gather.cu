@@ -24,19 +24,16 @@ static Indices draw(size_t count, size_t nrows, uint64_t seed)
 	return indices;
 }
 
-/* Gathers into host (0), device (1) or managed (2) memory, between guards. */
+/* Gathers between guards, into PLAIN, DEVICE or MANAGED memory. */
 static void expect_rows(gnv_file *file, const Bytes &contents, const Indices &indices,
-			gnv_rows rows, int memory)
+			gnv_rows rows, Kind kind)
 {
 	const std::vector<int32_t> narrow(indices.begin(), indices.end());
 	const size_t stride = rows.stride_bytes ? rows.stride_bytes : rows.row_bytes, guard = 61;
 	Bytes want(indices.size() * rows.row_bytes + 2 * guard, GUARD), host = want;
-	uint8_t *area = host.data();
+	uint8_t *area = kind == PLAIN ? host.data() : allocate(file, kind, want.size());
 
-	if (memory)
-		CUDA_OK(memory == 1 ? cudaMalloc(&area, want.size())
-				    : cudaMallocManaged(&area, want.size()));
-	if (memory)
+	if (kind != PLAIN)
 		CUDA_OK(cudaMemsetAsync(area, GUARD, want.size(), NULL));
 	for (size_t i = 0; i < indices.size(); i++)
 		memcpy(&want[guard + i * rows.row_bytes],
@@ -46,7 +43,7 @@ static void expect_rows(gnv_file *file, const Bytes &contents, const Indices &in
 		rows.indices = narrow.data();
 	GNV_OK(gnv_gather(file, &rows));
 	expect_bytes(fetch(area, want.size()), want);
-	if (memory)
+	if (kind != PLAIN)
 		CUDA_OK(cudaFree(area));
 }
 
@@ -54,6 +51,7 @@ START_TEST(rows_of_any_width_and_stride_reach_every_kind_of_memory)
 {
 	const Bytes contents = make_ragged_file(unit_path("table"), 3 * MIB + 77, 1);
 	gnv_file *file = open_file(unit_path("table"));
+	const Kind kinds[] = { PLAIN, DEVICE, MANAGED };
 	uint64_t seed = _i;
 
 	for (size_t row_bytes : { 1, 400, 4096, 5000, 32767, 32768, 300000 }) {
@@ -70,7 +68,7 @@ START_TEST(rows_of_any_width_and_stride_reach_every_kind_of_memory)
 			rows.index_bytes = stride ? 4 : 0;
 			rows.stride_bytes = stride;
 			rows.first_off = (off_t)first;
-			expect_rows(file, contents, indices, rows, _i);
+			expect_rows(file, contents, indices, rows, kinds[_i]);
 		}
 	}
 	gnv_close(file);
@@ -84,10 +82,10 @@ START_TEST(a_gather_may_be_larger_than_the_memory_that_it_uses)
 	gnv_file *file = open_file(unit_pattern_file("table", contents.size(), 2));
 	Indices indices = draw((1 << 20) + 999, contents.size() / 3, 2);
 
-	expect_rows(file, contents, indices, describe(indices, NULL, 3), 0);
+	expect_rows(file, contents, indices, describe(indices, NULL, 3), PLAIN);
 	ck_assert_uint_lt(stats_of(file).commands, 20000);
 	indices = draw(1100, contents.size() / 32000, 3);
-	expect_rows(file, contents, indices, describe(indices, NULL, 32000), 1);
+	expect_rows(file, contents, indices, describe(indices, NULL, 32000), DEVICE);
 	gnv_close(file);
 
 	Bytes sparse(160 * MIB);
@@ -100,7 +98,7 @@ START_TEST(a_gather_may_be_larger_than_the_memory_that_it_uses)
 	indices.clear();
 	for (int64_t row = 10239; row >= 0; row--)
 		indices.push_back(row * 4 * 512);
-	expect_rows(file, sparse, indices, describe(indices, NULL, 8), 0);
+	expect_rows(file, sparse, indices, describe(indices, NULL, 8), PLAIN);
 	gnv_close(file);
 }
 END_TEST
@@ -138,8 +136,7 @@ START_TEST(a_bad_gather_is_refused_with_its_cause_and_writes_nothing)
 	gnv_rows rows = good;
 	void *device;
 	auto refused = [&](int err, const char *words) {
-		ck_assert_int_eq(gnv_gather(file, &rows), err);
-		ck_assert_msg(strstr(gnv_last_error(), words), "%s", gnv_last_error());
+		expect_refusal(gnv_gather(file, &rows), err, words);
 		expect_bytes(dst, Bytes(1200, GUARD));
 		rows = good;
 	};
@@ -179,6 +176,22 @@ START_TEST(a_bad_gather_is_refused_with_its_cause_and_writes_nothing)
 }
 END_TEST
 
+/* Narrow rows take two windows, and wide ones go straight to their places. */
+START_TEST(a_gather_past_the_end_of_a_device_buffer_moves_no_byte)
+{
+	const size_t row_bytes = _i ? 64 * KIB : 1, room = MIB;
+	gnv_file *file = open_file(unit_pattern_file("table", row_bytes, 6));
+	uint8_t *dst = allocate(file, DEVICE, room);
+	const Indices indices(room / row_bytes + 1);
+	const gnv_rows rows = describe(indices, dst, row_bytes);
+
+	CUDA_OK(cudaMemset(dst, GUARD, room));
+	expect_refusal(gnv_gather(file, &rows), -EFAULT, "past the end");
+	expect_bytes(fetch(dst, room), Bytes(room, GUARD));
+	gnv_close(file);
+}
+END_TEST
+
 const char unit_name[] = "gather";
 
 void unit_add_tests(TCase *tests)
@@ -187,4 +200,5 @@ void unit_add_tests(TCase *tests)
 	tcase_add_test(tests, a_gather_may_be_larger_than_the_memory_that_it_uses);
 	tcase_add_test(tests, rows_in_one_block_share_a_command_and_a_device_gets_one_copy);
 	tcase_add_test(tests, a_bad_gather_is_refused_with_its_cause_and_writes_nothing);
+	tcase_add_loop_test(tests, a_gather_past_the_end_of_a_device_buffer_moves_no_byte, 0, 2);
 }

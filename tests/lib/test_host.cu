@@ -1,5 +1,6 @@
 /* Host calls, on whichever path the environment leads to. */
 #include <atomic>
+#include <cuda.h>
 #include <malloc.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
@@ -187,6 +188,23 @@ START_TEST(a_failure_in_cuda_is_an_error_for_device_memory_only)
 	}
 	simt_fail_call(1, 700);
 	expect_bytes(read_bytes(file, 100, 0), pattern(100, 7));
+	gnv_close(file);
+}
+END_TEST
+
+START_TEST(reads_into_pool_memory_retain_the_primary_context_once)
+{
+	gnv_file *file = open_file(unit_pattern_file("file", 100, 7));
+	CUdeviceptr buf;
+
+	CUDA_OK(cudaFree(NULL));
+	ck_assert_int_eq(cuMemAllocAsync(&buf, 100, NULL), CUDA_SUCCESS);
+	const uint64_t retains = simt_get_counters().retains;
+
+	for (int i = 0; i < 3; i++)
+		ck_assert_int_eq(gnv_pread(file, (void *)buf, 100, 0), 100);
+	expect_bytes(fetch((void *)buf, 100), pattern(100, 7));
+	ck_assert_uint_eq(simt_get_counters().retains, retains + 1);
 	gnv_close(file);
 }
 END_TEST
@@ -486,6 +504,7 @@ void unit_add_tests(TCase *tests)
 	tcase_add_test(tests, memory_that_the_program_pinned_stays_its_own);
 #ifdef GNV_SIMULATED
 	tcase_add_test(tests, a_failure_in_cuda_is_an_error_for_device_memory_only);
+	tcase_add_test(tests, reads_into_pool_memory_retain_the_primary_context_once);
 #endif
 	tcase_add_test(tests, a_batch_completes_each_range_once_with_few_buffers);
 	tcase_add_test(tests, host_calls_see_the_latest_writes);

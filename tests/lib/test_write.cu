@@ -380,6 +380,21 @@ START_TEST(bad_writes_are_refused_with_their_cause_and_change_nothing)
 }
 END_TEST
 
+/* The first buffer alone is more than any path sends at once. */
+START_TEST(a_write_past_the_end_of_a_device_buffer_moves_no_byte)
+{
+	gnv_file *file = open_file(unit_pattern_file("kept", MIB, 10), O_RDWR);
+	const iovec list[] = { { allocate(file, SHARED, 32 * MIB), 32 * MIB },
+			       { allocate(file, _i, MIB), 2 * MIB } };
+
+	expect_refusal(gnv_pwritev(file, list, 2, 0), -EFAULT, "past the end");
+	expect_refusal(gnv_pwrite(file, list[1].iov_base, 2 * MIB, 0), -EFAULT, "past the end");
+	ck_assert_uint_eq(stats_of(file).commands, 0);
+	expect_bytes(read_bytes(file, 2 * MIB, 0), pattern(MIB, 10));
+	gnv_close(file);
+}
+END_TEST
+
 const char unit_name[] = "host writes";
 
 void unit_add_tests(TCase *tests)
@@ -399,6 +414,8 @@ void unit_add_tests(TCase *tests)
 	tcase_add_test(tests, processes_and_threads_write_neighbouring_ranges_at_once);
 	tcase_add_test(tests, a_write_moves_the_times);
 	tcase_add_test(tests, bad_writes_are_refused_with_their_cause_and_change_nothing);
+	tcase_add_loop_test(tests, a_write_past_the_end_of_a_device_buffer_moves_no_byte, MANAGED,
+			    NKINDS);
 	if (on_volume())
 		tcase_add_test(tests, a_reader_sees_all_of_a_write_or_none);
 }

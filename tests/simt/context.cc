@@ -310,8 +310,10 @@ CUresult cuDeviceTotalMem_v2(size_t *size, CUdevice device)
 CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device)
 {
 	ENTER_DEVICE(device);
-	if (context)
+	if (context) {
 		driver().contexts[device].retains++;
+		driver().counters.retains++;
+	}
 	return put(context, &driver().contexts[device]);
 }
 
@@ -324,6 +326,7 @@ CUresult cuDevicePrimaryCtxRelease_v2(CUdevice device)
 		synchronize(context);
 	if (!context->retains)
 		return CUDA_ERROR_INVALID_CONTEXT;
+	driver().counters.retains--;
 	if (--context->retains == 0) {
 		drop_streams(context);
 		drop_modules(context);

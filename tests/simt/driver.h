@@ -94,6 +94,7 @@ struct Memory {
 	uintptr_t device_start; /* differs from range.start only for registered memory */
 	Range mapping;          /* the pages that the double mapped for it, if any */
 	uint64_t id;
+	bool pooled = false; /* so it names no context, though it ends with its own */
 
 	uintptr_t on_device(uintptr_t address) const
 	{

@@ -230,7 +230,7 @@ static CUresult pointer_attribute(void *value, CUpointer_attribute attribute, co
 
 	switch (attribute) {
 	case CU_POINTER_ATTRIBUTE_CONTEXT:
-		return put((CUcontext *)value, memory.context);
+		return put((CUcontext *)value, memory.pooled ? nullptr : memory.context);
 	case CU_POINTER_ATTRIBUTE_MEMORY_TYPE:
 		return put((unsigned *)value, !known    ? 0
 					      : on_host ? CU_MEMORYTYPE_HOST
@@ -263,6 +263,16 @@ CUresult cuMemAlloc_v2(CUdeviceptr *address, size_t size)
 {
 	SIMT_ENTER(context);
 	return allocate(Kind::device, address, size);
+}
+
+CUresult cuMemAllocAsync(CUdeviceptr *address, size_t size, CUstream)
+{
+	SIMT_ENTER(context);
+	CUresult error = allocate(Kind::device, address, size);
+
+	if (!error)
+		memories[*address].pooled = true;
+	return error;
 }
 
 CUresult cuMemAllocManaged(CUdeviceptr *address, size_t size, unsigned flags)

@@ -39,6 +39,7 @@ struct simt_counters {
 	uint64_t streams;       /* live */
 	uint64_t events;        /* live */
 	uint64_t modules;       /* live */
+	uint64_t retains;       /* live, of primary contexts */
 };
 
 struct simt_counters simt_get_counters(void);
