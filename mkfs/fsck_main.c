@@ -5,13 +5,13 @@
 #include <stdio.h>
 #include <unistd.h>
 
+#include "driver/option.h"
 #include "driver/progress.h"
 #include "driver/units.h"
 #include "fs/core/key.h"
-#include "include/gpunvme.h"
+#include "gpunvme.h"
 #include "mkfs/device_names.h"
 #include "mkfs/fsck/fsck.h"
-#include "mkfs/option.h"
 
 /* As in fsck(8). */
 enum {

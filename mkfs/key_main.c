@@ -4,11 +4,11 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "driver/option.h"
 #include "driver/secret.h"
-#include "include/gpunvme.h"
+#include "gpunvme.h"
 #include "mkfs/device_names.h"
 #include "mkfs/new_key.h"
-#include "mkfs/option.h"
 
 #define EXIT_USAGE 2
 

@@ -7,12 +7,12 @@
 #include <unistd.h>
 #include <uuid.h>
 
+#include "driver/option.h"
 #include "driver/secret.h"
 #include "driver/units.h"
-#include "include/gpunvme.h"
+#include "gpunvme.h"
 #include "mkfs/mkfs.h"
 #include "mkfs/new_key.h"
-#include "mkfs/option.h"
 
 static const char help[] =
 	"usage: mkfs.gpunvme [-f] [-L LABEL] [--size N] [--stripe N] [--meta DEV]\n"

@@ -2,11 +2,11 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "driver/option.h"
 #include "driver/units.h"
 #include "fs/core/key.h"
-#include "include/gpunvme.h"
+#include "gpunvme.h"
 #include "mkfs/device_names.h"
-#include "mkfs/option.h"
 
 static const char help[] =
 	"usage: resize.gpunvme [--key-file FILE] DEV...\n"

@@ -181,10 +181,9 @@ static int parse_and_run(struct move *move, int argc, char **argv)
 						 { 0 } };
 	int option;
 
-	while ((option = getopt_long(argc, argv, ":h", options + !move->to_vfio, NULL)) != -1) {
+	while ((option = command_next_option(argc, argv, ":h", options + !move->to_vfio))) {
 		if (option != 'o')
-			return option == 'h' ? command_help(*argv)
-					     : command_bad_option(option, argv);
+			return option == 'h' ? command_help(*argv) : EXIT_USAGE;
 		move->owner = getpwnam(optarg);
 		if (!move->owner)
 			return command_fail(EXIT_USAGE, "%s: no such user", optarg);

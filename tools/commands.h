@@ -21,8 +21,8 @@ int command_unbind(int argc, char **argv);
 /* Prints "gpunvme: ..." as one line, with control characters escaped. Returns `status`. */
 __attribute__((format(printf, 2, 3))) int command_fail(int status, const char *format, ...);
 
-/* For getopt_long()'s '?' and ':', with an option string that starts with ':'. */
-int command_bad_option(int option, char **argv);
+/* As option_next(), but returns -1 once it has said what is wrong. */
+int command_next_option(int argc, char **argv, const char *letters, const struct option *names);
 
 /* A command line of options and one path. */
 struct command_syntax {

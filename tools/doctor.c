@@ -55,10 +55,9 @@ int command_doctor(int argc, char **argv)
 	bool json = false;
 	int option;
 
-	while ((option = getopt_long(argc, argv, ":h", options, NULL)) != -1) {
+	while ((option = command_next_option(argc, argv, ":h", options))) {
 		if (option != 'j')
-			return option == 'h' ? command_help(*argv)
-					     : command_bad_option(option, argv);
+			return option == 'h' ? command_help(*argv) : EXIT_USAGE;
 		json = true;
 	}
 	if (argc - optind > 1)

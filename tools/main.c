@@ -7,6 +7,7 @@
 #include <string.h>
 
 #include "driver/diag.h"
+#include "driver/option.h"
 #include "driver/util.h"
 #include "gpunvme.h"
 #include "tools/commands.h"
@@ -52,15 +53,12 @@ int command_fail(int status, const char *format, ...)
 	return status;
 }
 
-int command_bad_option(int option, char **argv)
+int command_next_option(int argc, char **argv, const char *letters, const struct option *names)
 {
-	char letter[] = { '-', (char)optopt, '\0' };
-	/* Within a word such as -xy, getopt_long() has not moved on yet. */
-	bool mid_word = optopt && argv[optind] && !strncmp(argv[optind], letter, 2);
+	struct diag diag;
+	int option = option_next(argc, argv, letters, names, &diag);
 
-	return command_fail(EXIT_USAGE, "%s: %s '%s'; see `gpunvme %s --help`", argv[0],
-			    option == ':' ? "no value after" : "unknown option",
-			    mid_word ? letter : argv[optind - 1], argv[0]);
+	return option < 0 ? command_fail(-1, "%s: %s", *argv, diag.text) : option;
 }
 
 int command_parse(int argc, char **argv, const struct command_syntax *syntax, void *ctx,
@@ -69,11 +67,11 @@ int command_parse(int argc, char **argv, const struct command_syntax *syntax, vo
 	int option, status;
 
 	*path = NULL;
-	while ((option = getopt_long(argc, argv, ":h", syntax->options, NULL)) != -1) {
+	while ((option = command_next_option(argc, argv, ":h", syntax->options))) {
+		if (option < 0)
+			return EXIT_USAGE;
 		if (option == 'h')
 			return command_help(*argv);
-		if (option == '?' || option == ':')
-			return command_bad_option(option, argv);
 		status = syntax->take(option, ctx);
 		if (status)
 			return status;

@@ -78,11 +78,11 @@ static int set_variables(const char *folder)
 int command_run(int argc, char **argv)
 {
 	static const struct option options[] = { { "help", no_argument, NULL, 'h' }, { 0 } };
-	int status, option = getopt_long(argc, argv, "+:h", options, NULL);
+	int status, option = command_next_option(argc, argv, "+:h", options);
 	char folder[PATH_MAX] = "";
 
-	if (option != -1)
-		return option == 'h' ? command_help(*argv) : command_bad_option(option, argv);
+	if (option)
+		return option == 'h' ? command_help(*argv) : EXIT_USAGE;
 	if (optind == argc)
 		return command_fail(EXIT_USAGE, "run: name a program; see `gpunvme run --help`");
 	status = find_folder(folder) ?: set_variables(folder);

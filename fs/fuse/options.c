@@ -2,12 +2,12 @@
 #include "fs/fuse/options.h"
 
 #include <errno.h>
-#include <getopt.h>
 #include <grp.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
+#include "driver/option.h"
 #include "driver/units.h"
 #include "driver/util.h"
 
@@ -258,15 +258,7 @@ static int parse_flags(int argc, char **argv, struct options *out, char **lists,
 	};
 	int flag, nlists = 0;
 
-	while ((flag = getopt_long(argc, argv, ":o:t:rwfsnvhV", names, NULL)) != -1) {
-		if (flag == '?' && optopt && strncmp(argv[optind - 1], "--", 2) != 0)
-			return diag_set(diag, -EINVAL, "-%c: unknown option; try --help", optopt);
-		if (flag == '?')
-			return diag_set(diag, -EINVAL, "%s: unknown option; try --help",
-					argv[optind - 1]);
-		if (flag == ':')
-			return diag_set(diag, -EINVAL, "%s needs a value; try --help",
-					argv[optind - 1]);
+	while ((flag = option_next(argc, argv, ":o:t:rwfsnvhV", names, diag)) > 0) {
 		if (nlists == MAX_OPTION_LISTS)
 			return diag_set(diag, -EINVAL, "too many -o flags; join them with commas");
 		if (strchr("orw", flag))
@@ -278,7 +270,7 @@ static int parse_flags(int argc, char **argv, struct options *out, char **lists,
 		out->help |= flag == 'h';
 		out->version |= flag == 'V';
 	}
-	return nlists;
+	return flag < 0 ? flag : nlists;
 }
 
 int options_parse(int argc, char **argv, struct options *out, struct diag *diag)

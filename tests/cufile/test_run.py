@@ -95,7 +95,7 @@ def test_the_program_gets_its_arguments_and_keeps_its_variables():
     "args, status, words",
     [
         ([], 2, "name a program"),
-        (["--fast", "true"], 2, "unknown option '--fast'"),
+        (["--fast", "true"], 2, "--fast: unknown option"),
         (["--", "--no\nsuch"], 127, "--no\\x0asuch: No such file"),
         (["/"], 126, "Permission denied"),
     ],

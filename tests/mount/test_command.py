@@ -44,6 +44,7 @@ BAD_ARGUMENTS = [
     ("member0.img mnt -o direct_group=4294967296", "no such group"),
     ("member0.img mnt -o remount,ro", "unmount it and mount it again"),
     ("member0.img mnt --frobnicate", "--frobnicate: unknown option"),
+    ("--foreground -xf member0.img mnt", "-x: unknown option"),
     ("member0.img mnt -o", "-o needs a value"),
 ]
 

@@ -144,11 +144,12 @@ def test_it_fails_when_the_ssd_does(machine, make_ssd, make_volume):
 
 
 @pytest.mark.parametrize(
-    "args, named", [(["--json=yes"], "--json=yes"), (["--json", "-xy"], "-x"), (["-x", "a"], "-x")]
+    "args, named",
+    [(["--json=yes", "-j"], "--json=yes"), (["--json", "-xy"], "-x"), (["-x", "a"], "-x")],
 )
 def test_a_wrong_option_is_named_as_it_was_typed(machine, args, named):
     result = machine.gpunvme("doctor", *args)
-    assert result.returncode == 2 and f"unknown option '{named}'" in result.stderr
+    assert result.returncode == 2 and f" {named}: unknown option" in result.stderr
 
 
 @pytest.mark.parametrize("kind", ["missing", "empty", "fifo"])

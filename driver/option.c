@@ -1,5 +1,5 @@
 /* Takes the next option, and names a bad one as it was typed. */
-#include "mkfs/option.h"
+#include "driver/option.h"
 
 #include <errno.h>
 #include <string.h>
