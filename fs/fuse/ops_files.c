@@ -11,13 +11,6 @@
 
 #define MAX_COPY_BYTES GIB /* for one request, which nothing can interrupt */
 
-int ops_open_file(fuse_req_t req, uint64_t ino, struct fuse_file_info *fi)
-{
-	fi->fh = (uintptr_t)server_open_handle(server_of(req), ino, fi->flags);
-	fi->keep_cache = 1;
-	return fi->fh ? 0 : -ENOMEM;
-}
-
 /* The kernel overlaps only O_DIRECT writes that stay inside the file, and only on a handle that
  * always bypasses its cache. */
 static void allow_parallel_writes(const struct server *server, struct fuse_file_info *fi)
@@ -30,16 +23,26 @@ static void allow_parallel_writes(const struct server *server, struct fuse_file_
 #endif
 }
 
+int ops_open_file(fuse_req_t req, uint64_t ino, struct fuse_file_info *fi)
+{
+	struct server *server = server_of(req);
+
+	fi->fh = (uintptr_t)server_open_handle(server, ino, fi->flags);
+	if (!fi->fh)
+		return -ENOMEM;
+	fi->keep_cache = 1;
+	allow_parallel_writes(server, fi);
+	return 0;
+}
+
 static void op_open(fuse_req_t req, fuse_ino_t ino, struct fuse_file_info *fi)
 {
 	int err = ops_open_file(req, ino, fi);
 
-	if (err) {
+	if (err)
 		fuse_reply_err(req, -err);
-		return;
-	}
-	allow_parallel_writes(server_of(req), fi);
-	fuse_reply_open(req, fi);
+	else
+		fuse_reply_open(req, fi);
 }
 
 static void op_release(fuse_req_t req, fuse_ino_t ino, struct fuse_file_info *fi)
@@ -76,13 +79,11 @@ static void reply_count(fuse_req_t req, ssize_t count)
 static int drop_privileges(fuse_req_t req, uint64_t ino)
 {
 	struct server *server = server_of(req);
-	int err = fs_removexattr(server->fs, ino, "security.capability");
+	int err = fs_drop_capabilities(server->fs, ino);
 	struct stat st;
 
-	if (err && err != -ENODATA)
+	if (err || fuse_req_ctx(req)->uid == 0)
 		return err;
-	if (fuse_req_ctx(req)->uid == 0)
-		return 0;
 	err = fs_getattr(server->fs, ino, &st);
 	if (err || !(st.st_mode & (S_ISUID | S_ISGID)))
 		return err;

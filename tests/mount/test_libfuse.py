@@ -4,12 +4,13 @@ import mmap
 import os
 import signal
 import struct
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 from support import MODEL, now_and_after_remount, opened, pattern
-from volume import KIB, MIB, mount_entry, run
+from volume import KIB, MIB, mount_entry, run, wait_until
 
 DIRECT = os.O_RDWR | os.O_DIRECT
 
@@ -54,6 +55,35 @@ def test_threads_overwrite_one_file_with_o_direct(volume):
         assert sum(threads.map(write, range(0, len(data), step))) == len(data)
     for _ in now_and_after_remount(volume):
         assert (volume / "f").read_bytes() == data
+
+
+def count_overlapping_writes(volume, fd):
+    """Of two, those that reach a stopped daemon. One that waits for the inode is in state D."""
+    os.ftruncate(fd, MIB)
+    writers = [threading.Thread(target=os.pwrite, args=(fd, b"x", off)) for off in (0, 64 * KIB)]
+    states = []
+    volume.daemon.send_signal(signal.SIGSTOP)
+    try:
+        os.waitpid(volume.daemon.pid, os.WUNTRACED)
+        for writer in writers:
+            writer.start()
+            task = Path(f"/proc/self/task/{writer.native_id}")
+            call = task / "syscall"
+            wait_until(lambda call=call: call.read_text().split()[1:2] == [hex(fd)], "it waits")
+            states.append((task / "stat").read_text().rpartition(")")[2].split()[0])
+    finally:
+        volume.daemon.send_signal(signal.SIGCONT)
+    for writer in writers:
+        writer.join()
+    return states.count("S")
+
+
+def test_o_direct_writes_overlap_alike_on_the_descriptor_that_made_the_file(make_volume):
+    volume = make_volume().format().mount()
+    with opened(volume / "f", DIRECT | os.O_CREAT) as fd:
+        made = count_overlapping_writes(volume, fd)
+    with opened(volume / "f", DIRECT) as fd:
+        assert made == count_overlapping_writes(volume, fd)
 
 
 def test_a_shared_mapping_of_an_o_direct_descriptor_is_coherent(volume):
