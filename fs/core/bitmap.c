@@ -99,7 +99,7 @@ int space_read_bitmap(struct space *space, uint64_t group, uint64_t *words)
 	return read_slot(space, slot, bitmap_run(space, group, slot.slot), words);
 }
 
-static int count_groups(struct space *space)
+int space_count_groups(struct space *space)
 {
 	uint64_t nused[ARRAY_SIZE(space->zones)] = { 0 };
 
@@ -117,23 +117,24 @@ static int count_groups(struct space *space)
 	return nused[0] == space->zones[0].nused && nused[1] == space->zones[1].nused ? 0 : -EIO;
 }
 
-int space_load(struct space *space)
+int space_load_summary(struct space *space)
 {
 	uint64_t npages = space->vol->record->nsummaries;
+	int err = 0;
 
-	space->groups = calloc(space->vol->ngroups, sizeof(*space->groups));
-	space->summary = aligned_alloc(BLOCK_BYTES, npages * BLOCK_BYTES);
-	if (!space->groups || !space->summary)
+	space->groups = space->groups ?: calloc(space->vol->ngroups, sizeof(*space->groups));
+	space->summary = space->groups ? aligned_alloc(BLOCK_BYTES, npages * BLOCK_BYTES) : NULL;
+	if (!space->summary)
 		return -ENOMEM;
-	memset(space->summary, 0, npages * BLOCK_BYTES);
-	for (uint64_t page = 0; page < npages; page++) {
-		int err =
-			space_read_summary(space, page, &space->summary[page * GROUPS_PER_SUMMARY]);
+	for (uint64_t page = 0; page < npages; page++)
+		err = space_read_summary(space, page, &space->summary[page * GROUPS_PER_SUMMARY])
+			      ?: err;
+	return err;
+}
 
-		if (err)
-			return err;
-	}
-	return count_groups(space);
+int space_load(struct space *space)
+{
+	return space_load_summary(space) ?: space_count_groups(space);
 }
 
 static void unload(struct space *space, struct bitmap *bitmap)

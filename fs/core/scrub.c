@@ -11,6 +11,7 @@
 enum phase {
 	PHASE_START,
 	PHASE_HEADERS,
+	PHASE_SUMMARY,
 	PHASE_GROUPS,
 	PHASE_FIRST_LEAF,
 	PHASE_LEAVES,
@@ -51,28 +52,57 @@ static int scrub_headers(struct scrubber *s)
 
 	wait_for_commit(fs);
 	ndamaged = header_check(&fs->vol, !fs->options.read_only && !fs->failed);
-	s->at.phase = PHASE_GROUPS;
+	s->at.phase = PHASE_SUMMARY;
 	return ndamaged > 0 ? -EIO : ndamaged;
+}
+
+/* A read-only mount has no summary until now. A damaged page is reported when its turn comes. */
+static int load_summary(struct space *space)
+{
+	int err = space_load_summary(space);
+
+	if (err)
+		return err == -EIO ? 0 : err;
+	return space_count_groups(space);
+}
+
+/* After a failed commit, the summary in memory is ahead of the one on disk. */
+static bool groups_are_done(struct scrubber *s)
+{
+	wait_for_commit(s->fs);
+	return s->at.group >= s->fs->vol.ngroups || s->fs->failed;
+}
+
+static int scrub_summary(struct scrubber *s)
+{
+	struct space *space = &s->fs->space;
+	uint64_t page = s->at.group / GROUPS_PER_SUMMARY;
+
+	if (groups_are_done(s)) {
+		s->at.phase = PHASE_GROUPS;
+		s->at.group = 0;
+		return 0;
+	}
+	if (!space->summary)
+		return load_summary(space);
+	s->at.group += GROUPS_PER_SUMMARY;
+	s->nblocks += TRIP_BLOCKS;
+	return space_read_summary(space, page, s->buf);
 }
 
 static int scrub_group(struct scrubber *s)
 {
 	struct space *space = &s->fs->space;
-	uint64_t group = s->at.group++;
-	int err = 0;
+	uint64_t group = s->at.group;
 
-	wait_for_commit(s->fs);
-	/* After a failed commit, the summary in memory is ahead of the one on disk. */
-	if (group >= space->vol->ngroups || s->fs->failed) {
+	/* The position is the caller's to keep, so it may be of a mount that had the summary. */
+	if (groups_are_done(s) || !space->summary) {
 		s->at.phase = PHASE_FIRST_LEAF;
 		return 0;
 	}
-	if (!space->summary)
-		err = space_load(space);
-	if (!err && group % GROUPS_PER_SUMMARY == 0)
-		err = space_read_summary(space, group / GROUPS_PER_SUMMARY, s->buf);
-	if (err || !space->summary[group].bitmap.slot)
-		return err;
+	s->at.group++;
+	if (!space->summary[group].bitmap.slot)
+		return 0;
 	s->nblocks += TRIP_BLOCKS;
 	return space_read_bitmap(space, group, s->buf);
 }
@@ -171,6 +201,8 @@ static int scrub_next(struct scrubber *s)
 {
 	if (s->at.phase == PHASE_HEADERS)
 		return scrub_headers(s);
+	if (s->at.phase == PHASE_SUMMARY)
+		return scrub_summary(s);
 	if (s->at.phase == PHASE_GROUPS)
 		return scrub_group(s);
 	s->out->done = past_end(s, s->at.key);

@@ -71,6 +71,11 @@ int space_init(struct space *space, struct volume *vol);
 int space_load(struct space *space);
 void space_destroy(struct space *space);
 
+/* The two halves of space_load(). The first leaves a damaged page as zeros, and reads the rest. The
+ * second gives -EIO if the summary does not add up. */
+int space_load_summary(struct space *space);
+int space_count_groups(struct space *space);
+
 /* Read and verify from disk, into aligned buffers, what the last freeze left. -EIO if damaged. */
 int space_read_summary(struct space *space, uint64_t page, struct disk_group *out);
 int space_read_bitmap(struct space *space, uint64_t group, uint64_t *words);

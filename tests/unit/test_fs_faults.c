@@ -217,6 +217,28 @@ START_TEST(a_scrub_blames_no_bitmap_for_a_damaged_summary)
 }
 END_TEST
 
+/* Damages the second page of the summary, or with _i the first and a bitmap under the second. */
+START_TEST(a_read_only_scrub_counts_a_damaged_summary_page_once_and_goes_on)
+{
+	struct bed *bed = bed_simple(300 * GIB);
+	char *first = bed_block(bed, volume_table(&bed->fs->vol, 0));
+	char *second = bed_block(bed, volume_table(&bed->fs->vol, GROUPS_PER_SUMMARY));
+
+	expect_ok(fs_fallocate(bed->fs, bed_make(bed, ROOT, "f", S_IFREG), 0, 0, 270 * GIB));
+	bed_close(bed);
+	for (size_t slot = 0; slot < 2; slot++) {
+		(_i ? first : second)[(TABLE_SUMMARIES + slot) * BLOCK_BYTES] ^= 1;
+		if (_i)
+			second[(TABLE_BITMAPS + slot * BITMAP_BLOCKS) * BLOCK_BYTES] ^= 1;
+	}
+	bed->options.read_only = true;
+	bed_open(bed);
+	for (int round = 0; round < 2; round++)
+		expect_eq(scrub_all(bed, (struct fs_scrub){ 0 }).ndamaged, 1 + _i);
+	bed_destroy(bed);
+}
+END_TEST
+
 /* Fails request `nth` of a commit on one device. Returns false if the commit had fewer. */
 static bool fail_commit_at(struct bed_shape shape, unsigned dev, int64_t nth, bool cut_power)
 {
@@ -476,6 +498,8 @@ void unit_add_tests(TCase *tests)
 	tcase_add_loop_test(tests, a_damaged_label_or_record_is_healed_from_its_copy, 0, 2);
 	tcase_add_loop_test(tests, a_damaged_free_space_map_stops_writes_and_not_reads, 0, 2);
 	tcase_add_test(tests, a_scrub_blames_no_bitmap_for_a_damaged_summary);
+	tcase_add_loop_test(tests, a_read_only_scrub_counts_a_damaged_summary_page_once_and_goes_on,
+			    0, 2);
 	tcase_add_loop_test(tests, an_error_at_any_step_of_a_commit_leaves_a_whole_volume, 0, 4);
 	tcase_add_test(tests, a_failed_direct_write_changes_nothing);
 	tcase_add_test(tests, a_hostile_image_gets_errors_and_nothing_worse);
