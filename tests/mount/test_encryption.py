@@ -237,9 +237,8 @@ def test_the_command_finds_its_helper_once_installed(scratch):
         (scratch / folder).mkdir()
         shutil.copy(file, scratch / folder)
     (scratch / "link").symlink_to("bin/gpunvme")
-    assert "key.gpunvme is neither" in run(scratch / "link", "key", "-h", check=False).stderr
-    (scratch / "sbin").mkdir()
-    shutil.copy(BUILD / "bin/key.gpunvme", scratch / "sbin")
+    assert "key.gpunvme: No such file" in run(scratch / "link", "key", "-h", check=False).stderr
+    shutil.copy(BUILD / "bin/key.gpunvme", scratch / "bin")
     assert run(scratch / "link", "key", "-h").stdout.startswith("usage: gpunvme key change")
 
 
