@@ -232,8 +232,7 @@ bool channel_is_usable(const struct channel *channel)
 void channel_members(const struct channel *channel, uint32_t nsid, struct gnv_member *members)
 {
 	const struct session *session = channel->session;
-	struct gnv_queue *queues =
-		channel->gpu ? (struct gnv_queue *)channel->gpu_queues.ptr : channel->queues;
+	struct gnv_queue *queues = channel->gpu ? gpu_queue(channel, 0) : channel->queues;
 
 	for (uint32_t i = 0; i < session->hello.nmembers; i++)
 		members[i] = (struct gnv_member){

@@ -45,7 +45,7 @@ int remote_map_doorbells(struct session *session);
 void remote_unmap_doorbells(struct session *session);
 int remote_stats(struct session *session, struct gnv_volume_stats *stats);
 
-/* For remote_lease.c. `fd` is -1 or a descriptor to send, and `fds` may be NULL. */
+/* For the other remote_*.c. `fd` is -1 or a descriptor to send, and `fds` may be NULL. */
 int remote_call_locked(struct remote *remote, const struct proto_request *request, int fd,
 		       struct proto_reply *reply, struct proto_fds *fds);
 void remote_tell(struct session *session, enum proto_op op, uint32_t id);

@@ -222,7 +222,7 @@ void session_count_polling(struct session *session, int delta)
 {
 	pthread_mutex_lock(&session->lock);
 	session->npolling += (unsigned)delta;
-	if (session->npolling == (delta > 0))
+	if (session->npolling == (delta > 0)) /* the first has come, or the last gone */
 		session->ops->set_polling(session, delta > 0);
 	pthread_mutex_unlock(&session->lock);
 }

@@ -2,7 +2,7 @@
  * connection to a daemon. Files on the same volume share it.
  *
  * Lock order: a file's lock, the list of sessions, a session's gpu_lock, its lock, the list of
- * buffers, a lease's lock, and last the connection's. */
+ * buffers, and last the connection's. */
 #ifndef GPU_SESSION_H
 #define GPU_SESSION_H
 
@@ -83,7 +83,7 @@ struct session {
 	unsigned nrefs; /* the list's lock */
 	LIST_ENTRY(session) link;
 
-	pthread_mutex_t lock; /* guards the four below */
+	pthread_mutex_t lock; /* guards the three below */
 	pthread_cond_t host_idle;
 	struct channel *host_channel;
 	unsigned npolling;

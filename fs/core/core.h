@@ -381,6 +381,11 @@ int data_write_run(struct data_write *write);
 
 /* ---- file_op.c ---- */
 
+static inline bool file_can_hold(uint64_t off_bytes, uint64_t len_bytes)
+{
+	return off_bytes <= FS_FILE_BYTES_MAX && len_bytes <= FS_FILE_BYTES_MAX - off_bytes;
+}
+
 /* May wait. Locks blocks [first, end) of a regular file, and finishes any pending truncate. */
 int file_begin(struct fs *fs, uint64_t ino, uint64_t first, uint64_t end, struct file_op *op);
 void file_end(struct file_op *op);

@@ -162,7 +162,7 @@ int fs_fallocate(struct fs *fs, uint64_t ino, int mode, uint64_t off_bytes, uint
 		return -EOPNOTSUPP;
 	if (!len_bytes)
 		return -EINVAL;
-	if (off_bytes > FS_FILE_BYTES_MAX || len_bytes > FS_FILE_BYTES_MAX - off_bytes)
+	if (!file_can_hold(off_bytes, len_bytes))
 		return -EFBIG;
 	fs_lock(fs);
 	err = file_begin(fs, ino, off_bytes / BLOCK_BYTES,

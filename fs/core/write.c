@@ -229,7 +229,7 @@ __attribute__((nonnull)) static ssize_t write_all(struct fs *fs, uint64_t ino, c
 	size_t done = 0;
 	ssize_t result;
 
-	if (off_bytes > FS_FILE_BYTES_MAX || len_bytes > FS_FILE_BYTES_MAX - off_bytes)
+	if (!file_can_hold(off_bytes, len_bytes))
 		return -EFBIG;
 	fs_lock(fs);
 	result = file_begin(fs, ino, off_bytes / BLOCK_BYTES,

@@ -95,7 +95,7 @@ int write_lease_take(struct fs *fs, uint64_t ino, uint64_t off_bytes, uint64_t l
 
 	if (!len_bytes)
 		return -EINVAL;
-	if (off_bytes > FS_FILE_BYTES_MAX || len_bytes > FS_FILE_BYTES_MAX - off_bytes)
+	if (!file_can_hold(off_bytes, len_bytes))
 		return -EFBIG;
 	held = malloc(sizeof(*held));
 	if (!held)

@@ -5,9 +5,9 @@
 #include <string.h>
 
 #include "driver/crc32c.h"
+#include "gpunvme/crc.h"
 #include "mkfs/fsck/checker.h"
 
-#define CRC32C_POLYNOMIAL 0x82f63b78U
 #define FANOUT (NODE_CAPACITY / CHILD_BYTES * 7 / 8)
 #define MAX_ITEMS (NODE_CAPACITY / sizeof(struct disk_item))
 
@@ -32,7 +32,7 @@ static bool mend_one_bit(uint8_t *bytes, uint32_t difference)
 	uint32_t change = 1;
 
 	for (size_t bit = NODE_BYTES * 8; bit--;) {
-		change = change >> 1 ^ (change & 1 ? CRC32C_POLYNOMIAL : 0);
+		change = change >> 1 ^ (change & 1 ? GNV_CRC_POLYNOMIAL : 0);
 		if (change == difference) {
 			bytes[bit / 8] ^= 1 << bit % 8;
 			return true;

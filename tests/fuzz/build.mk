@@ -1,7 +1,5 @@
 # Each fuzz_*.c is a libFuzzer target. Every other file here is support code that any of them may
 # use, as are the driver, the file system, the checker and the daemon's client side.
-include tests/data/build.mk
-
 FUZZ_NAMES := $(patsubst tests/fuzz/fuzz_%.c,%,$(wildcard tests/fuzz/fuzz_*.c))
 FUZZ_LIB := $(B)/obj/libfuzz.a
 FUZZ_RUNS ?= 1000
