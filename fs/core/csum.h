@@ -14,16 +14,20 @@ TAILQ_HEAD(csum_list, csum_page);
 
 struct csums {
 	struct volume *vol;
-	uint64_t max_pages;
+	uint64_t own_pages; /* its share of the budget; it may borrow more */
 	/* Held across writes, so that a page has one in flight at most. */
 	pthread_mutex_t write_lock;
 
 	pthread_mutex_t lock; /* guards the rest; never held across I/O */
 	pthread_cond_t loaded;
+	struct csum_slab *slabs;
+	uint64_t npages; /* in them */
 	struct table pages;
+	struct csum_list spare;
 	struct csum_list clean; /* least recently used first */
 	struct csum_list dirty; /* oldest first */
 	uint64_t ndirty;
+	uint64_t nprefetching;
 	int write_error;
 	bool read_failed; /* from then on, only the pages that are asked for are read */
 };
@@ -32,6 +36,13 @@ int csum_init(struct csums *csums, struct volume *vol);
 void csum_destroy(struct csums *csums);
 
 int csum_load(struct csums *csums, uint64_t ino, const struct lease_extent *run, uint32_t *crcs);
+
+/* Starts reading, on `queue`, the pages that a load of `run` would miss. It is only advice: a load
+ * that comes before they do reads them itself. The queue must be drained before csum_destroy(). */
+void csum_prefetch(struct csums *csums, struct block_queue *queue, struct run run);
+
+/* Whether one of those pages is still on its way, on that queue. */
+bool csum_is_coming(struct csums *csums, const struct block_queue *queue, struct run run);
 
 /* Only for blocks that nothing can be reading. csum_record() computes the CRCs from `data`. */
 int csum_store(struct csums *csums, uint64_t ino, const struct lease_extent *run,

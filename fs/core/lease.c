@@ -1,9 +1,9 @@
 /* Read leases. Each is a pin that lasts. */
 #include "fs/core/lease.h"
-#include "driver/crc32c.h"
 
 #include <stdlib.h>
 
+#include "driver/crc32c.h"
 #include "fs/core/core.h"
 
 #define VERIFY_BLOCKS 256
@@ -119,6 +119,17 @@ int lease_checksums(struct fs *fs, const struct lease *lease, const struct lease
 
 	keep_budget(fs);
 	return err;
+}
+
+void lease_prefetch(struct fs *fs, struct block_queue *queue, uint64_t block, uint64_t nblocks)
+{
+	csum_prefetch(&fs->csums, queue, (struct run){ block, nblocks });
+}
+
+bool lease_checksums_are_coming(struct fs *fs, const struct block_queue *queue, uint64_t block,
+				uint64_t nblocks)
+{
+	return csum_is_coming(&fs->csums, queue, (struct run){ block, nblocks });
 }
 
 int lease_verify(struct fs *fs, const struct lease *lease, const struct lease_extent *run,

@@ -2,9 +2,11 @@
 #ifndef FS_CORE_LEASE_H
 #define FS_CORE_LEASE_H
 
+#include <stdbool.h>
 #include <stdint.h>
 
 struct block_dev;
+struct block_queue;
 struct fs;
 struct fs_key;
 
@@ -38,6 +40,12 @@ void lease_put(struct fs *fs, struct lease *lease);
 /* Gives the plain crc32c() of each block of `run`, which lies within one of the lease's extents. */
 int lease_checksums(struct fs *fs, const struct lease *lease, const struct lease_extent *run,
 		    uint32_t *crcs);
+
+/* Has the checksums of these volume blocks read on `queue` if they are not cached, so that they can
+ * arrive with the data. While they are coming, the calls here would read them a second time. */
+void lease_prefetch(struct fs *fs, struct block_queue *queue, uint64_t block, uint64_t nblocks);
+bool lease_checksums_are_coming(struct fs *fs, const struct block_queue *queue, uint64_t block,
+				uint64_t nblocks);
 
 /* Checks the blocks of `run`, as read into `buf`. A mismatch is -EIO, and a line in the log that
  * names the file. While the checksums are cached it waits for no I/O, a commit's included. */

@@ -138,6 +138,8 @@ void btree_trim(struct btree *tree)
 {
 	const struct budget *budget = &tree->vol->budget;
 
+	if (budget->used_bytes > budget->limit_bytes && budget->repay)
+		budget->repay(budget->borrower);
 	while (budget->used_bytes > budget->limit_bytes && tree->nclean > MIN_CLEAN_NODES)
 		uncache(tree, TAILQ_FIRST(&tree->clean));
 }

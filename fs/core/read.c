@@ -311,15 +311,10 @@ void fs_read_start(struct fs *fs, struct block_queue *queue, struct fs_read *rea
 	}
 	err = read_prepare(op);
 	op->nwaiting = op->batch.count;
-	if (err || !op->nwaiting) {
+	if (err || !op->nwaiting)
 		finish_async(op, err);
-		return;
-	}
-	for (size_t i = 0; i < op->batch.count; i++) {
-		op->batch.reqs[i].done = request_done;
-		op->batch.reqs[i].ctx = op;
-		block_queue_add(queue, &op->batch.reqs[i]);
-	}
+	else
+		io_start(&op->batch, queue, request_done, op);
 }
 
 static int64_t seek(struct fs *fs, uint64_t ino, int64_t off_bytes, bool for_data)

@@ -14,6 +14,9 @@
 struct budget {
 	uint64_t limit_bytes;
 	_Atomic uint64_t used_bytes;
+	/* Frees what one cache holds beyond its share, before the tree yields. May be NULL. */
+	void (*repay)(void *borrower);
+	void *borrower;
 };
 
 /* Constant once open, but for `record` (guarded by fs->lock) and the atomics. */
@@ -96,6 +99,9 @@ bool volume_holds(const struct volume *vol, struct run run, bool meta);
 
 uint64_t volume_table(const struct volume *vol, uint64_t group);
 
+/* The page of the checksum table that has a block's entry. */
+uint64_t volume_csum_block(const struct volume *vol, uint64_t block);
+
 __attribute__((format(printf, 2, 3))) void volume_log(const struct volume *vol, const char *format,
 						      ...);
 
@@ -103,6 +109,8 @@ __attribute__((format(printf, 2, 3))) void volume_log(const struct volume *vol, 
  * it does nothing. Checksums are of what is on disk. */
 int volume_crypt(const struct volume *vol, enum cipher_direction direction, struct run run,
 		 void *buf);
+
+/* ---- io.c ---- */
 
 /* Requests that are to run together. It points into itself, so it must not be copied. */
 struct io_batch {
@@ -118,13 +126,14 @@ void io_init(struct io_batch *batch, struct volume *vol);
 void io_add(struct io_batch *batch, enum block_op op, struct run run, const void *buf);
 void io_free(struct io_batch *batch);
 
-/* Adds the requests and the error of `from`, which is left empty. */
-void io_take(struct io_batch *batch, struct io_batch *from);
-
 /* Runs the batch and frees it. A failure is logged, and is -EIO, -ENOSPC or -ENOMEM. */
 int io_run(struct io_batch *batch);
 
-/* The same result, for a batch whose requests a queue has run. */
+/* Adds the requests of a batch that has no error to a queue. `done` runs for each. */
+void io_start(struct io_batch *batch, struct block_queue *queue, void (*done)(struct block_req *),
+	      void *ctx);
+
+/* The result of io_run(), for a batch whose requests a queue has run. */
 int io_result(struct io_batch *batch);
 
 int volume_io(struct volume *vol, enum block_op op, struct run run, const void *buf);

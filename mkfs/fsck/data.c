@@ -80,9 +80,7 @@ static int recompute(struct checker *ck, uint64_t ino, struct lease_extent block
 {
 	_Alignas(BLOCK_BYTES) static const char blank[BLOCK_BYTES];
 	struct volume *vol = &ck->fs->vol;
-	struct run page = { volume_table(vol, block.block / GROUP_BLOCKS) + TABLE_CSUMS +
-				    block.block % GROUP_BLOCKS / CSUMS_PER_PAGE,
-			    1 };
+	struct run page = { volume_csum_block(vol, block.block), 1 };
 	int err = csum_record(&ck->fs->csums, ino, &block, data);
 
 	if (err != -EIO)

@@ -114,8 +114,7 @@ static void map_blocks(const struct mapper *mapper, enum block_kind kind, struct
 
 static void map_extent(const struct mapper *mapper, struct extent extent)
 {
-	uint64_t page = volume_table(&mapper->bed->fs->vol, extent.block / GROUP_BLOCKS) +
-			TABLE_CSUMS + extent.block % GROUP_BLOCKS / CSUMS_PER_PAGE;
+	uint64_t page = volume_csum_block(&mapper->bed->fs->vol, extent.block);
 
 	if (extent.unwritten)
 		return;

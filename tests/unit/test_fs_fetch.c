@@ -1,6 +1,5 @@
 /* A call that waits for a tree node keeps no other waiting, and never uses a stale one. */
 #include <stdlib.h>
-#include <string.h>
 #include <unistd.h>
 
 #include "tests/unit/fs_bed.h"
