@@ -4,6 +4,12 @@
 
 #include "driver/block.h"
 
+/* Whether the device is driven through its descriptor, and not by a back end of its own. */
+static inline bool block_is_descriptor(const struct block_dev *dev)
+{
+	return !dev->ops || !dev->ops->submit;
+}
+
 /* The lock behind block_open() and block_announce_closing(). It belongs to the open file
  * description, so it lasts until every copy of `fd`, in any process, is closed. */
 int block_file_lock(int fd, bool exclusive);

@@ -97,10 +97,8 @@ static void file_close(struct block_dev *dev)
 	struct file_dev *file = container_of(dev, struct file_dev, dev);
 
 	/* The claim goes first, so whoever gets the lock next can claim at once. */
-	if (file->claim_fd >= 0)
-		close(file->claim_fd);
-	if (dev->fd >= 0)
-		close(dev->fd);
+	close_if_open(file->claim_fd);
+	close_if_open(dev->fd);
 	free(file);
 }
 

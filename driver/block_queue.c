@@ -125,7 +125,7 @@ void block_queue_add(struct block_queue *queue, struct block_req *req)
 	queue->nin_flight++;
 	if (!dev->writable && (req->op == BLOCK_WRITE || req->op == BLOCK_DISCARD))
 		block_complete(req, -EROFS);
-	else if (dev->ops && dev->ops->submit)
+	else if (!block_is_descriptor(dev))
 		dev->ops->submit(dev, req);
 	else if (!queue->has_uring || req->op == BLOCK_DISCARD)
 		block_workers_submit(queue->workers, req);

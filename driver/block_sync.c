@@ -3,7 +3,7 @@
 #include <pthread.h>
 #include <unistd.h>
 
-#include "driver/block.h"
+#include "driver/block_file.h"
 
 static pthread_once_t key_once = PTHREAD_ONCE_INIT;
 static pthread_key_t queue_key;
@@ -57,7 +57,7 @@ int block_run(struct block_req *reqs, size_t nreqs)
 	int err;
 
 	/* io_uring would hand it to another thread, and back. */
-	if (nreqs == 1 && reqs->op == BLOCK_FLUSH && !(reqs->dev->ops && reqs->dev->ops->submit))
+	if (nreqs == 1 && reqs->op == BLOCK_FLUSH && block_is_descriptor(reqs->dev))
 		return reqs->result = fdatasync(reqs->dev->fd) ? -errno : 0;
 	err = own_queue(&queue);
 	if (err) {

@@ -8,8 +8,6 @@
 
 #include "driver/util.h"
 
-#define HUGE_PAGE_BYTES (2 * MIB)
-
 /* For free(); NULL when out of memory. A page costs nothing until it is touched. What is left past
  * the last whole huge page is on small ones. */
 static inline void *huge_alloc(size_t len_bytes)

@@ -6,11 +6,11 @@
 #include "gpu/error.h"
 #include "gpu/host_cipher.h"
 #include "gpu/host_read.h"
-#include "gpu/stream_copy.h"
+#include "gpu/uncached_copy.h"
 
 /* Staged bytes between two refills of the window, so that the device stays busy while we copy. */
 #define BATCH_BYTES MIB
-#define STREAM_BYTES (8 * MIB) /* a read this long would not stay in the cache anyway */
+#define UNCACHED_BYTES (8 * MIB) /* a read this long would not stay in the cache anyway */
 
 static int bad_checksum(const struct host_command *command)
 {
@@ -77,8 +77,8 @@ static int begin_delivery(struct host_call *call, struct host_command *command)
 		return host_launch_checksums(call, command);
 	if (!open_blocks(call, command, data))
 		return bad_checksum(command);
-	if (staged && !command->on_device && command->range->n >= STREAM_BYTES)
-		stream_copy(command->ptr, data + piece->skip_bytes, piece->len_bytes);
+	if (staged && !command->on_device && command->range->n >= UNCACHED_BYTES)
+		uncached_copy(command->ptr, data + piece->skip_bytes, piece->len_bytes);
 	else if (staged && !command->on_device)
 		memcpy(command->ptr, data + piece->skip_bytes, piece->len_bytes);
 	else if (staged)

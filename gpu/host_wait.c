@@ -6,8 +6,13 @@
 #include "gpu/host_call.h"
 
 #define SPIN_NS (200 * NS_PER_US)
-#define CHECK_NS (10 * NS_PER_MS)       /* the longest sleep */
-#define LOST_AFTER (16 * GNV_MAX_DEPTH) /* later completions, however busy the queues are */
+/* With this many commands out, one wake-up serves several, and the core is better left to others.
+ */
+#define DEEP_COMMANDS 8U
+#define DEEP_SPIN_NS (30 * NS_PER_US)
+#define CHECK_NS (10 * NS_PER_MS) /* the longest sleep */
+#define LOST_AFTER                                                                                 \
+	(GNV_LOST_LAPS * GNV_MAX_DEPTH) /* later completions, however busy the queues are */
 
 /* How far a queue's own count has risen since any thread last asked. */
 static uint32_t claim_rise(const uint32_t *count, _Atomic uint32_t *claimed)
@@ -104,6 +109,8 @@ static int check_hope(struct host_call *call, struct host_wait *wait, uint64_t t
 
 int host_wait(struct host_call *call, struct host_wait *wait)
 {
+	bool is_woken = call->ncommands && !call->channel->session->hello.is_ssd;
+	uint64_t spin_ns = is_woken && call->ncommands >= DEEP_COMMANDS ? DEEP_SPIN_NS : SPIN_NS;
 	uint64_t time_ns = now_ns(), waited_ns;
 
 	if (!wait->since_ns)
@@ -113,9 +120,9 @@ int host_wait(struct host_call *call, struct host_wait *wait)
 		return check_hope(call, wait, time_ns);
 	}
 	waited_ns = time_ns - wait->since_ns;
-	if (waited_ns < SPIN_NS && call->channel->nusers == 1)
+	if (waited_ns < spin_ns && call->channel->nusers == 1)
 		sched_yield();
-	else if (call->ncommands && !call->channel->session->hello.is_ssd)
+	else if (is_woken)
 		sleep_for_commands(call, time_ns + CHECK_NS);
 	else /* for a slot, or for an SSD, which has no way to wake us */
 		sleep_ns(MIN(waited_ns / 8 + 1, NS_PER_MS));

@@ -2,7 +2,6 @@
 #include "driver/soft/arena.h"
 
 #include <stdlib.h>
-#include <sys/mman.h>
 
 #include "driver/huge.h"
 #include "driver/soft/controller.h"
@@ -26,12 +25,8 @@ uint8_t *arena_take(struct arena *arena, uint64_t nblocks)
 {
 	unsigned nunits = units_of(nblocks);
 
-	if (!arena->base) {
-		arena->base = aligned_alloc(HUGE_PAGE_BYTES, ARENA_BYTES);
-		if (!arena->base)
-			return NULL;
-		madvise(arena->base, ARENA_BYTES, MADV_HUGEPAGE);
-	}
+	if (!arena->base && !(arena->base = huge_alloc(ARENA_BYTES)))
+		return NULL;
 	for (size_t word = 0; word < ARENA_WORDS; word++) {
 		uint64_t *used = &arena->used[word];
 

@@ -161,6 +161,8 @@ static void start_part(struct soft_engine *engine, struct soft_command *command,
 	command->nparts++;
 	engine->load++;
 	engine->device_bytes += part->req.len_bytes;
+	if (ns->prefetch)
+		ns->prefetch(ns, run, engine->io);
 	block_queue_add(engine->io, &part->req);
 }
 
@@ -270,17 +272,40 @@ static void count_part(const struct soft_engine *engine, const struct soft_part 
 		__ATOMIC_RELAXED);
 }
 
+unsigned soft_engine_poll(struct soft_engine *engine, bool wait)
+{
+	unsigned count = block_queue_poll(engine->io, wait);
+
+	if (count) {
+		STAILQ_CONCAT(&engine->waiting, &engine->ended);
+		STAILQ_CONCAT(&engine->ended, &engine->waiting);
+	}
+	return count;
+}
+
+static bool is_waiting(const struct soft_engine *engine, const struct soft_part *part)
+{
+	struct soft_namespace *ns = part->command->ns;
+
+	return ns->is_waiting && ns->is_waiting(ns, &part->run, engine->io);
+}
+
 struct soft_command *soft_command_next_ended(struct soft_engine *engine)
 {
 	struct soft_part *part;
 
 	while ((part = STAILQ_FIRST(&engine->ended))) {
 		struct soft_command *command = part->command;
-		uint16_t status = command->ns->for_writes ? write_status(command->ns, part)
-							  : read_status(command->ns, part);
+		uint16_t status;
 
-		count_part(engine, part, status);
 		STAILQ_REMOVE_HEAD(&engine->ended, link);
+		if (is_waiting(engine, part)) {
+			STAILQ_INSERT_TAIL(&engine->waiting, part, link);
+			continue;
+		}
+		status = command->ns->for_writes ? write_status(command->ns, part)
+						 : read_status(command->ns, part);
+		count_part(engine, part, status);
 		engine->load--;
 		if (!command->status)
 			command->status = status;

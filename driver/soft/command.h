@@ -34,7 +34,7 @@ struct soft_command {
 	struct soft_part first;      /* most commands have no other */
 };
 
-/* What commands run on. The controller's lock guards it, but for the last three. */
+/* What commands run on. The controller's lock guards it, but for the last four. */
 struct soft_engine {
 	struct space space;
 	struct arena arena;
@@ -46,11 +46,15 @@ struct soft_engine {
 	uint64_t time_ns;      /* at the start of this round */
 	uint64_t device_bytes; /* that devices are moving now */
 	STAILQ_HEAD(, soft_part) ended;
+	STAILQ_HEAD(, soft_part) waiting; /* ended too, but not to be checked until more I/O has */
 };
 
 /* Checks and starts a command. Returns true if it has already ended. */
 bool soft_command_start(struct soft_engine *engine, struct soft_command *command,
 			const struct gnv_sqe *sqe);
+
+/* block_queue_poll() for its queue. It needs no lock. */
+unsigned soft_engine_poll(struct soft_engine *engine, bool wait);
 
 /* Deals with the parts whose I/O is over, up to one that ends its command, and returns that
  * command; or NULL. */

@@ -22,19 +22,18 @@
 #define LONG_LINE 16U
 /* Verified in one round. The devices get no new work meanwhile, and would run dry. */
 #define END_BATCH_BLOCKS 32
-
-enum {
-	PIN_SQ,
-	PIN_CQ,
-	PIN_SIGNALS,
-	NPINS
-};
+/* Devices that have run dry get work soonest from a short round. So a round takes on about as much
+ * as they have already, and this much more. */
+#define RAMP_BYTES (16 * KIB)
+/* So little ends soon, and a thread that had to be woken for it would leave the devices idle. */
+#define BRIEF_BYTES MIB
+#define BRIEF_NS (500 * NS_PER_US)
 
 struct soft_queue {
 	struct ring_sq sq;
 	struct ring_cq cq;
 	struct signals *signals;
-	struct space_region *pins[NPINS];
+	struct space_rings rings;
 	LIST_ENTRY(soft_queue) link; /* while it is not stopped */
 	uint16_t id;
 	bool stopped;
@@ -90,11 +89,14 @@ static bool can_post(const struct soft_queue *queue)
 	return !STAILQ_EMPTY(&queue->ended) && !ring_cq_full(&queue->cq);
 }
 
-static bool fetch(struct soft_controller *ctl, struct soft_queue *queue)
+/* Takes one command at least, and more until the devices have `enough_bytes`. */
+static bool fetch(struct soft_controller *ctl, struct soft_queue *queue, uint64_t enough_bytes)
 {
 	unsigned count = 0;
 
-	for (; count < FETCH_BATCH && can_fetch(ctl, queue); count++) {
+	for (; count < FETCH_BATCH && (!count || ctl->engine.device_bytes < enough_bytes) &&
+	       can_fetch(ctl, queue);
+	     count++) {
 		struct soft_command *command = malloc(sizeof(*command));
 		struct gnv_sqe sqe;
 
@@ -135,29 +137,40 @@ static bool post(struct soft_queue *queue)
 	return cid_bits;
 }
 
-static bool step(struct soft_controller *ctl)
+/* Checks a batch of the commands whose I/O is over. Returns whether there was one. */
+static bool end_commands(struct soft_controller *ctl)
 {
+	uint64_t most =
+		MIN(END_BATCH_BLOCKS, (RAMP_BYTES + ctl->engine.device_bytes) / BLOCK_BYTES);
 	struct soft_command *command;
-	struct soft_queue *queue;
 	unsigned nblocks = 0;
-	bool busy = false, refill;
 
-	ctl->engine.time_ns = now_ns();
-	LIST_FOREACH(queue, &ctl->live, link)
-		busy |= fetch(ctl, queue);
-	refill = ctl->engine.device_bytes >= MAX_DEVICE_BYTES;
-	refill &= block_queue_poll(ctl->engine.io, false) > 0;
-	busy |= refill;
-	/* What has just ended made room, and the devices come before the checksums. */
-	while (!refill && nblocks < END_BATCH_BLOCKS &&
-	       (command = soft_command_next_ended(&ctl->engine))) {
+	while (nblocks < most && (command = soft_command_next_ended(&ctl->engine))) {
 		nblocks += command->nblocks;
 		command->queue->nrunning--;
 		STAILQ_INSERT_TAIL(&command->queue->ended, command, link);
-		busy = true;
 	}
 	if (nblocks && ctl->ncallers)
 		pthread_cond_broadcast(&ctl->command_ended);
+	return nblocks;
+}
+
+static bool step(struct soft_controller *ctl)
+{
+	struct soft_engine *engine = &ctl->engine;
+	uint64_t enough_bytes = 2 * engine->device_bytes + RAMP_BYTES;
+	struct soft_queue *queue;
+	bool busy = false, was_full, wants_more;
+
+	engine->time_ns = now_ns();
+	LIST_FOREACH(queue, &ctl->live, link)
+		busy |= fetch(ctl, queue, enough_bytes);
+	was_full = engine->device_bytes >= MAX_DEVICE_BYTES;
+	/* The devices come before the checksums: if what has just ended made room, or if this
+	 * round was cut short. */
+	wants_more =
+		soft_engine_poll(engine, false) ? was_full : engine->device_bytes >= enough_bytes;
+	busy |= wants_more || end_commands(ctl);
 	LIST_FOREACH(queue, &ctl->live, link)
 		busy |= post(queue);
 	return busy;
@@ -191,7 +204,7 @@ static void sleep_until_woken(struct soft_controller *ctl)
 {
 	if (!set_asleep(ctl, true)) {
 		pthread_mutex_unlock(&ctl->lock);
-		block_queue_poll(ctl->engine.io, true);
+		soft_engine_poll(&ctl->engine, true);
 		pthread_mutex_lock(&ctl->lock);
 	}
 	set_asleep(ctl, false);
@@ -206,6 +219,15 @@ static void give_way(struct soft_controller *ctl, bool nap)
 	else
 		sched_yield();
 	pthread_mutex_lock(&ctl->lock);
+}
+
+static enum signals_rest choose_rest(const struct soft_controller *ctl, uint64_t idle_ns)
+{
+	uint64_t device_bytes = ctl->engine.device_bytes;
+
+	if (device_bytes && device_bytes <= BRIEF_BYTES && idle_ns < BRIEF_NS)
+		return SIGNALS_YIELD;
+	return signals_rest(idle_ns, ctl->polling);
 }
 
 static void *serve(void *arg)
@@ -223,7 +245,7 @@ static void *serve(void *arg)
 				give_way(ctl, true);
 			continue;
 		}
-		rest = signals_rest(now_ns() - busy_ns, ctl->polling);
+		rest = choose_rest(ctl, now_ns() - busy_ns);
 		if (rest == SIGNALS_SLEEP)
 			sleep_until_woken(ctl);
 		else
@@ -243,6 +265,7 @@ int soft_create(unsigned flags, struct soft_controller **out)
 	pthread_mutex_init(&ctl->lock, NULL);
 	pthread_cond_init(&ctl->command_ended, NULL);
 	STAILQ_INIT(&ctl->engine.ended);
+	STAILQ_INIT(&ctl->engine.waiting);
 	ctl->lowest_free_nsid = 1;
 	ctl->engine.namespaces = calloc(SOFT_MAX_NSID + 1, sizeof(*ctl->engine.namespaces));
 	err = ctl->engine.namespaces ? block_queue_create(&ctl->engine.io) : -ENOMEM;
@@ -318,22 +341,16 @@ int soft_unmap(struct soft_controller *ctl, uint64_t iova)
 static int add_queue(struct soft_controller *ctl, struct soft_queue *queue,
 		     const struct soft_queue_spec *spec)
 {
-	const struct space *space = &ctl->engine.space;
-	struct space_region **pins = queue->pins;
+	const struct space_rings *rings = &queue->rings;
 
-	pins[PIN_SQ] = space_find(space, spec->sq_iova, spec->depth * sizeof(struct gnv_sqe));
-	pins[PIN_CQ] = space_find(space, spec->cq_iova, spec->depth * sizeof(struct gnv_cqe));
-	pins[PIN_SIGNALS] = space_find(space, spec->signals_iova, sizeof(struct signals));
-	if (!pins[PIN_SQ] || !pins[PIN_CQ] || !pins[PIN_SIGNALS])
-		return -EFAULT;
 	for (queue->id = 1; ctl->queues[queue->id]; queue->id++)
 		if (queue->id == SOFT_MAX_QUEUES)
 			return -EBUSY;
-	for (int i = 0; i < NPINS; i++)
-		pins[i]->nqueues++;
-	queue->signals = (void *)space_region_ptr(pins[PIN_SIGNALS], spec->signals_iova);
-	queue->sq.entries = (void *)space_region_ptr(pins[PIN_SQ], spec->sq_iova);
-	queue->cq.entries = (void *)space_region_ptr(pins[PIN_CQ], spec->cq_iova);
+	if (!spec->signals_iova || !space_pin_rings(&ctl->engine.space, spec, &queue->rings))
+		return -EFAULT;
+	queue->signals = (void *)space_region_ptr(rings->signals, spec->signals_iova);
+	queue->sq.entries = (void *)space_region_ptr(rings->sq, spec->sq_iova);
+	queue->cq.entries = (void *)space_region_ptr(rings->cq, spec->cq_iova);
 	queue->sq.doorbell = &queue->signals->sq_tail;
 	queue->cq.doorbell = &queue->signals->cq_head;
 	queue->sq.depth = queue->cq.depth = spec->depth;
@@ -399,8 +416,7 @@ int soft_queue_delete(struct soft_controller *ctl, uint32_t id)
 	queue = stop_queue(ctl, id);
 	if (queue) {
 		ctl->queues[id] = NULL;
-		for (int i = 0; i < NPINS; i++)
-			queue->pins[i]->nqueues--;
+		space_unpin_rings(&queue->rings);
 	}
 	leave(ctl);
 	if (!queue)

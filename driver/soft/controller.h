@@ -34,6 +34,12 @@ struct soft_namespace {
 
 	/* Fills in the rest of `run`, and may lower its nblocks. */
 	void (*locate)(struct soft_namespace *ns, struct soft_run *run);
+	/* Before a run is read: may add what its check needs to `io`. The check is then put off for
+	 * as long as is_waiting(), which must mean for a request on `io`. Both, or neither. */
+	void (*prefetch)(struct soft_namespace *ns, const struct soft_run *run,
+			 struct block_queue *io);
+	bool (*is_waiting)(struct soft_namespace *ns, const struct soft_run *run,
+			   const struct block_queue *io);
 	/* Checks a run's data, and may mend it. Optional. */
 	int (*verify)(struct soft_namespace *ns, const struct soft_run *run, void *data);
 	/* Before and after a run is written. Optional. */

@@ -5,6 +5,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "driver/signals.h"
+#include "driver/soft/controller.h"
 #include "gpunvme/nvme.h"
 
 /* The index of the first region that ends after `iova`. */
@@ -68,6 +70,36 @@ void *space_translate(const struct space *space, uint64_t iova, uint64_t len_byt
 	const struct space_region *region = space_find(space, iova, len_bytes);
 
 	return region ? space_region_ptr(region, iova) : NULL;
+}
+
+static void count_queue(const struct space_rings *rings, int change)
+{
+	struct space_region *regions[] = { rings->sq, rings->cq, rings->signals };
+
+	for (size_t i = 0; i < ARRAY_SIZE(regions); i++)
+		if (regions[i])
+			regions[i]->nqueues += change;
+}
+
+bool space_pin_rings(const struct space *space, const struct soft_queue_spec *spec,
+		     struct space_rings *out)
+{
+	struct space_rings rings = {
+		space_find(space, spec->sq_iova, spec->depth * sizeof(struct gnv_sqe)),
+		space_find(space, spec->cq_iova, spec->depth * sizeof(struct gnv_cqe)),
+		space_find(space, spec->signals_iova, sizeof(struct signals)),
+	};
+	bool found = rings.sq && rings.cq && (rings.signals || !spec->signals_iova);
+
+	*out = found ? rings : (struct space_rings){ 0 };
+	count_queue(out, 1);
+	return found;
+}
+
+void space_unpin_rings(struct space_rings *rings)
+{
+	count_queue(rings, -1);
+	*rings = (struct space_rings){ 0 };
 }
 
 void space_clear(struct space *space)

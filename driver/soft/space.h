@@ -21,6 +21,13 @@ struct space {
 	size_t nregions;
 };
 
+struct soft_queue_spec;
+
+/* The regions that hold a queue pair's rings. Zeroed, there are none. */
+struct space_rings {
+	struct space_region *sq, *cq, *signals;
+};
+
 /* Whole pages only. Returns -EINVAL, or -EEXIST for an overlap. */
 int space_add(struct space *space, uint64_t iova, void *ptr, uint64_t len_bytes);
 
@@ -32,6 +39,13 @@ struct space_region *space_find(const struct space *space, uint64_t iova, uint64
 
 /* The memory behind a range, or NULL. */
 void *space_translate(const struct space *space, uint64_t iova, uint64_t len_bytes);
+
+/* Counts a queue in the regions of its rings. False, and `out` is zeroed, if one is not mapped. */
+bool space_pin_rings(const struct space *space, const struct soft_queue_spec *spec,
+		     struct space_rings *out);
+
+/* Leaves them zeroed. */
+void space_unpin_rings(struct space_rings *rings);
 
 void space_clear(struct space *space);
 

@@ -53,6 +53,22 @@ static void locate(struct soft_namespace *ns, struct soft_run *run)
 					  memory_order_relaxed);
 }
 
+static struct fs *fs_of(struct soft_namespace *ns)
+{
+	return container_of(ns, struct client_lease, ns)->conn->clients->config.fs;
+}
+
+static void prefetch(struct soft_namespace *ns, const struct soft_run *run, struct block_queue *io)
+{
+	lease_prefetch(fs_of(ns), io, run->tag, run->nblocks);
+}
+
+static bool is_waiting(struct soft_namespace *ns, const struct soft_run *run,
+		       const struct block_queue *io)
+{
+	return lease_checksums_are_coming(fs_of(ns), io, run->tag, run->nblocks);
+}
+
 /* The client can write to `data`, so only a copy of our own is evidence against the disk. */
 static int read_again(const struct client_lease *held, const struct soft_run *run,
 		      const struct lease_extent *extent, void *data)
@@ -74,7 +90,7 @@ static int verify(struct soft_namespace *ns, const struct soft_run *run, void *d
 	struct client_lease *held = container_of(ns, struct client_lease, ns);
 	struct lease_extent extent = { run->block, run->tag, run->nblocks };
 	uint32_t crcs[SOFT_MAX_BLOCKS];
-	int err = lease_checksums(held->conn->clients->config.fs, held->lease, &extent, crcs);
+	int err = lease_checksums(fs_of(ns), held->lease, &extent, crcs);
 
 	if (err || crc32c_matching(data, crcs, run->nblocks) == run->nblocks)
 		return err;
@@ -118,7 +134,7 @@ static int decrypt(struct soft_namespace *ns, const struct soft_run *run, void *
 {
 	struct client_lease *held = container_of(ns, struct client_lease, ns);
 	struct lease_extent extent = { run->block, run->tag, run->nblocks };
-	struct fs *fs = held->conn->clients->config.fs;
+	struct fs *fs = fs_of(ns);
 	uint32_t crcs[SOFT_MAX_BLOCKS];
 	struct cipher *cipher;
 	uint64_t ngood;
@@ -159,6 +175,10 @@ static int attach(struct connection *conn, struct client_lease *held)
 		.seal = seal,
 		.wrote = wrote,
 	};
+	if (held->verify && !held->writes) {
+		held->ns.prefetch = prefetch;
+		held->ns.is_waiting = is_waiting;
+	}
 	if (lease_key(conn->clients->config.fs))
 		held->ns.convert = held->writes ? encrypt : decrypt;
 	if (held->writes)

@@ -12,17 +12,10 @@
 #include "driver/soft/space.h"
 #include "fs/fuse/clients_internal.h"
 
-enum {
-	PIN_SQ,
-	PIN_CQ,
-	PIN_SIGNALS,
-	NPINS
-};
-
 struct route_queue {
 	struct ssd_queue *queue;
-	struct relay_queue relayed;       /* if it has signals */
-	struct space_region *pins[NPINS]; /* until it is stopped */
+	struct relay_queue relayed; /* if it has signals */
+	struct space_rings rings;   /* until it is stopped */
 };
 
 struct ssd_route {
@@ -102,21 +95,21 @@ static int unmap(struct connection *conn, struct client_mapping *mapping)
 	return 0;
 }
 
-static bool find_rings(const struct space *space, const struct proto_queue_spec *spec,
-		       struct space_region **pins)
+static bool pin_rings(const struct space *space, const struct proto_queue_spec *spec,
+		      struct space_rings *out)
 {
-	pins[PIN_SQ] = space_find(space, spec->sq_iova, spec->depth * sizeof(struct gnv_sqe));
-	pins[PIN_CQ] = space_find(space, spec->cq_iova, spec->depth * sizeof(struct gnv_cqe));
-	pins[PIN_SIGNALS] = space_find(space, spec->signals_iova, sizeof(struct signals));
-	return pins[PIN_SQ] && pins[PIN_CQ] && (pins[PIN_SIGNALS] || !spec->signals_iova) &&
-	       spec->signals_iova % alignof(struct signals) == 0;
+	const struct soft_queue_spec rings = { spec->sq_iova, spec->cq_iova, spec->signals_iova,
+					       spec->depth };
+
+	return spec->signals_iova % alignof(struct signals) == 0 &&
+	       space_pin_rings(space, &rings, out);
 }
 
 static void start_relaying(struct ssd_route *route, struct route_queue *made,
 			   const struct proto_queue_spec *spec)
 {
 	made->relayed = (struct relay_queue){
-		.signals = (void *)space_region_ptr(made->pins[PIN_SIGNALS], spec->signals_iova),
+		.signals = (void *)space_region_ptr(made->rings.signals, spec->signals_iova),
 		.sq_doorbell = made->queue->sq_doorbell,
 		.cq_doorbell = made->queue->cq_doorbell,
 		.depth = spec->depth,
@@ -140,17 +133,15 @@ static int queue_create(struct connection *conn, const struct proto_queue_spec *
 	made = calloc(1, sizeof(*made));
 	if (!made)
 		return -ENOMEM;
-	if (ssd && find_rings(&route->space, spec, made->pins))
+	if (ssd && pin_rings(&route->space, spec, &made->rings))
 		err = ssd_queue_create(ssd, spec->depth, spec->sq_iova, spec->cq_iova, &made->queue,
 				       diag);
 	if (err) {
+		space_unpin_rings(&made->rings);
 		free(made);
 		return err;
 	}
-	for (int i = 0; i < NPINS; i++)
-		if (made->pins[i])
-			made->pins[i]->nqueues++;
-	if (made->pins[PIN_SIGNALS])
+	if (made->rings.signals)
 		start_relaying(route, made, spec);
 	route->queues[id] = made;
 	*out = (struct proto_queue){ id, made->queue->sq_doorbell_off_bytes,
@@ -164,14 +155,10 @@ static int queue_stop(struct connection *conn, uint32_t id)
 
 	if (!made)
 		return -EINVAL;
-	if (made->pins[PIN_SIGNALS])
+	if (made->rings.signals)
 		relay_remove(conn->ssd->relay, &made->relayed);
 	ssd_queue_delete(made->queue);
-	for (int i = 0; i < NPINS; i++) {
-		if (made->pins[i])
-			made->pins[i]->nqueues--;
-		made->pins[i] = NULL;
-	}
+	space_unpin_rings(&made->rings);
 	return 0;
 }
 

@@ -385,10 +385,8 @@ bool workers_supervise(struct workers *pool, int stop_fd)
 
 static void pool_free(struct workers *pool)
 {
-	if (pool->stop_fd >= 0)
-		close(pool->stop_fd);
-	if (pool->supervisor_fd >= 0)
-		close(pool->supervisor_fd);
+	close_if_open(pool->stop_fd);
+	close_if_open(pool->supervisor_fd);
 	pthread_mutex_destroy(&pool->lock);
 	free(pool->buffers);
 	free(pool);

@@ -3,7 +3,6 @@
 #include <nvme/types.h>
 #include <pthread.h>
 #include <stdatomic.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "driver/signals.h"
@@ -296,6 +295,57 @@ START_TEST(nothing_is_taken_away_under_a_command)
 }
 END_TEST
 
+/* What the check of block 0 needs. */
+static struct {
+	struct block_req req;
+	bool is_coming;
+	_Alignas(PAGE) uint8_t block[PAGE];
+} needed;
+
+static void arrive(struct block_req *req)
+{
+	(void)req;
+	needed.is_coming = false;
+}
+
+static void prefetch(struct soft_namespace *ns, const struct soft_run *run, struct block_queue *io)
+{
+	(void)ns;
+	if (run->block)
+		return;
+	needed.req =
+		(struct block_req){ &rig.dev, BLOCK_READ, 0, PAGE, needed.block, .done = arrive };
+	needed.is_coming = rig.holding = true;
+	block_queue_add(io, &needed.req);
+	rig.holding = false;
+}
+
+static bool is_waiting(struct soft_namespace *ns, const struct soft_run *run,
+		       const struct block_queue *io)
+{
+	(void)ns;
+	(void)io;
+	return !run->block && needed.is_coming;
+}
+
+START_TEST(a_read_whose_checksums_are_late_waits_for_them_and_holds_no_other_back)
+{
+	set_up(SOFT_NO_THREAD);
+	rig.ns.prefetch = prefetch;
+	rig.ns.is_waiting = is_waiting;
+	ring(read_of(0, 1, DATA_IOVA, 0));
+	ring(read_of(1, 1, DATA_IOVA + PAGE, 0));
+	settle();
+	ck_assert_uint_eq(rig.rings.cq[0].outcome, GNV_CQE_PHASE | 1);
+	ck_assert(!has_cqe(1));
+	finish(rig.held);
+	settle();
+	ck_assert_uint_eq(rig.rings.cq[1].outcome, GNV_CQE_PHASE | 0);
+	expect_file_bytes(0, PAGE, 0);
+	soft_destroy(rig.ctl);
+}
+END_TEST
+
 const char unit_name[] = "software controller";
 
 void unit_add_tests(TCase *tests)
@@ -304,6 +354,8 @@ void unit_add_tests(TCase *tests)
 	tcase_add_loop_test(tests, scattered_pages_and_chained_lists_are_followed, 1, 6);
 	tcase_add_test(tests, a_full_cq_holds_completions_back_until_there_is_room);
 	tcase_add_loop_test(tests, random_commands_stay_inside_mapped_memory, 0, 3);
+	tcase_add_test(tests,
+		       a_read_whose_checksums_are_late_waits_for_them_and_holds_no_other_back);
 	tcase_add_test(tests, bad_mappings_and_queues_are_refused);
 	tcase_add_loop_test(tests, nothing_is_taken_away_under_a_command, 0, 3);
 }

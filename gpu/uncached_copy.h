@@ -1,6 +1,6 @@
 /* A copy to memory that will not be read again soon. */
-#ifndef GPU_STREAM_COPY_H
-#define GPU_STREAM_COPY_H
+#ifndef GPU_UNCACHED_COPY_H
+#define GPU_UNCACHED_COPY_H
 
 #include <stdint.h>
 #include <string.h>
@@ -10,7 +10,7 @@
 
 /* memcpy() bypasses the cache only for many megabytes at once, and we copy a buffer at a time.
  * Through the cache, each line of `dst` would first be read from memory. */
-static inline void stream_copy(uint8_t *dst, const uint8_t *src, size_t len_bytes)
+static inline void uncached_copy(uint8_t *dst, const uint8_t *src, size_t len_bytes)
 {
 	size_t done = 0;
 
