@@ -1,21 +1,19 @@
-/* gpunvme bench */
+/* gpunvme bench: its options, its file and its report. */
 #include "tools/bench.h"
 
 #include <errno.h>
 #include <getopt.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
 #include <unistd.h>
 
+#include "driver/huge.h"
 #include "driver/units.h"
 #include "tools/commands.h"
 #include "tools/json.h"
 #include "tools/nameless.h"
-
-#define BLOCK (4 * KIB)
 
 struct bench {
 	const char *path;
@@ -55,7 +53,7 @@ static int take_option(int option, void *ctx)
 	bench->as_json |= option == 'j';
 	if (option == 's' && units_parse_size("--size", optarg, &bench->size_bytes, &diag))
 		return command_fail(EXIT_USAGE, "%s", diag.text);
-	if (bench->size_bytes < BLOCK)
+	if (bench->size_bytes < BENCH_BLOCK_BYTES)
 		return command_fail(EXIT_USAGE, "bench: --size: the least is 4K");
 	if (option == 'r' && (bench->seed = strtoull(optarg, &end, 10), *end || end == optarg))
 		return command_fail(EXIT_USAGE, "bench: --seed: '%s' is not a whole number",
@@ -98,8 +96,8 @@ static int open_target(struct bench *bench)
 	if (bench->fd < 0)
 		return command_fail(EXIT_FAILURE, "%s: %m", bench->path);
 	bench->created = !exists;
-	bench->size_bytes =
-		round_down(bench->ours ? bench->size_bytes : (uint64_t)st.st_size, BLOCK);
+	bench->size_bytes = round_down(bench->ours ? bench->size_bytes : (uint64_t)st.st_size,
+				       BENCH_BLOCK_BYTES);
 	return 0;
 }
 
@@ -127,13 +125,12 @@ static int prepare(struct bench *bench, gnv_file *file)
 				     .seed = bench->seed };
 	if (bench->buffer && gnv_mem_alloc(file, start->memory_bytes, GNV_MEMORY_HOST, &memory))
 		return command_fail(EXIT_FAILURE, "%s", gnv_last_error());
-	if (!memory && posix_memalign(&memory, HUGE_PAGE_BYTES, start->memory_bytes))
+	if (!memory && !(memory = huge_alloc(start->memory_bytes)))
 		return command_fail(EXIT_FAILURE, "out of memory");
-	madvise(memory, start->memory_bytes, MADV_HUGEPAGE);
 	start->memory = memset(memory, 0, start->memory_bytes);
-	if (gnv_pread(file, memory, BLOCK, 0) < 0)
+	if (gnv_pread(file, memory, BENCH_BLOCK_BYTES, 0) < 0)
 		return command_fail(EXIT_FAILURE, "%s: %s", bench->path, gnv_last_error());
-	start->compare = bench->ours || bench_is_pattern(memory, BLOCK, 0);
+	start->compare = bench->ours || bench_is_pattern(memory, BENCH_BLOCK_BYTES, 0);
 	return 0;
 }
 
@@ -224,7 +221,6 @@ int command_bench(int argc, char **argv)
 	else
 		free(bench.start.memory);
 	gnv_close(file);
-	if (bench.fd >= 0)
-		close(bench.fd);
+	close_if_open(bench.fd);
 	return status;
 }

@@ -8,6 +8,7 @@
 #include "gpunvme.h"
 
 #define BENCH_MEMORY_BYTES (256 * MIB)
+#define BENCH_BLOCK_BYTES (4 * KIB)
 #define BENCH_ROW_BYTES 400U
 
 /* Time that is spent inside the library's calls. */

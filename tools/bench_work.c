@@ -8,7 +8,6 @@
 #include "gpu/write_whole.h"
 #include "tools/bench.h"
 
-#define BLOCK (4 * KIB)
 #define SINGLE_READS 8192U
 
 static uint64_t mix(uint64_t value)
@@ -131,14 +130,17 @@ static int random_blocks(struct bench_run *run, size_t count, bool together)
 		return -ENOMEM;
 	for (size_t i = 0; i < count; i++)
 		ranges[i] = (struct gnv_range){
-			run->memory + i * BLOCK, BLOCK,
-			(off_t)(random_below(run, i, run->size_bytes / BLOCK) * BLOCK), 0
+			run->memory + i * BENCH_BLOCK_BYTES, BENCH_BLOCK_BYTES,
+			(off_t)(random_below(run, i, run->size_bytes / BENCH_BLOCK_BYTES) *
+				BENCH_BLOCK_BYTES),
+			0
 		};
 	start(&run->clock);
 	if (together)
 		gnv_pread_ranges(run->file, ranges, count);
 	for (size_t i = 0; i < count && !together; i++)
-		ranges[i].result = gnv_pread(run->file, ranges[i].buf, BLOCK, ranges[i].off);
+		ranges[i].result =
+			gnv_pread(run->file, ranges[i].buf, BENCH_BLOCK_BYTES, ranges[i].off);
 	stop(&run->clock);
 	for (size_t i = 0; i < count && !err; i++)
 		err = tally(run, &ranges[i]);
@@ -148,18 +150,19 @@ static int random_blocks(struct bench_run *run, size_t count, bool together)
 
 static int random_deep(struct bench_run *run)
 {
-	return random_blocks(run, run->memory_bytes / BLOCK, true);
+	return random_blocks(run, run->memory_bytes / BENCH_BLOCK_BYTES, true);
 }
 
 static int random_single(struct bench_run *run)
 {
-	return random_blocks(run, MIN(run->memory_bytes / BLOCK, SINGLE_READS), false);
+	return random_blocks(run, MIN(run->memory_bytes / BENCH_BLOCK_BYTES, SINGLE_READS), false);
 }
 
 /* A row for every 16 blocks at most, so that few share a command. */
 static int gather(struct bench_run *run)
 {
-	size_t count = MIN(div_round_up(run->size_bytes, 16 * BLOCK), run->memory_bytes / BLOCK);
+	size_t count = MIN(div_round_up(run->size_bytes, 16 * BENCH_BLOCK_BYTES),
+			   run->memory_bytes / BENCH_BLOCK_BYTES);
 	int64_t *indices = calloc(count, sizeof(*indices));
 	const struct gnv_rows rows = { sizeof(rows), .indices = indices, .nindices = count,
 				       .dst = run->memory, .row_bytes = BENCH_ROW_BYTES };

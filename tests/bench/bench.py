@@ -17,7 +17,7 @@ KEPT = BUILD / "bench"  # each group's last whole run, for the plot
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("groups", nargs="*", help=f"some of: {' '.join(GROUPS)}")
-    parser.add_argument("--only", default="", help="the rows whose names have this text")
+    parser.add_argument("--only", default="", help="the works whose names have this text")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--gib", type=float, default=1, help="the size of a file")
     parser.add_argument("--large-gib", type=float, default=64, help="and the most for a large one")

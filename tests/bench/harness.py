@@ -1,16 +1,20 @@
 """Runs a piece of work beside its peers, in turns, and keeps the figures."""
 
+import itertools
 import os
 import statistics
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+
+import numpy as np
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from volume import MIB  # noqa: E402
 
+ROW_WORDS = 100  # of 4 bytes, in a gathered row
 UNITS = {"MB/s": 1e6, "k/s": 1e3, "M/s": 1e6}
 
 # One run. It takes a seed, checks its bytes, and gives bytes or operations a second.
@@ -73,24 +77,25 @@ class Bench:
     large_bytes: int
     only: str = ""
     rows: list[Row] = field(default_factory=list)
+    seeds: Iterator[int] = field(default_factory=lambda: itertools.count(1))
 
     def wants(self, *works: str) -> bool:
         return any(self.only in work for work in works)
 
     def take_turns(self, runs: dict[str, Run]) -> dict[str, Rates]:
-        """Each round starts one further on, so that nobody always follows the same run."""
+        """Each round starts one further on, so that nobody always follows the same run. No two
+        runs share a seed, or the second could find its blocks in a cache under the disk."""
         rates = {name: Rates(name) for name in runs}
         names = list(runs)
-        for seed in range(self.rounds):
-            first = seed % len(names)
+        for turn in range(self.rounds):
+            first = turn % len(names)
             for name in names[first:] + names[:first]:
-                rates[name].values.append(runs[name](seed))
+                rates[name].values.append(runs[name](next(self.seeds)))
         return rates
 
-    def add(self, row: Row) -> Row:
+    def add(self, row: Row) -> None:
         self.rows.append(row)
         print(row.text(), flush=True)
-        return row
 
     def skip(self, work: str, why: str) -> None:
         print(f"| {work} | skipped: {why} | | | |", flush=True)
@@ -98,6 +103,13 @@ class Bench:
 
 def fastest(*peers: Rates) -> Rates:
     return max(peers, key=lambda peer: peer.median)
+
+
+def warm_memory(file_bytes: int) -> None:
+    """Touches and frees enough for a file's page cache and a copy. A hypervisor may take free pages
+    back, and then their first touch costs more than the read. Whoever ran after a large free would
+    be spared that, so let every run."""
+    np.ones(file_bytes * 9 // 4, np.uint8)
 
 
 def write_image(path: Path, size_bytes: int) -> Path:

@@ -12,8 +12,8 @@ from typing import Any
 
 import gpunvme
 import numpy as np
+from harness import ROW_WORDS, warm_memory
 
-ROW_WORDS = 100
 NROWS = 16384
 PAGE = 4096
 
@@ -35,16 +35,10 @@ def safetensors_loader(name: str) -> Callable[[str], dict[str, Any]]:
     }[name]
 
 
-def warm_memory(nbytes: int) -> None:
-    """A hypervisor may take free pages back, and then their first touch costs more than the read.
-    Whoever ran after a large free would be spared that, so let every loader."""
-    np.ones(nbytes, np.uint8)
-
-
 def load(name: str, path: str) -> float:
     """Each tensor is named for its CRC."""
     loader = safetensors_loader(name)
-    warm_memory(os.path.getsize(path) * 9 // 4)  # room for the page cache and a copy
+    warm_memory(os.path.getsize(path))
     start = time.perf_counter()
     tensors = {key: np.asarray(value).view(np.uint8).ravel() for key, value in loader(path).items()}
     for data in tensors.values():

@@ -44,10 +44,12 @@ FIO_PATTERNS = {
 
 
 def fio(work: str, way: list[str], image: Path, span: tuple[int, int], seed: int) -> float:
-    # The tunable puts fio's buffers on transparent huge pages, like ours.
+    # The tunable puts fio's buffers on transparent huge pages, like ours. Unless it is told not to
+    # repeat itself, fio 3.33 ignores its seed.
     result = run(
         *("fio", "--name=peer", "--ioengine=io_uring", "--direct=1", "--norandommap"),
-        *("--gtod_reduce=1", "--iomem_align=2m", "--output-format=json", f"--randseed={seed}"),
+        *("--gtod_reduce=1", "--iomem_align=2m", "--output-format=json"),
+        *("--randrepeat=0", f"--randseed={seed}"),
         *(f"--filename={image.name}", f"--offset={span[0]}", f"--size={span[1]}"),
         *FIO_PATTERNS[work],
         *way,
@@ -116,7 +118,10 @@ def measure_work(bench: Bench, work: str, volume: Volume, span: tuple[int, int])
     if work != "random-1":
         runs[f"{title}, in a `gnv_mem_alloc` buffer"] = lambda seed: once("--buffer", seed=seed)
     rates, peer = compare(bench, work, volume, span, runs)
-    return [bench.add(Row(f"library: {name}", unit, target, rates[name], peer)) for name in runs][0]
+    rows = [Row(f"library: {name}", unit, target, rates[name], peer) for name in runs]
+    for row in rows:
+        bench.add(row)
+    return rows[0]
 
 
 def measure_large(bench: Bench, small: dict[str, Row]) -> None:

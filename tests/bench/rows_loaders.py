@@ -9,11 +9,10 @@ from pathlib import Path
 
 import numpy as np
 import safetensors.numpy
-from harness import Bench, Row, drop_from_cache, fastest
+from harness import ROW_WORDS, Bench, Row, drop_from_cache, fastest
 from mounts import Gpunvme
 from volume import BUILD, MIB, ROOT, run
 
-ROW_WORDS = 100  # as in load_once.py
 GATHER = "gather of 400-byte rows, cold"
 LOAD = "`load_safetensors` into host memory, cold"
 

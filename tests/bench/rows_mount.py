@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from harness import Bench, Row
+from harness import Bench, Row, warm_memory
 from mounts import Ext4, Fuse2fs, Gpunvme, Mount
 from volume import BUILD, MIB, OPTIONS, run
 
@@ -43,6 +43,8 @@ def run_once(work: Work, mount: Mount, seed: int) -> float:
     """Every run starts on a fresh mount, and what it wrote is read back through another."""
     path = mount.path / work.verb
     mount.remount()
+    if work.unit == "MB/s":
+        warm_memory(work.count * MIB)
     if work.verb == "create":
         path.mkdir()
         rate = timed("create", path, work.count, seed)

@@ -120,6 +120,9 @@ def bounded_memory(folder):
 
 def main():
     parts = [huge_volume, huge_directory, parallel_writers, bounded_memory]
+    names = [part.__name__ for part in parts]
+    if unknown := set(sys.argv[1:]) - set(names):
+        sys.exit(f"no such part: {' '.join(unknown)}; there are {', '.join(names)}")
     for part in parts:
         if len(sys.argv) == 1 or part.__name__ in sys.argv:
             with tempfile.TemporaryDirectory(dir=os.environ.get("TMPDIR", "/var/tmp")) as folder:
