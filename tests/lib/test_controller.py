@@ -3,6 +3,7 @@
 import errno
 
 import pytest
+import volume as programs  # make_ssd swaps its MOUNT
 from probes import (
     BLOCK,
     GPUNVME,
@@ -15,7 +16,7 @@ from probes import (
     store,
 )
 from ssd.ssd import ALWAYS, CLIENTS
-from volume import MOUNT, run, wait_until
+from volume import run, wait_until
 
 SIZE = 40 * BLOCK + 17
 
@@ -240,7 +241,7 @@ def test_a_client_with_the_doorbells_keeps_the_next_daemon_away(rig, start):
     client = start(file)
     assert client.path == "direct"
     rig.volume.kill()
-    refusal = run(MOUNT, ssd.address, rig.volume.path, check=False)
+    refusal = run(programs.MOUNT, ssd.address, rig.volume.path, check=False)
     assert refusal.returncode != 0 and "doorbells" in refusal.stderr
     client.exit()
     rig.volume.mount()

@@ -22,7 +22,7 @@ only() {
 
 only host relay 7 a_huge_ragged a_read_is_short requiring_direct two_processes host_calls_see_the \
 	freed_and_reused many_open_files
-only write relay 4 a_huge_ragged a_write_past_the_end library_and_posix
+only write relay 4 a_huge_ragged a_write_past_the_end_reaches library_and_posix
 only batch relay 4 many_large_reads a_failed_entry exit_stops
 only stream relay 1 a_write_after_a_slow_fill
 only kernel direct 2 a_view_keeps_its_snapshot
