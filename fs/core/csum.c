@@ -70,7 +70,8 @@ int csum_store(struct csums *csums, uint64_t ino, const struct lease_extent *run
 				crcs[i] ^ csum_mix(ino, run->file_block + i);
 		if (!err)
 			mark_dirty(csums, page);
-		crowded = csums->ndirty > csums->own_pages / 2;
+		crowded = csums->ndirty > csums->own_pages / 2 || csums->overdue;
+		csums->overdue = false;
 		pthread_mutex_unlock(&csums->lock);
 		if (!err && crowded)
 			err = csum_write_back(csums);

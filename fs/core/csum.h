@@ -10,6 +10,8 @@
 #include "fs/core/table.h"
 #include "fs/core/volume.h"
 
+#define CSUM_STREAMS 8 /* sequential readers that are told apart */
+
 TAILQ_HEAD(csum_list, csum_page);
 
 struct csums {
@@ -28,6 +30,10 @@ struct csums {
 	struct csum_list dirty; /* oldest first */
 	uint64_t ndirty;
 	uint64_t nprefetching;
+	uint64_t nreads;
+	uint64_t read_ends[CSUM_STREAMS]; /* the page after each of the latest reads */
+	uint64_t nrefusals; /* pages evicted for want of budget, since the tree last needed more */
+	bool overdue;       /* it could not repay; writing the dirty pages may let it */
 	int write_error;
 	bool read_failed; /* from then on, only the pages that are asked for are read */
 };

@@ -92,7 +92,20 @@ static void repay(void *borrower)
 		csums->npages -= count;
 		csums->vol->budget.used_bytes -= count * PAGE_COST_BYTES;
 	}
+	csums->overdue = !may_hold(csums, 0);
+	csums->nrefusals = 0;
 	pthread_mutex_unlock(&csums->lock);
+}
+
+/* A tree that has needed no more memory for so long may be holding nodes that nobody wants. Reading
+ * them all again would cost about what these misses have. If it does, it has the memory back. */
+static void ask_for_room(struct csums *csums)
+{
+	uint64_t count = slab_pages(csums);
+
+	if (csums->npages + count <= MAX_SHARES * csums->own_pages &&
+	    ++csums->nrefusals > csums->own_pages / 2)
+		csums->vol->budget.wanted_bytes = count * PAGE_COST_BYTES;
 }
 
 int csum_init(struct csums *csums, struct volume *vol)
@@ -141,8 +154,10 @@ struct csum_page *csum_page_add(struct csums *csums, uint64_t index, struct csum
 	if (TAILQ_EMPTY(&csums->spare) &&
 	    (TAILQ_EMPTY(&csums->clean) || may_hold(csums, slab_pages(csums))))
 		add_slab(csums);
-	if (TAILQ_EMPTY(&csums->spare) && !TAILQ_EMPTY(&csums->clean))
+	if (TAILQ_EMPTY(&csums->spare) && !TAILQ_EMPTY(&csums->clean)) {
 		csum_page_drop(csums, TAILQ_FIRST(&csums->clean));
+		ask_for_room(csums);
+	}
 	page = TAILQ_FIRST(&csums->spare);
 	if (!page)
 		return NULL;

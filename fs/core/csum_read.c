@@ -25,6 +25,14 @@ static uint64_t last_index(struct run run)
 	return (run_end(run) - 1) / CSUMS_PER_PAGE;
 }
 
+static bool continues_a_read(const struct csums *csums, uint64_t index)
+{
+	for (uint64_t i = 0; i < MIN(csums->nreads, CSUM_STREAMS); i++)
+		if (csums->read_ends[i] == index)
+			return true;
+	return false;
+}
+
 /* Chooses the missing pages to read with page `index`, when those up to `last` are needed. A longer
  * read costs little more. So while they evict nothing it takes those on both sides, about as many
  * as have been read so far; and after that those ahead of a reader that seems sequential. */
@@ -37,7 +45,7 @@ static struct run plan_read(const struct csums *csums, uint64_t index, uint64_t 
 	       csum_pages_fit(csums, 2 * window))
 		window *= 2;
 	start = round_down(index, window);
-	if (is_free || (may_guess && csum_page_find(csums, index - 1)))
+	if (is_free || (may_guess && continues_a_read(csums, index)))
 		last = UINT64_MAX;
 	while (is_free && first > start && !csum_page_find(csums, first - 1))
 		first--;
@@ -69,6 +77,7 @@ static struct csum_read *begin_read(struct csums *csums, struct block_queue *que
 	if (count < plan.nblocks)
 		read->batch.error = -ENOMEM;
 	read->nwaiting = read->batch.error ? 0 : read->batch.count;
+	csums->read_ends[csums->nreads++ % CSUM_STREAMS] = plan.block + count;
 	csums->nprefetching += queue ? count : 0;
 	return read;
 }

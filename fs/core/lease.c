@@ -106,7 +106,8 @@ static void keep_budget(struct fs *fs)
 {
 	const struct budget *budget = &fs->vol.budget;
 
-	if (budget->used_bytes <= budget->limit_bytes || pthread_mutex_trylock(&fs->lock))
+	if (budget->used_bytes + budget->wanted_bytes <= budget->limit_bytes ||
+	    pthread_mutex_trylock(&fs->lock))
 		return;
 	btree_trim(&fs->tree);
 	fs_unlock(fs);

@@ -136,11 +136,15 @@ static void uncache(struct btree *tree, struct node *node)
 
 void btree_trim(struct btree *tree)
 {
-	const struct budget *budget = &tree->vol->budget;
+	struct budget *budget = &tree->vol->budget;
+	uint64_t room_bytes = budget->wanted_bytes ? atomic_exchange(&budget->wanted_bytes, 0) : 0;
 
-	if (budget->used_bytes > budget->limit_bytes && budget->repay)
+	if (budget->used_bytes > budget->limit_bytes && budget->repay) {
 		budget->repay(budget->borrower);
-	while (budget->used_bytes > budget->limit_bytes && tree->nclean > MIN_CLEAN_NODES)
+		room_bytes = 0;
+	}
+	while (budget->used_bytes + room_bytes > budget->limit_bytes &&
+	       tree->nclean > MIN_CLEAN_NODES)
 		uncache(tree, TAILQ_FIRST(&tree->clean));
 }
 

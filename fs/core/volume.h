@@ -17,6 +17,8 @@ struct budget {
 	/* Frees what one cache holds beyond its share, before the tree yields. May be NULL. */
 	void (*repay)(void *borrower);
 	void *borrower;
+	/* Room that the borrower asks the tree to make, once. */
+	_Atomic uint64_t wanted_bytes;
 };
 
 /* Constant once open, but for `record` (guarded by fs->lock) and the atomics. */

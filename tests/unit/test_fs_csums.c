@@ -5,6 +5,7 @@ const char unit_name[] = "fs_csums";
 
 #define INO 7
 #define AHEAD_PAGES 32
+#define NFILES 40000 /* whose tree is larger than the cache */
 
 static uint64_t block_of(uint64_t page)
 {
@@ -127,12 +128,103 @@ START_TEST(the_cache_borrows_idle_memory_and_repays_it_before_the_tree_yields)
 		ck_assert_uint_le(take_nreads(bed), pass ? 0 : npages / 16);
 	}
 	store(bed, block_of(100), 1234);
-	for (uint64_t i = 0; i < 40000; i++)
+	for (uint64_t i = 0; i < NFILES; i++)
 		bed_make(bed, FS_ROOT_INO, bed_name(i), S_IFREG);
 	ck_assert_uint_le(csums->npages, csums->own_pages);
 	ck_assert_uint_le(budget->used_bytes, budget->limit_bytes + MIB / 4);
 	for (uint64_t page = 0; page < npages; page++)
 		expect_eq(load(bed, block_of(page)), page == 100 ? 1234 : page);
+	bed_finish(bed);
+}
+END_TEST
+
+static struct bed *make_cold_with_files(uint64_t npages)
+{
+	struct bed *bed = make_cold(npages);
+
+	for (uint64_t i = 0; i < NFILES; i++)
+		bed_make(bed, FS_ROOT_INO, bed_name(i), S_IFREG);
+	bed_close(bed);
+	bed_open(bed);
+	bed_settle(bed);
+	return bed;
+}
+
+/* Gives the requests that it took. The tree is looked at meanwhile, as it is by any read. */
+static uint64_t load_at_random(struct bed *bed, uint64_t npages, int count)
+{
+	static uint64_t state = 1;
+
+	take_nreads(bed);
+	for (int i = 0; i < count; i++) {
+		uint64_t page = unit_random(&state) % npages;
+
+		expect_eq(load(bed, block_of(page)), page);
+		bed_stat(bed, FS_ROOT_INO);
+	}
+	return take_nreads(bed);
+}
+
+START_TEST(a_tree_that_has_fallen_idle_lends_its_memory_again)
+{
+	const uint64_t npages = FS_MIN_CACHE_BYTES / BLOCK_BYTES / 2;
+	struct bed *bed = make_cold_with_files(npages);
+	struct csums *csums = &bed->fs->csums;
+
+	for (int pass = 0; pass < 2; pass++) {
+		for (uint64_t i = 0; i < NFILES; i++) {
+			bed_stat(bed, bed_find(bed, FS_ROOT_INO, bed_name(i)));
+			if (i % 10 == 0)
+				load_at_random(bed, npages, 1);
+		}
+		ck_assert_uint_le(csums->npages, csums->own_pages);
+		load_at_random(bed, npages, 10000);
+		expect_eq(load_at_random(bed, npages, 1000), 0);
+		ck_assert_uint_le(bed->fs->vol.budget.used_bytes, FS_MIN_CACHE_BYTES);
+	}
+	bed_finish(bed);
+}
+END_TEST
+
+START_TEST(scattered_stores_do_not_keep_the_cache_from_repaying)
+{
+	const uint64_t npages = FS_MIN_CACHE_BYTES / BLOCK_BYTES / 8 * 5;
+	struct bed *bed = make_cold_with_files(npages);
+	struct csums *csums = &bed->fs->csums;
+	uint64_t nstores = 0;
+
+	load_at_random(bed, npages, 5000);
+	for (uint64_t page = 0; page < npages; page += 16)
+		store(bed, block_of(page) + 1, 1234);
+	for (uint64_t i = 0; i < NFILES; i++) {
+		bed_stat(bed, bed_find(bed, FS_ROOT_INO, bed_name(i)));
+		if (i % 1000 == 0)
+			store(bed, block_of(nstores++ * 16 % npages) + 2, 5678);
+	}
+	ck_assert_uint_le(csums->npages, csums->own_pages);
+	for (uint64_t page = 0; page < npages; page += 16)
+		expect_eq(load(bed, block_of(page) + 1), 1234);
+	bed_finish(bed);
+}
+END_TEST
+
+START_TEST(a_full_cache_reads_ahead_of_streams_but_not_of_random_misses)
+{
+	const uint64_t npages = 1000;
+	struct bed *bed = make_cold(npages);
+	struct csums *csums = &bed->fs->csums;
+	uint64_t nreads, nrequests;
+
+	load_at_random(bed, npages, 5000);
+	nreads = csums->nreads;
+	nrequests = load_at_random(bed, npages, 5000);
+	ck_assert_uint_le(nrequests, (csums->nreads - nreads) * 21 / 20);
+	for (int pass = 0; pass < 2; pass++) { /* the first clears the random pages away */
+		nreads = csums->nreads;
+		for (uint64_t i = 0; i < npages; i++)
+			load(bed, block_of(i / 2 + i % 2 * npages / 2));
+	}
+	ck_assert_uint_le(csums->nreads - nreads, npages / 16);
 	bed_finish(bed);
 }
 END_TEST
@@ -172,5 +264,8 @@ void unit_add_tests(TCase *tests)
 		tests, a_late_prefetch_keeps_nobody_waiting_and_brings_back_nothing_stale, 0, 2);
 	tcase_add_test(tests, a_failed_prefetch_costs_only_the_unreadable_page);
 	tcase_add_test(tests, the_cache_borrows_idle_memory_and_repays_it_before_the_tree_yields);
+	tcase_add_test(tests, a_tree_that_has_fallen_idle_lends_its_memory_again);
+	tcase_add_test(tests, scattered_stores_do_not_keep_the_cache_from_repaying);
+	tcase_add_test(tests, a_full_cache_reads_ahead_of_streams_but_not_of_random_misses);
 	tcase_add_test(tests, a_table_larger_than_the_cache_is_read_right_in_bounded_memory);
 }
