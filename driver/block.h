@@ -88,7 +88,11 @@ int block_flush(struct block_dev *dev);
  * io_uring, or threads where that is forbidden. */
 int block_queue_create(struct block_queue **out);
 
-/* Waits for the requests in flight, and runs their callbacks. */
+/* Waits for the requests in flight, and runs their callbacks. A thread that has started any does
+ * this before it exits, or io_uring may cancel them. */
+void block_queue_drain(struct block_queue *queue);
+
+/* Drains it first. */
 void block_queue_destroy(struct block_queue *queue);
 
 /* Never fails, and takes any number. The request starts by the next block_queue_poll(). */

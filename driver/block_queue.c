@@ -77,12 +77,17 @@ fail:
 	return err;
 }
 
+void block_queue_drain(struct block_queue *queue)
+{
+	while (queue->nin_flight)
+		block_queue_poll(queue, true);
+}
+
 void block_queue_destroy(struct block_queue *queue)
 {
 	if (!queue)
 		return;
-	while (queue->nin_flight)
-		block_queue_poll(queue, true);
+	block_queue_drain(queue);
 	block_workers_destroy(queue->workers);
 	if (queue->has_uring)
 		io_uring_queue_exit(&queue->ring);

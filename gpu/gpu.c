@@ -219,8 +219,8 @@ int gpu_get(struct session *session, cuda_context context, struct gpu **out)
 			*out = gpu;
 			return 0;
 		}
-		gpu_drop_idle_channels(
-			gpu); /* the context was reset; a buffer may still point here */
+		/* The context was reset, but a buffer may still point here. */
+		gpu_drop_idle_channels(gpu);
 	}
 	return gpu_create(session, out);
 }

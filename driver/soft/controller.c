@@ -252,6 +252,7 @@ static void *serve(void *arg)
 			give_way(ctl, rest == SIGNALS_NAP || ctl->ncallers);
 	}
 	pthread_mutex_unlock(&ctl->lock);
+	block_queue_drain(ctl->engine.io); /* a prefetch may outlast its command */
 	return NULL;
 }
 

@@ -200,8 +200,7 @@ static bool note_caller(struct workers *pool, uint32_t pid)
 
 static void finish_reads(struct worker *worker)
 {
-	while (block_queue_in_flight(worker->queue))
-		block_queue_poll(worker->queue, true);
+	block_queue_drain(worker->queue);
 }
 
 static void serve(struct worker *worker)
