@@ -19,6 +19,7 @@ struct bench {
 	const char *path;
 	const struct bench_work *only;
 	uint64_t size_bytes;
+	uint64_t memory_bytes;
 	uint64_t seed;
 	bool buffer;
 	bool as_json;
@@ -43,18 +44,29 @@ static int parse_work(struct bench *bench)
 		optarg);
 }
 
+static int parse_size(const char *option, uint64_t *out)
+{
+	struct diag diag;
+
+	if (units_parse_size(option, optarg, out, &diag))
+		return command_fail(EXIT_USAGE, "%s", diag.text);
+	if (*out < BENCH_BLOCK_BYTES)
+		return command_fail(EXIT_USAGE, "bench: %s: the least is 4K", option);
+	*out = round_down(*out, BENCH_BLOCK_BYTES);
+	return 0;
+}
+
 static int take_option(int option, void *ctx)
 {
 	struct bench *bench = ctx;
-	struct diag diag;
 	char *end;
 
 	bench->buffer |= option == 'b';
 	bench->as_json |= option == 'j';
-	if (option == 's' && units_parse_size("--size", optarg, &bench->size_bytes, &diag))
-		return command_fail(EXIT_USAGE, "%s", diag.text);
-	if (bench->size_bytes < BENCH_BLOCK_BYTES)
-		return command_fail(EXIT_USAGE, "bench: --size: the least is 4K");
+	if (option == 's')
+		return parse_size("--size", &bench->size_bytes);
+	if (option == 'm')
+		return parse_size("--memory", &bench->memory_bytes);
 	if (option == 'r' && (bench->seed = strtoull(optarg, &end, 10), *end || end == optarg))
 		return command_fail(EXIT_USAGE, "bench: --seed: '%s' is not a whole number",
 				    optarg);
@@ -66,6 +78,7 @@ static int parse(int argc, char **argv, struct bench *bench)
 {
 	static const struct option options[] = {
 		{ "size", required_argument, NULL, 's' },
+		{ "memory", required_argument, NULL, 'm' },
 		{ "only", required_argument, NULL, 'o' },
 		{ "seed", required_argument, NULL, 'r' },
 		{ "buffer", no_argument, NULL, 'b' },
@@ -96,8 +109,8 @@ static int open_target(struct bench *bench)
 	if (bench->fd < 0)
 		return command_fail(EXIT_FAILURE, "%s: %m", bench->path);
 	bench->created = !exists;
-	bench->size_bytes = round_down(bench->ours ? bench->size_bytes : (uint64_t)st.st_size,
-				       BENCH_BLOCK_BYTES);
+	if (!bench->ours)
+		bench->size_bytes = round_down((uint64_t)st.st_size, BENCH_BLOCK_BYTES);
 	return 0;
 }
 
@@ -121,7 +134,7 @@ static int prepare(struct bench *bench, gnv_file *file)
 	void *memory = NULL;
 
 	*start = (struct bench_run){ .size_bytes = bench->size_bytes,
-				     .memory_bytes = MIN(bench->size_bytes, BENCH_MEMORY_BYTES),
+				     .memory_bytes = MIN(bench->size_bytes, bench->memory_bytes),
 				     .seed = bench->seed };
 	if (bench->buffer && gnv_mem_alloc(file, start->memory_bytes, GNV_MEMORY_HOST, &memory))
 		return command_fail(EXIT_FAILURE, "%s", gnv_last_error());
@@ -204,7 +217,7 @@ static int run_works(struct bench *bench, gnv_file *file)
 
 int command_bench(int argc, char **argv)
 {
-	struct bench bench = { .size_bytes = GIB, .fd = -1 };
+	struct bench bench = { .size_bytes = GIB, .memory_bytes = 256 * MIB, .fd = -1 };
 	gnv_file *file = NULL;
 	int status = parse(argc, argv, &bench);
 

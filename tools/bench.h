@@ -7,7 +7,6 @@
 #include "driver/util.h"
 #include "gpunvme.h"
 
-#define BENCH_MEMORY_BYTES (256 * MIB)
 #define BENCH_BLOCK_BYTES (4 * KIB)
 #define BENCH_ROW_BYTES 400U
 

@@ -106,10 +106,10 @@ def fastest(*peers: Rates) -> Rates:
 
 
 def warm_memory(file_bytes: int) -> None:
-    """Touches and frees enough for a file's page cache and a copy. A hypervisor may take free pages
-    back, and then their first touch costs more than the read. Whoever ran after a large free would
-    be spared that, so let every run."""
-    np.ones(file_bytes * 9 // 4, np.uint8)
+    """Touches and frees enough for a file's page cache, a copy, and fuse2fs's cache of its image. A
+    hypervisor may take free pages back, and then their first touch costs more than the read.
+    Whoever ran after a large free would be spared that, so let every run."""
+    np.ones(file_bytes * 13 // 4, np.uint8)
 
 
 def write_image(path: Path, size_bytes: int) -> Path:

@@ -114,6 +114,8 @@ def measure_work(bench: Bench, work: str, volume: Volume, span: tuple[int, int])
         if "write" in work
         else partial(cold_read, work, volume)
     )
+    if "bulk" in work:  # in one call: between two, the disk would have a rest that fio's lacks
+        once = partial(once, "--memory", span[1])
     runs = {title: lambda seed: once(seed=seed)}
     if work != "random-1":
         runs[f"{title}, in a `gnv_mem_alloc` buffer"] = lambda seed: once("--buffer", seed=seed)

@@ -24,6 +24,12 @@ def test_in_a_folder_it_times_every_work_and_leaves_nothing(path, mounted):
     assert os.listdir(mounted.path) == []
 
 
+@pytest.mark.parametrize("memory, call_bytes", [("4K", BLOCK), ("256K", MIB // 4), ("1T", MIB)])
+def test_a_bulk_call_is_as_large_as_the_memory_or_the_file(memory, call_bytes, scratch):
+    for row in bench("--size=1M", f"--memory={memory}", scratch)["rows"][:2]:
+        assert row["bytes_per_second"] / row["operations_per_second"] == pytest.approx(call_bytes)
+
+
 def test_a_users_file_is_only_read(scratch):
     data = store(scratch / "mine", MIB + 5)
     report = bench(scratch / "mine")
@@ -50,6 +56,7 @@ def test_a_file_that_it_made_is_kept_and_compared(scratch):
         ("--size=900T", 1, "is free"),
         ("--size=100", 2, "the least is 4K"),
         ("--size=big", 2, "--size"),
+        ("--memory=0", 2, "--memory: the least is 4K"),
         ("--only=all", 2, "'all' is not"),
         ("--seed=", 2, "--seed"),
     ],
