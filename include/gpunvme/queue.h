@@ -21,7 +21,6 @@
 #define GNV_SLOT_BLOCKS 2U   /* a slot's own staging: any read up to a block long fits */
 #define GNV_PRP_ENTRIES 128U /* a slot's PRP list, and so the most blocks in a command */
 #define GNV_REAP_BATCH 64U
-#define GNV_SQ_AHEAD 32U  /* entries, by which a host thread prefetches the SQ */
 #define GNV_LOST_LAPS 16U /* a command that so many queue-fulls have overtaken is lost */
 #define GNV_NONE 0xffffffffU
 #define GNV_DONE 0x80000000U /* in the completion table, beside the NVMe status */
@@ -219,13 +218,15 @@ GNV_INLINE uint32_t gnv_sq_take_tickets(struct gnv_queue *q, uint32_t count)
 	/* Earlier ticket holders' slots, and so the fetch of the old entries, before the new ones;
 	 * pairs with the fence in their gnv_slots_grab(). */
 	gnv_fence_acq_rel();
+	/* None beyond these: a software controller's core reads ahead, and would take them back. */
+	for (uint32_t i = 0; i < count; i++)
+		gnv_prefetch_for_store(&q->sq[(first + i) & (q->depth - 1)]);
 	return first;
 }
 
 GNV_INLINE void gnv_sq_write(struct gnv_queue *q, uint32_t ticket, const struct gnv_sqe *sqe)
 {
 	gnv_store_relaxed(&q->status[sqe->cid], 0);
-	gnv_prefetch_for_store(&q->sq[(ticket + GNV_SQ_AHEAD) & (q->depth - 1)]);
 	q->sq[ticket & (q->depth - 1)] = *sqe;
 }
 
