@@ -25,6 +25,10 @@ struct signals {
 
 #define SIGNALS_SPIN_NS (100 * NS_PER_US) /* about one read of an SSD */
 #define SIGNALS_NAP_NS (20 * NS_PER_US)
+/* So little in flight ends soon, and a thread that had to be woken for it would leave the devices
+ * idle. So both sides spin for longer. */
+#define SIGNALS_BRIEF_BYTES MIB
+#define SIGNALS_BRIEF_NS (500 * NS_PER_US)
 
 enum signals_rest {
 	SIGNALS_YIELD,

@@ -3,13 +3,15 @@
 #include <nvme/types.h>
 
 #include "driver/crc32c.h"
+#include "driver/evict.h"
 #include "gpu/error.h"
 #include "gpu/host_cipher.h"
 #include "gpu/host_read.h"
 #include "gpu/uncached_copy.h"
 
-/* Staged bytes between two refills of the window, so that the device stays busy while we copy. */
+/* What is copied between two refills of the window, so that the device stays busy meanwhile. */
 #define BATCH_BYTES MIB
+#define BATCH_COPIES 8U
 #define UNCACHED_BYTES (8 * MIB) /* a read this long would not stay in the cache anyway */
 
 static int bad_checksum(const struct host_command *command)
@@ -56,6 +58,18 @@ static bool open_blocks(const struct host_call *call, const struct host_command 
 						  piece->nblocks) == piece->nblocks;
 }
 
+static void copy_to_host(const struct host_command *command, const uint8_t *staging)
+{
+	const struct gnv_piece *piece = &command->piece;
+
+	if (command->range->n >= UNCACHED_BYTES) {
+		uncached_copy(command->ptr, staging + piece->skip_bytes, piece->len_bytes);
+		return;
+	}
+	memcpy(command->ptr, staging + piece->skip_bytes, piece->len_bytes);
+	evict(staging, (size_t)piece->nblocks * GNV_BLOCK_BYTES);
+}
+
 /* Does all that the CPU can, and enqueues the rest. */
 static int begin_delivery(struct host_call *call, struct host_command *command)
 {
@@ -77,10 +91,8 @@ static int begin_delivery(struct host_call *call, struct host_command *command)
 		return host_launch_checksums(call, command);
 	if (!open_blocks(call, command, data))
 		return bad_checksum(command);
-	if (staged && !command->on_device && command->range->n >= UNCACHED_BYTES)
-		uncached_copy(command->ptr, data + piece->skip_bytes, piece->len_bytes);
-	else if (staged && !command->on_device)
-		memcpy(command->ptr, data + piece->skip_bytes, piece->len_bytes);
+	if (staged && !command->on_device)
+		copy_to_host(command, data);
 	else if (staged)
 		err = CUDA(cuMemcpyHtoDAsync_v2, (uintptr_t)command->ptr, data + piece->skip_bytes,
 			   piece->len_bytes, CUDA_THREAD_STREAM);
@@ -106,21 +118,23 @@ static void end_delivery(struct host_call *call, const struct host_command *comm
 bool host_deliver(struct host_call *call)
 {
 	struct host_command enqueued[HOST_WINDOW];
-	unsigned nenqueued = 0, nkept = 0, before = call->ncommands;
+	unsigned nenqueued = 0, nkept = 0, ncopies = 0, before = call->ncommands;
 	uint64_t staged_bytes = 0, time_ns = 0;
 	int err;
 
 	for (unsigned i = 0; i < before; i++) {
 		struct host_command *command = &call->commands[i];
 
-		if (staged_bytes >= BATCH_BYTES ||
+		if (staged_bytes >= BATCH_BYTES || ncopies == BATCH_COPIES ||
 		    !gnv_slot_status(command->queue, command->slot)) {
 			if (nkept++ != i)
 				call->commands[nkept - 1] = *command;
 			continue;
 		}
-		if (command->piece.kind == GNV_PIECE_STAGED)
+		if (command->piece.kind == GNV_PIECE_STAGED) {
 			staged_bytes += command->piece.len_bytes;
+			ncopies += !command->on_device; /* the GPU's share one wait */
+		}
 		time_ns = time_ns ?: now_ns();
 		err = begin_delivery(call, command);
 		if (err || !command->on_device)

@@ -25,9 +25,6 @@
 /* Devices that have run dry get work soonest from a short round. So a round takes on about as much
  * as they have already, and this much more. */
 #define RAMP_BYTES (16 * KIB)
-/* So little ends soon, and a thread that had to be woken for it would leave the devices idle. */
-#define BRIEF_BYTES MIB
-#define BRIEF_NS (500 * NS_PER_US)
 
 struct soft_queue {
 	struct ring_sq sq;
@@ -225,7 +222,7 @@ static enum signals_rest choose_rest(const struct soft_controller *ctl, uint64_t
 {
 	uint64_t device_bytes = ctl->engine.device_bytes;
 
-	if (device_bytes && device_bytes <= BRIEF_BYTES && idle_ns < BRIEF_NS)
+	if (device_bytes && device_bytes <= SIGNALS_BRIEF_BYTES && idle_ns < SIGNALS_BRIEF_NS)
 		return SIGNALS_YIELD;
 	return signals_rest(idle_ns, ctl->polling);
 }

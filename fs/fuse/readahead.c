@@ -8,6 +8,7 @@
 #include <stdlib.h>
 #include <sys/queue.h>
 
+#include "driver/evict.h"
 #include "driver/util.h"
 #include "fs/core/lease.h"
 
@@ -86,6 +87,8 @@ static void send_chunks(struct readahead *ahead, const struct waiter *waiter)
 		skip_bytes = 0;
 	}
 	fuse_reply_iov(waiter->request.req, parts, nparts);
+	for (int i = 0; i < nparts; i++)
+		evict(parts[i].iov_base, parts[i].iov_len);
 }
 
 static void answer(struct readahead *ahead, struct waiter *waiter)
