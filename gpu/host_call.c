@@ -93,21 +93,39 @@ struct host_command *host_take(struct host_call *call, const struct gnv_piece *p
 	return command;
 }
 
-void host_send(struct host_call *call, struct host_command *command, uint8_t opcode,
-	       uint64_t time_ns)
+static void write_entry(const struct host_call *call, const struct host_command *command,
+			uint8_t opcode, uint32_t ticket)
 {
 	struct gnv_queue *q = command->queue;
 	uint64_t iova = command->piece.kind == GNV_PIECE_STAGED
 				? gnv_staging(q, command->slot, command->buffer).iova
 				: command->iova;
 	struct gnv_sqe sqe = gnv_piece_command(&call->map, q, &command->piece, command->slot, iova);
-	uint32_t ticket = gnv_sq_take_tickets(q, 1);
 
 	sqe.opcode = opcode;
 	gnv_sq_write(q, ticket, &sqe);
-	gnv_sq_mark_ready(q, ticket, 1);
-	command->sent_ns = time_ns;
-	host_count(call, q, GNV_COMMANDS, 1);
+}
+
+/* Neighbours for one queue share their atomics and their fence, as a warp's commands do. */
+void host_send(struct host_call *call, unsigned first, uint8_t opcode)
+{
+	uint64_t time_ns = now_ns();
+
+	for (unsigned count; first < call->ncommands; first += count) {
+		struct host_command *run = &call->commands[first];
+		uint32_t ticket;
+
+		for (count = 1; first + count < call->ncommands && run[count].queue == run->queue;)
+			count++;
+		ticket = gnv_sq_take_tickets(run->queue, count);
+		for (unsigned i = 0; i < count; i++) {
+			write_entry(call, &run[i], opcode, ticket + i);
+			run[i].sent_ns = time_ns;
+		}
+		gnv_sq_mark_ready(run->queue, ticket, count);
+		host_count(call, run->queue, GNV_COMMANDS, count);
+	}
+	host_publish(call);
 }
 
 void host_finish(struct host_call *call, const struct host_command *command, int err,

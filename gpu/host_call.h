@@ -75,9 +75,8 @@ int host_run(struct host_call *call, const struct host_steps *steps);
  * NULL if the piece must wait its turn. */
 struct host_command *host_take(struct host_call *call, const struct gnv_piece *piece);
 
-/* The controller hears of it at the next host_publish(). */
-void host_send(struct host_call *call, struct host_command *command, uint8_t opcode,
-	       uint64_t time_ns);
+/* Sends the window's commands from `first` on, and rings for them. */
+void host_send(struct host_call *call, unsigned first, uint8_t opcode);
 
 /* Counts a command that has completed or was never sent, and frees what it has. The caller takes it
  * out of the window. */

@@ -86,8 +86,7 @@ static int fill_hole(struct reader *reader, uint8_t *dst, uint64_t len_bytes)
 }
 
 /* Returns -EAGAIN if the piece must wait its turn. May shorten it. */
-static int submit(struct reader *reader, struct gnv_piece *piece, uint8_t *dst, uint64_t iova,
-		  uint64_t time_ns)
+static int prepare(struct reader *reader, struct gnv_piece *piece, uint8_t *dst, uint64_t iova)
 {
 	struct lease *lease = reader->call.job.lease;
 	int err = lease->load_crcs ? lease->load_crcs(lease, piece->first_crc, piece->nblocks) : 0;
@@ -101,13 +100,12 @@ static int submit(struct reader *reader, struct gnv_piece *piece, uint8_t *dst, 
 	command->iova = iova;
 	command->on_device = reader->target.context;
 	command->gpu = reader->target.gpu;
-	host_send(&reader->call, command, GNV_OP_READ, time_ns);
 	*piece = command->piece;
 	return 0;
 }
 
 /* Starts the front of the present range. Returns 0, -EAGAIN if it must wait, or its failure. */
-static int issue_piece(struct reader *reader, uint64_t time_ns)
+static int issue_piece(struct reader *reader)
 {
 	const struct target *target = &reader->target;
 	uint8_t *dst = (uint8_t *)reader->range->buf + reader->done_bytes;
@@ -124,7 +122,7 @@ static int issue_piece(struct reader *reader, uint64_t time_ns)
 	piece = gnv_piece_plan(&reader->call.map, (uint64_t)reader->range->off + reader->done_bytes,
 			       len_bytes, iova);
 	err = piece.kind == GNV_PIECE_HOLE ? fill_hole(reader, dst, piece.len_bytes)
-					   : submit(reader, &piece, dst, iova, time_ns);
+					   : prepare(reader, &piece, dst, iova);
 	if (err)
 		return err;
 	reader->done_bytes += piece.len_bytes;
@@ -136,10 +134,9 @@ static bool issue(struct host_call *call)
 {
 	struct reader *reader = container_of(call, struct reader, call);
 	unsigned before = call->ncommands;
-	uint64_t time_ns = 0;
 
 	while (call->ncommands < HOST_WINDOW && find_work(reader)) {
-		int err = issue_piece(reader, time_ns = time_ns ?: now_ns());
+		int err = issue_piece(reader);
 
 		if (err == -EAGAIN)
 			break;
@@ -147,7 +144,7 @@ static bool issue(struct host_call *call)
 			range_fail(reader->range, err);
 	}
 	if (call->ncommands > before)
-		host_publish(call);
+		host_send(call, before, GNV_OP_READ);
 	return find_work(reader);
 }
 

@@ -155,12 +155,10 @@ static void send_prepared(struct writer *writer, unsigned first)
 	struct host_call *call = &writer->call;
 
 	for (struct host_command *command = call->commands + first;
-	     command < call->commands + call->ncommands; command++) {
+	     command < call->commands + call->ncommands; command++)
 		if (writer->crcs && !call->job.lease->key)
 			note_checksums(writer->crcs + command->piece.first_crc, command);
-		host_send(call, command, GNV_OP_WRITE, now_ns());
-	}
-	host_publish(call);
+	host_send(call, first, GNV_OP_WRITE);
 }
 
 static bool has_work(const struct writer *writer)
