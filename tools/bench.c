@@ -120,6 +120,9 @@ static int check_size(const struct bench *bench)
 
 	if (!bench->size_bytes)
 		return command_fail(EXIT_FAILURE, "%s: it is less than 4 KiB long", bench->path);
+	if (MIN(bench->size_bytes, bench->memory_bytes) / (uint64_t)getpagesize() >
+	    (uint64_t)sysconf(_SC_PHYS_PAGES) / 2)
+		return command_fail(EXIT_FAILURE, "bench: --memory: the most is half of the RAM");
 	if (bench->ours && !fstatvfs(bench->fd, &fs) && fs.f_blocks &&
 	    bench->size_bytes / fs.f_frsize > fs.f_bavail)
 		return command_fail(EXIT_FAILURE, "%s: only %s is free; use a smaller --size",

@@ -115,7 +115,7 @@ def measure_work(bench: Bench, work: str, volume: Volume, span: tuple[int, int])
         else partial(cold_read, work, volume)
     )
     if "bulk" in work:  # in one call: between two, the disk would have a rest that fio's lacks
-        once = partial(once, "--memory", span[1])
+        once = partial(once, "--memory", bench.size_bytes)
     runs = {title: lambda seed: once(seed=seed)}
     if work != "random-1":
         runs[f"{title}, in a `gnv_mem_alloc` buffer"] = lambda seed: once("--buffer", seed=seed)
@@ -150,9 +150,10 @@ def measure_encrypted(bench: Bench, plain: Volume) -> None:
         volume.format("--key-file", key, "--kdf-memory", "8M", size=str(bench.size_bytes + GIB))
         make_file(volume.mount(f"key_file={key}"), bench.size_bytes)
         volumes = {"encrypted": volume, "unencrypted": plain}
+        whole = ("--memory", bench.size_bytes)
         rates = bench.take_turns(
             {
-                name: lambda seed, at=at: cold_read("bulk-read", at, seed=seed)
+                name: lambda seed, at=at: cold_read("bulk-read", at, *whole, seed=seed)
                 for name, at in volumes.items()
             }
         )

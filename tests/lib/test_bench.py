@@ -5,7 +5,7 @@ import os
 
 import pytest
 from probes import BLOCK, GPUNVME, store
-from volume import MIB, run
+from volume import MIB, TIB, run
 
 READS = ["bulk-read", "random-64", "random-1", "gather"]
 
@@ -28,6 +28,13 @@ def test_in_a_folder_it_times_every_work_and_leaves_nothing(path, mounted):
 def test_a_bulk_call_is_as_large_as_the_memory_or_the_file(memory, call_bytes, scratch):
     for row in bench("--size=1M", f"--memory={memory}", scratch)["rows"][:2]:
         assert row["bytes_per_second"] / row["operations_per_second"] == pytest.approx(call_bytes)
+
+
+def test_more_memory_than_the_machine_can_spare_is_refused(scratch):
+    with open(scratch / "huge", "wb") as file:
+        file.truncate(8 * TIB)
+    refusal = run(GPUNVME, "bench", "--memory=8T", scratch / "huge", check=False)
+    assert refusal.returncode == 1 and "half of the RAM" in refusal.stderr
 
 
 def test_a_users_file_is_only_read(scratch):
