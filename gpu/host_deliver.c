@@ -133,7 +133,7 @@ bool host_deliver(struct host_call *call)
 		}
 		if (command->piece.kind == GNV_PIECE_STAGED) {
 			staged_bytes += command->piece.len_bytes;
-			ncopies += !command->on_device; /* the GPU's share one wait */
+			ncopies += !command->on_device; /* copies to a GPU share one wait */
 		}
 		time_ns = time_ns ?: now_ns();
 		err = begin_delivery(call, command);

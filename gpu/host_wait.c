@@ -5,7 +5,9 @@
 #include "gpu/error.h"
 #include "gpu/host_call.h"
 
-/* With much in flight the devices can spare us, and the core is better left to others. */
+#define SPIN_NS (200 * NS_PER_US)
+/* With this many large commands out, the devices can spare us, and others can have the core. */
+#define BULK_COMMANDS 8U
 #define BULK_SPIN_NS (30 * NS_PER_US)
 #define CHECK_NS (10 * NS_PER_MS) /* the longest sleep */
 #define LOST_AFTER                                                                                 \
@@ -104,19 +106,22 @@ static int check_hope(struct host_call *call, struct host_wait *wait, uint64_t t
 	return 0;
 }
 
-static bool ends_soon(const struct host_call *call)
+/* How long to put off a sleep that a software controller would have to end. */
+static uint64_t spin_before_sleep_ns(const struct host_call *call)
 {
 	uint64_t nblocks = 0;
 
 	for (unsigned i = 0; i < call->ncommands; i++)
 		nblocks += call->commands[i].piece.nblocks;
-	return nblocks * GNV_BLOCK_BYTES <= SIGNALS_BRIEF_BYTES;
+	if (nblocks * GNV_BLOCK_BYTES <= SIGNALS_BRIEF_BYTES)
+		return SIGNALS_BRIEF_NS;
+	return call->ncommands >= BULK_COMMANDS ? BULK_SPIN_NS : SPIN_NS;
 }
 
 int host_wait(struct host_call *call, struct host_wait *wait)
 {
 	bool is_woken = call->ncommands && !call->channel->session->hello.is_ssd;
-	uint64_t spin_ns = is_woken && !ends_soon(call) ? BULK_SPIN_NS : SIGNALS_BRIEF_NS;
+	uint64_t spin_ns = is_woken ? spin_before_sleep_ns(call) : SPIN_NS;
 	uint64_t time_ns = now_ns(), waited_ns;
 
 	if (!wait->since_ns)

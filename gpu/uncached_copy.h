@@ -18,7 +18,7 @@ static inline void uncached_copy(uint8_t *dst, const uint8_t *src, size_t len_by
 
 #ifdef __SSE2__
 	const size_t line = EVICT_LINE_BYTES, ahead = 2048, head = -(uintptr_t)dst % line;
-	const bool evicts = evict_is_cheap();
+	const bool evicts = evict_pays();
 
 	if (len_bytes >= head + ahead) {
 		memcpy(dst, src, head);

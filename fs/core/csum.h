@@ -10,7 +10,7 @@
 #include "fs/core/table.h"
 #include "fs/core/volume.h"
 
-#define CSUM_STREAMS 8 /* sequential readers that are told apart */
+#define CSUM_RECENT_READS 8 /* a miss where one of them ended is taken for a stream's */
 
 TAILQ_HEAD(csum_list, csum_page);
 
@@ -31,7 +31,7 @@ struct csums {
 	uint64_t ndirty;
 	uint64_t nprefetching;
 	uint64_t nreads;
-	uint64_t read_ends[CSUM_STREAMS]; /* the page after each of the latest reads */
+	uint64_t read_ends[CSUM_RECENT_READS]; /* the page after each of the latest reads */
 	uint64_t nrefusals; /* pages evicted for want of budget, since the tree last needed more */
 	bool overdue;       /* it could not repay; writing the dirty pages may let it */
 	int write_error;

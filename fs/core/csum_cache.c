@@ -97,8 +97,8 @@ static void repay(void *borrower)
 	pthread_mutex_unlock(&csums->lock);
 }
 
-/* A tree that has needed no more memory for so long may be holding nodes that nobody wants. Reading
- * them all again would cost about what these misses have. If it does, it has the memory back. */
+/* A tree that needs no more memory while half of our share is evicted may be holding nodes that
+ * nobody wants. If it does want them, it gets the memory back. */
 static void ask_for_room(struct csums *csums)
 {
 	uint64_t count = slab_pages(csums);

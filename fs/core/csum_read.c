@@ -27,7 +27,7 @@ static uint64_t last_index(struct run run)
 
 static bool continues_a_read(const struct csums *csums, uint64_t index)
 {
-	for (uint64_t i = 0; i < MIN(csums->nreads, CSUM_STREAMS); i++)
+	for (uint64_t i = 0; i < MIN(csums->nreads, CSUM_RECENT_READS); i++)
 		if (csums->read_ends[i] == index)
 			return true;
 	return false;
@@ -77,7 +77,7 @@ static struct csum_read *begin_read(struct csums *csums, struct block_queue *que
 	if (count < plan.nblocks)
 		read->batch.error = -ENOMEM;
 	read->nwaiting = read->batch.error ? 0 : read->batch.count;
-	csums->read_ends[csums->nreads++ % CSUM_STREAMS] = plan.block + count;
+	csums->read_ends[csums->nreads++ % CSUM_RECENT_READS] = plan.block + count;
 	csums->nprefetching += queue ? count : 0;
 	return read;
 }

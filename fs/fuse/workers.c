@@ -198,11 +198,6 @@ static bool note_caller(struct workers *pool, uint32_t pid)
 	return now < pool->crowded_until;
 }
 
-static void finish_reads(struct worker *worker)
-{
-	block_queue_drain(worker->queue);
-}
-
 static void serve(struct worker *worker)
 {
 	struct fuse_in_header *request = request_of(worker);
@@ -212,7 +207,7 @@ static void serve(struct worker *worker)
 	if (is_slow(request)) {
 		if (crowded)
 			call_for_help(worker->pool, MAX_WORKERS);
-		finish_reads(worker);
+		block_queue_drain(worker->queue);
 	}
 	/* Some builds of libfuse 3.18 never answer STATX. An unknown request gets ENOSYS, and the
 	 * kernel then uses GETATTR. */
@@ -340,7 +335,7 @@ static void *work(void *arg)
 			tend_reads(worker);
 		}
 	}
-	finish_reads(worker);
+	block_queue_drain(worker->queue);
 	return NULL;
 }
 
