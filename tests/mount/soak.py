@@ -35,7 +35,7 @@ def test_a_million_operations_agree_with_a_model(volume):
 def test_a_stressor_of_stress_ng_verifies(volume, stressor):
     require("stress-ng")
     command = ["stress-ng", f"--{stressor}", 2, "--verify", "--timeout", 3, "--metrics-brief"]
-    result = run(*command, "--temp-path", volume.path, timeout=300)
+    result = run(*command, "--temp-path", volume.path, cwd=volume.path, timeout=300)
     output = result.stdout + result.stderr
     assert " successful run completed" in output
     assert "fail:" not in output and "skipp" not in output, output
