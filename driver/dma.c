@@ -65,7 +65,7 @@ int dma_create(struct dma_region *region, const char *name, size_t len_bytes, bo
 
 	*region = (struct dma_region){ .fd = -1 };
 	/* A memfd is never refused for its size: filling it would summon the OOM killer. */
-	if (len_bytes / (size_t)getpagesize() >= (size_t)sysconf(_SC_PHYS_PAGES))
+	if (len_bytes >= ram_bytes())
 		return -ENOMEM;
 	fd = memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING);
 	if (fd < 0)

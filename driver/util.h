@@ -37,6 +37,11 @@ static inline uint64_t round_down(uint64_t value, uint64_t unit)
 	return value - value % unit;
 }
 
+static inline uint64_t ram_bytes(void)
+{
+	return (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE);
+}
+
 static inline void close_if_open(int fd)
 {
 	if (fd >= 0)

@@ -111,6 +111,7 @@ static int open_target(struct bench *bench)
 	bench->created = !exists;
 	if (!bench->ours)
 		bench->size_bytes = round_down((uint64_t)st.st_size, BENCH_BLOCK_BYTES);
+	bench->memory_bytes = MIN(bench->memory_bytes, bench->size_bytes);
 	return 0;
 }
 
@@ -120,8 +121,7 @@ static int check_size(const struct bench *bench)
 
 	if (!bench->size_bytes)
 		return command_fail(EXIT_FAILURE, "%s: it is less than 4 KiB long", bench->path);
-	if (MIN(bench->size_bytes, bench->memory_bytes) / (uint64_t)getpagesize() >
-	    (uint64_t)sysconf(_SC_PHYS_PAGES) / 2)
+	if (bench->memory_bytes > ram_bytes() / 2)
 		return command_fail(EXIT_FAILURE, "bench: --memory: the most is half of the RAM");
 	if (bench->ours && !fstatvfs(bench->fd, &fs) && fs.f_blocks &&
 	    bench->size_bytes / fs.f_frsize > fs.f_bavail)
@@ -137,7 +137,7 @@ static int prepare(struct bench *bench, gnv_file *file)
 	void *memory = NULL;
 
 	*start = (struct bench_run){ .size_bytes = bench->size_bytes,
-				     .memory_bytes = MIN(bench->size_bytes, bench->memory_bytes),
+				     .memory_bytes = bench->memory_bytes,
 				     .seed = bench->seed };
 	if (bench->buffer && gnv_mem_alloc(file, start->memory_bytes, GNV_MEMORY_HOST, &memory))
 		return command_fail(EXIT_FAILURE, "%s", gnv_last_error());

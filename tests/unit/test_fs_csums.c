@@ -31,6 +31,13 @@ static void write_and_forget(struct bed *bed)
 	csum_evict(&bed->fs->csums, (struct run){ 0, bed->fs->vol.end_block });
 }
 
+static struct bed *reopen(struct bed *bed)
+{
+	bed_remount(bed);
+	bed_settle(bed);
+	return bed;
+}
+
 /* None of the pages is cached, and each has its number in an entry. */
 static struct bed *make_cold(uint64_t npages)
 {
@@ -39,10 +46,7 @@ static struct bed *make_cold(uint64_t npages)
 	for (uint64_t page = 0; page < npages; page++)
 		store(bed, block_of(page), (uint32_t)page);
 	write_and_forget(bed);
-	bed_close(bed);
-	bed_open(bed);
-	bed_settle(bed);
-	return bed;
+	return reopen(bed);
 }
 
 static uint64_t take_nreads(struct bed *bed)
@@ -144,10 +148,7 @@ static struct bed *make_cold_with_files(uint64_t npages)
 
 	for (uint64_t i = 0; i < NFILES; i++)
 		bed_make(bed, FS_ROOT_INO, bed_name(i), S_IFREG);
-	bed_close(bed);
-	bed_open(bed);
-	bed_settle(bed);
-	return bed;
+	return reopen(bed);
 }
 
 /* Gives the requests that it took. The tree is looked at meanwhile, as it is by any read. */
