@@ -15,6 +15,7 @@ $(VM_KERNEL): tests/vm/fetch-kernel tests/vm/modules.txt
 .PHONY: test-vm
 ifeq ($(shell uname -m),x86_64)
 test-vm: all $$(VM_PROGRAMS) $(VM_KERNEL) ## run the VFIO tests in a QEMU guest [CASES=name...]
+	@$(PYTHON) -m pytest -q tests/vm
 	@tests/vm/run $(B) $(CASES)
 else
 test-vm:
