@@ -14,6 +14,6 @@ fsck.gpunvme -n "$SSD1"
 
 # One fault on purpose, which also shows that the other cases' faults would be seen. The kernel
 # limits the rate of these messages, so this comes last in its boot.
-dmesg | grep -E "$TROUBLE" && fail "a fault came too early"
+dmesg | grep -Ef /tests/trouble.txt && fail "a fault came too early"
 EXPECT_IOMMU_FAULT=1 "$BUILD/tests/vm/test_vfio"
-dmesg -c | grep -E "$TROUBLE" || fail "the fault was not logged"
+dmesg -c | grep -Ef /tests/trouble.txt || fail "the fault was not logged"
