@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
 from examples import CHECKS
@@ -36,14 +36,13 @@ def run_test(program, folder):
 
 
 def attempt(name, check, programs, top):
+    """Returns whether it passed, and a verdict for the caller to print: threads would mix lines."""
     start = time.monotonic()
     try:
         check(programs, Path(tempfile.mkdtemp(dir=top)))
     except (AssertionError, OSError, subprocess.TimeoutExpired) as error:
-        print(f"FAILED {name}: {error}", flush=True)
-        return False
-    print(f"passed {name} in {time.monotonic() - start:.0f} s", flush=True)
-    return True
+        return False, f"FAILED {name}: {error}"
+    return True, f"passed {name} in {time.monotonic() - start:.0f} s"
 
 
 def main(timing, examples, *tests):
@@ -55,8 +54,12 @@ def main(timing, examples, *tests):
             return 0
         jobs = [(test.name, run_test, test) for test in tests]
         jobs += [(check.__name__, check, examples) for check in CHECKS]
+        passed = status == 0
         with ThreadPoolExecutor(len(jobs)) as pool:
-            passed = all(list(pool.map(lambda job: attempt(*job, top), jobs))) and status == 0
+            for finished in as_completed(pool.submit(attempt, *job, top) for job in jobs):
+                ok, verdict = finished.result()
+                print(verdict, flush=True)
+                passed &= ok
     print("gpu-check:", "passed" if passed else "FAILED")
     return not passed
 

@@ -48,5 +48,10 @@ def test_gpu_check_times_every_way_and_reports_a_failed_test(scratch):
     assert "FAILED false" in said and said.endswith("gpu-check: FAILED\n")
 
 
+def test_gpu_check_gives_each_verdict_a_line_when_tests_end_together(scratch):
+    said = gpu_check(scratch, *["/bin/true"] * 100, PYTHONUNBUFFERED=1)
+    assert len(re.findall(r"^passed true in \d+ s$", said, re.M)) == 100
+
+
 def test_gpu_check_skips_with_no_gpu(scratch):
     assert "gpu-check: skipped" in gpu_check(scratch, GNV_SIMT_DEVICES=0)
