@@ -20,7 +20,7 @@ from support import (
     pattern,
     run_model,
 )
-from volume import KIB, MIB, TIB, as_stored, run
+from volume import KIB, MIB, TIB, as_stored, run, wait_until
 
 DIRECT = os.O_RDWR | os.O_CREAT | os.O_DIRECT
 
@@ -192,7 +192,9 @@ def test_the_daemon_reads_ahead_of_a_sequential_reader_only(volume):
         for offset in offsets:
             os.pread(fd, 64 * KIB, offset)
         assert middle - start < 5 * MIB
-        assert 6 * MIB < device_bytes() - middle < 13 * MIB
+        # No answer waits for the reads that run ahead of it.
+        wait_until(lambda: device_bytes() - middle > 6 * MIB, "the daemon has read ahead")
+        assert device_bytes() - middle < 13 * MIB
 
 
 def test_damage_spoils_only_its_own_block(make_volume):
