@@ -187,10 +187,10 @@ class Volume:
         run("fusermount3", "-u", self.path)
         self.wait()
 
-    def remount(self, *options):
+    def remount(self, *options, **popen_args):
         """Empties every cache. Keeps the options, unless new ones are given."""
         self.unmount()
-        return self.mount(*(options or self.options))
+        return self.mount(*(options or self.options), **popen_args)
 
     def kill(self):
         """Ends the daemon with no chance to commit, and clears the dead mount away."""

@@ -130,15 +130,14 @@ def refuse_huge_pages():
 def test_the_inodes_that_the_kernel_remembers_cost_little(make_volume):
     def look_up(numbers):
         for number in numbers:
-            os.stat(f"{volume.path}/{number}")
+            os.stat(volume / str(number))
         return volume.status("RssAnon") * KIB
 
     volume = make_volume().format().mount()
     for number in range(70_000):
-        os.mknod(f"{volume.path}/{number}")
+        os.mknod(volume / str(number))
     # Only lookups are measured: commits leave up to 1 MiB of spare nodes, as their timing has it.
-    volume.unmount()
-    volume.mount("cache=4M", preexec_fn=refuse_huge_pages)
+    volume.remount("cache=4M", preexec_fn=refuse_huge_pages)
     cache_is_full = look_up(range(30_000))
     assert look_up(range(30_000, 70_000)) - cache_is_full < 40_000 * 32
 
