@@ -61,7 +61,7 @@ TEST_PROGRAMS := # what the tests need besides
 TEST_SUITES :=   # the targets that `make test` runs
 
 include $(wildcard $(addsuffix /build.mk,driver fs/core fs/fuse mkfs gpu gpu/cufile tools \
-	tests/simt examples tests/unit tests/ssd tests/mount tests/lib tests/crash tests/model tests/data \
+	gpu/sim tests/simt examples tests/unit tests/ssd tests/mount tests/lib tests/crash tests/model tests/data \
 	tests/fuzz tests/gpu tests/cufile tests/vm tests/bench gpu/python packaging tests/python \
 	tests/install tests/encrypted))
 

@@ -7,8 +7,8 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 
-#include "driver/thread.h"
-#include "driver/waker.h"
+#include "common/thread.h"
+#include "common/waker.h"
 
 struct relay {
 	pthread_t thread;

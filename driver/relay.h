@@ -5,7 +5,7 @@
 
 #include <sys/queue.h>
 
-#include "driver/signals.h"
+#include "driver/proto/signals.h"
 
 struct relay;
 

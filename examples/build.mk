@@ -6,7 +6,7 @@ EXAMPLE_PROGRAMS := $(EXAMPLES:%=$(B)/simt/%) $(if $(NVCC),$(EXAMPLES:%=$(B)/exa
 TEST_PROGRAMS += $(EXAMPLE_PROGRAMS)
 
 # The library's kernels for the simulator, which cannot run their fatbin.
-SIMT_KERNELS := $(B)/obj/gpu/kernels.simt.o
+SIMT_KERNELS := $(B)/obj/gpu/cuda/kernels.simt.o
 
 # Examples and tests are compiled once: for this machine's GPU, or else for sm_80, whose PTX serves
 # every later one.

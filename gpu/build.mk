@@ -1,6 +1,7 @@
 # libgpunvme, with its kernels where there is an nvcc to build them.
 GPU_LIB := $(B)/lib/libgpunvme.so
 GPU_LDFLAGS = -L$(B)/lib -lgpunvme '-Wl,-rpath,$$ORIGIN/../lib:$$ORIGIN/../../lib'
+GPU_SOURCES := $(wildcard gpu/*.c $(patsubst %,gpu/%/*.c,session memory cuda host view stream))
 PRODUCTS += $(GPU_LIB)
 
 NVCC ?= $(firstword $(shell command -v nvcc) $(wildcard /usr/local/cuda/bin/nvcc \
@@ -19,7 +20,7 @@ DEVICE_HEADERS := $(wildcard include/*.*h include/gpunvme/*.h)
 ifneq ($(NVCC),)
 GPU_KERNELS := $(B)/obj/gpu/kernels.fatbin
 
-$(GPU_KERNELS): gpu/kernels.cu $(DEVICE_HEADERS)
+$(GPU_KERNELS): gpu/cuda/kernels.cu $(DEVICE_HEADERS)
 	$(call say,NVCC,$<)
 	@mkdir -p $(@D)
 	$(Q)$(NVCC) $(NVCC_FLAGS) --fatbin -o $@ $<
@@ -30,13 +31,13 @@ no-nvcc:
 	@echo "note: nvcc was not found, so no GPU kernels are built; host calls and the simulator work"
 endif
 
-$(B)/obj/gpu/kernels_image.o: gpu/kernels_image.S $(GPU_KERNELS)
+$(B)/obj/gpu/cuda/kernels_image.o: gpu/cuda/kernels_image.S $(GPU_KERNELS)
 	@mkdir -p $(@D)
 	$(Q)$(CC) $(if $(GPU_KERNELS),-DKERNELS='"$(GPU_KERNELS)"') -c -o $@ $<
 
 # nodelete: the software controller's thread outlives a dlclose(). openssl.c stands for -lcrypto.
 # Bsymbolic: under `gpunvme run`, a wheel's copy must not call into the preloaded one.
-$(GPU_LIB).0: $(call objects,$(wildcard gpu/*.c)) $(B)/obj/gpu/kernels_image.o $(DRIVER_LIB) \
+$(GPU_LIB).0: $(call objects,$(GPU_SOURCES)) $(B)/obj/gpu/cuda/kernels_image.o $(DRIVER_LIB) \
 		gpu/exports.map
 	$(call link,-shared -Xlinker -soname=$(@F) -Xlinker --version-script=gpu/exports.map \
 		-Xlinker -Bsymbolic-functions -z nodelete $(if $(SANITIZE),,-z defs) \

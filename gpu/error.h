@@ -4,7 +4,7 @@
 
 #include <string.h>
 
-#include "driver/diag.h"
+#include "common/diag.h"
 
 /* This thread's. */
 struct diag *error_diag(void);

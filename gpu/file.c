@@ -12,7 +12,7 @@
 
 #include "gpu/error.h"
 #include "gpu/sized.h"
-#include "gpu/stream_reaper.h"
+#include "gpu/stream/reaper.h"
 
 #define KNOWN_FLAGS (GNV_REQUIRE_DIRECT | GNV_NO_VERIFY)
 

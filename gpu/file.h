@@ -5,7 +5,7 @@
 #include <errno.h>
 
 #include "gpu/error.h"
-#include "gpu/lease.h"
+#include "gpu/session/lease.h"
 
 #define FILE_MAX_TRIES 4 /* of a host call that a reset of the SSD, or a shrinking file, undoes */
 

@@ -1,4 +1,5 @@
-/* The calls that driver/cipher.c makes to OpenSSL, which is loaded only for an encrypted volume.
+/* The calls that common/crypto/cipher.c makes to OpenSSL, which is loaded only for an encrypted
+ * volume.
  *
  * A process has one libcrypto.so.3, the first to be loaded. If this library needed it, then
  * `gpunvme run` and `import gpunvme` would force the system's on programs with a newer one. */

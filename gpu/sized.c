@@ -4,7 +4,7 @@
 #include <errno.h>
 #include <stdint.h>
 
-#include "driver/util.h"
+#include "common/util.h"
 #include "gpu/error.h"
 
 #define MAX_BYTES 4096U

@@ -6,7 +6,7 @@
 #include <stdio.h>
 #include <unistd.h>
 
-#include "driver/util.h"
+#include "common/util.h"
 #include "gpu/error.h"
 
 int source_reopen(int fd, int oflags)

@@ -13,7 +13,7 @@ struct source {
 	bool shared_flags;      /* fd is a dup() of the caller's, so its flags must be left alone */
 	bool verify;
 	bool sync;              /* each write is to be durable when it returns */
-	uint32_t writers_index; /* from a ticket */
+	uint32_t writers_index; /* from a attach */
 	uint32_t mem_align;     /* on `local` */
 };
 

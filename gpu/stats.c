@@ -3,10 +3,10 @@
 
 #include <errno.h>
 
-#include "gpu/channel.h"
 #include "gpu/error.h"
 #include "gpu/file.h"
-#include "gpu/remote.h"
+#include "gpu/session/channel.h"
+#include "gpu/session/remote.h"
 #include "gpu/sized.h"
 
 void stats_add_queue(gnv_file *file, struct lease *lease, struct channel *channel, uint32_t queue,

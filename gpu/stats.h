@@ -2,7 +2,7 @@
 #ifndef GPU_STATS_H
 #define GPU_STATS_H
 
-#include "driver/counters.h"
+#include "driver/proto/counters.h"
 
 struct channel;
 struct lease;

@@ -5,10 +5,10 @@
 #include <stdio.h>
 #include <unistd.h>
 
-#include "driver/option.h"
-#include "driver/progress.h"
-#include "driver/units.h"
-#include "fs/core/key.h"
+#include "common/option.h"
+#include "common/progress.h"
+#include "common/units.h"
+#include "fs/core/volume/key.h"
 #include "gpunvme.h"
 #include "mkfs/device_names.h"
 #include "mkfs/fsck/fsck.h"

@@ -4,8 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "driver/option.h"
-#include "driver/secret.h"
+#include "common/crypto/secret.h"
+#include "common/option.h"
 #include "gpunvme.h"
 #include "mkfs/device_names.h"
 #include "mkfs/new_key.h"

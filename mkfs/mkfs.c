@@ -12,8 +12,8 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
+#include "common/units.h"
 #include "driver/nvme/pci.h"
-#include "driver/units.h"
 #include "mkfs/mkfs_signatures.h"
 
 /* The metadata device, if any, follows the members. */

@@ -7,9 +7,9 @@
 #include <unistd.h>
 #include <uuid.h>
 
-#include "driver/option.h"
-#include "driver/secret.h"
-#include "driver/units.h"
+#include "common/crypto/secret.h"
+#include "common/option.h"
+#include "common/units.h"
 #include "gpunvme.h"
 #include "mkfs/mkfs.h"
 #include "mkfs/new_key.h"

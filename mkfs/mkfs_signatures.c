@@ -10,7 +10,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "driver/util.h"
+#include "common/util.h"
 
 #define END_BYTES (5 * MIB) /* the farthest is the last copy of a LUKS2 header, at 4 MiB */
 

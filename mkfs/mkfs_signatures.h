@@ -2,7 +2,7 @@
 #ifndef MKFS_MKFS_SIGNATURES_H
 #define MKFS_MKFS_SIGNATURES_H
 
-#include "driver/block.h"
+#include "driver/block/block.h"
 
 /* Returns 0 if there is none, 1 with words such as "a gpt partition table" in `kind`, or -errno. */
 int signatures_find(struct block_dev *dev, char *kind, size_t kind_bytes);

@@ -6,7 +6,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "driver/units.h"
+#include "common/units.h"
 
 int new_key_parse_memory(struct new_key *source, const char *text, struct diag *diag)
 {

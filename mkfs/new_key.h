@@ -2,7 +2,7 @@
 #ifndef MKFS_NEW_KEY_H
 #define MKFS_NEW_KEY_H
 
-#include "fs/core/key.h"
+#include "fs/core/volume/key.h"
 
 struct new_key {
 	const char *path; /* NULL to ask */

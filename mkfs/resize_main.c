@@ -2,9 +2,9 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "driver/option.h"
-#include "driver/units.h"
-#include "fs/core/key.h"
+#include "common/option.h"
+#include "common/units.h"
+#include "fs/core/volume/key.h"
 #include "gpunvme.h"
 #include "mkfs/device_names.h"
 

@@ -9,8 +9,8 @@
 #include <sys/statvfs.h>
 #include <unistd.h>
 
-#include "driver/huge.h"
-#include "driver/units.h"
+#include "common/huge.h"
+#include "common/units.h"
 #include "tools/commands.h"
 #include "tools/json.h"
 #include "tools/nameless.h"

@@ -4,7 +4,7 @@
 
 #include <stdbool.h>
 
-#include "driver/util.h"
+#include "common/util.h"
 #include "gpunvme.h"
 
 #define BENCH_BLOCK_BYTES (4 * KIB)

@@ -2,7 +2,7 @@
 #ifndef TOOLS_BIND_H
 #define TOOLS_BIND_H
 
-#include "driver/diag.h"
+#include "common/diag.h"
 
 /* $GPUNVME_SYSROOT, or "": the `root` of driver/nvme/pci.h. */
 const char *bind_system_root(void);

@@ -8,9 +8,9 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "common/util.h"
 #include "driver/nvme/bus.h"
 #include "driver/nvme/pci.h"
-#include "driver/util.h"
 #include "tools/bind.h"
 
 /* Long enough for udev's look at a new disk, and for a daemon's last commit. */

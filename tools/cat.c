@@ -4,8 +4,8 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "driver/units.h"
-#include "driver/util.h"
+#include "common/units.h"
+#include "common/util.h"
 #include "gpunvme.h"
 #include "tools/commands.h"
 

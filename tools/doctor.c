@@ -6,7 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "driver/diag.h"
+#include "common/diag.h"
 #include "tools/bind.h"
 #include "tools/commands.h"
 #include "tools/json.h"

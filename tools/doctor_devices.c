@@ -8,9 +8,9 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "common/units.h"
+#include "common/util.h"
 #include "driver/nvme/pci.h"
-#include "driver/units.h"
-#include "driver/util.h"
 #include "tools/doctor.h"
 
 #define CLASS_DISPLAY 0x03

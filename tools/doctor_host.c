@@ -9,10 +9,10 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "driver/block.h"
+#include "common/units.h"
+#include "common/util.h"
+#include "driver/block/block.h"
 #include "driver/nvme/pci.h"
-#include "driver/units.h"
-#include "driver/util.h"
 #include "tools/doctor.h"
 
 #define ENOUGH_LOCKED_BYTES GIB

@@ -6,8 +6,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "driver/units.h"
-#include "driver/util.h"
+#include "common/units.h"
+#include "common/util.h"
 #include "gpunvme.h"
 #include "tools/doctor.h"
 #include "tools/nameless.h"

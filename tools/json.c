@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "driver/diag.h"
+#include "common/diag.h"
 
 json_t *json_text(const char *text)
 {

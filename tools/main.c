@@ -6,9 +6,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "driver/diag.h"
-#include "driver/option.h"
-#include "driver/util.h"
+#include "common/diag.h"
+#include "common/option.h"
+#include "common/util.h"
 #include "gpunvme.h"
 #include "tools/commands.h"
 

@@ -9,7 +9,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "driver/util.h"
+#include "common/util.h"
 #include "gpunvme.h"
 #include "tools/commands.h"
 

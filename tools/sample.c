@@ -8,9 +8,9 @@
 #include <sys/stat.h>
 #include <sys/vfs.h>
 
-#include "driver/diag.h"
-#include "driver/units.h"
-#include "driver/util.h"
+#include "common/diag.h"
+#include "common/units.h"
+#include "common/util.h"
 #include "tools/commands.h"
 #include "tools/json.h"
 

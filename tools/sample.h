@@ -4,7 +4,7 @@
 
 #include <jansson.h>
 
-#include "driver/stats_ioctl.h"
+#include "driver/proto/stats_ioctl.h"
 
 struct sample_rows {
 	struct stats_row *rows;

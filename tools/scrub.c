@@ -7,9 +7,9 @@
 #include <sys/stat.h>
 #include <sys/vfs.h>
 
-#include "driver/progress.h"
-#include "driver/scrub_ioctl.h"
-#include "driver/units.h"
+#include "common/progress.h"
+#include "common/units.h"
+#include "driver/proto/scrub_ioctl.h"
 #include "tools/commands.h"
 #include "tools/json.h"
 

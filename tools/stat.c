@@ -6,7 +6,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "driver/util.h"
+#include "common/util.h"
 #include "tools/commands.h"
 #include "tools/json.h"
 #include "tools/sample.h"

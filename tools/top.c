@@ -4,8 +4,8 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "driver/diag.h"
-#include "driver/util.h"
+#include "common/diag.h"
+#include "common/util.h"
 #include "tools/commands.h"
 #include "tools/json.h"
 #include "tools/sample.h"

@@ -3,8 +3,8 @@
 #include <nvme/types.h>
 #include <string.h>
 
+#include "common/util.h"
 #include "driver/nvme/ctrl.h"
-#include "driver/util.h"
 
 #define QUEUE_CONTIGUOUS 1U /* always so in IOVA space, which satisfies CAP.CQR */
 #define CQ_INTERRUPTS 2U

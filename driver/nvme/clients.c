@@ -3,8 +3,8 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "common/util.h"
 #include "driver/nvme/ctrl.h"
-#include "driver/util.h"
 
 static struct nvme_client_queue *client_of(const struct ssd_queue *queue)
 {

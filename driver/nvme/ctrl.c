@@ -6,7 +6,7 @@
 #include <string.h>
 #include <sys/eventfd.h>
 
-#include "driver/util.h"
+#include "common/util.h"
 
 #define CC_ENABLE (1U << NVME_CC_EN_SHIFT)
 /* The NVM command set, 4 KiB pages and round-robin arbitration are all zeros. */

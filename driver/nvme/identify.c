@@ -3,8 +3,8 @@
 #include <nvme/types.h>
 #include <string.h>
 
+#include "common/util.h"
 #include "driver/nvme/ctrl.h"
-#include "driver/util.h"
 
 #define READY_UNIT_NS (500 * NS_PER_MS)
 #define CAP_HAS_READY_TIMEOUTS (UINT64_C(1) << NVME_CAP_CRMS_SHIFT) /* the CRTO register */

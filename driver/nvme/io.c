@@ -7,8 +7,8 @@
 #include <string.h>
 #include <sys/eventfd.h>
 
+#include "common/util.h"
 #include "driver/nvme/ctrl.h"
-#include "driver/util.h"
 
 #define NBUFFERS 16U
 #define BUFFER_BLOCKS 32U

@@ -12,9 +12,9 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include "common/units.h"
+#include "common/util.h"
 #include "driver/nvme/ctrl.h"
-#include "driver/units.h"
-#include "driver/util.h"
 
 /* Above the interrupt window and 32-bit BARs; below the width that any controller lacks. */
 #define IOVA_START (4 * GIB)

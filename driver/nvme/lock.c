@@ -5,9 +5,9 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "driver/block_file.h"
+#include "common/util.h"
+#include "driver/block/file.h"
 #include "driver/nvme/bus.h"
-#include "driver/util.h"
 
 #define LOCK_BYTE_CLIENTS 64 /* clear of those that block_file_lock() takes */
 #define WAIT_CLIENTS_NS (2 * NS_PER_S)

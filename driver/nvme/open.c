@@ -7,9 +7,9 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
-#include "driver/block_file.h"
+#include "common/util.h"
+#include "driver/block/file.h"
 #include "driver/nvme/ctrl.h"
-#include "driver/util.h"
 
 static void announce_closing(struct block_dev *dev)
 {

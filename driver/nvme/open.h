@@ -2,7 +2,7 @@
 #ifndef DRIVER_NVME_OPEN_H
 #define DRIVER_NVME_OPEN_H
 
-#include "driver/block.h"
+#include "driver/block/block.h"
 #include "driver/nvme/pci.h"
 
 /* `name` is the address as the user typed it. Even a reader locks out everyone else. The device

@@ -8,7 +8,7 @@
 #include <glob.h>
 #include <stdbool.h>
 
-#include "driver/diag.h"
+#include "common/diag.h"
 
 #define PCI_DEVICES "/sys/bus/pci/devices"
 #define PCI_CLASS_NVME 0x010802

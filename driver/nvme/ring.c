@@ -2,8 +2,8 @@
 #include <errno.h>
 #include <string.h>
 
+#include "common/util.h"
 #include "driver/nvme/ctrl.h"
-#include "driver/util.h"
 
 #define FIRST_NAP_NS (5 * NS_PER_US)
 #define LONGEST_NAP_NS NS_PER_MS
@@ -62,15 +62,15 @@ void nvme_ring_rewind(struct nvme_ring *ring)
 	memset(q->sq, 0, q->depth * sizeof(*q->sq));
 	memset(q->cq, 0, q->depth * sizeof(*q->cq));
 	memset(q->ready, 0, sizeof(q->ready));
-	q->next_ticket = q->tail = q->head = q->failed = 0;
+	q->next_position = q->tail = q->head = q->failed = 0;
 }
 
 void nvme_ring_post(struct nvme_ring *ring, const struct gnv_sqe *sqe)
 {
-	uint32_t ticket = gnv_sq_take_tickets(&ring->q, 1);
+	uint32_t position = gnv_sq_take_positions(&ring->q, 1);
 
-	gnv_sq_write(&ring->q, ticket, sqe);
-	gnv_sq_mark_ready(&ring->q, ticket, 1);
+	gnv_sq_write(&ring->q, position, sqe);
+	gnv_sq_mark_ready(&ring->q, position, 1);
 }
 
 void nvme_ring_reap(struct nvme_ring *ring)

@@ -6,9 +6,9 @@
 #include <string.h>
 #include <sys/eventfd.h>
 
+#include "common/thread.h"
+#include "common/util.h"
 #include "driver/nvme/ctrl.h"
-#include "driver/thread.h"
-#include "driver/util.h"
 
 #define TICK_NS (20 * NS_PER_MS)
 #define POLL_NS (50 * NS_PER_US) /* with no interrupts */

@@ -14,8 +14,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#include "driver/block.h"
-#include "driver/diag.h"
+#include "common/diag.h"
+#include "driver/block/block.h"
 
 struct ssd;
 

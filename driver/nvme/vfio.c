@@ -11,9 +11,9 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "common/util.h"
 #include "driver/nvme/pci.h"
 #include "driver/nvme/vfio_iommu.h"
-#include "driver/util.h"
 
 #define COMMAND_TIMEOUT_NS (30 * NS_PER_S)
 

@@ -13,8 +13,8 @@
 #include <sys/queue.h>
 #include <unistd.h>
 
+#include "common/util.h"
 #include "driver/nvme/pci.h"
-#include "driver/util.h"
 
 /* The kernel resets a device before it lets go of a dead owner's group. */
 #define WAIT_BUSY_NS (3 * NS_PER_S)

@@ -3,7 +3,7 @@
 
 #include <stdlib.h>
 
-#include "driver/huge.h"
+#include "common/huge.h"
 #include "driver/soft/controller.h"
 
 #define UNIT_BYTES (2 * (size_t)BLOCK_BYTES)

@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "driver/util.h"
+#include "common/util.h"
 
 #define MEDIA_STATUS(code) (NVME_SCT_MEDIA << 8 | (code))
 

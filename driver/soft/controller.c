@@ -6,11 +6,11 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 
-#include "driver/signals.h"
+#include "common/thread.h"
+#include "common/waker.h"
+#include "driver/proto/signals.h"
 #include "driver/soft/command.h"
 #include "driver/soft/ring.h"
-#include "driver/thread.h"
-#include "driver/waker.h"
 #include "gpunvme/queue.h"
 
 #define MAX_LOAD 4096  /* no more is fetched above this */

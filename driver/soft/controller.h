@@ -6,8 +6,8 @@
 #ifndef DRIVER_SOFT_CONTROLLER_H
 #define DRIVER_SOFT_CONTROLLER_H
 
-#include "driver/block.h"
-#include "driver/counters.h"
+#include "driver/block/block.h"
+#include "driver/proto/counters.h"
 #include "gpunvme/span.h"
 
 #define SOFT_MAX_QUEUES 256U

@@ -4,7 +4,7 @@
 #include <nvme/types.h>
 #include <string.h>
 
-#include "driver/util.h"
+#include "common/util.h"
 
 static uint16_t load_entry(const struct space *space, uint64_t iova, uint64_t *entry)
 {

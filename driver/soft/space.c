@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "driver/signals.h"
+#include "driver/proto/signals.h"
 #include "driver/soft/controller.h"
 #include "gpunvme/nvme.h"
 

@@ -2,7 +2,12 @@
 #include <sched.h>
 #include <string.h>
 
-#include "fs/core/core.h"
+#include "fs/core/commit.h"
+#include "fs/core/names/inode.h"
+#include "fs/core/names/orphan.h"
+#include "fs/core/space/release.h"
+#include "fs/core/tree/fetch.h"
+#include "fs/core/txn.h"
 
 #define DIRTY_SHARE 4 /* a commit starts when one part in this many of the cache is dirty */
 
@@ -82,7 +87,7 @@ static void run_commit(struct fs *fs)
 	io_init(&batch, &fs->vol);
 	err = freeze(fs, &batch, &freed);
 	if (!err)
-		err = gather_drain(fs, gather_freeze(&fs->gather));
+		err = write_buffer_drain(fs, write_buffer_freeze(&fs->write_buffer));
 	if (!err) {
 		fs_unlock(fs);
 		err = write_frozen(fs, &batch);

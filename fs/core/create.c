@@ -4,8 +4,10 @@
 #include <sys/random.h>
 #include <uuid.h>
 
-#include "driver/units.h"
-#include "fs/core/core.h"
+#include "common/units.h"
+#include "fs/core/commit.h"
+#include "fs/core/names/inode.h"
+#include "fs/core/open.h"
 
 static uint64_t blocks_past_header(const struct block_dev *dev)
 {

@@ -4,7 +4,7 @@
 
 #include <stdint.h>
 
-#include "driver/block.h"
+#include "driver/block/block.h"
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__,
 	       "the format is little-endian, and its structs are used in place");

@@ -19,8 +19,8 @@
 #include <sys/statvfs.h>
 #include <sys/types.h>
 
-#include "driver/block.h"
-#include "driver/diag.h"
+#include "common/diag.h"
+#include "driver/block/block.h"
 
 #define FS_ROOT_INO 1
 #define FS_NAME_MAX 255
@@ -102,7 +102,7 @@ typedef void fs_log_fn(void *ctx, const char *line);
 struct fs_options {
 	bool read_only;  /* nothing is ever written; changes get -EROFS */
 	bool no_discard; /* don't discard freed space */
-	/* Bounds nodes, checksums, bitmaps and gathered writes. */
+	/* Bounds nodes, checksums, bitmaps and buffered writes. */
 	uint64_t cache_bytes;
 	uint32_t commit_ms;       /* how long a change may wait for its commit */
 	uint32_t forget_wait_ms;  /* how long -ENOSPC is put off while an unlinked inode is held */
@@ -126,7 +126,7 @@ int fs_statfs(struct fs *fs, struct statvfs *out);
 /* Makes every change that has been acknowledged durable. Callers share one commit. */
 int fs_sync(struct fs *fs);
 
-/* The same for one inode, at once if it has not changed. A device error that loses a gathered write
+/* The same for one inode, at once if it has not changed. A device error that loses a buffered write
  * counts as a failed commit, so this reports it. */
 int fs_fsync(struct fs *fs, uint64_t ino);
 
@@ -224,7 +224,7 @@ static inline size_t fs_read_span(uint64_t off_bytes, size_t len_bytes)
 
 /* Call it from the thread that drives `queue`. `done` runs once: before this returns (an error, a
  * hole, the end of the file), or from block_queue_poll(). It may wait for metadata or for the
- * file's gathered writes, but not for the data; and no other call waits for a poll of `queue`. */
+ * file's buffered writes, but not for the data; and no other call waits for a poll of `queue`. */
 void fs_read_start(struct fs *fs, struct block_queue *queue, struct fs_read *read);
 
 /* Any offset, length and alignment; large writes from a buffer whose address is congruent to

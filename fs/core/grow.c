@@ -1,7 +1,7 @@
 /* Extending a volume over members that have grown. */
 #include <string.h>
 
-#include "fs/core/core.h"
+#include "fs/core/open.h"
 
 static bool is_free(struct space *space, struct run run)
 {

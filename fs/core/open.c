@@ -2,9 +2,16 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "driver/thread.h"
-#include "driver/units.h"
-#include "fs/core/core.h"
+#include "common/thread.h"
+#include "common/units.h"
+#include "fs/core/commit.h"
+#include "fs/core/names/dir.h"
+#include "fs/core/names/hold.h"
+#include "fs/core/names/inode.h"
+#include "fs/core/names/orphan.h"
+#include "fs/core/open.h"
+#include "fs/core/space/release.h"
+#include "fs/core/tree/item.h"
 
 struct fs *fs_alloc(const struct fs_options *options)
 {
@@ -29,8 +36,8 @@ struct fs *fs_alloc(const struct fs_options *options)
 	pthread_cond_init(&fs->progress, &monotonic);
 	pthread_condattr_destroy(&monotonic);
 	pthread_cond_init(&fs->range_unlocked, NULL);
-	pthread_cond_init(&fs->gather.sealed, NULL);
-	pthread_cond_init(&fs->gather.drained, NULL);
+	pthread_cond_init(&fs->write_buffer.sealed, NULL);
+	pthread_cond_init(&fs->write_buffer.drained, NULL);
 	return fs;
 }
 
@@ -48,7 +55,7 @@ int fs_init_parts(struct fs *fs)
 	err = space_init(&fs->space, &fs->vol) ?: btree_init(&fs->tree, &fs->space, item_check);
 	err = err ?: csum_init(&fs->csums, &fs->vol) ?: table_init(&fs->lives);
 	err = err ?: table_init(&fs->holds);
-	return err || fs->options.read_only ? err : gather_init(fs);
+	return err || fs->options.read_only ? err : write_buffer_init(fs);
 }
 
 static void free_live(struct table_link *link)
@@ -61,7 +68,7 @@ static void stop_threads(struct fs *fs)
 	fs_lock(fs);
 	fs->stopping = true;
 	pthread_cond_signal(&fs->wake);
-	pthread_cond_signal(&fs->gather.sealed);
+	pthread_cond_signal(&fs->write_buffer.sealed);
 	fs_unlock(fs);
 	while (fs->nthreads)
 		pthread_join(fs->threads[--fs->nthreads], NULL);
@@ -74,7 +81,7 @@ void fs_free(struct fs *fs)
 	table_destroy(&fs->holds, hold_free_group);
 	run_list_free(&fs->pinned);
 	run_list_free(&fs->discards);
-	gather_destroy(&fs->gather);
+	write_buffer_destroy(&fs->write_buffer);
 	csum_destroy(&fs->csums);
 	btree_destroy(&fs->tree);
 	space_destroy(&fs->space);
@@ -146,7 +153,7 @@ static int check_root(struct fs *fs, struct diag *diag)
 
 static int start_threads(struct fs *fs, struct diag *diag)
 {
-	static void *(*const workers[])(void *) = { commit_worker, gather_worker };
+	static void *(*const workers[])(void *) = { commit_worker, write_buffer_worker };
 	static const char *const names[] = { "fs-commit", "fs-drain" };
 	int err = 0;
 

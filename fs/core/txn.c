@@ -2,7 +2,11 @@
 #include <sched.h>
 #include <string.h>
 
-#include "fs/core/core.h"
+#include "fs/core/commit.h"
+#include "fs/core/names/orphan.h"
+#include "fs/core/space/placement.h"
+#include "fs/core/space/release.h"
+#include "fs/core/txn.h"
 
 #define STEP_LEAVES 6 /* the most that one step changes: a rename's two names and four inodes */
 #define STEPS_PER_TURN 1024 /* so that a call with a million steps lets others in */
@@ -94,7 +98,7 @@ static int await_forget(struct fs *fs, uint64_t *deadline_ns)
 static int find_space(struct fs *fs, struct need need, uint64_t *deadline_ns)
 {
 	if (fs->nwindow_blocks) {
-		stream_drop_windows(fs);
+		placement_drop_windows(fs);
 	} else if (release_work(fs)) {
 		return 0;
 	} else if (fs->ndiscarding) {

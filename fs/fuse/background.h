@@ -2,7 +2,7 @@
 #ifndef FS_FUSE_BACKGROUND_H
 #define FS_FUSE_BACKGROUND_H
 
-#include "driver/diag.h"
+#include "common/diag.h"
 
 /* Forks, so call it before any thread or io_uring exists. Only the child returns, with a descriptor
  * for background_detach(), or the parent with -errno. The parent exits with 0 once the child

@@ -5,7 +5,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "driver/diag.h"
+#include "common/diag.h"
 #include "fs/fuse/libfuse.h"
 
 static const char *_Atomic syslog_source;

@@ -9,11 +9,11 @@
 #include <sys/signalfd.h>
 #include <unistd.h>
 
-#include "driver/util.h"
-#include "fs/core/key.h"
-#include "fs/fuse/attach.h"
+#include "common/util.h"
+#include "fs/core/volume/key.h"
 #include "fs/fuse/background.h"
 #include "fs/fuse/log.h"
+#include "fs/fuse/mount.h"
 #include "fs/fuse/ops.h"
 #include "fs/fuse/workers.h"
 #include "gpunvme.h"
@@ -26,7 +26,7 @@ enum {
 
 struct daemon {
 	struct options options;
-	struct attachment mount;
+	struct mount mount;
 	struct fs_devices devices;
 	struct fs_key *key; /* NULL unless the volume is encrypted */
 	struct server server;
@@ -121,12 +121,12 @@ static int serve(struct daemon *daemon, struct diag *diag)
 	if (err)
 		return err;
 	clients_set_invalidate(daemon->server.clients, drop_cached_pages, daemon->mount.session);
-	attach_raise_read_ahead(&daemon->mount, WORKERS_IO_BYTES);
+	mount_raise_read_ahead(&daemon->mount, WORKERS_IO_BYTES);
 	report_mounted(daemon);
 	signalled = workers_supervise(workers, daemon->signal_fd);
 	announce_closing(&daemon->devices);
 	if (signalled)
-		attach_write_back(&daemon->mount);
+		mount_write_back(&daemon->mount);
 	/* Dropping a page waits for its READ, which takes a worker. */
 	clients_set_invalidate(daemon->server.clients, NULL, NULL);
 	workers_stop(workers);
@@ -143,12 +143,12 @@ static int mount_and_serve(struct daemon *daemon, struct diag *diag)
 	ops_add_attributes(&ops);
 	ops_add_files(&ops);
 	ops_add_ioctl(&ops);
-	err = attach_mount(&daemon->mount, &daemon->options, &ops, &daemon->server, diag);
+	err = mount_start(&daemon->mount, &daemon->options, &ops, &daemon->server, diag);
 	if (err)
 		return err;
 	daemon->server.session = daemon->mount.session;
 	err = serve(daemon, diag);
-	attach_unmount(&daemon->mount);
+	mount_end(&daemon->mount);
 	return err;
 }
 
@@ -162,7 +162,7 @@ static int run_on_devices(struct daemon *daemon, struct diag *diag)
 	if (!daemon->options.fake)
 		err = mount_and_serve(daemon, diag);
 	close_err = server_close(&daemon->server);
-	attach_free(&daemon->mount);
+	mount_free(&daemon->mount);
 	if (close_err && !err)
 		return diag_set(
 			diag, close_err,
@@ -189,7 +189,7 @@ static int obtain_key(struct daemon *daemon, struct diag *diag)
 static int run(struct daemon *daemon, struct diag *diag)
 {
 	struct options *options = &daemon->options;
-	int err = attach_prepare(&daemon->mount, options, diag);
+	int err = mount_prepare(&daemon->mount, options, diag);
 
 	if (err)
 		return err;

@@ -2,7 +2,7 @@
 #include <errno.h>
 #include <string.h>
 
-#include "driver/util.h"
+#include "common/util.h"
 #include "fs/fuse/ops.h"
 
 static void reply_attributes(fuse_req_t req, int err, const struct stat *st)

@@ -62,7 +62,7 @@ static void op_read(fuse_req_t req, fuse_ino_t ino, size_t len_bytes, off_t off,
 	if (len_bytes > WORKERS_IO_BYTES)
 		fuse_reply_err(req, EINVAL);
 	else if (!queue ||
-		 (!readahead_serve(server->readahead, &handle_of(fi)->stream, queue, &request) &&
+		 (!readahead_serve(server->readahead, &handle_of(fi)->scan, queue, &request) &&
 		  !reads_start(server->reads, queue, &request)))
 		reads_answer_now(server->reads, &request, workers_scratch(req));
 }

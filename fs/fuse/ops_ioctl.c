@@ -1,21 +1,21 @@
-/* The ioctls: a ticket for the library, a step of a scrub, and statistics. */
+/* The ioctls: a token for the library, a step of a scrub, and statistics. */
 #include <errno.h>
 #include <stdio.h>
 #include <string.h>
 #include <unistd.h>
 
-#include "driver/scrub_ioctl.h"
-#include "driver/util.h"
-#include "fs/core/key.h"
-#include "fs/core/lease.h"
+#include "common/util.h"
+#include "driver/proto/scrub_ioctl.h"
+#include "fs/core/data/lease.h"
+#include "fs/core/volume/key.h"
 #include "fs/fuse/ops.h"
 
-static void reply_ticket(fuse_req_t req, uint64_t ino, const struct handle *handle)
+static void reply_attach(fuse_req_t req, uint64_t ino, const struct handle *handle)
 {
-	struct ticket ticket;
+	struct attach_reply attach;
 
-	clients_issue_ticket(server_of(req)->clients, ino, handle->oflags, &ticket);
-	fuse_reply_ioctl(req, 0, &ticket, sizeof(ticket));
+	clients_issue_token(server_of(req)->clients, ino, handle->oflags, &attach);
+	fuse_reply_ioctl(req, 0, &attach, sizeof(attach));
 }
 
 /* `only_ino` is 0 for the whole volume. */
@@ -110,8 +110,8 @@ static void op_ioctl(fuse_req_t req, fuse_ino_t ino, unsigned command, void *arg
 	bool is_directory = flags & FUSE_IOCTL_DIR;
 
 	(void)arg;
-	if (command == TICKET_IOCTL && !is_directory && out_bytes >= sizeof(struct ticket))
-		reply_ticket(req, ino, handle_of(fi));
+	if (command == ATTACH_IOCTL && !is_directory && out_bytes >= sizeof(struct attach_reply))
+		reply_attach(req, ino, handle_of(fi));
 	else if (command == SCRUB_IOCTL && MIN(in_bytes, out_bytes) >= sizeof(struct scrub_step))
 		reply_scrub(req, is_directory ? 0 : ino, in);
 	else if (command == STATS_PAGE_IOCTL &&

@@ -7,9 +7,9 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "driver/option.h"
-#include "driver/units.h"
-#include "driver/util.h"
+#include "common/option.h"
+#include "common/units.h"
+#include "common/util.h"
 
 #define MAX_COMMIT_S 86400
 #define MAX_OPTION_LISTS 64

@@ -1,6 +1,6 @@
 /* Keeps a window of chunks in flight in front of each sequential reader, and answers from them.
  *
- * A chunk is good for as long as its stream's lease has not gone stale. A change marks the lease
+ * A chunk is good for as long as its scan's lease has not gone stale. A change marks the lease
  * before it is acknowledged, so a read that is asked for afterwards never gets older bytes. */
 #include "fs/fuse/readahead.h"
 
@@ -8,21 +8,21 @@
 #include <stdlib.h>
 #include <sys/queue.h>
 
+#include "common/util.h"
 #include "driver/evict.h"
-#include "driver/util.h"
-#include "fs/core/lease.h"
+#include "fs/core/data/lease.h"
 
 #define CHUNK_BYTES MIB /* no request is larger, so one touches at most two */
 #define MAX_WINDOW_CHUNKS 8
 #define FIRST_RUN_BYTES (256 * KIB) /* makes a reader sequential; setbacks double it */
 #define MAX_SETBACKS 10
-#define DISORDER_BYTES (4 * MIB) /* how far the kernel and our threads may reorder a stream */
-#define ABANDONED_NS NS_PER_S    /* after which another stream may take a chunk that is unread */
+#define DISORDER_BYTES (4 * MIB) /* how far the kernel and our threads may reorder a scan */
+#define ABANDONED_NS NS_PER_S    /* after which another scan may take a chunk that is unread */
 
 struct chunk {
 	struct fs_read read;
-	const struct readahead_stream *stream; /* NULL once no new request may use it */
-	unsigned nusers;                       /* its read in flight, and its waiters */
+	const struct readahead_scan *scan; /* NULL once no new request may use it */
+	unsigned nusers;                   /* its read in flight, and its waiters */
 	bool ready;
 	ssize_t result;
 	uint64_t used_ns;
@@ -42,7 +42,7 @@ struct readahead {
 	size_t nchunks;
 
 	pthread_mutex_t lock; /* guards the rest */
-	size_t nstreams;      /* that are reading ahead */
+	size_t nscans;        /* that are reading ahead */
 	struct waiter_list waiters;
 	struct chunk chunks[];
 };
@@ -155,21 +155,21 @@ void readahead_destroy(struct readahead *ahead)
 	free(ahead);
 }
 
-/* Under the lock. Gives up the stream's chunks that end by `end_bytes`. */
-static void drop_chunks(struct readahead *ahead, const struct readahead_stream *stream,
+/* Under the lock. Gives up the scan's chunks that end by `end_bytes`. */
+static void drop_chunks(struct readahead *ahead, const struct readahead_scan *scan,
 			uint64_t end_bytes)
 {
 	for (struct chunk *chunk = ahead->chunks; chunk < ahead->chunks + ahead->nchunks; chunk++)
-		if (chunk->stream == stream && chunk->read.off_bytes + CHUNK_BYTES <= end_bytes)
-			chunk->stream = NULL;
+		if (chunk->scan == scan && chunk->read.off_bytes + CHUNK_BYTES <= end_bytes)
+			chunk->scan = NULL;
 }
 
 /* Under the lock. */
-static struct chunk *find_chunk(struct readahead *ahead, const struct readahead_stream *stream,
+static struct chunk *find_chunk(struct readahead *ahead, const struct readahead_scan *scan,
 				uint64_t index)
 {
 	for (struct chunk *chunk = ahead->chunks; chunk < ahead->chunks + ahead->nchunks; chunk++)
-		if (chunk->stream == stream && chunk->read.off_bytes == index * CHUNK_BYTES)
+		if (chunk->scan == scan && chunk->read.off_bytes == index * CHUNK_BYTES)
 			return chunk;
 	return NULL;
 }
@@ -182,7 +182,7 @@ static struct chunk *find_spare_chunk(struct readahead *ahead, uint64_t time_ns)
 	for (struct chunk *chunk = ahead->chunks; chunk < ahead->chunks + ahead->nchunks; chunk++) {
 		if (chunk->nusers)
 			continue;
-		if (!chunk->stream)
+		if (!chunk->scan)
 			return chunk;
 		if (chunk->used_ns + ABANDONED_NS < time_ns)
 			abandoned = chunk;
@@ -192,113 +192,113 @@ static struct chunk *find_spare_chunk(struct readahead *ahead, uint64_t time_ns)
 
 static void mark_stale(void *ctx)
 {
-	struct readahead_stream *stream = ctx;
+	struct readahead_scan *scan = ctx;
 
-	stream->stale = true;
+	scan->stale = true;
 }
 
-static void start_stream(struct readahead *ahead, struct readahead_stream *stream, uint64_t ino)
+static void start_scan(struct readahead *ahead, struct readahead_scan *scan, uint64_t ino)
 {
-	stream->stale = false;
-	stream->next_chunk = 0;
-	if (lease_take(ahead->fs, ino, 0, 0, mark_stale, stream, &stream->watch) < 0) {
-		stream->watch = NULL;
+	scan->stale = false;
+	scan->next_chunk = 0;
+	if (lease_take(ahead->fs, ino, 0, 0, mark_stale, scan, &scan->watch) < 0) {
+		scan->watch = NULL;
 		return;
 	}
 	pthread_mutex_lock(&ahead->lock);
-	ahead->nstreams++;
+	ahead->nscans++;
 	pthread_mutex_unlock(&ahead->lock);
 }
 
-static void stop_stream(struct readahead *ahead, struct readahead_stream *stream)
+static void stop_scan(struct readahead *ahead, struct readahead_scan *scan)
 {
-	stream->run_bytes = 0;
-	if (!stream->watch)
+	scan->run_bytes = 0;
+	if (!scan->watch)
 		return;
-	lease_put(ahead->fs, stream->watch);
-	stream->watch = NULL;
+	lease_put(ahead->fs, scan->watch);
+	scan->watch = NULL;
 	pthread_mutex_lock(&ahead->lock);
-	ahead->nstreams--;
-	drop_chunks(ahead, stream, UINT64_MAX);
+	ahead->nscans--;
+	drop_chunks(ahead, scan, UINT64_MAX);
 	pthread_mutex_unlock(&ahead->lock);
 }
 
-void readahead_open(struct readahead_stream *stream)
+void readahead_open(struct readahead_scan *scan)
 {
-	*stream = (struct readahead_stream){ .lock = PTHREAD_MUTEX_INITIALIZER };
+	*scan = (struct readahead_scan){ .lock = PTHREAD_MUTEX_INITIALIZER };
 }
 
-void readahead_close(struct readahead *ahead, struct readahead_stream *stream)
+void readahead_close(struct readahead *ahead, struct readahead_scan *scan)
 {
 	/* The reader may have had its answer, and closed, before readahead_serve() returned. */
-	pthread_mutex_lock(&stream->lock);
-	stop_stream(ahead, stream);
-	pthread_mutex_unlock(&stream->lock);
-	pthread_mutex_destroy(&stream->lock);
+	pthread_mutex_lock(&scan->lock);
+	stop_scan(ahead, scan);
+	pthread_mutex_unlock(&scan->lock);
+	pthread_mutex_destroy(&scan->lock);
 }
 
 /* Starts or stops reading ahead, as the request suggests. Returns whether it is on. */
-static bool follow(struct readahead *ahead, struct readahead_stream *stream,
+static bool follow(struct readahead *ahead, struct readahead_scan *scan,
 		   const struct read_request *request)
 {
-	uint64_t slack_bytes = stream->watch ? DISORDER_BYTES : 0;
+	uint64_t slack_bytes = scan->watch ? DISORDER_BYTES : 0;
 	uint64_t end_bytes = request->off_bytes + request->len_bytes;
 
-	if (request->off_bytes > stream->next_bytes + slack_bytes ||
-	    request->off_bytes + slack_bytes < stream->next_bytes) {
-		stop_stream(ahead, stream);
-		stream->next_bytes = end_bytes;
+	if (request->off_bytes > scan->next_bytes + slack_bytes ||
+	    request->off_bytes + slack_bytes < scan->next_bytes) {
+		stop_scan(ahead, scan);
+		scan->next_bytes = end_bytes;
 		return false;
 	}
-	if (stream->watch && stream->stale) {
-		stop_stream(ahead, stream);
-		stream->nsetbacks = MIN(stream->nsetbacks + 1, MAX_SETBACKS);
+	if (scan->watch && scan->stale) {
+		stop_scan(ahead, scan);
+		scan->nsetbacks = MIN(scan->nsetbacks + 1, MAX_SETBACKS);
 	}
-	if (!stream->watch && stream->run_bytes >= FIRST_RUN_BYTES << stream->nsetbacks)
-		start_stream(ahead, stream, request->ino);
-	stream->run_bytes += request->len_bytes;
-	stream->next_bytes = MAX(stream->next_bytes, end_bytes);
-	return stream->watch;
+	if (!scan->watch && scan->run_bytes >= FIRST_RUN_BYTES << scan->nsetbacks)
+		start_scan(ahead, scan, request->ino);
+	scan->run_bytes += request->len_bytes;
+	scan->next_bytes = MAX(scan->next_bytes, end_bytes);
+	return scan->watch;
 }
 
 /* Under both locks. Claims chunks up to the window's end, and returns how many. The window is no
  * longer than the run so far, which bounds the waste if the reader stops. */
-static size_t claim_window(struct readahead *ahead, struct readahead_stream *stream,
+static size_t claim_window(struct readahead *ahead, struct readahead_scan *scan,
 			   const struct read_request *request, struct chunk **claimed)
 {
 	uint64_t first = request->off_bytes / CHUNK_BYTES, time_ns = now_ns();
-	uint64_t share = MAX(MIN(ahead->nchunks / ahead->nstreams, MAX_WINDOW_CHUNKS), 2);
-	uint64_t end = MIN(first + MIN(stream->run_bytes / CHUNK_BYTES + 2, share),
-			   div_round_up(stream->watch->size_bytes, CHUNK_BYTES));
+	uint64_t share = MAX(MIN(ahead->nchunks / ahead->nscans, MAX_WINDOW_CHUNKS), 2);
+	uint64_t end = MIN(first + MIN(scan->run_bytes / CHUNK_BYTES + 2, share),
+			   div_round_up(scan->watch->size_bytes, CHUNK_BYTES));
 	size_t nclaimed = 0;
 
-	drop_chunks(ahead, stream, request->off_bytes);
+	drop_chunks(ahead, scan, request->off_bytes);
 	/* A chunk that the reader is already inside would be read in part for nothing. */
-	stream->next_chunk = MAX(stream->next_chunk, div_round_up(request->off_bytes, CHUNK_BYTES));
-	while (stream->next_chunk < end) {
+	scan->next_chunk = MAX(scan->next_chunk, div_round_up(request->off_bytes, CHUNK_BYTES));
+	while (scan->next_chunk < end) {
 		struct chunk *chunk = find_spare_chunk(ahead, time_ns);
 
 		if (!chunk)
 			break;
-		chunk->stream = stream;
+		chunk->scan = scan;
 		chunk->nusers = 1;
 		chunk->ready = false;
 		chunk->used_ns = time_ns;
 		chunk->read.ino = request->ino;
-		chunk->read.off_bytes = stream->next_chunk++ * CHUNK_BYTES;
+		chunk->read.off_bytes = scan->next_chunk++ * CHUNK_BYTES;
 		claimed[nclaimed++] = chunk;
 	}
 	return nclaimed;
 }
 
-/* Under the lock. Holds the chunks that the request needs, if the stream has them all. */
-static struct waiter *make_waiter(struct readahead *ahead, const struct readahead_stream *stream,
+/* Under the lock. Holds the chunks that the request needs, if the scan has them all. */
+static struct waiter *make_waiter(struct readahead *ahead, const struct readahead_scan *scan,
 				  const struct read_request *request)
 {
 	uint64_t first = request->off_bytes / CHUNK_BYTES;
 	bool straddles = request->off_bytes % CHUNK_BYTES + request->len_bytes > CHUNK_BYTES;
-	struct chunk *head = find_chunk(ahead, stream, first);
-	struct chunk *tail = straddles ? find_chunk(ahead, stream, first + 1) : NULL;
+	struct chunk *head = find_chunk(ahead, scan, first);
+	struct chunk *tail = straddles ? find_chunk(ahead, scan, first + 1) : NULL;
 	struct waiter *waiter = head && (tail || !straddles) ? malloc(sizeof(*waiter)) : NULL;
 
 	if (!waiter)
@@ -311,7 +311,7 @@ static struct waiter *make_waiter(struct readahead *ahead, const struct readahea
 	return waiter;
 }
 
-bool readahead_serve(struct readahead *ahead, struct readahead_stream *stream,
+bool readahead_serve(struct readahead *ahead, struct readahead_scan *scan,
 		     struct block_queue *queue, const struct read_request *request)
 {
 	struct chunk *claimed[MAX_WINDOW_CHUNKS];
@@ -321,11 +321,11 @@ bool readahead_serve(struct readahead *ahead, struct readahead_stream *stream,
 
 	if (request->len_bytes == 0 || request->len_bytes > CHUNK_BYTES)
 		return false;
-	pthread_mutex_lock(&stream->lock);
-	if (follow(ahead, stream, request)) {
+	pthread_mutex_lock(&scan->lock);
+	if (follow(ahead, scan, request)) {
 		pthread_mutex_lock(&ahead->lock);
-		nclaimed = claim_window(ahead, stream, request, claimed);
-		waiter = make_waiter(ahead, stream, request);
+		nclaimed = claim_window(ahead, scan, request, claimed);
+		waiter = make_waiter(ahead, scan, request);
 		taken = waiter;
 		if (waiter && !is_ready(waiter)) {
 			TAILQ_INSERT_TAIL(&ahead->waiters, waiter, link);
@@ -333,7 +333,7 @@ bool readahead_serve(struct readahead *ahead, struct readahead_stream *stream,
 		}
 		pthread_mutex_unlock(&ahead->lock);
 	}
-	pthread_mutex_unlock(&stream->lock);
+	pthread_mutex_unlock(&scan->lock);
 
 	for (size_t i = 0; i < nclaimed; i++)
 		fs_read_start(ahead->fs, queue, &claimed[i]->read);

@@ -11,7 +11,7 @@ struct readahead;
 struct lease;
 
 /* What is known about the reader of one open file. */
-struct readahead_stream {
+struct readahead_scan {
 	atomic_bool stale; /* the file has changed since `watch` was taken */
 
 	pthread_mutex_t lock; /* guards the rest; taken before the lock of struct readahead */
@@ -27,14 +27,14 @@ struct readahead *readahead_create(struct fs *fs, struct reads *reads, void *mem
 				   size_t memory_bytes);
 void readahead_destroy(struct readahead *ahead);
 
-void readahead_open(struct readahead_stream *stream);
+void readahead_open(struct readahead_scan *scan);
 
 /* Waits for nothing: reads in flight finish by themselves. */
-void readahead_close(struct readahead *ahead, struct readahead_stream *stream);
+void readahead_close(struct readahead *ahead, struct readahead_scan *scan);
 
 /* Learns from a READ, and starts reads on `queue`, which the calling thread drives. Returns true if
  * it has answered the request or will. */
-bool readahead_serve(struct readahead *ahead, struct readahead_stream *stream,
+bool readahead_serve(struct readahead *ahead, struct readahead_scan *scan,
 		     struct block_queue *queue, const struct read_request *request);
 
 #endif

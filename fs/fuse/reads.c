@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <sys/queue.h>
 
-#include "driver/util.h"
+#include "common/util.h"
 
 /* Smallest first. The shares are eighths of the memory. */
 static const struct {

@@ -4,7 +4,7 @@
 #include <errno.h>
 #include <stdlib.h>
 
-#include "driver/huge.h"
+#include "common/huge.h"
 #include "fs/fuse/log.h"
 
 #define MAX_READ_MEMORY_BYTES (128 * MIB)
@@ -108,7 +108,7 @@ struct handle *server_open_handle(struct server *server, uint64_t ino, int oflag
 	handle->ino = ino;
 	handle->oflags = oflags;
 	handle->parallel = false;
-	readahead_open(&handle->stream);
+	readahead_open(&handle->scan);
 	if (is_writer(handle))
 		clients_count_writer(server->clients, ino, 1);
 	pthread_mutex_lock(&server->lock);
@@ -124,6 +124,6 @@ void server_close_handle(struct server *server, struct handle *handle)
 	pthread_mutex_unlock(&server->lock);
 	if (is_writer(handle))
 		clients_count_writer(server->clients, handle->ino, -1);
-	readahead_close(server->readahead, &handle->stream);
+	readahead_close(server->readahead, &handle->scan);
 	free(handle);
 }

@@ -4,7 +4,7 @@
 
 #include <sys/queue.h>
 
-#include "fs/fuse/clients.h"
+#include "fs/clients/clients.h"
 #include "fs/fuse/options.h"
 #include "fs/fuse/readahead.h"
 #include "fs/fuse/rings.h"
@@ -14,7 +14,7 @@ struct handle {
 	uint64_t ino;
 	int oflags;
 	bool parallel; /* the kernel lets its writes overlap, and leaves setuid to us */
-	struct readahead_stream stream;
+	struct readahead_scan scan;
 	LIST_ENTRY(handle) link;
 };
 

@@ -19,7 +19,7 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
-#include "driver/huge.h"
+#include "common/huge.h"
 #include "fs/fuse/log.h"
 #include "fs/fuse/rings.h"
 

@@ -2,8 +2,8 @@
 #ifndef FS_FUSE_WORKERS_H
 #define FS_FUSE_WORKERS_H
 
-#include "driver/block.h"
-#include "driver/util.h"
+#include "common/util.h"
+#include "driver/block/block.h"
 #include "fs/fuse/libfuse.h"
 
 /* The most data in one request or reply. */

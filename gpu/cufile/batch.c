@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "driver/util.h"
+#include "common/util.h"
 #include "gpu/cufile/dropin.h"
 
 struct batch {

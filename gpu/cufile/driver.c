@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "driver/util.h"
+#include "common/util.h"
 #include "gpu/cufile/dropin.h"
 
 /* 1.8.0, the first with all of these calls. Clients look for later ones by the number. */

@@ -4,8 +4,8 @@
 #include <stdlib.h>
 #include <sys/queue.h>
 
-#include "driver/thread.h"
-#include "driver/util.h"
+#include "common/thread.h"
+#include "common/util.h"
 #include "gpu/cufile/dropin.h"
 #include "gpu/exit_hook.h"
 

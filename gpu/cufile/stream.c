@@ -4,7 +4,7 @@
 #include <string.h>
 #include <sys/queue.h>
 
-#include "gpu/cuda_api.h"
+#include "gpu/cuda/api.h"
 #include "gpu/cufile/dropin.h"
 
 #define STREAM_FLAGS                                                                               \

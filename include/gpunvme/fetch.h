@@ -39,13 +39,13 @@ GNV_INLINE uint32_t gnv_fetch_await_flush(struct gnv_port *port, const struct gn
 {
 	struct gnv_queue *q = port->queue;
 	struct gnv_wait wait = gnv_wait_begin(q, GNV_LOST_LAPS * q->depth);
-	uint32_t first = gnv_load_relaxed(&q->next_ticket), start_ticks = 0, status = 0;
+	uint32_t first = gnv_load_relaxed(&q->next_position), start_ticks = 0, status = 0;
 	bool submitted = false;
 
 	while (!status) {
 		if (!submitted && (int32_t)(wait.head - first) > 0)
 			return GNV_DONE;
-		if (!submitted && wait.head == gnv_load_relaxed(&q->next_ticket)) {
+		if (!submitted && wait.head == gnv_load_relaxed(&q->next_position)) {
 			gnv_fetch_flush(port, file, slot);
 			start_ticks = gnv_now_ticks();
 			submitted = true;
@@ -67,7 +67,7 @@ GNV_INLINE uint32_t gnv_fetch_wait(uint32_t group, struct gnv_port *port,
 	uint32_t status = gnv_wait_for_commands(group, port, slot, start_ticks);
 
 	if (status && port->flush_iova) {
-		gnv_group_sync(group); /* the lanes' statuses before the look at next_ticket */
+		gnv_group_sync(group); /* the lanes' statuses before the look at next_position */
 		if (!gnv_group_rank(group))
 			flushed = gnv_fetch_await_flush(port, file, slot);
 		flushed = gnv_group_broadcast(group, flushed);

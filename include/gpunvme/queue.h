@@ -1,15 +1,12 @@
 /* One NVMe queue pair, shared by any number of threads on one side of the bus.
  *
- * A command's life: reserve and grab a slot, take a ticket, write the SQE, mark it ready, publish;
- * then reap until the slot's status appears, and free the slot. No step waits for the controller;
- * how to wait is the caller's business.
+ * A command's life: reserve and grab a slot, take a position, write the SQE, mark it ready,
+ * publish; then reap until the slot's status appears, and free the slot. No step waits for the
+ * controller; how to wait is the caller's business.
  *
- * A queue of depth N has N - 1 slots. So when a ticket comes round to a ring position, a later
- * command than that position's last has completed, the controller has fetched the old entry, and
- * nobody needs the SQ's head.
- *
- * A ticket here is a place in the SQ. It has nothing to do with a struct gnv_ticket, which this
- * file calls an asynchronous read. */
+ * A queue of depth N has N - 1 slots. So when the positions come round to an entry of the ring, a
+ * later command than that entry's last has completed, the controller has fetched the old entry, and
+ * nobody needs the SQ's head. */
 #ifndef GPUNVME_QUEUE_H
 #define GPUNVME_QUEUE_H
 
@@ -46,7 +43,7 @@ struct gnv_queue { /* NOLINT(clang-analyzer-optin.performance.Padding): a line f
 	uint64_t reserved[5];
 
 	__attribute__((aligned(128))) uint32_t nfree; /* signed; slots that nobody has reserved */
-	uint32_t next_ticket;
+	uint32_t next_position;
 	uint32_t free_buffers; /* a bit for each */
 	uint32_t failed;       /* a command may never complete: nothing here can be trusted again */
 	uint32_t async_room;   /* signed; how many more slots asynchronous reads may hold */
@@ -211,11 +208,11 @@ GNV_INLINE void gnv_sqe_set_data(struct gnv_queue *q, struct gnv_sqe *sqe, uint6
 }
 
 /* Takes ring positions for `count` commands whose slots are held, and returns the first. */
-GNV_INLINE uint32_t gnv_sq_take_tickets(struct gnv_queue *q, uint32_t count)
+GNV_INLINE uint32_t gnv_sq_take_positions(struct gnv_queue *q, uint32_t count)
 {
-	uint32_t first = gnv_atomic_add(&q->next_ticket, count);
+	uint32_t first = gnv_atomic_add(&q->next_position, count);
 
-	/* Earlier ticket holders' slots, and so the fetch of the old entries, before the new ones;
+	/* The slots of earlier positions, and so the fetch of the old entries, before the new ones;
 	 * pairs with the fence in their gnv_slots_grab(). */
 	gnv_fence_acq_rel();
 	/* None beyond these: a software controller's core reads ahead, and would take them back. */
@@ -224,17 +221,17 @@ GNV_INLINE uint32_t gnv_sq_take_tickets(struct gnv_queue *q, uint32_t count)
 	return first;
 }
 
-GNV_INLINE void gnv_sq_write(struct gnv_queue *q, uint32_t ticket, const struct gnv_sqe *sqe)
+GNV_INLINE void gnv_sq_write(struct gnv_queue *q, uint32_t position, const struct gnv_sqe *sqe)
 {
 	gnv_store_relaxed(&q->status[sqe->cid], 0);
-	q->sq[ticket & (q->depth - 1)] = *sqe;
+	q->sq[position & (q->depth - 1)] = *sqe;
 }
 
-/* Says that the entries of one gnv_sq_take_tickets() are all written. */
-GNV_INLINE void gnv_sq_mark_ready(struct gnv_queue *q, uint32_t first_ticket, uint32_t count)
+/* Says that the entries of one gnv_sq_take_positions() are all written. */
+GNV_INLINE void gnv_sq_mark_ready(struct gnv_queue *q, uint32_t first_position, uint32_t count)
 {
 	/* The entries before the mark; pairs with gnv_sq_claim_ready(). */
-	gnv_store_release(&q->ready[first_ticket & (q->depth - 1)], count);
+	gnv_store_release(&q->ready[first_position & (q->depth - 1)], count);
 	gnv_fence(); /* the mark before the look at the lock; pairs with gnv_sq_publish() */
 }
 

@@ -184,9 +184,9 @@ GNV_INLINE void gnv_group_submit(uint32_t group, struct gnv_port *port, const st
 {
 	struct gnv_queue *q = port->queue;
 	uint32_t rank = gnv_group_rank(group), count = gnv_popcount(group);
-	uint32_t first = gnv_group_broadcast(group, rank ? 0 : gnv_sq_take_tickets(q, count));
+	uint32_t first = gnv_group_broadcast(group, rank ? 0 : gnv_sq_take_positions(q, count));
 
-	gnv_group_sync(group); /* the tickets before the entries */
+	gnv_group_sync(group); /* the positions before the entries */
 	gnv_sq_write(q, first + rank, sqe);
 	gnv_group_sync(group); /* the entries before the mark */
 	if (rank)

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "driver/util.h"
+#include "common/util.h"
 
 int block_set_init(struct block_set *set, uint64_t ngroups)
 {

@@ -2,7 +2,7 @@
 #ifndef MKFS_FSCK_BLOCK_SET_H
 #define MKFS_FSCK_BLOCK_SET_H
 
-#include "fs/core/space.h"
+#include "fs/core/space/space.h"
 
 struct block_set {
 	struct set_group {

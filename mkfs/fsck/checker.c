@@ -1,5 +1,7 @@
 /* The checker's state: the open volume, its messages, and the edits that it plans. */
 #include "mkfs/fsck/checker.h"
+#include "fs/core/names/dir.h"
+#include "fs/core/open.h"
 
 #include <stdarg.h>
 #include <stdio.h>

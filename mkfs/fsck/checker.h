@@ -9,7 +9,7 @@
 
 #include <inttypes.h>
 
-#include "fs/core/core.h"
+#include "fs/core/state.h"
 #include "mkfs/fsck/block_set.h"
 #include "mkfs/fsck/fsck.h"
 

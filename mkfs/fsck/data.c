@@ -2,7 +2,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "driver/crc32c.h"
+#include "common/crypto/crc32c.h"
+#include "fs/core/data/extent.h"
+#include "fs/core/names/inode.h"
 #include "mkfs/fsck/checker.h"
 
 #define BATCH_BLOCKS 2048 /* read at once, from as many files as it takes */

@@ -2,6 +2,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "fs/core/data/extent.h"
+#include "fs/core/names/dir.h"
+#include "fs/core/names/inode.h"
 #include "mkfs/fsck/checker.h"
 
 struct seen_xattr {

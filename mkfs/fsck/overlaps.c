@@ -1,5 +1,6 @@
 /* Blocks that have two owners. A checksum is mixed with its inode and offset, so it tells which
  * file a block really belongs to. */
+#include "fs/core/data/extent.h"
 #include "mkfs/fsck/checker.h"
 
 static bool keeps(struct checker *ck, uint64_t ino, const struct extent *extent, uint64_t index)

@@ -3,6 +3,10 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "fs/core/commit.h"
+#include "fs/core/names/dir.h"
+#include "fs/core/names/inode.h"
+#include "fs/core/txn.h"
 #include "mkfs/fsck/checker.h"
 
 #define LOST_FOUND_TRIES 100

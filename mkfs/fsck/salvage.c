@@ -4,7 +4,12 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "driver/crc32c.h"
+#include "common/crypto/crc32c.h"
+#include "fs/core/commit.h"
+#include "fs/core/data/extent.h"
+#include "fs/core/names/dir.h"
+#include "fs/core/names/inode.h"
+#include "fs/core/tree/item.h"
 #include "gpunvme/crc.h"
 #include "mkfs/fsck/checker.h"
 

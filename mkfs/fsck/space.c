@@ -2,7 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "driver/crc32c.h"
+#include "common/crypto/crc32c.h"
 #include "mkfs/fsck/checker.h"
 
 struct map {

@@ -5,7 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "driver/signals.h"
+#include "driver/proto/signals.h"
 #include "driver/soft/ring.h"
 #include "gpunvme/map.h"
 
@@ -56,7 +56,7 @@ static void *serve(void *allowed)
 
 static void submit(const struct gnv_map *map, uint32_t first, uint32_t *slots)
 {
-	uint32_t word = 0, ticket;
+	uint32_t word = 0, position;
 
 	if (gnv_slots_reserve(&queue, BATCH, BATCH) != BATCH)
 		abort();
@@ -64,7 +64,7 @@ static void submit(const struct gnv_map *map, uint32_t first, uint32_t *slots)
 		for (uint32_t bits = gnv_slots_grab(&queue, &word, BATCH - ndealt); bits;
 		     bits &= bits - 1)
 			slots[ndealt++] = word * 32 + gnv_bit_index(gnv_lowest_bit(bits));
-	ticket = gnv_sq_take_tickets(&queue, BATCH);
+	position = gnv_sq_take_positions(&queue, BATCH);
 	for (uint32_t i = 0; i < BATCH; i++) {
 		struct gnv_piece piece =
 			gnv_piece_plan(map, (uint64_t)(first + i) * GNV_BLOCK_BYTES,
@@ -72,9 +72,9 @@ static void submit(const struct gnv_map *map, uint32_t first, uint32_t *slots)
 		struct gnv_sqe sqe =
 			gnv_piece_command(map, &queue, &piece, slots[i], GNV_PAGE_BYTES);
 
-		gnv_sq_write(&queue, ticket + i, &sqe);
+		gnv_sq_write(&queue, position + i, &sqe);
 	}
-	gnv_sq_mark_ready(&queue, ticket, BATCH);
+	gnv_sq_mark_ready(&queue, position, BATCH);
 	gnv_sq_publish(&queue);
 }
 

@@ -6,8 +6,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "driver/crc32c.h"
-#include "driver/util.h"
+#include "common/crypto/crc32c.h"
+#include "common/util.h"
 
 struct blob blob_of(const char *bytes, size_t len_bytes)
 {

@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "fs/core/core.h"
+#include "fs/core/names/inode.h"
 #include "mkfs/fsck/fsck.h"
 #include "tests/crash/workload.h"
 #include "tests/unit/keys.h"

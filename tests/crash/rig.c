@@ -4,9 +4,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "driver/util.h"
+#include "common/util.h"
 #include "fs/core/format.h"
-#include "fs/core/runs.h"
+#include "fs/core/space/runs.h"
 #include "tests/unit/unit.h"
 
 struct rig_memory {

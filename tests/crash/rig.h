@@ -5,7 +5,7 @@
 
 #include <pthread.h>
 
-#include "driver/block.h"
+#include "driver/block/block.h"
 
 #define RIG_MAX_DEVICES 4
 #define RIG_DEVICE_BLOCKS 4096

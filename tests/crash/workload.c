@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "fs/core/core.h"
+#include "fs/core/state.h"
 #include "tests/unit/lease_holder.h"
 #include "tests/unit/unit.h"
 

@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "driver/util.h"
+#include "common/util.h"
 #include "gpu/cufile/api.h"
 
 #define READ_BYTES 4096

@@ -10,7 +10,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "driver/util.h"
+#include "common/util.h"
 #include "tests/unit/unit.h"
 
 #define GUARD 0xa5

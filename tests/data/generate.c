@@ -3,7 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "fs/core/key.h"
+#include "fs/core/open.h"
+#include "fs/core/volume/key.h"
 #include "tests/unit/sample.h"
 
 static int fill(struct fs_devices *devices, const struct fs_key *key, unsigned nsmall_files,

@@ -13,7 +13,7 @@ FUZZ_MAKE = $(MAKE) B=$(B)/fuzz CC=clang-14 SANITIZE=address,undefined \
 FUZZ_FLAGS = -timeout=30 -artifact_prefix=$(B)/$*- -print_final_stats=1
 
 $(FUZZ_LIB): $(call objects,$(filter-out tests/fuzz/fuzz_%,$(wildcard tests/fuzz/*.c)) \
-		$(wildcard fs/fuse/clients*.c) tests/crash/rig.c tests/unit/pattern.c tests/unit/sample.c)
+		$(wildcard fs/clients/*.c) tests/crash/rig.c tests/unit/pattern.c tests/unit/sample.c)
 	$(archive)
 
 $(FUZZ_NAMES:%=$(B)/fuzz_%): $(B)/fuzz_%: $(B)/obj/tests/fuzz/fuzz_%.o $(FUZZ_LIB) $(MKFS_LIB) \

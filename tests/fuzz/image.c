@@ -6,8 +6,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "driver/crc32c.h"
-#include "fs/core/core.h"
+#include "common/crypto/crc32c.h"
+#include "fs/core/open.h"
 
 #define MAX_PIECES 32
 #define HEAD_BYTES 160 /* of a label or a record, which is where its fields are */

@@ -15,7 +15,7 @@ $(GPU_TESTS): $(B)/tests/gpu/%: tests/lib/%.cu $(wildcard tests/lib/*.cuh) $(DEV
 	$(Q)$(NVCC) $(NVCC_PROGRAM_FLAGS) -I. -o $@ $< $(filter %.o,$^) $(filter %.a,$^) \
 		$(NVCC_LDFLAGS) $(filter -l% -L%,$(DRIVER_LIBS) $(call pkg_libs,check))
 
-$(B)/tests/gpu/test_xts: $(call objects,gpu/xts_key.c)
+$(B)/tests/gpu/test_xts: $(call objects,gpu/cuda/xts_key.c)
 
 # The toolkit's folder is for its libcufile.
 $(GPU_TIMING): tests/gpu/timing.cu examples/example.cuh $(DEVICE_HEADERS) | $(GPU_LIB)

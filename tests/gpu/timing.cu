@@ -9,7 +9,7 @@
 #include <unistd.h>
 #include <vector>
 
-#include "driver/util.h"
+#include "common/util.h"
 #include "examples/example.cuh"
 #include "gpu/cufile/api.h"
 

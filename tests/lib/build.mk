@@ -12,7 +12,7 @@ $(LIB_PROGRAMS): $(B)/%: $(B)/obj/%.simt.o $(SIMT_KERNELS) $(UNIT_LIB) $(DRIVER_
 	$(call link,$(GPU_LDFLAGS) $(SIMT_LDFLAGS) $(DRIVER_LIBS) $(call pkg_libs,check) \
 		-Xlinker --wrap=_tcase_add_test)
 
-$(B)/tests/lib/test_xts: $(call objects,gpu/xts_key.c)
+$(B)/tests/lib/test_xts: $(call objects,gpu/cuda/xts_key.c)
 
 $(LIB_HELPERS): $(B)/%: $(B)/obj/%.o $(GPU_LIB)
 	$(call link,$(GPU_LDFLAGS))
@@ -22,10 +22,10 @@ MUTANTS := $(B)/tests/lib/mutants
 TEST_PROGRAMS += $(MUTANTS)
 
 $(B)/obj/tests/lib/mutants.simt.o: tests/lib/test_queue.cu tests/lib/mutants.py \
-		$(wildcard tests/lib/*.cuh) $(DEVICE_HEADERS) tests/simt/simtcc.py
+		$(wildcard tests/lib/*.cuh) $(DEVICE_HEADERS) gpu/sim/simtcc.py
 	$(call say,SIMT,$@)
 	$(Q)python3 tests/lib/mutants.py include $(@D)/mutant-include
-	$(Q)python3 tests/simt/simtcc.py $(CXX) -I$(@D)/mutant-include $(SIMT_CXXFLAGS) -Og -g0 -c -o $@ $<
+	$(Q)python3 gpu/sim/simtcc.py $(CXX) -I$(@D)/mutant-include $(SIMT_CXXFLAGS) -Og -g0 -c -o $@ $<
 
 $(MUTANTS): $(B)/obj/tests/lib/mutants.simt.o $(UNIT_LIB) $(DRIVER_LIB) $(SIMT_LIB) $(GPU_LIB)
 	$(call link,$(GPU_LDFLAGS) $(SIMT_LDFLAGS) $(DRIVER_LIBS) $(call pkg_libs,check))

@@ -29,7 +29,7 @@
 #include "tests/lib/common.cuh"
 
 extern "C" {
-#include "driver/crc32c.h"
+#include "common/crypto/crc32c.h"
 }
 
 constexpr size_t ROOM = 8 * MIB;

@@ -16,7 +16,7 @@
 #include <unistd.h>
 #include <vector>
 
-#include "driver/util.h"
+#include "common/util.h"
 #include "gpunvme_device.cuh"
 #include "tests/unit/unit.h"
 #ifdef GNV_SIMULATED

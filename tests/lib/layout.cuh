@@ -28,7 +28,7 @@ AT(gnv_queue, buffers, 64);
 AT(gnv_queue, buffer_blocks, 80);
 AT(gnv_queue, depth, 84);
 AT(gnv_queue, nfree, 128);
-AT(gnv_queue, next_ticket, 132);
+AT(gnv_queue, next_position, 132);
 AT(gnv_queue, free_buffers, 136);
 AT(gnv_queue, failed, 140);
 AT(gnv_queue, async_room, 144);

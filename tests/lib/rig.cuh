@@ -13,7 +13,7 @@
 #include "tests/lib/views.cuh"
 
 extern "C" {
-#include "driver/crc32c.h"
+#include "common/crypto/crc32c.h"
 #include "driver/soft/controller.h"
 }
 
@@ -23,9 +23,9 @@ constexpr size_t SQ_TAIL_OFFSET = 0, CQ_HEAD_OFFSET = 64;
 struct RigShape {
 	uint32_t depth;
 	uint32_t nqueues;
-	uint32_t nmembers;     /* 0: the file is a namespace, as on `proxy`. Else as on `direct` */
-	bool flush;            /* a disk's data lands only when it fetches a later command */
-	uint32_t first_ticket; /* a multiple of twice the depth */
+	uint32_t nmembers; /* 0: the file is a namespace, as on `proxy`. Else as on `direct` */
+	bool flush;        /* a disk's data lands only when it fetches a later command */
+	uint32_t first_position; /* a multiple of twice the depth */
 };
 
 /* A disk in memory that holds each request until the rig picks it. */
@@ -230,7 +230,7 @@ struct Rig {
 		q->staging = make_dma(q->depth * GNV_SLOT_BLOCKS * BLOCK);
 		q->buffers = make_dma(NBUFFERS * BUFFER_BLOCKS * BLOCK);
 		q->buffer_blocks = BUFFER_BLOCKS;
-		q->next_ticket = q->tail = q->head = shape.first_ticket;
+		q->next_position = q->tail = q->head = shape.first_position;
 		gnv_queue_init(q, NBUFFERS);
 		const soft_queue_spec spec = { (uintptr_t)q->sq, (uintptr_t)q->cq,
 					       (uintptr_t)signals, q->depth };
@@ -341,7 +341,7 @@ struct Rig {
 			ck_assert_uint_eq(q->nfree, q->depth - 1);
 			ck_assert_uint_eq(q->async_room, q->depth / 2 - 1);
 			ck_assert_uint_eq(q->free_buffers, (1U << NBUFFERS) - 1);
-			ck_assert(q->tail == q->next_ticket && q->head == q->tail && !q->failed);
+			ck_assert(q->tail == q->next_position && q->head == q->tail && !q->failed);
 		}
 		for (uint32_t i = 0; i < state->cache.nsets * GNV_CACHE_WAYS; i++)
 			ck_assert(

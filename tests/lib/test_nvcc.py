@@ -59,7 +59,7 @@ def test_our_declarations_of_the_driver_api_are_nvidias(tmp_path):
         """
         #include <cuda.h>
         #include <type_traits>
-        #include "gpu/cuda_api.h"
+        #include "gpu/cuda/api.h"
         template <class A, class B> constexpr bool alike() {
             if constexpr (std::is_pointer_v<A> && std::is_pointer_v<B>) {
                 using PA = std::remove_pointer_t<A>; using PB = std::remove_pointer_t<B>;

@@ -19,7 +19,7 @@ PARAMETERS = (
 STEPS = {
     "gnv_try_lock": ("*out = gnv_try_lock(out + n)", r"atom fence.acq_rel.gpu"),
     "gnv_sq_mark_ready": ("gnv_sq_mark_ready(q, n, 1)", r"st.release.gpu fence.sc.gpu$"),
-    "gnv_sq_take_tickets": ("*out = gnv_sq_take_tickets(q, n)", r"^atom fence.acq_rel.gpu"),
+    "gnv_sq_take_positions": ("*out = gnv_sq_take_positions(q, n)", r"^atom fence.acq_rel.gpu"),
     "gnv_sq_publish": (
         "gnv_sq_publish(q)",
         r"atom fence.acq_rel.gpu .*ld.acquire.gpu .*fence.sc.sys (ld )*st.mmio "

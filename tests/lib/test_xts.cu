@@ -4,9 +4,9 @@
 #include "tests/lib/common.cuh"
 
 extern "C" {
-#include "driver/cipher.h"
-#include "driver/crc32c.h"
-#include "gpu/xts_key.h"
+#include "common/crypto/cipher.h"
+#include "common/crypto/crc32c.h"
+#include "gpu/cuda/xts_key.h"
 }
 
 const char unit_name[] = "xts";
@@ -22,7 +22,7 @@ static Bytes from_hex(const std::string &hex)
 	return bytes;
 }
 
-/* By the usual interface, which driver/cipher.c does not use. */
+/* By the usual interface, which common/crypto/cipher.c does not use. */
 static Bytes by_openssl(const cipher_key &key, uint64_t first, const Bytes &plain)
 {
 	const size_t unit = std::min(plain.size(), BLOCK);

@@ -23,11 +23,11 @@
 #define COUNT(set) (HAS(set, 0) + HAS(set, 1) + HAS(set, 2))
 #define LOWEST(set) (HAS(set, 0) -> 0 : (HAS(set, 1) -> 1 : 2))
 
-/* struct gnv_queue. The head counts two laps, for the phase; tickets and the tail need only one. */
+/* struct gnv_queue. The head counts two laps, for the phase; positions and the tail need only one. */
 short nfree = NSLOTS;
 short async_room = DEPTH / 2 - 1;
 byte free_slots = (1 << NSLOTS) - 1;
-byte next_ticket = START, tail = START, head = START;
+byte next_position = START, tail = START, head = START;
 bit tail_lock, head_lock;
 byte ready[DEPTH];
 byte done; /* the completion table, a bit for each slot */
@@ -157,7 +157,7 @@ inline sq_publish()
 
 inline group_submit()
 {
-	atomic { at = next_ticket; next_ticket = (next_ticket + COUNT(slots)) % DEPTH };
+	atomic { at = next_position; next_position = (next_position + COUNT(slots)) % DEPTH };
 	d_step { /* sq_write(), in each lane */
 		for (i : 0 .. NSLOTS - 1) {
 			if

@@ -36,7 +36,7 @@ MUTANTS = {
     "the tail passes entries that are not marked": (
         WARPS,
         "sq_doorbell = tail;",
-        "sq_doorbell = next_ticket;",
+        "sq_doorbell = next_position;",
         r"sq\[sq_head\]!=0",
     ),
     "no limit on tickets": (HOARDER, "async_room = DEPTH / 2 - 1", "async_room = 99", DEADLOCK),

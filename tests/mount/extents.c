@@ -5,8 +5,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "fs/core/data/lease.h"
 #include "fs/core/fs.h"
-#include "fs/core/lease.h"
 
 static int print_count(struct fs *fs, const char *name, struct diag *diag)
 {

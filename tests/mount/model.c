@@ -16,7 +16,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "driver/util.h"
+#include "common/util.h"
 #include "tests/unit/unit.h"
 
 #define BLOCK 4096

@@ -186,7 +186,7 @@ def test_a_lock_keeps_another_process_out(volume, call):
     assert other_process_gets_it()
 
 
-def test_a_regular_file_answers_only_the_ticket_ioctl_and_a_directory_none(volume):
+def test_a_regular_file_answers_only_the_attach_ioctl_and_a_directory_none(volume):
     def answers(fd):
         for size in range(256):
             try:
@@ -195,5 +195,5 @@ def test_a_regular_file_answers_only_the_ticket_ioctl_and_a_directory_none(volum
                 assert error.errno == errno.ENOTTY
 
     with opened(volume / "f") as fd, opened(volume.path, os.O_RDONLY) as root:
-        assert [ticket[:8] for ticket in answers(fd)] == [b"gpunvme1"]
+        assert [reply[:8] for reply in answers(fd)] == [b"gpunvme1"]
         assert list(answers(root)) == []

@@ -5,7 +5,7 @@
 set -euo pipefail
 toolkit=$1
 shift
-ours=$(dirname "$0")/include
+ours=$(dirname "$0")/../../gpu/sim/include
 
 skip() {
 	echo "simt-headers: skipped: $1"

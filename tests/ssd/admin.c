@@ -1,7 +1,7 @@
 /* The emulated SSD's admin commands. */
 #include <stdio.h>
 
-#include "driver/util.h"
+#include "common/util.h"
 #include "tests/ssd/emulator.h"
 
 static uint16_t reply(struct emulator *ssd, const struct gnv_sqe *sqe, const void *data,

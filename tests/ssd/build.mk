@@ -14,8 +14,7 @@ $(SSD_TOOLS): $(B)/tests/ssd/%.gpunvme: $(B)/obj/mkfs/%_main.o $(SSD_OBJECTS) $(
 		$(CORE_LIB) $(DRIVER_LIB)
 	$(call link,$(MKFS_LIBS) $(CORE_LIBS) $(DRIVER_LIBS))
 
-$(B)/tests/ssd/mount.gpunvme: $(call objects,$(wildcard fs/fuse/*.c)) $(SSD_OBJECTS) $(CORE_LIB) \
-		$(DRIVER_LIB)
+$(B)/tests/ssd/mount.gpunvme: $(DAEMON_OBJECTS) $(SSD_OBJECTS) $(CORE_LIB) $(DRIVER_LIB)
 	$(call link,$(call pkg_libs,fuse3) $(CORE_LIBS) $(DRIVER_LIBS))
 
 .PHONY: test-ssd

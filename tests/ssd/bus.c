@@ -10,8 +10,8 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "driver/thread.h"
-#include "driver/util.h"
+#include "common/thread.h"
+#include "common/util.h"
 #include "tests/ssd/emulator.h"
 
 #define SPIN_NS (50 * NS_PER_US)

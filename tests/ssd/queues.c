@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <sys/eventfd.h>
 
-#include "driver/util.h"
+#include "common/util.h"
 #include "tests/ssd/emulator.h"
 
 /* Whatever was stored there while the queue did not exist is forgotten. */

@@ -194,7 +194,7 @@ void client_send(struct client *client, uint32_t slot, uint8_t opcode, uint64_t 
 		 uint32_t len_bytes, uint64_t data_off)
 {
 	const struct ssd_facts *facts = ssd_facts(client->rig->ssd);
-	uint32_t ticket = gnv_sq_take_tickets(&client->q, 1);
+	uint32_t position = gnv_sq_take_positions(&client->q, 1);
 	struct gnv_sqe sqe = {
 		.opcode = opcode,
 		.cid = (uint16_t)slot,
@@ -207,8 +207,8 @@ void client_send(struct client *client, uint32_t slot, uint8_t opcode, uint64_t 
 		set_long_data(client, &sqe, client->data.iova + data_off, len_bytes);
 	else
 		gnv_sqe_set_data(&client->q, &sqe, client->data.iova + data_off, len_bytes);
-	gnv_sq_write(&client->q, ticket, &sqe);
-	gnv_sq_mark_ready(&client->q, ticket, 1);
+	gnv_sq_write(&client->q, position, &sqe);
+	gnv_sq_mark_ready(&client->q, position, 1);
 	gnv_sq_publish(&client->q);
 }
 

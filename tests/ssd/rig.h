@@ -2,8 +2,8 @@
 #ifndef TESTS_SSD_RIG_H
 #define TESTS_SSD_RIG_H
 
+#include "common/util.h"
 #include "driver/nvme/ssd.h"
-#include "driver/util.h"
 #include "gpunvme/queue.h"
 #include "tests/ssd/control.h"
 #include "tests/unit/unit.h"

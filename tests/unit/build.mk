@@ -11,7 +11,7 @@ $(UNIT_TESTS): $(B)/%: $(B)/obj/%.o $(UNIT_LIB) $(MKFS_LIB) $(CORE_LIB) $(DRIVER
 	$(call link,$(MKFS_LIBS) $(CORE_LIBS) $(DRIVER_LIBS) $(call pkg_libs,check))
 
 $(B)/tests/unit/test_keys: $(call objects,tests/crash/rig.c)
-$(B)/tests/unit/test_clients: $(call objects,$(wildcard fs/fuse/clients*.c))
+$(B)/tests/unit/test_clients: $(CLIENTS_OBJECTS)
 
 .PHONY: test-unit test-sanitize $(UNIT_TESTS:%=%.run)
 test-unit: $(UNIT_TESTS:%=%.run) ## run the unit tests

@@ -2,6 +2,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "fs/core/data/extent.h"
+#include "fs/core/names/dir.h"
+#include "fs/core/open.h"
 #include "tests/unit/fs_bed.h"
 
 /* What the tree says of one inode, and what its other items add up to. */

@@ -1,5 +1,9 @@
 /* Making, opening and filling the test volume. */
 #include "tests/unit/fs_bed.h"
+#include "fs/core/commit.h"
+#include "fs/core/names/orphan.h"
+#include "fs/core/open.h"
+#include "fs/core/space/release.h"
 
 #include <inttypes.h>
 #include <stdio.h>

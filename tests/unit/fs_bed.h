@@ -2,7 +2,7 @@
 #ifndef TESTS_UNIT_FS_BED_H
 #define TESTS_UNIT_FS_BED_H
 
-#include "fs/core/core.h"
+#include "fs/core/state.h"
 #include "tests/unit/fs_memdev.h"
 #include "tests/unit/keys.h"
 #include "tests/unit/unit.h"

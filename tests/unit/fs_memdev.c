@@ -7,7 +7,7 @@
 #include <string.h>
 #include <sys/mman.h>
 
-#include "driver/util.h"
+#include "common/util.h"
 #include "tests/unit/unit.h"
 
 struct undo {

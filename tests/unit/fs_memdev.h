@@ -5,7 +5,7 @@
 #include <pthread.h>
 #include <stdatomic.h>
 
-#include "driver/block.h"
+#include "driver/block/block.h"
 
 struct memdev {
 	struct block_dev dev;

@@ -1,5 +1,7 @@
 /* Running the checker on a test bed, and finding the blocks that a test may damage. */
 #include "tests/unit/fsck_bed.h"
+#include "fs/core/data/extent.h"
+#include "fs/core/open.h"
 
 #include <stdio.h>
 #include <stdlib.h>

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "driver/secret.h"
+#include "common/crypto/secret.h"
 
 struct user_key *keys_passphrase(const char *text)
 {

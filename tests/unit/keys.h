@@ -2,7 +2,7 @@
 #ifndef TESTS_UNIT_KEYS_H
 #define TESTS_UNIT_KEYS_H
 
-#include "fs/core/key.h"
+#include "fs/core/volume/key.h"
 
 #define KEYS_CHEAP ((struct key_cost){ KEY_MIN_MEMORY_BYTES, 1 })
 

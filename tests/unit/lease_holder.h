@@ -4,9 +4,9 @@
 
 #include <string.h>
 
-#include "driver/crc32c.h"
-#include "fs/core/core.h"
-#include "fs/core/write_lease.h"
+#include "common/crypto/crc32c.h"
+#include "fs/core/data/write_lease.h"
+#include "fs/core/state.h"
 #include "gpunvme/span.h"
 
 #define HOLDER_MAX_BLOCKS 16384

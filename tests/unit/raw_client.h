@@ -5,8 +5,8 @@
 #include <errno.h>
 #include <unistd.h>
 
-#include "driver/signals.h"
-#include "fs/fuse/clients_internal.h"
+#include "driver/proto/signals.h"
+#include "fs/clients/internal.h"
 
 #define RAW_DEPTH 8U
 #define RAW_IOVA UINT64_C(0x100000)
@@ -29,12 +29,12 @@ struct raw_client {
 	uint32_t tail;
 };
 
-static inline struct ticket_token raw_token(struct raw_client *raw, uint64_t ino, int oflags)
+static inline struct attach_token raw_token(struct raw_client *raw, uint64_t ino, int oflags)
 {
-	struct ticket ticket;
+	struct attach_reply attach;
 
-	clients_issue_ticket(raw->clients, ino, oflags, &ticket);
-	return ticket.token;
+	clients_issue_token(raw->clients, ino, oflags, &attach);
+	return attach.token;
 }
 
 static inline int raw_connect(struct raw_client *raw, struct clients *clients)

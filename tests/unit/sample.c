@@ -8,7 +8,11 @@
 #include <string.h>
 #include <sys/sysmacros.h>
 
-#include "driver/crc32c.h"
+#include "common/crypto/crc32c.h"
+#include "fs/core/commit.h"
+#include "fs/core/names/inode.h"
+#include "fs/core/names/orphan.h"
+#include "fs/core/txn.h"
 
 /* A hostile image may claim much more. */
 #define MAX_LINES 20000

@@ -3,7 +3,7 @@
 #ifndef TESTS_UNIT_SAMPLE_H
 #define TESTS_UNIT_SAMPLE_H
 
-#include "fs/core/core.h"
+#include "fs/core/state.h"
 
 /* The inodes that sample_populate() makes in an empty volume. */
 enum {

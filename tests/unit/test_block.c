@@ -8,9 +8,9 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "driver/block.h"
+#include "common/util.h"
+#include "driver/block/block.h"
 #include "driver/dma.h"
-#include "driver/util.h"
 #include "tests/unit/no_uring.h"
 #include "tests/unit/unit.h"
 

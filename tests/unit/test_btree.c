@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "fs/core/open.h"
 #include "tests/unit/fs_bed.h"
 
 const char unit_name[] = "btree";

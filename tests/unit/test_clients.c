@@ -91,7 +91,7 @@ START_TEST(a_token_works_once_and_carries_its_access_mode)
 	expect_eq(call(lease), -ESTALE);
 	expect_eq(call(raw_lease(&raw, mine, O_WRONLY | O_APPEND)), -EBADF);
 	expect_eq(call(raw_lease(&raw, mine, O_ACCMODE)), -EBADF);
-	for (unsigned i = 0; i < TICKETS; i++)
+	for (unsigned i = 0; i < TOKENS; i++)
 		raw_token(&raw, mine, O_RDONLY);
 	expect_eq(call(old), -ESTALE);
 }

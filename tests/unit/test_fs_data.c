@@ -4,7 +4,10 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "driver/crc32c.h"
+#include "common/crypto/crc32c.h"
+#include "fs/core/commit.h"
+#include "fs/core/names/inode.h"
+#include "fs/core/names/orphan.h"
 #include "tests/unit/fs_bed.h"
 
 const char unit_name[] = "fs_data";
@@ -75,7 +78,7 @@ START_TEST(fallocated_blocks_can_be_written_on_a_full_volume)
 }
 END_TEST
 
-START_TEST(small_appends_are_gathered)
+START_TEST(small_appends_are_buffered)
 {
 	struct bed *bed = bed_simple(32 * MIB);
 	uint64_t ino = bed_file(bed, "log", 0, 1), before = bed->mems[0]->nrequests[BLOCK_WRITE];
@@ -413,7 +416,7 @@ void unit_add_tests(TCase *tests)
 	tcase_add_test(tests, holes_take_no_blocks_and_can_be_sought);
 	tcase_add_test(tests, a_file_reaches_the_largest_offset_and_no_further);
 	tcase_add_test(tests, fallocated_blocks_can_be_written_on_a_full_volume);
-	tcase_add_test(tests, small_appends_are_gathered);
+	tcase_add_test(tests, small_appends_are_buffered);
 	tcase_add_loop_test(tests, an_interrupted_truncate_finishes_before_the_file_grows, 0, 2);
 	tcase_add_loop_test(tests, a_lease_survives_overwrite_truncate_removal_and_refill, 0, 2);
 	tcase_add_test(tests, a_lease_has_only_written_blocks_in_its_range);

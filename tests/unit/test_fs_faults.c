@@ -4,7 +4,9 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "driver/crc32c.h"
+#include "common/crypto/crc32c.h"
+#include "fs/core/names/dir.h"
+#include "fs/core/names/inode.h"
 #include "tests/unit/fs_bed.h"
 
 const char unit_name[] = "fs_faults";

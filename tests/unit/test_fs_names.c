@@ -5,6 +5,9 @@
 #include <sys/sysmacros.h>
 #include <sys/xattr.h>
 
+#include "fs/core/names/dir.h"
+#include "fs/core/names/inode.h"
+#include "fs/core/txn.h"
 #include "tests/unit/fs_bed.h"
 
 const char unit_name[] = "fs_names";

@@ -4,7 +4,12 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "driver/crc32c.h"
+#include "common/crypto/crc32c.h"
+#include "fs/core/commit.h"
+#include "fs/core/names/dir.h"
+#include "fs/core/names/inode.h"
+#include "fs/core/names/orphan.h"
+#include "fs/core/txn.h"
 #include "tests/unit/fsck_bed.h"
 
 const char unit_name[] = "fsck";

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "driver/secret.h"
+#include "common/crypto/secret.h"
 #include "tests/unit/fsck_bed.h"
 
 const char unit_name[] = "fsck_v1";

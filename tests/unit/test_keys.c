@@ -4,7 +4,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "driver/secret.h"
+#include "common/crypto/secret.h"
 #include "tests/crash/rig.h"
 #include "tests/unit/fsck_bed.h"
 

@@ -154,7 +154,7 @@ START_TEST(rings_wrap_ten_thousand_times_and_their_counters_wrap_too)
 	rig_open(&rig);
 	q = &rig.ssd->io.ring.q;
 	pthread_mutex_lock(&rig.ssd->lock);
-	q->next_ticket = q->tail = q->head -= 400; /* whole pairs of laps, so the phase stays */
+	q->next_position = q->tail = q->head -= 400; /* whole pairs of laps, so the phase stays */
 	pthread_mutex_unlock(&rig.ssd->lock);
 	for (int round = 0; round < NROUNDS; round++) {
 		memset(buf, 0, NREQS * BLOCK_BYTES);

@@ -86,7 +86,7 @@ START_TEST(a_ring_that_spans_scattered_pages_fills_wraps_and_keeps_its_order)
 	rig.control->reorder = 9;
 	rig_open(&rig);
 	client_open(&client, &rig, DEPTH);
-	client.q.next_ticket = client.q.tail = client.q.head = 0U - 2 * DEPTH;
+	client.q.next_position = client.q.tail = client.q.head = 0U - 2 * DEPTH;
 	for (uint64_t lap = 0; lap < 4; lap++) {
 		for (uint32_t slot = 0; slot < DEPTH - 1; slot++)
 			client_send(&client, slot, GNV_OP_READ, lap * MIB + slot * SECTOR, SECTOR,

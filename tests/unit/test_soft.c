@@ -5,7 +5,7 @@
 #include <stdatomic.h>
 #include <string.h>
 
-#include "driver/signals.h"
+#include "driver/proto/signals.h"
 #include "driver/soft/controller.h"
 #include "gpunvme/nvme.h"
 #include "tests/unit/unit.h"

@@ -2,8 +2,8 @@
 #include <errno.h>
 #include <string.h>
 
-#include "driver/units.h"
-#include "driver/util.h"
+#include "common/units.h"
+#include "common/util.h"
 #include "tests/unit/unit.h"
 
 static const struct {

@@ -1,0 +1,195 @@
+/* Opens and locks image files and kernel block devices. */
+#include <errno.h>
+#include <fcntl.h>
+#include <linux/fs.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/ioctl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "common/util.h"
+#include "driver/block/file.h"
+#include "driver/nvme/open.h"
+
+/* A holder locks both bytes, and lets go of the second when it starts to close. That tells a
+ * mounted volume, which is refused, from one in its last commit, which is waited for. */
+enum {
+	LOCK_BYTE_HELD,
+	LOCK_BYTE_STAYING,
+};
+
+#define WAIT_STAYING_NS (2 * NS_PER_S)
+#define WAIT_CLOSING_NS (60 * NS_PER_S)
+#define RETRY_NS (5 * NS_PER_MS)
+
+struct file_dev {
+	struct block_dev dev;
+	int claim_fd; /* O_EXCL on a block device, which keeps the kernel's file systems off it */
+	char name[];
+};
+
+static bool someone_is_staying(int fd, short type)
+{
+	struct flock lock = { .l_type = type, .l_start = LOCK_BYTE_STAYING, .l_len = 1 };
+
+	return fcntl(fd, F_OFD_GETLK, &lock) || lock.l_type != F_UNLCK;
+}
+
+int block_file_lock(int fd, bool exclusive)
+{
+	short type = exclusive ? F_WRLCK : F_RDLCK;
+	struct flock lock = { .l_type = type, .l_start = LOCK_BYTE_HELD, .l_len = 2 };
+	uint64_t start_ns = now_ns();
+
+	while (fcntl(fd, F_OFD_SETLK, &lock)) {
+		if (errno != EAGAIN && errno != EACCES)
+			return -errno;
+		if (now_ns() - start_ns >
+		    (someone_is_staying(fd, type) ? WAIT_STAYING_NS : WAIT_CLOSING_NS))
+			return -EBUSY;
+		sleep_ns(RETRY_NS);
+	}
+	return 0;
+}
+
+void block_file_announce_closing(int fd)
+{
+	struct flock lock = { .l_type = F_UNLCK, .l_start = LOCK_BYTE_STAYING, .l_len = 1 };
+
+	fcntl(fd, F_OFD_SETLK, &lock);
+}
+
+void block_announce_closing(struct block_dev *dev)
+{
+	if (dev->fd >= 0)
+		block_file_announce_closing(dev->fd);
+	else if (dev->ops->announce_closing)
+		dev->ops->announce_closing(dev);
+}
+
+void block_file_go_direct(struct block_dev *dev)
+{
+	int flags = fcntl(dev->fd, F_GETFL) & ~O_NONBLOCK;
+	uint32_t off_align = BLOCK_BYTES;
+
+	dev->mem_align = BLOCK_BYTES;
+#ifdef STATX_DIOALIGN
+	struct statx stx;
+
+	if (!statx(dev->fd, "", AT_EMPTY_PATH, STATX_DIOALIGN, &stx) &&
+	    stx.stx_mask & STATX_DIOALIGN) {
+		off_align = stx.stx_dio_offset_align;
+		/* Below the sector size, some drivers bounce or refuse a buffer's ragged pages. */
+		dev->mem_align = MAX(stx.stx_dio_mem_align, off_align);
+	}
+#endif
+	dev->buffered = !off_align || dev->mem_align > BLOCK_BYTES ||
+			fcntl(dev->fd, F_SETFL, flags | O_DIRECT);
+	if (dev->buffered) {
+		fcntl(dev->fd, F_SETFL, flags);
+		dev->mem_align = 1;
+	}
+}
+
+static void file_close(struct block_dev *dev)
+{
+	struct file_dev *file = container_of(dev, struct file_dev, dev);
+
+	/* The claim goes first, so whoever gets the lock next can claim at once. */
+	close_if_open(file->claim_fd);
+	close_if_open(dev->fd);
+	free(file);
+}
+
+static int examine_block_device(struct file_dev *file, struct diag *diag)
+{
+	struct block_dev *dev = &file->dev;
+	int sector_bytes, read_only;
+
+	if (ioctl(dev->fd, BLKGETSIZE64, &dev->size_bytes) ||
+	    ioctl(dev->fd, BLKSSZGET, &sector_bytes) || ioctl(dev->fd, BLKROGET, &read_only))
+		return diag_set(diag, -errno, "%s: %s", dev->name, strerror(errno));
+	if (sector_bytes > (int)BLOCK_BYTES)
+		return diag_set(diag, -EINVAL, "%s: its sectors are %d bytes; the most is %u",
+				dev->name, sector_bytes, BLOCK_BYTES);
+	if (!dev->writable)
+		return 0;
+	if (read_only)
+		return diag_set(diag, -EROFS, "%s: the device is read-only", dev->name);
+	file->claim_fd = open(dev->name, O_RDONLY | O_EXCL | O_CLOEXEC);
+	if (file->claim_fd < 0)
+		return diag_set(diag, -errno, "%s: %s", dev->name,
+				errno == EBUSY ? "in use by the system; unmount it first"
+					       : strerror(errno));
+	return 0;
+}
+
+static int open_and_lock(struct file_dev *file, struct diag *diag)
+{
+	struct block_dev *dev = &file->dev;
+	struct stat st;
+	int err;
+
+	/* Look first: opening a FIFO blocks, and opening some character devices acts on them. */
+	if (stat(dev->name, &st))
+		return diag_set(diag, -errno, "%s: %s", dev->name, strerror(errno));
+	if (!S_ISREG(st.st_mode) && !S_ISBLK(st.st_mode))
+		return diag_set(diag, -ENOTBLK, "%s: is %s; name an image file or a block device",
+				dev->name, S_ISDIR(st.st_mode) ? "a directory" : "a special file");
+	dev->fd = open(dev->name, (dev->writable ? O_RDWR : O_RDONLY) | O_CLOEXEC);
+	if (dev->fd < 0)
+		return diag_set(diag, -errno, "%s: %s", dev->name, strerror(errno));
+	err = block_file_lock(dev->fd, dev->writable);
+	if (err == -EBUSY)
+		return diag_set(
+			diag, err,
+			"%s: already mounted, or in use by another program; unmount it first",
+			dev->name);
+	if (err)
+		return diag_set(diag, err, "%s: cannot lock it: %s", dev->name, strerror(-err));
+	if (fstat(dev->fd, &st))
+		return diag_set(diag, -errno, "%s: %s", dev->name, strerror(errno));
+	dev->is_file = S_ISREG(st.st_mode);
+	dev->size_bytes = (uint64_t)st.st_size;
+	return dev->is_file ? 0 : examine_block_device(file, diag);
+}
+
+int block_open(const char *name, unsigned flags, struct block_dev **out, struct diag *diag)
+{
+	static const struct block_ops ops = { .close = file_close };
+	size_t name_bytes = strlen(name) + 1;
+	struct pci_address address;
+	struct file_dev *file;
+	int err;
+
+	if (!*name)
+		return diag_set(diag, -EINVAL, "a device's name is empty");
+	if (pci_parse_address(name, &address))
+		return nvme_open(name, &address, flags, out, diag);
+	file = calloc(1, sizeof(*file) + name_bytes);
+	if (!file)
+		return diag_set(diag, -ENOMEM, "%s: out of memory", name);
+	memcpy(file->name, name, name_bytes);
+	file->claim_fd = -1;
+	file->dev = (struct block_dev){
+		.ops = &ops,
+		.name = file->name,
+		.fd = -1,
+		.writable = flags & BLOCK_OPEN_WRITE,
+	};
+	err = open_and_lock(file, diag);
+	if (err) {
+		file_close(&file->dev);
+		return err;
+	}
+	block_file_go_direct(&file->dev);
+	*out = &file->dev;
+	return 0;
+}
+
+void block_close(struct block_dev *dev)
+{
+	if (dev)
+		dev->ops->close(dev);
+}

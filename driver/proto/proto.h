@@ -1,0 +1,204 @@
+/* The protocol between libgpunvme and the daemon: fixed-size requests and replies on a
+ * SOCK_SEQPACKET socket, one at a time, with descriptors attached.
+ *
+ * A connection has one route for its life: the daemon's software controller, or the SSDs' own
+ * queues. Whatever it holds is drained and released when it closes. */
+#ifndef DRIVER_PROTO_PROTO_H
+#define DRIVER_PROTO_PROTO_H
+
+#include <sys/socket.h>
+#include <sys/un.h>
+
+#include "common/diag.h"
+#include "driver/proto/attach_ioctl.h"
+#include "driver/proto/counters.h"
+#include "gpunvme.h"
+#include "gpunvme/map.h"
+
+#define PROTO_VERSION 1
+#define PROTO_MAX_FDS 3
+#define PROTO_MAX_MEMBERS 64
+#define PROTO_MAX_QUEUES 2048U
+#define PROTO_MAX_LEASES 65536U
+#define PROTO_INLINE_EXTENTS 8
+#define PROTO_TRANSFER_BYTES (256U << 10)
+#define PROTO_RECORD_BLOCKS 32768U
+#define PROTO_MAX_RESERVED_BYTES (UINT64_C(1) << 40) /* in a connection's write leases */
+#define PROTO_WRITERS 16384U /* words in the table of writers, which inodes share by hash */
+
+enum proto_op {
+	PROTO_HELLO,        /* hello -> hello; sends the shared page, the writers and an eventfd */
+	PROTO_DOORBELLS,    /* id: a member -> doorbells; sends the BAR and the controller's lock */
+	PROTO_MAP,          /* map, and a descriptor -> iova */
+	PROTO_UNMAP,        /* map.address: the iova */
+	PROTO_QUEUE_CREATE, /* queue -> queue */
+	PROTO_QUEUE_STOP,   /* id. No DMA follows the reply */
+	PROTO_QUEUE_DELETE, /* id. The same, and the client promises never to ring it again */
+	PROTO_POLL,         /* id: whether a GPU may ring, which wakes nobody */
+	PROTO_LEASE_TAKE,   /* lease -> lease; with hello.sends_keys, a struct cipher_key follows */
+	PROTO_LEASE_EXTENTS,   /* fetch -> shared transfer */
+	PROTO_LEASE_CHECKSUMS, /* fetch -> shared transfer */
+	PROTO_LEASE_RECORD,    /* record, and the shared transfer; on the SSDs' own queues only */
+	PROTO_LEASE_PUBLISH,   /* id, publish_flags, and the shared transfer */
+	PROTO_LEASE_PUT,       /* id */
+	PROTO_STATS,           /* -> stats */
+};
+
+enum {
+	PROTO_LEASE_SNAPSHOT = 1 << 0, /* never goes stale, and is never recalled */
+	PROTO_LEASE_NO_VERIFY = 1 << 1,
+	PROTO_LEASE_WRITE = 1 << 2, /* of fresh blocks, for a range */
+};
+
+/* Which ragged edges the shared transfer holds. */
+enum {
+	PROTO_PUBLISH_HEAD = 1 << 0,
+	PROTO_PUBLISH_TAIL = 1 << 1,
+};
+
+/* What a client has written of some of a write lease's whole blocks. */
+struct proto_record {
+	uint32_t written[PROTO_RECORD_BLOCKS / 32];
+	uint32_t crcs[PROTO_RECORD_BLOCKS];
+};
+
+struct proto_queue_spec {
+	uint64_t sq_iova;
+	uint64_t cq_iova;
+	uint64_t signals_iova; /* 0 when the client rings the SSD itself */
+	uint32_t depth;
+	uint32_t member;
+	uint32_t for_kernels;
+};
+
+struct proto_queue {
+	uint32_t id;
+	uint32_t sq_doorbell_off_bytes;
+	uint32_t cq_doorbell_off_bytes;
+};
+
+struct proto_request {
+	uint32_t op;
+	uint32_t id;
+	union {
+		struct {
+			uint32_t version; /* first, in every version */
+			uint32_t want_ssd;
+			struct attach_token token;
+		} hello;
+		struct {
+			uint64_t address; /* in the client; the software controller's iova */
+			uint64_t len_bytes;
+			uint32_t is_device; /* a dma-buf, not a sealed memfd */
+		} map;
+		struct proto_queue_spec queue;
+		struct {
+			struct attach_token token;
+			uint32_t flags;
+			uint64_t off_bytes; /* these two for a write lease */
+			uint64_t len_bytes;
+		} lease;
+		struct {
+			uint64_t first; /* a multiple of 32 */
+			uint64_t count;
+		} record;
+		uint32_t publish_flags;
+		struct {
+			uint64_t first_extent;
+			uint64_t skip_blocks; /* of that extent; checksums only */
+			uint64_t count;
+		} fetch;
+	};
+};
+
+struct proto_member {
+	uint32_t nsid;
+	uint32_t lba_shift; /* as in struct gnv_member */
+	uint32_t max_blocks;
+	uint32_t max_depth;
+	uint32_t label_crc; /* of block 0: the known bytes that a probe reads */
+};
+
+/* A software controller, as a member. Each lease has its own NSID. */
+#define PROTO_SOFT_MEMBER                                                                          \
+	((struct proto_member){ .max_blocks = GNV_PRP_ENTRIES, .max_depth = GNV_MAX_DEPTH })
+
+struct proto_hello {
+	uint32_t is_ssd; /* if not, `text` says why, and there is one member */
+	uint32_t nmembers;
+	uint32_t stripe_shift;
+	uint32_t dma_align;
+	uint32_t no_uring; /* the software controller runs on threads */
+	uint32_t buffered; /* or without O_DIRECT */
+	uint64_t member_first_block;
+	uint32_t sends_keys; /* the client does the cipher */
+	uint32_t reserved;
+};
+
+struct proto_reply {
+	int32_t err;
+	uint32_t reserved;
+	union {
+		struct proto_hello hello; /* the members are in the shared transfer */
+		struct {
+			uint64_t off_bytes;
+			uint64_t len_bytes;
+		} doorbells;
+		uint64_t iova;
+		struct proto_queue queue;
+		struct {
+			uint32_t id;
+			uint32_t nsid; /* software controller only */
+			uint64_t size_bytes;
+			uint64_t nextents;                               /* SSD only */
+			struct gnv_extent extents[PROTO_INLINE_EXTENTS]; /* if they all fit */
+		} lease;
+		struct gnv_volume_stats stats;
+	};
+	struct diag text;
+};
+
+/* A caller adds itself to nusers, then looks at stale. The daemon sets stale, then looks at
+ * nusers, and takes the blocks back if that is 0. Both use sequentially consistent accesses. */
+struct proto_lease_state {
+	uint32_t stale;  /* the daemon's */
+	uint32_t nusers; /* the client's, but it starts at 1 */
+};
+
+/* One for each connection. The daemon bases nothing on it but this client's own safety. */
+struct proto_shared {
+	uint32_t nresets; /* the daemon's; every queue made before it moved may be dead */
+	uint32_t fenced;  /* the daemon's; it has ended the connection, and all DMA of it */
+	struct proto_lease_state leases[PROTO_MAX_LEASES];
+	union {
+		struct proto_member members[PROTO_MAX_MEMBERS];
+		struct gnv_extent extents[PROTO_TRANSFER_BYTES / sizeof(struct gnv_extent)];
+		uint32_t crcs[PROTO_TRANSFER_BYTES / sizeof(uint32_t)];
+		struct proto_record record;
+		struct {
+			uint8_t head[GNV_BLOCK_BYTES];
+			uint8_t tail[GNV_BLOCK_BYTES];
+		} edges;
+	} transfer;
+	/* The client adds to them. The daemon sums them, and zeroes one when its ID is freed. */
+	struct gnv_counters queue_counters[PROTO_MAX_QUEUES];
+	struct gnv_counters lease_counters[PROTO_MAX_LEASES];
+};
+
+struct proto_fds {
+	int fd[PROTO_MAX_FDS];
+	unsigned count;
+};
+
+/* Returns the length of the address. */
+socklen_t proto_address(const char *name, struct sockaddr_un *address);
+
+/* `fds` may be NULL. Both return 0, -ENOTCONN once the peer has gone, or another -errno. */
+int proto_send(int sock, const void *message, size_t len_bytes, const struct proto_fds *fds);
+
+/* -EPROTO for a message of another length. After an error no descriptor is left open. */
+int proto_receive(int sock, void *message, size_t len_bytes, struct proto_fds *fds);
+
+void proto_close_fds(struct proto_fds *fds);
+
+#endif

@@ -1,0 +1,89 @@
+/* What stands in for registers and interrupts when a thread, not an SSD, watches a queue pair's
+ * doorbells. It lives in shared memory, and each word has one writing side. */
+#ifndef DRIVER_PROTO_SIGNALS_H
+#define DRIVER_PROTO_SIGNALS_H
+
+#include <limits.h>
+#include <linux/futex.h>
+#include <stdalign.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "common/util.h"
+#include "gpunvme/arch.h"
+
+struct signals {
+	/* The submitter's. */
+	alignas(64) uint32_t sq_tail;
+	alignas(64) uint32_t cq_head;
+	alignas(64) uint32_t nsleepers;
+
+	/* The watcher's. */
+	alignas(64) uint32_t asleep;    /* add to its eventfd after ringing */
+	alignas(64) uint32_t npostings; /* a futex; moves after each batch of CQEs */
+};
+
+#define SIGNALS_SPIN_NS (100 * NS_PER_US) /* about one read of an SSD */
+#define SIGNALS_NAP_NS (20 * NS_PER_US)
+/* So little in flight ends soon, and a thread that had to be woken for it would leave the devices
+ * idle. So both sides spin for longer. */
+#define SIGNALS_BRIEF_BYTES MIB
+#define SIGNALS_BRIEF_NS (500 * NS_PER_US)
+
+enum signals_rest {
+	SIGNALS_YIELD,
+	SIGNALS_NAP,
+	SIGNALS_SLEEP,
+};
+
+/* What a watcher does when it has found no work for `idle_ns`. It never spins without yielding:
+ * the submitter may be on the same core. With `polling` it cannot sleep, for a GPU wakes nobody. */
+static inline enum signals_rest signals_rest(uint64_t idle_ns, bool polling)
+{
+	if (idle_ns < (polling ? 10 * NS_PER_MS : SIGNALS_SPIN_NS))
+		return SIGNALS_YIELD;
+	return polling ? SIGNALS_NAP : SIGNALS_SLEEP;
+}
+
+/* A sleeper names the commands that it waits for, so most postings leave it asleep. */
+static inline uint32_t signals_cid_bit(uint32_t cid)
+{
+	return 1U << cid % 32;
+}
+
+/* The submitter, after ringing: must it wake the watcher? */
+static inline bool signals_watcher_asleep(const struct signals *signals)
+{
+	gnv_fence(); /* the doorbell before the flag; pairs with signals_set_asleep() */
+	return gnv_load_relaxed(&signals->asleep);
+}
+
+/* The watcher sets this, looks at the doorbells once more, and only then sleeps. */
+static inline void signals_set_asleep(struct signals *signals, bool asleep)
+{
+	gnv_store_relaxed(&signals->asleep, asleep);
+	gnv_fence(); /* the flag before the doorbells; pairs with signals_watcher_asleep() */
+}
+
+/* The watcher, after posting the CQEs of `cid_bits`. */
+static inline void signals_posted(struct signals *signals, uint32_t cid_bits)
+{
+	__atomic_fetch_add(&signals->npostings, 1, __ATOMIC_SEQ_CST);
+	if (__atomic_load_n(&signals->nsleepers, __ATOMIC_SEQ_CST))
+		syscall(SYS_futex, &signals->npostings, FUTEX_WAKE_BITSET, INT_MAX, NULL, NULL,
+			cid_bits);
+}
+
+/* The submitter sleeps until one of `cid_bits` is posted, unless npostings is no longer `seen`,
+ * which it read before its last look at the CQ. */
+static inline void signals_sleep(struct signals *signals, uint32_t seen, uint32_t cid_bits,
+				 uint64_t until_ns)
+{
+	struct timespec until = timespec_from_ns(until_ns);
+
+	__atomic_fetch_add(&signals->nsleepers, 1, __ATOMIC_SEQ_CST);
+	syscall(SYS_futex, &signals->npostings, FUTEX_WAIT_BITSET, seen, &until, NULL, cid_bits);
+	__atomic_fetch_sub(&signals->nsleepers, 1, __ATOMIC_SEQ_CST);
+}
+
+#endif

@@ -1,0 +1,215 @@
+/* The daemon's socket: accepts clients, tells them of resets, and collects their threads. */
+#include <errno.h>
+#include <poll.h>
+#include <sodium.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/eventfd.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "common/thread.h"
+#include "common/util.h"
+#include "driver/nvme/ssd.h"
+#include "fs/clients/internal.h"
+
+enum {
+	WATCH_STOP,
+	WATCH_LISTEN,
+	WATCH_REAP,
+	WATCH_SSDS
+};
+
+static void connection_free(struct connection *conn)
+{
+	close_if_open(conn->sock);
+	close_if_open(conn->pidfd);
+	close_if_open(conn->stale_fd);
+	pthread_mutex_destroy(&conn->stale_lock);
+	free(conn);
+}
+
+/* Only this thread changes the list, so it reads it without the lock. */
+static bool has_room(const struct clients *clients, uid_t uid)
+{
+	const struct connection *conn;
+	unsigned nall = 0, nsame = 0;
+
+	LIST_FOREACH(conn, &clients->connections, link) {
+		nall++;
+		nsame += conn->peer.uid == uid;
+	}
+	return nall < CLIENTS_MAX && (nsame < CLIENTS_MAX_PER_USER || !uid || uid == geteuid());
+}
+
+static void admit(struct clients *clients, int sock)
+{
+	struct connection *conn = calloc(1, sizeof(*conn));
+	socklen_t len = sizeof(conn->peer);
+
+	if (!conn) {
+		close(sock);
+		return;
+	}
+	conn->clients = clients;
+	conn->sock = sock;
+	conn->pidfd = -1;
+	conn->stale_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+	pthread_mutex_init(&conn->stale_lock, NULL);
+	if (conn->stale_fd < 0 || getsockopt(sock, SOL_SOCKET, SO_PEERCRED, &conn->peer, &len) ||
+	    !has_room(clients, conn->peer.uid)) {
+		connection_free(conn);
+		return;
+	}
+	/* The client waits for our reply to its hello, so the PID is still its own. */
+	conn->pidfd = (int)syscall(SYS_pidfd_open, conn->peer.pid, 0);
+	pthread_mutex_lock(&clients->lock);
+	if (thread_start(&conn->thread, "gnv-client", connection_run, conn))
+		connection_free(conn);
+	else
+		LIST_INSERT_HEAD(&clients->connections, conn, link);
+	pthread_mutex_unlock(&clients->lock);
+}
+
+static void reap(struct clients *clients, bool all)
+{
+	struct connection *conn, *next;
+
+	for (conn = LIST_FIRST(&clients->connections); conn; conn = next) {
+		next = LIST_NEXT(conn, link);
+		if (!all && !conn->ended)
+			continue;
+		shutdown(conn->sock, SHUT_RDWR); /* in case it is sending to one who never reads */
+		pthread_join(conn->thread, NULL);
+		pthread_mutex_lock(&clients->lock);
+		LIST_REMOVE(conn, link);
+		pthread_mutex_unlock(&clients->lock);
+		connection_free(conn);
+	}
+}
+
+static void announce_reset(struct clients *clients)
+{
+	struct connection *conn;
+
+	pthread_mutex_lock(&clients->lock);
+	LIST_FOREACH(conn, &clients->connections, link)
+		if (conn->shared)
+			gnv_atomic_add(&conn->shared->nresets, 1);
+	pthread_mutex_unlock(&clients->lock);
+}
+
+static bool take_event(const struct pollfd *watch)
+{
+	eventfd_t count;
+
+	return watch->revents && !eventfd_read(watch->fd, &count);
+}
+
+static void *listen_for_clients(void *arg)
+{
+	struct clients *clients = arg;
+	const struct lease_layout *layout = lease_layout(clients->config.fs);
+	struct pollfd watch[WATCH_SSDS + PROTO_MAX_MEMBERS] = {
+		[WATCH_STOP] = { clients->stop_fd, POLLIN, 0 },
+		[WATCH_LISTEN] = { clients->listen_fd, POLLIN, 0 },
+		[WATCH_REAP] = { clients->reap_fd, POLLIN, 0 },
+	};
+	unsigned nwatches = WATCH_SSDS;
+
+	for (uint32_t i = 0; i < layout->nmembers; i++) {
+		struct ssd *ssd = ssd_from_block(layout->members[i]);
+
+		if (ssd)
+			watch[nwatches++] = (struct pollfd){ ssd_event_fd(ssd), POLLIN, 0 };
+	}
+	while (!watch[WATCH_STOP].revents) {
+		if (poll(watch, nwatches, -1) < 0)
+			continue;
+		if (take_event(&watch[WATCH_REAP]))
+			reap(clients, false);
+		for (unsigned i = WATCH_SSDS; i < nwatches; i++)
+			if (take_event(&watch[i]))
+				announce_reset(clients);
+		if (watch[WATCH_LISTEN].revents) {
+			int sock = accept4(clients->listen_fd, NULL, NULL, SOCK_CLOEXEC);
+
+			if (sock >= 0)
+				admit(clients, sock);
+			else if (errno != EAGAIN) /* out of descriptors: do not spin on it */
+				sleep_ns(10 * NS_PER_MS);
+		}
+	}
+	reap(clients, true);
+	return NULL;
+}
+
+/* An abstract name needs no folder that every user can reach, and no cleaning up. */
+static int open_socket(struct clients *clients)
+{
+	struct sockaddr_un address;
+	uint8_t random[16];
+	char hex[2 * sizeof(random) + 1];
+	socklen_t len;
+
+	randombytes_buf(random, sizeof(random));
+	snprintf(clients->socket_name, sizeof(clients->socket_name), "gpunvme/%s",
+		 sodium_bin2hex(hex, sizeof(hex), random, sizeof(random)));
+	len = proto_address(clients->socket_name, &address);
+	clients->listen_fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+	if (clients->listen_fd < 0 || bind(clients->listen_fd, (struct sockaddr *)&address, len) ||
+	    listen(clients->listen_fd, SOMAXCONN))
+		return -errno;
+	return 0;
+}
+
+static void clients_free(struct clients *clients)
+{
+	close_if_open(clients->listen_fd);
+	close_if_open(clients->stop_fd);
+	close_if_open(clients->reap_fd);
+	dma_release(&clients->writers);
+	free(clients);
+}
+
+int clients_start(const struct clients_config *config, struct clients **out, struct diag *diag)
+{
+	struct clients *clients = calloc(1, sizeof(*clients));
+	int err;
+
+	if (!clients)
+		return diag_set(diag, -ENOMEM, "out of memory");
+	clients->config = *config;
+	clients->listen_fd = -1;
+	TAILQ_INIT(&clients->queue_tallies);
+	TAILQ_INIT(&clients->lease_tallies);
+	pthread_mutex_init(&clients->lock, NULL);
+	clients->invalidate_lock = clients->guards_lock =
+		(pthread_rwlock_t)PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP;
+	clients->stop_fd = eventfd(0, EFD_CLOEXEC);
+	clients->reap_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+	err = clients->stop_fd < 0 || clients->reap_fd < 0 ? -errno : 0;
+	if (!err)
+		err = tokens_init(&clients->tokens) ?: writers_init(&clients->writers);
+	if (!err)
+		err = open_socket(clients);
+	if (!err)
+		err = thread_start(&clients->thread, "gnv-listen", listen_for_clients, clients);
+	if (err) {
+		clients_free(clients);
+		return diag_set(diag, err, "cannot open the socket for clients: %s",
+				strerror(-err));
+	}
+	*out = clients;
+	return 0;
+}
+
+void clients_stop(struct clients *clients)
+{
+	if (!clients)
+		return;
+	eventfd_write(clients->stop_fd, 1);
+	pthread_join(clients->thread, NULL);
+	clients_free(clients);
+}

@@ -1,0 +1,51 @@
+/* The daemon's service to libgpunvme: its socket, connections, leases and queue pairs. */
+#ifndef FS_CLIENTS_CLIENTS_H
+#define FS_CLIENTS_CLIENTS_H
+
+#include <stdint.h>
+#include <sys/types.h>
+
+#include "common/diag.h"
+#include "driver/proto/attach_ioctl.h"
+#include "driver/proto/stats_ioctl.h"
+
+struct clients;
+struct fs;
+
+struct clients_config {
+	struct fs *fs;
+	gid_t direct_group; /* may use the SSD's own queues; (gid_t)-1 for none */
+};
+
+/* Starts threads, so call it in the process that will serve. */
+int clients_start(const struct clients_config *config, struct clients **out, struct diag *diag);
+
+/* Drains every queue and returns every lease. Call it before closing the file system. */
+void clients_stop(struct clients *clients);
+
+/* Called when a client has written a range, before it is answered, with no lock of the file
+ * system's held. */
+typedef void clients_invalidate_fn(void *ctx, uint64_t ino, uint64_t off_bytes, uint64_t len_bytes);
+
+/* Waits for the calls in progress. `invalidate` may be NULL, as it is at first. */
+void clients_set_invalidate(struct clients *clients, clients_invalidate_fn *invalidate, void *ctx);
+
+/* Writes mapped pages that the kernel sends back. Returns `len_bytes` or -errno. */
+ssize_t clients_write_back(struct clients *clients, uint64_t ino, const char *buf, size_t len_bytes,
+			   uint64_t off_bytes);
+
+/* Answers ATTACH_IOCTL on a regular file. `oflags` are the ones saved when it was opened. */
+void clients_issue_token(struct clients *clients, uint64_t ino, int oflags,
+			 struct attach_reply *out);
+
+void clients_get_stats(struct clients *clients, struct gnv_volume_stats *stats);
+
+/* Answers STATS_PAGE_IOCTL. An unknown scope has no rows. */
+void clients_list_stats(struct clients *clients, uint64_t ino, uint32_t scope, uint32_t first,
+			struct stats_page *page);
+
+/* Counts the handles that are open for writing, whose mapped pages may be dirty: +1 before the
+ * reply to open or create, -1 at release. */
+void clients_count_writer(struct clients *clients, uint64_t ino, int delta);
+
+#endif

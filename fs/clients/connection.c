@@ -1,0 +1,302 @@
+/* One client's connection: its requests, its memory, and the order in which all is let go. */
+#include <errno.h>
+#include <poll.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#include "common/util.h"
+#include "fs/clients/internal.h"
+
+#define HELLO_TIMEOUT_MS 10000
+
+static void set_shared(struct connection *conn, void *shared)
+{
+	pthread_mutex_lock(&conn->clients->lock);
+	conn->shared = shared;
+	pthread_mutex_unlock(&conn->clients->lock);
+}
+
+static int hello(struct connection *conn, const struct proto_request *request,
+		 struct proto_reply *reply, struct proto_fds *fds)
+{
+	uint64_t ino;
+	int oflags, err, wake_fd;
+
+	if (request->hello.version != PROTO_VERSION)
+		return diag_set(
+			&reply->text, -EPROTONOSUPPORT,
+			"the daemon speaks protocol %d and the library %u; upgrade the older",
+			PROTO_VERSION, request->hello.version);
+	/* Only one who has a file open here may use up the daemon's threads and memory. */
+	err = tokens_redeem(conn->clients, &request->hello.token, &ino, &oflags);
+	if (!err)
+		err = dma_create(&conn->shared_region, "gpunvme-connection", sizeof(*conn->shared),
+				 false);
+	if (err)
+		return err;
+	dma_keep_sparse(&conn->shared_region);
+	set_shared(conn, conn->shared_region.ptr);
+	conn->leases = calloc(PROTO_MAX_LEASES, sizeof(*conn->leases));
+	if (!conn->leases)
+		return -ENOMEM;
+	if (ssd_route_allowed(conn, &reply->text) && request->hello.want_ssd)
+		wake_fd = ssd_route_open(conn, &reply->hello, &reply->text);
+	else
+		wake_fd = proxy_route_open(conn, &reply->hello);
+	if (wake_fd < 0)
+		return wake_fd;
+	*fds = (struct proto_fds){ { conn->shared_region.fd, conn->clients->writers.fd, wake_fd },
+				   3 };
+	return 0;
+}
+
+static int attach_memory(const struct connection *conn, const struct proto_request *request, int fd,
+			 struct dma_region *region, struct diag *diag)
+{
+	uint64_t len_bytes = request->map.len_bytes;
+	int err;
+
+	if (conn->nmappings >= CLIENT_MAX_MAPPINGS ||
+	    conn->clients->nmappings >= CLIENTS_MAX_MAPPINGS)
+		return diag_set(
+			diag, -ENOMEM,
+			"too many buffers (%u for a process, %u for a volume); use fewer, larger ones",
+			CLIENT_MAX_MAPPINGS, CLIENTS_MAX_MAPPINGS);
+	if (!conn->ssd && len_bytes > CLIENT_MAX_MAPPED_BYTES - conn->mapped_bytes)
+		return diag_set(diag, -ENOMEM, "a process may share 256 GiB of buffers at most");
+	if (!request->map.is_device)
+		return dma_attach(region, fd, len_bytes, true);
+	if (!conn->ssd)
+		return -EINVAL;
+	err = dma_attach_device(region, fd, 0, len_bytes);
+	if (err)
+		return diag_set(
+			diag, err,
+			"the daemon cannot map the GPU's dma-buf (%s); that needs a CUDA 13.3 driver",
+			strerror(-err));
+	/* The GPU driver keeps the pages in its BAR for as long as the dma-buf is open. */
+	region->fd = fcntl(fd, F_DUPFD_CLOEXEC, 0);
+	return region->fd < 0 ? -errno : 0;
+}
+
+static int map(struct connection *conn, const struct proto_request *request,
+	       const struct proto_fds *fds, struct proto_reply *reply)
+{
+	struct client_mapping *mapping;
+	int err;
+
+	if (fds->count != 1)
+		return -EINVAL;
+	mapping = calloc(1, sizeof(*mapping));
+	if (!mapping)
+		return -ENOMEM;
+	mapping->iova = request->map.address;
+	err = attach_memory(conn, request, fds->fd[0], &mapping->region, &reply->text);
+	if (!err)
+		err = conn->route->map(conn, mapping, &reply->text);
+	if (err) {
+		dma_release(&mapping->region);
+		free(mapping);
+		return err;
+	}
+	LIST_INSERT_HEAD(&conn->mappings, mapping, link);
+	conn->nmappings++;
+	conn->clients->nmappings++;
+	conn->mapped_bytes += mapping->region.len_bytes;
+	reply->iova = mapping->iova;
+	return 0;
+}
+
+static int drop_mapping(struct connection *conn, struct client_mapping *mapping)
+{
+	int err = conn->route->unmap(conn, mapping);
+
+	if (err)
+		return err;
+	LIST_REMOVE(mapping, link);
+	conn->nmappings--;
+	conn->clients->nmappings--;
+	conn->mapped_bytes -= mapping->region.len_bytes;
+	dma_release(&mapping->region);
+	free(mapping);
+	return 0;
+}
+
+static int unmap(struct connection *conn, uint64_t iova)
+{
+	struct client_mapping *mapping;
+
+	LIST_FOREACH(mapping, &conn->mappings, link)
+		if (mapping->iova == iova)
+			return drop_mapping(conn, mapping);
+	return -EINVAL;
+}
+
+static int queue_create(struct connection *conn, const struct proto_queue_spec *spec,
+			struct proto_reply *reply)
+{
+	struct tally *tally = malloc(sizeof(*tally));
+	int err = tally ? conn->route->queue_create(conn, spec, &reply->queue, &reply->text)
+			: -ENOMEM;
+
+	if (err) {
+		free(tally);
+		return err;
+	}
+	*tally = (struct tally){
+		.counters = &conn->shared->queue_counters[reply->queue.id],
+		.pid = (uint32_t)conn->peer.pid,
+		.depth = spec->depth,
+		.member = spec->member,
+		.on_ssd = conn->ssd,
+		.for_kernels = spec->for_kernels,
+	};
+	tally_begin(conn->clients, tally);
+	conn->queue_tallies[reply->queue.id] = tally;
+	conn->nqueues++;
+	conn->clients->nqueues++;
+	return 0;
+}
+
+static void forget_queue(struct connection *conn, uint32_t id)
+{
+	if (!conn->queue_tallies[id])
+		return;
+	tally_end(conn->clients, conn->queue_tallies[id]);
+	free(conn->queue_tallies[id]);
+	conn->queue_tallies[id] = NULL;
+	conn->nqueues--;
+	conn->clients->nqueues--;
+}
+
+static int queue_delete(struct connection *conn, uint32_t id)
+{
+	int err = conn->route->queue_delete(conn, id);
+
+	if (!err)
+		forget_queue(conn, id);
+	return err;
+}
+
+static int dispatch(struct connection *conn, const struct proto_request *request,
+		    const struct proto_fds *in, struct proto_reply *reply, struct proto_fds *out)
+{
+	const struct route_ops *route = conn->route;
+
+	if (!route)
+		return request->op == PROTO_HELLO ? hello(conn, request, reply, out) : -EPROTO;
+	switch (request->op) {
+	case PROTO_DOORBELLS:
+		return conn->ssd ? ssd_route_doorbells(conn, request->id, reply, out) : -EPERM;
+	case PROTO_MAP:
+		return map(conn, request, in, reply);
+	case PROTO_UNMAP:
+		return unmap(conn, request->map.address);
+	case PROTO_QUEUE_CREATE:
+		return queue_create(conn, &request->queue, reply);
+	case PROTO_QUEUE_STOP:
+		return route->queue_stop(conn, request->id);
+	case PROTO_QUEUE_DELETE:
+		return queue_delete(conn, request->id);
+	case PROTO_POLL:
+		route->set_polling(conn, request->id);
+		return 0;
+	case PROTO_LEASE_TAKE:
+		return leases_take(conn, request, reply);
+	case PROTO_LEASE_EXTENTS:
+		return conn->ssd ? leases_fetch_extents(conn, request) : -EPERM;
+	case PROTO_LEASE_CHECKSUMS:
+		return conn->ssd ? leases_fetch_checksums(conn, request) : -EPERM;
+	case PROTO_LEASE_RECORD:
+		return conn->ssd ? writes_record(conn, request) : -EPERM;
+	case PROTO_LEASE_PUBLISH:
+		return writes_publish(conn, request, &reply->text);
+	case PROTO_LEASE_PUT:
+		return leases_put(conn, request->id);
+	case PROTO_STATS:
+		clients_get_stats(conn->clients, &reply->stats);
+		return 0;
+	default:
+		return -EOPNOTSUPP;
+	}
+}
+
+/* Returns an error when the connection is over. */
+static int serve_request(struct connection *conn)
+{
+	struct proto_fds in, out = { .count = 0 };
+	struct proto_request request;
+	struct proto_reply reply;
+	int err = proto_receive(conn->sock, &request, sizeof(request), &in);
+
+	if (err)
+		return err;
+	memset(&reply, 0, sizeof(reply));
+	reply.err = dispatch(conn, &request, &in, &reply, &out);
+	proto_close_fds(&in);
+	err = proto_send(conn->sock, &reply, sizeof(reply), &out);
+	if (!err && !reply.err && request.op == PROTO_LEASE_TAKE)
+		err = leases_send_key(conn, reply.lease.id);
+	return conn->route ? err : -EPROTO;
+}
+
+static void serve(struct connection *conn)
+{
+	enum {
+		REQUEST,
+		STALE,
+		STOP,
+		EXIT
+	};
+	struct pollfd watch[] = {
+		[REQUEST] = { conn->sock, POLLIN, 0 },
+		[STALE] = { conn->stale_fd, POLLIN, 0 },
+		[STOP] = { conn->clients->stop_fd, POLLIN, 0 },
+		[EXIT] = { conn->pidfd, POLLIN, 0 }, /* a child may have inherited the socket */
+	};
+
+	for (;;) {
+		int nready = poll(watch, ARRAY_SIZE(watch), conn->route ? -1 : HELLO_TIMEOUT_MS);
+
+		if (nready < 0)
+			continue;
+		if (!nready || watch[STOP].revents || watch[EXIT].revents)
+			return;
+		if (watch[STALE].revents)
+			leases_recall_stale(conn);
+		if (watch[REQUEST].revents && serve_request(conn))
+			return;
+	}
+}
+
+void *connection_run(void *arg)
+{
+	struct connection *conn = arg;
+
+	serve(conn);
+	if (conn->route) {
+		struct client_mapping *mapping, *next;
+
+		/* Nothing is released until no command can name it. The client hears of the end
+		 * only then, since it takes that as leave to reuse its buffers. */
+		conn->route->fence(conn);
+		gnv_store_release(&conn->shared->fenced, 1);
+		shutdown(conn->sock, SHUT_RDWR);
+		leases_put_all(conn);
+		for (mapping = LIST_FIRST(&conn->mappings); mapping; mapping = next) {
+			next = LIST_NEXT(mapping, link);
+			drop_mapping(conn, mapping);
+		}
+		conn->route->close(conn);
+		for (uint32_t id = 0; id < PROTO_MAX_QUEUES; id++)
+			forget_queue(conn, id);
+	}
+	set_shared(conn, NULL);
+	dma_release(&conn->shared_region);
+	free(conn->leases);
+	conn->ended = true;
+	eventfd_write(conn->clients->reap_fd, 1);
+	return NULL;
+}

@@ -1,0 +1,249 @@
+/* What the files behind clients.h share.
+ *
+ * One thread accepts; each connection then has a thread that alone touches its mappings, queues
+ * and leases. Lock order: invalidate_lock, guards_lock, the file system's locks, then a
+ * connection's stale_lock. clients.lock and tokens' lock are leaves. */
+#ifndef FS_CLIENTS_INTERNAL_H
+#define FS_CLIENTS_INTERNAL_H
+
+#include <pthread.h>
+#include <semaphore.h>
+#include <stdatomic.h>
+#include <sys/queue.h>
+
+#include "driver/dma.h"
+#include "driver/proto/proto.h"
+#include "driver/soft/controller.h"
+#include "fs/clients/clients.h"
+#include "fs/core/data/lease.h"
+#include "gpunvme/span.h"
+
+/* What one client may hold. The totals keep the daemon clear of the kernel's own limits. */
+#define CLIENTS_MAX 1024U
+#define CLIENTS_MAX_PER_USER 256U /* but for root and the mount's owner */
+#define CLIENT_MAX_MAPPINGS 4096U
+#define CLIENTS_MAX_MAPPINGS 32768U
+#define CLIENT_MAX_MAPPED_BYTES (UINT64_C(1) << 38) /* on the software controller */
+#define CLIENT_MAX_EXTENTS (1U << 20)               /* before its newest lease */
+
+#define TOKENS 4096U
+
+/* The newest tokens. One that was pushed out is refused, and its holder asks again. */
+struct tokens {
+	pthread_mutex_t lock;
+	uint32_t next;
+	struct {
+		struct attach_token token;
+		uint64_t ino; /* 0 once used */
+		int oflags;
+	} issued[TOKENS];
+};
+
+/* A client's counters for one queue or lease. */
+struct tally {
+	struct gnv_counters *counters; /* in its shared memory */
+	uint64_t ino;                  /* 0 for a queue, which has the rest */
+	uint32_t pid;
+	uint32_t depth;
+	uint32_t member;
+	bool on_ssd;
+	bool for_kernels;
+
+	uint64_t serial;
+	TAILQ_ENTRY(tally) link;
+};
+
+TAILQ_HEAD(tallies, tally);
+
+#define PAST_FILES 1024U
+
+/* What the tallies that have ended came to. */
+struct past_counts {
+	uint64_t ntallies;
+	struct gnv_counters volume;
+	uint64_t nfiles;
+	uint64_t inos[PAST_FILES];
+	struct gnv_counters files[PAST_FILES];
+};
+
+struct byte_range {
+	uint64_t from, to;
+};
+
+/* The ragged edges of a write, from before it is published until its lease is put. */
+struct edge_guard {
+	uint64_t ino; /* 0 unless it is listed */
+	struct byte_range edges[2];
+	sem_t settled; /* posted once `published` is known */
+	bool published;
+	atomic_bool spared; /* a mapped page was written without them */
+	LIST_ENTRY(edge_guard) link;
+};
+
+struct clients {
+	struct clients_config config;
+	char socket_name[sizeof(((struct attach_reply *)NULL)->socket)];
+	int listen_fd;
+	int stop_fd; /* readable once clients_stop() has begun */
+	int reap_fd; /* added to when a connection's thread ends */
+	pthread_t thread;
+	struct dma_region writers;
+	struct tokens tokens;
+
+	pthread_rwlock_t invalidate_lock; /* guards the two below, and is held across calls */
+	clients_invalidate_fn *invalidate;
+	void *invalidate_ctx;
+
+	pthread_rwlock_t guards_lock; /* also held, shared, while mapped pages are written */
+	LIST_HEAD(, edge_guard) guards;
+
+	atomic_uint nleases;
+	atomic_uint nqueues;
+	atomic_uint nmappings;
+
+	_Atomic uint64_t proxy_blocks;
+	/* What the software controllers have done, and the queues that are gone. */
+	struct gnv_counters devices[PROTO_MAX_MEMBERS];
+
+	pthread_mutex_t lock; /* guards the rest */
+	LIST_HEAD(, connection) connections;
+	struct tallies queue_tallies;
+	struct tallies lease_tallies;
+	struct past_counts past;
+};
+
+/* On `proxy` the controller's thread fills the two tables, so a client can publish only what it
+ * has really written. */
+struct client_writes {
+	struct gnv_span span;
+	uint32_t *written; /* a bit for each whole block */
+	uint32_t *crcs;
+	uint64_t ncrashes[PROTO_MAX_MEMBERS];
+	bool published;
+	struct edge_guard guard;
+};
+
+struct client_lease {
+	struct connection *conn;
+	struct lease *lease;          /* NULL once recalled */
+	struct client_writes *writes; /* NULL for a read lease */
+	uint32_t id;
+	bool snapshot;
+	bool verify;
+	struct soft_namespace ns;
+	uint32_t nsid;
+	struct tally tally; /* begun if it has counters */
+	bool listed;        /* stale_lock: on the connection's stale list */
+	LIST_ENTRY(client_lease) link;
+};
+
+struct client_mapping {
+	struct dma_region region;
+	uint64_t iova;
+	LIST_ENTRY(client_mapping) link;
+};
+
+/* A way to serve queue pairs. Requests have been checked no further than their size. */
+struct route_ops {
+	/* Sets mapping->iova, which arrives as the client's own address. */
+	int (*map)(struct connection *conn, struct client_mapping *mapping, struct diag *diag);
+	int (*unmap)(struct connection *conn, struct client_mapping *mapping);
+	int (*queue_create)(struct connection *conn, const struct proto_queue_spec *spec,
+			    struct proto_queue *out, struct diag *diag);
+	int (*queue_stop)(struct connection *conn, uint32_t id);
+	int (*queue_delete)(struct connection *conn, uint32_t id);
+	void (*set_polling)(struct connection *conn, bool polling);
+	/* Optional. After detach, no command of ours names the lease's blocks. */
+	int (*add_lease)(struct connection *conn, struct client_lease *lease);
+	void (*detach)(struct connection *conn, struct client_lease *lease);
+	/* Ends all DMA, so that mappings and leases can go; then close follows. */
+	void (*fence)(struct connection *conn);
+	void (*close)(struct connection *conn);
+};
+
+struct connection {
+	struct clients *clients;
+	LIST_ENTRY(connection) link;
+	pthread_t thread;
+	atomic_bool ended;
+	int sock;
+	int pidfd; /* -1 if the client's process cannot be watched */
+	struct ucred peer;
+
+	const struct route_ops *route; /* NULL before the hello */
+	struct soft_controller *soft;
+	struct ssd_route *ssd;
+	struct dma_region shared_region;
+	struct proto_shared *shared; /* set and cleared under clients.lock */
+
+	LIST_HEAD(, client_mapping) mappings;
+	unsigned nmappings;
+	uint64_t mapped_bytes;
+	unsigned nqueues;
+	struct tally *queue_tallies[PROTO_MAX_QUEUES]; /* by ID */
+
+	struct client_lease **leases; /* by ID, up to PROTO_MAX_LEASES */
+	uint32_t lease_ids_used;      /* no ID from here on is taken */
+	uint32_t lowest_free_lease;
+	uint64_t nextents;
+	uint64_t reserved_bytes;
+	int stale_fd; /* added to when the list below grows */
+	pthread_mutex_t stale_lock;
+	LIST_HEAD(, client_lease) stale;
+};
+
+/* stats.c. Ending a tally keeps its counts, and zeroes them for the next. */
+void tally_begin(struct clients *clients, struct tally *tally);
+void tally_end(struct clients *clients, struct tally *tally);
+
+/* tokens.c. Redeeming gives -ESTALE for a token that is unknown or used. */
+int tokens_init(struct tokens *tokens);
+int tokens_redeem(struct clients *clients, const struct attach_token *token, uint64_t *ino,
+		  int *oflags);
+
+/* writers.c */
+int writers_init(struct dma_region *writers);
+
+/* connection.c: a connection's thread. */
+void *connection_run(void *conn);
+
+/* lease.c */
+int leases_take(struct connection *conn, const struct proto_request *request,
+		struct proto_reply *reply);
+int leases_send_key(struct connection *conn, uint32_t id);
+int leases_fetch_extents(struct connection *conn, const struct proto_request *request);
+int leases_fetch_checksums(struct connection *conn, const struct proto_request *request);
+int leases_put(struct connection *conn, uint32_t id);
+void leases_recall_stale(struct connection *conn);
+void leases_put_all(struct connection *conn);
+struct client_lease *leases_find(const struct connection *conn, uint32_t id);
+void leases_detach(struct client_lease *held);
+
+/* write.c */
+int writes_reserve(struct client_lease *held, uint64_t ino, const struct proto_request *request,
+		   struct diag *diag);
+int writes_record(struct connection *conn, const struct proto_request *request);
+int writes_publish(struct connection *conn, const struct proto_request *request, struct diag *diag);
+void writes_release(struct client_lease *held);
+
+/* writeback.c. A guard starts zeroed, and the publishing goes between the first two calls.
+ * The last returns whether the kernel's pages may now differ from the file. */
+void edges_guard(struct clients *clients, struct edge_guard *guard, uint64_t ino,
+		 const struct gnv_span *span, uint32_t publish_flags);
+void edges_settle(struct edge_guard *guard, bool published);
+bool edges_unguard(struct clients *clients, struct edge_guard *guard);
+
+/* proxy.c and ssd.c. Opening sets conn->route, fills in the hello and the shared
+ * members, and returns the eventfd that wakes whoever watches the doorbells. */
+int proxy_route_open(struct connection *conn, struct proto_hello *hello);
+int ssd_route_open(struct connection *conn, struct proto_hello *hello, struct diag *diag);
+
+/* NULL past the last member, and on `proxy`. */
+struct ssd *ssd_route_member(const struct connection *conn, uint32_t member);
+
+/* Whether this client may have the SSDs' own queues. If not, `why` has the fix. */
+bool ssd_route_allowed(const struct connection *conn, struct diag *why);
+int ssd_route_doorbells(struct connection *conn, uint32_t member, struct proto_reply *reply,
+			struct proto_fds *fds);
+
+#endif

@@ -1,0 +1,59 @@
+/* What every change to a file's data does: locks its range of blocks, and tells of the change. */
+#include "fs/core/data/file_op.h"
+#include "fs/core/data/extent.h"
+#include "fs/core/names/hold.h"
+#include "fs/core/names/inode.h"
+#include "fs/core/space/release.h"
+
+/* Ranges are granted in order of arrival, so a truncate is not starved by writes. */
+static bool must_wait(const struct file_op *op)
+{
+	for (const struct file_op *other = op->live->ops; other != op; other = other->next)
+		if (other->first < op->end && op->first < other->end)
+			return true;
+	return false;
+}
+
+static struct file_op **find_link(struct live *live, const struct file_op *op)
+{
+	struct file_op **link = &live->ops;
+
+	while (*link != op)
+		link = &(*link)->next;
+	return link;
+}
+
+int file_begin(struct fs *fs, uint64_t ino, uint64_t first, uint64_t end, struct file_op *op)
+{
+	struct inode inode;
+	int err = extent_fetch_file(fs, ino, first, &inode);
+
+	*op = (struct file_op){ .fs = fs, .ino = ino, .first = first, .end = end };
+	if (!err && (fs->options.read_only || fs->failed))
+		err = -EROFS;
+	err = err ?: live_take(fs, ino, &op->live);
+	if (err)
+		return err;
+	*find_link(op->live, NULL) = op;
+	while (must_wait(op))
+		pthread_cond_wait(&fs->range_unlocked, &fs->lock);
+	err = file_finish_truncate(fs, ino);
+	if (err)
+		file_end(op);
+	return err;
+}
+
+void file_end(struct file_op *op)
+{
+	*find_link(op->live, op) = op->next;
+	if (op->next)
+		pthread_cond_broadcast(&op->fs->range_unlocked);
+	live_drop(op->fs, op->live);
+}
+
+int file_changed(struct fs *fs, struct inode *inode, uint64_t end_bytes)
+{
+	inode->disk.size_bytes = MAX(inode->disk.size_bytes, end_bytes);
+	pin_note_changed(fs, inode->ino);
+	return inode_touch(fs, inode);
+}

@@ -1,0 +1,31 @@
+/* Holds. An inode with no name lives while it has one. */
+#ifndef FS_CORE_NAMES_HOLD_H
+#define FS_CORE_NAMES_HOLD_H
+
+#include "fs/core/state.h"
+
+/* A file with operations or pins. It exists only while it has some, and holds its inode once. */
+struct live {
+	struct table_link link; /* keyed by inode number */
+	uint32_t nusers;        /* file operations and pins */
+	struct file_op *ops;    /* oldest first */
+	LIST_HEAD(, pin) pins;
+};
+
+int hold_take(struct fs *fs, uint64_t ino);
+uint32_t hold_count(const struct fs *fs, uint64_t ino);
+
+/* Both are for an inode with holds. Dropping an unlinked one's last changes the tree. */
+void hold_set_unlinked(struct fs *fs, uint64_t ino, bool unlinked);
+void hold_drop(struct fs *fs, uint64_t ino, uint32_t count);
+
+/* For table_clear(). */
+void hold_free_group(struct table_link *link);
+
+struct live *live_find(struct fs *fs, uint64_t ino);
+
+/* Finds or makes one, and counts a user. Dropping the last drops its hold. */
+int live_take(struct fs *fs, uint64_t ino, struct live **out);
+void live_drop(struct fs *fs, struct live *live);
+
+#endif

@@ -1,0 +1,82 @@
+/* An open file system's state. Not for use outside fs/core, but for fsck and tests.
+ *
+ * Lock order: fs->lock, csums.write_lock, csums.lock. A range lock is waited for with fs->lock
+ * dropped, and comes before them all. A function of the parts is called, and returns, with fs->lock
+ * held, unless it says otherwise. Those marked "may wait" drop it meanwhile, and so spoil any
+ * struct inode or struct item that the caller has. */
+#ifndef FS_CORE_STATE_H
+#define FS_CORE_STATE_H
+
+#include <errno.h>
+#include <pthread.h>
+
+#include "common/util.h"
+#include "fs/core/csum/csum.h"
+#include "fs/core/data/write_buffer.h"
+#include "fs/core/tree/btree.h"
+
+/* A file that is being written, and the blocks that are set aside for it. */
+struct placement {
+	uint64_t ino; /* 0 if the entry is free */
+	uint64_t last_used;
+	uint64_t ntaken;
+	struct run window; /* claimed; when it is empty, its block is where the next should start */
+};
+
+#define MAX_PLACEMENTS 256
+
+struct fs {
+	/* Constant once open, or with locks of their own. */
+	struct fs_options options;
+	struct volume vol;
+	struct csums csums;
+	uint8_t hash_seed[16];
+	pthread_t threads[2];
+	unsigned nthreads;
+
+	pthread_mutex_t lock;    /* guards the rest, held across no I/O but a few metadata reads */
+	pthread_cond_t wake;     /* the worker has something to do */
+	pthread_cond_t progress; /* a commit, a discard or an unlinked inode has ended */
+	pthread_cond_t range_unlocked;
+	bool stopping;
+	bool failed;
+	uint64_t torn_ino; /* an inode that a failure left half changed */
+
+	struct space space;
+	struct btree tree;
+	struct write_buffer write_buffer;
+	struct table holds;
+	uint64_t nunlinked; /* inodes that only their holds keep alive */
+	struct table lives;
+	uint64_t next_ino;
+	uint64_t ninodes;
+
+	uint64_t nsteps;
+	bool committing;
+	uint64_t commit_due_ns; /* 0 while nothing has changed */
+	struct disk_record *next_record;
+
+	LIST_HEAD(, pin) suspect_pins;
+	struct run_list pinned;   /* freed and committed, but under a pin */
+	struct run_list discards; /* freed and committed, and waiting for a discard */
+	bool pins_dropped;        /* some of `pinned` may have come loose */
+	unsigned ndiscarding;
+
+	uint64_t orphan_cursor; /* the first orphan that may need work, or 0 */
+
+	struct placement placements[MAX_PLACEMENTS];
+	uint64_t placement_clock;
+	uint64_t nwindow_blocks;
+};
+
+static inline void fs_lock(struct fs *fs)
+{
+	pthread_mutex_lock(&fs->lock);
+}
+
+static inline void fs_unlock(struct fs *fs)
+{
+	pthread_mutex_unlock(&fs->lock);
+}
+
+#endif

@@ -1,0 +1,41 @@
+/* Steps: changes that a commit sees whole or not at all. */
+#ifndef FS_CORE_TXN_H
+#define FS_CORE_TXN_H
+
+#include "fs/core/tree/fetch.h"
+
+/* How far into the reserve a step may reach. */
+enum txn_kind {
+	TXN_GROW,
+	TXN_ADJUST, /* it may add an item or two, but should work on a full volume */
+	TXN_SHRINK,
+};
+
+/* May wait. After it, and until the lock is dropped, there is room for one step: changes to a few
+ * leaves, and `ndata` data blocks. A commit sees all of a step or none. */
+int txn_begin(struct fs *fs, enum txn_kind kind, uint64_t ndata);
+
+/* The same, for a TXN_ADJUST step that may also touch `nitems` neighbouring extents. */
+int txn_begin_wide(struct fs *fs, uint64_t nitems);
+
+/* Whether txn_begin() would succeed at once. */
+bool txn_ready(struct fs *fs, enum txn_kind kind, uint64_t ndata);
+uint64_t txn_data_room(struct fs *fs, enum txn_kind kind);
+
+/* May wait. Begins a step with no data, and does its first `lookups` as fetching() would. */
+#define txn_begin_fetching(fs, kind, lookups)                                                      \
+	__extension__({                                                                            \
+		int err_;                                                                          \
+		do                                                                                 \
+			err_ = txn_begin(fs, kind, 0) ?: fetching(fs, lookups);                    \
+		while (!err_ && !txn_ready(fs, kind, 0));                                          \
+		err_;                                                                              \
+	})
+
+/* If `err` is not 0, a step can't be finished or a commit has failed: stops all later commits, and
+ * returns -EIO. txn_put() and txn_delete() do that themselves. */
+int txn_check(struct fs *fs, int err);
+int txn_put(struct fs *fs, struct key key, const void *value, size_t len_bytes);
+int txn_delete(struct fs *fs, struct key key);
+
+#endif

@@ -1,0 +1,259 @@
+/* Device labels, and putting a volume together from devices named in any order. */
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/crypto/crc32c.h"
+#include "common/util.h"
+#include "fs/core/volume/volume.h"
+
+void seal_set(struct disk_seal *seal, const char *magic, size_t total_bytes)
+{
+	memcpy(seal->magic, magic, sizeof(seal->magic));
+	seal->crc = crc32c(seal + 1, total_bytes - sizeof(*seal));
+}
+
+bool seal_holds(const struct disk_seal *seal, size_t total_bytes)
+{
+	return seal->crc == crc32c(seal + 1, total_bytes - sizeof(*seal));
+}
+
+static uint64_t copy_off_bytes(unsigned copy)
+{
+	return (uint64_t)copy * HEADER_COPY_BLOCKS * BLOCK_BYTES;
+}
+
+static bool label_makes_sense(const struct disk_label *label)
+{
+	uint32_t stripe = label->stripe_blocks;
+
+	return label->nmembers && label->nmembers <= FS_MAX_MEMBERS && stripe &&
+	       !(stripe & (stripe - 1)) && stripe <= FS_MAX_STRIPE_BYTES / BLOCK_BYTES &&
+	       label->meta_blocks <= MAX_VOLUME_BLOCKS && !label->name[FS_LABEL_MAX] &&
+	       (label->index < label->nmembers ||
+		(label->index == LABEL_META_INDEX && label->meta_blocks));
+}
+
+static int read_copy(struct block_dev *dev, unsigned copy, struct disk_label *label)
+{
+	int err;
+
+	if (dev->size_bytes < copy_off_bytes(copy) + BLOCK_BYTES)
+		return -EMEDIUMTYPE;
+	err = block_read(dev, label, BLOCK_BYTES, copy_off_bytes(copy));
+	if (err)
+		return err;
+	if (memcmp(label->seal.magic, LABEL_MAGIC, sizeof(label->seal.magic)) != 0)
+		return -EMEDIUMTYPE;
+	return seal_holds(&label->seal, BLOCK_BYTES) ? 0 : -EUCLEAN;
+}
+
+static int explain_no_label(const struct block_dev *dev, int err, struct diag *diag)
+{
+	if (err == -EMEDIUMTYPE)
+		return diag_set(
+			diag, err,
+			"%s: not a gpunvme volume, or its first MiB has been overwritten; mkfs.gpunvme makes a new, empty one",
+			dev->name);
+	if (err == -EUCLEAN)
+		return diag_set(diag, err, "%s: both copies of its label are damaged", dev->name);
+	return diag_set(diag, err, "%s: cannot read its label: %s", dev->name, strerror(-err));
+}
+
+int label_read(struct block_dev *dev, struct disk_label *out, struct diag *diag)
+{
+	_Alignas(BLOCK_BYTES) struct disk_label label;
+	int ngood = 0, worst = -EMEDIUMTYPE;
+
+	for (unsigned copy = 0; copy < HEADER_COPIES; copy++) {
+		int err = read_copy(dev, copy, &label);
+
+		if (err) {
+			worst = err == -EMEDIUMTYPE ? worst : err;
+		} else if (!ngood || label.sequence > out->sequence) {
+			*out = label;
+			ngood = 1;
+		} else if (memcmp(&label, out, sizeof(label)) == 0) {
+			ngood++;
+		}
+	}
+	if (!ngood)
+		return explain_no_label(dev, worst, diag);
+	if (out->version != FORMAT_VERSION)
+		return diag_set(
+			diag, -EPROTONOSUPPORT,
+			"%s: format version %u, but this program reads version %u; upgrade it",
+			dev->name, out->version, FORMAT_VERSION);
+	if (!label_makes_sense(out))
+		return diag_set(diag, -EUCLEAN, "%s: its label has impossible values", dev->name);
+	return ngood;
+}
+
+bool label_is_half_changed(struct block_dev *dev)
+{
+	_Alignas(BLOCK_BYTES) struct disk_label copies[HEADER_COPIES];
+
+	return !read_copy(dev, 0, &copies[0]) && !read_copy(dev, 1, &copies[1]) &&
+	       copies[0].sequence != copies[1].sequence;
+}
+
+int label_write(struct block_dev *dev, struct disk_label *label)
+{
+	_Alignas(BLOCK_BYTES) struct disk_label buf;
+	int err = 0;
+
+	seal_set(&label->seal, LABEL_MAGIC, BLOCK_BYTES);
+	for (unsigned copy = 0; copy < HEADER_COPIES && !err; copy++) {
+		/* A copy that is already right may be the only good one. */
+		if (!read_copy(dev, copy, &buf) && memcmp(&buf, label, sizeof(buf)) == 0)
+			continue;
+		buf = *label;
+		err = block_write(dev, &buf, BLOCK_BYTES, copy_off_bytes(copy));
+		if (!err)
+			err = block_flush(dev);
+	}
+	return err;
+}
+
+void label_describe(const struct disk_label *label, struct fs_info *info)
+{
+	*info = (struct fs_info){
+		.nmembers = label->nmembers,
+		.encrypted = label_is_encrypted(label),
+		.stripe_bytes = (uint64_t)label->stripe_blocks * BLOCK_BYTES,
+	};
+	memcpy(info->uuid, label->uuid, sizeof(info->uuid));
+	memcpy(info->label, label->name, sizeof(info->label));
+}
+
+int fs_probe(struct block_dev *dev, struct diag *diag)
+{
+	struct disk_label label = { 0 };
+	int ngood = label_read(dev, &label, diag);
+
+	return MIN(ngood, 0);
+}
+
+static int check_features(const char *name, const struct disk_label *label, bool writable,
+			  struct diag *diag)
+{
+	uint64_t incompat = label->incompat & ~INCOMPAT_SUPPORTED;
+	uint64_t ro_compat = label->ro_compat & ~RO_COMPAT_SUPPORTED;
+
+	if (incompat & INCOMPAT_LOG)
+		return diag_set(diag, -EOPNOTSUPP,
+				"%s: uses the feature 'log', which this program lacks; upgrade it",
+				name);
+	if (incompat)
+		return diag_set(
+			diag, -EOPNOTSUPP,
+			"%s: uses the unknown feature 'incompat bit %d'; upgrade this program",
+			name, __builtin_ctzll(incompat));
+	if (ro_compat && writable)
+		return diag_set(
+			diag, -EOPNOTSUPP,
+			"%s: uses the unknown feature 'ro_compat bit %d'; open it read-only, "
+			"or upgrade this program",
+			name, __builtin_ctzll(ro_compat));
+	return 0;
+}
+
+static bool same_volume(const struct disk_label *a, const struct disk_label *b)
+{
+	return memcmp(a->uuid, b->uuid, sizeof(a->uuid)) == 0 && a->nmembers == b->nmembers &&
+	       a->stripe_blocks == b->stripe_blocks && a->meta_blocks == b->meta_blocks &&
+	       label_is_encrypted(a) == label_is_encrypted(b);
+}
+
+/* The volume that most of the devices belong to is the one that was meant. */
+static size_t find_majority(const struct disk_label *labels, size_t count)
+{
+	size_t best = 0, best_votes = 0;
+
+	for (size_t i = 0; i < count; i++) {
+		size_t votes = 0;
+
+		for (size_t j = 0; j < count; j++)
+			votes += same_volume(&labels[i], &labels[j]);
+		if (votes > best_votes) {
+			best = i;
+			best_votes = votes;
+		}
+	}
+	return best;
+}
+
+static int place_device(struct volume *vol, struct block_dev *dev, const struct disk_label *label,
+			struct diag *diag)
+{
+	bool is_meta = label->index == LABEL_META_INDEX;
+	struct block_dev **place = &vol->devs[is_meta ? label->nmembers : label->index];
+
+	if (*place && is_meta)
+		return diag_set(diag, -EINVAL,
+				"%s and %s are both the metadata device; list it once",
+				(*place)->name, dev->name);
+	if (*place)
+		return diag_set(diag, -EINVAL, "%s and %s are both member %u of %u; list it once",
+				(*place)->name, dev->name, label->index + 1, label->nmembers);
+	*place = dev;
+	if (label->meta_blocks ? is_meta : label->index == 0)
+		vol->label = *label;
+	return 0;
+}
+
+static int place_devices(struct volume *vol, struct block_dev *const *devs,
+			 const struct disk_label *labels, size_t ndevs, struct diag *diag)
+{
+	size_t chosen = find_majority(labels, ndevs);
+	const struct disk_label *label = &labels[chosen];
+	const char *name = devs[chosen]->name;
+
+	vol->ndevs = label->nmembers + (label->meta_blocks != 0);
+	for (size_t i = 0; i < ndevs; i++) {
+		int err;
+
+		if (!same_volume(&labels[i], label))
+			return diag_set(diag, -EINVAL,
+					"%s: belongs to a different volume than %s; leave it out",
+					devs[i]->name, name);
+		err = place_device(vol, devs[i], &labels[i], diag);
+		if (err)
+			return err;
+	}
+	for (unsigned i = 0; i < label->nmembers; i++)
+		if (!vol->devs[i])
+			return diag_set(diag, -ENXIO,
+					"%s: member %u of %u is missing; list all %u devices", name,
+					i + 1, label->nmembers, vol->ndevs);
+	if (!vol->devs[vol->ndevs - 1])
+		return diag_set(diag, -ENXIO,
+				"%s: the metadata device is missing; list all %u devices", name,
+				vol->ndevs);
+	return 0;
+}
+
+int label_match(struct volume *vol, struct block_dev *const *devs, size_t ndevs, bool writable,
+		struct diag *diag)
+{
+	struct disk_label *labels;
+	int err = 0;
+
+	if (!ndevs || ndevs > FS_MAX_DEVICES)
+		return diag_set(diag, -EINVAL, "%zu devices given; a volume has 1 to %d", ndevs,
+				FS_MAX_DEVICES);
+	labels = calloc(ndevs, sizeof(*labels));
+	if (!labels)
+		return diag_set(diag, -ENOMEM, "out of memory");
+	for (size_t i = 0; i < ndevs && !err; i++) {
+		int ngood = label_read(devs[i], &labels[i], diag);
+
+		err = ngood < 0 ? ngood : check_features(devs[i]->name, &labels[i], writable, diag);
+		if (!err && writable && !devs[i]->writable)
+			err = diag_set(diag, -EROFS, "%s: is not open for writing", devs[i]->name);
+	}
+	if (!err)
+		err = place_devices(vol, devs, labels, ndevs, diag);
+	free(labels);
+	return err;
+}

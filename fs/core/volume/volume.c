@@ -1,0 +1,132 @@
+/* An open volume: its address space, its log and the cipher of its metadata. */
+#include "fs/core/volume/volume.h"
+
+#include <errno.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "common/util.h"
+
+struct block_dev *volume_primary(const struct volume *vol)
+{
+	return vol->devs[vol->label.meta_blocks ? vol->label.nmembers : 0];
+}
+
+struct run volume_zone(const struct volume *vol, bool meta)
+{
+	if (meta && vol->label.meta_blocks)
+		return (struct run){ 0, vol->label.meta_blocks };
+	return (struct run){ vol->layout.first_block, vol->end_block - vol->layout.first_block };
+}
+
+bool volume_holds(const struct volume *vol, struct run run, bool meta)
+{
+	struct run zone = volume_zone(vol, meta);
+
+	if (!run.nblocks || run.block < zone.block || run.block >= run_end(zone) ||
+	    run.nblocks > run_end(zone) - run.block)
+		return false;
+	for (unsigned i = 0; i < vol->nareas; i++)
+		if (run.block < run_end(vol->areas[i]) && vol->areas[i].block < run_end(run))
+			return false;
+	return true;
+}
+
+/* The first area is at block 0, so that 0 never names a node or file data. */
+static int set_areas(struct volume *vol, const struct disk_record *record)
+{
+	uint64_t ngroups = 0;
+
+	if (!record->nareas || record->nareas > MAX_AREAS || record->areas[0].block)
+		return -EUCLEAN;
+	for (vol->nareas = 0; vol->nareas < record->nareas; vol->nareas++) {
+		struct disk_area area = record->areas[vol->nareas];
+		struct run run = { area.block, area.ngroups * TABLE_BLOCKS };
+
+		if (area.ngroups > MAX_GROUPS ||
+		    !(volume_holds(vol, run, true) || volume_holds(vol, run, false)))
+			return -EUCLEAN;
+		vol->areas[vol->nareas] = run;
+		ngroups += area.ngroups;
+	}
+	return ngroups == vol->ngroups ? 0 : -EUCLEAN;
+}
+
+int volume_set_geometry(struct volume *vol, const struct disk_record *record)
+{
+	const struct disk_label *label = &vol->label;
+
+	if (!record->member_blocks || record->member_blocks > MAX_VOLUME_BLOCKS ||
+	    (label->nmembers > 1 && record->member_blocks % label->stripe_blocks))
+		return -EUCLEAN;
+	vol->layout = (struct lease_layout){
+		.first_block = round_up(label->meta_blocks, GROUP_BLOCKS),
+		.member_first_block = HEADER_BLOCKS,
+		.stripe_blocks = label->stripe_blocks,
+		.nmembers = label->nmembers,
+		.members = vol->devs,
+	};
+	vol->end_block = vol->layout.first_block + record->member_blocks * label->nmembers;
+	vol->ngroups = div_round_up(vol->end_block, GROUP_BLOCKS);
+	if (vol->ngroups > MAX_GROUPS ||
+	    record->nsummaries != div_round_up(vol->ngroups, GROUPS_PER_SUMMARY))
+		return -EUCLEAN;
+	return set_areas(vol, record);
+}
+
+uint64_t volume_table(const struct volume *vol, uint64_t group)
+{
+	const struct run *area = vol->areas;
+	uint64_t skip = group * TABLE_BLOCKS;
+
+	for (; skip >= area->nblocks; area++)
+		skip -= area->nblocks;
+	return area->block + skip;
+}
+
+uint64_t volume_csum_block(const struct volume *vol, uint64_t block)
+{
+	return volume_table(vol, block / GROUP_BLOCKS) + TABLE_CSUMS +
+	       block % GROUP_BLOCKS / CSUMS_PER_PAGE;
+}
+
+uint64_t lease_locate(const struct lease_layout *layout, uint64_t block, struct block_dev **dev,
+		      uint64_t *off_bytes)
+{
+	uint64_t stripe = (block - layout->first_block) / layout->stripe_blocks;
+	uint64_t within = (block - layout->first_block) % layout->stripe_blocks;
+	uint64_t row = stripe / layout->nmembers;
+
+	*dev = layout->members[stripe % layout->nmembers];
+	*off_bytes =
+		(layout->member_first_block + row * layout->stripe_blocks + within) * BLOCK_BYTES;
+	return layout->nmembers == 1 ? MAX_VOLUME_BLOCKS - block : layout->stripe_blocks - within;
+}
+
+void volume_log(const struct volume *vol, const char *format, ...)
+{
+	struct diag raw, line;
+	va_list args;
+
+	if (!vol->log)
+		return;
+	va_start(args, format);
+	vsnprintf(raw.text, sizeof(raw.text), format, args);
+	va_end(args);
+	vol->log(vol->log_ctx, diag_escape(line.text, sizeof(line.text), raw.text));
+}
+
+int volume_crypt(const struct volume *vol, enum cipher_direction direction, struct run run,
+		 void *buf)
+{
+	struct cipher *cipher;
+	int err;
+
+	if (!vol->key)
+		return 0;
+	cipher = key_cipher(vol->key, 0, direction);
+	err = cipher_run(cipher, run.block, buf, buf, run.nblocks);
+	cipher_put(cipher);
+	return err;
+}

@@ -1,0 +1,251 @@
+/* Loads libcuda, and wraps the calls that take more than one step. */
+#include "gpu/cuda/cuda.h"
+
+#include <dlfcn.h>
+#include <errno.h>
+#include <link.h>
+#include <pthread.h>
+#include <stdatomic.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "common/util.h"
+#include "gpu/error.h"
+
+#define LIBCUDA "libcuda.so.1"
+
+struct cuda_driver cuda_driver;
+
+static pthread_once_t load_once = PTHREAD_ONCE_INIT;
+static struct diag load_failure;
+static atomic_bool loaded;
+
+static void load(void)
+{
+	void *library = dlopen(LIBCUDA, RTLD_NOW | RTLD_LOCAL);
+
+	if (!library) {
+		diag_format(&load_failure, "no NVIDIA driver: %s", dlerror());
+		return;
+	}
+#define LOOK_UP(symbol, parameters) *(void **)&cuda_driver.symbol = dlsym(library, #symbol);
+#define REQUIRE(symbol, parameters)                                                                \
+	if (!cuda_driver.symbol)                                                                   \
+		diag_format(&load_failure, "the NVIDIA driver lacks " #symbol "; upgrade it");
+	CUDA_FUNCTIONS(LOOK_UP)
+	CUDA_OPTIONAL_FUNCTIONS(LOOK_UP)
+	CUDA_FUNCTIONS(REQUIRE)
+	loaded = !*load_failure.text;
+}
+
+int cuda_check(int result, const char *call)
+{
+	const char *text = NULL;
+	int err = -EIO;
+
+	if (!result)
+		return 0;
+	if (result == CUDA_OUT_OF_MEMORY || result == CUDA_INVALID_VALUE)
+		err = result == CUDA_OUT_OF_MEMORY ? -ENOMEM : -EINVAL;
+	cuda_driver.cuGetErrorString(result, &text);
+	return fail(err, "%s: %s (CUDA error %d)", call, text ? text : "unknown error", result);
+}
+
+/* Keeps one reference for good, as the runtime does: the program may go on using what we made
+ * current. It retains each time all the same, as a context that has been reset may need. */
+static int primary_context(int ordinal, cuda_context *context)
+{
+	static _Atomic uint64_t kept; /* a bit for each device */
+	uint64_t bit = ordinal >= 0 && ordinal < 64 ? UINT64_C(1) << ordinal : 0;
+	int device, err = CUDA(cuDeviceGet, &device, ordinal);
+
+	err = err ?: CUDA(cuDevicePrimaryCtxRetain, context, device);
+	if (!err && atomic_fetch_or(&kept, bit) & bit)
+		cuda_driver.cuDevicePrimaryCtxRelease_v2(device);
+	return err;
+}
+
+int cuda_current(cuda_context *context)
+{
+	int err;
+
+	pthread_once(&load_once, load);
+	if (!loaded)
+		return fail(-ENODEV, "%s", load_failure.text);
+	if (CUDA(cuInit, 0))
+		return fail(-ENODEV, "no usable GPU: %s", error_diag()->text);
+	err = CUDA(cuCtxGetCurrent, context);
+	if (err || *context)
+		return err;
+	err = primary_context(0, context);
+	return err ? err : CUDA(cuCtxSetCurrent, *context);
+}
+
+int cuda_enter(cuda_context context)
+{
+	return CUDA(cuCtxPushCurrent_v2, context);
+}
+
+void cuda_leave(void)
+{
+	cuda_context context;
+
+	cuda_driver.cuCtxPopCurrent_v2(&context);
+}
+
+static int count_loads(struct dl_phdr_info *info, size_t size, void *nloads)
+{
+	(void)size;
+	*(unsigned long long *)nloads = info->dlpi_adds;
+	return 1;
+}
+
+/* glibc does not free dl_iterate_phdr()'s lock in the child of a fork, so none may happen in it. */
+static pthread_mutex_t count_lock = PTHREAD_MUTEX_INITIALIZER;
+
+static void lock_count(void)
+{
+	pthread_mutex_lock(&count_lock);
+}
+
+static void unlock_count(void)
+{
+	pthread_mutex_unlock(&count_lock);
+}
+
+static void watch_forks(void)
+{
+	pthread_atfork(lock_count, unlock_count, unlock_count);
+}
+
+/* Whether any pointer can be device memory: the program has loaded the driver. */
+static bool cuda_in_use(void)
+{
+	static pthread_once_t fork_once = PTHREAD_ONCE_INIT;
+	static atomic_ullong nloads_without;
+	unsigned long long nloads = 0;
+	void *library;
+
+	if (loaded)
+		return true;
+	/* Asking for the driver searches the disk, so ask only after a library was loaded. */
+	pthread_once(&fork_once, watch_forks);
+	lock_count();
+	dl_iterate_phdr(count_loads, &nloads);
+	unlock_count();
+	if (nloads == nloads_without)
+		return false;
+	library = dlopen(LIBCUDA, RTLD_LAZY | RTLD_NOLOAD);
+	if (library) {
+		pthread_once(&load_once, load);
+		dlclose(library);
+	}
+	if (!loaded)
+		nloads_without = nloads;
+	return loaded;
+}
+
+/* The kernel reads the mask before it looks at the first argument, which is never valid. */
+static bool cpu_can_read(const void *ptr)
+{
+	syscall(SYS_rt_sigprocmask, -1, round_down((uintptr_t)ptr, 8), NULL, 8);
+	return errno != EFAULT;
+}
+
+struct cuda_memory cuda_identify(const void *ptr)
+{
+	int attributes[] = { CUDA_POINTER_CONTEXT,    CUDA_POINTER_MEMORY_TYPE,
+			     CUDA_POINTER_IS_MANAGED, CUDA_POINTER_DEVICE,
+			     CUDA_POINTER_BUFFER_ID,  CUDA_POINTER_RANGE_START,
+			     CUDA_POINTER_RANGE_SIZE };
+	struct cuda_memory memory = { 0 }, host = { 0 };
+	unsigned type = 0, managed = 0;
+	cuda_address start = 0, at = (uintptr_t)ptr;
+	size_t len_bytes = 0;
+	int ordinal = 0;
+	void *values[] = { &memory.context, &type,  &managed,  &ordinal,
+			   &memory.id,      &start, &len_bytes };
+
+	if (!cuda_in_use())
+		return host;
+	/* This fails before cuInit(), in a forked child, and perhaps after a kernel's fault. */
+	if (cuda_driver.cuPointerGetAttributes(ARRAY_SIZE(attributes), attributes, values, at))
+		return (struct cuda_memory){ .unreachable = !cpu_can_read(ptr) };
+	if (type != CUDA_TYPE_DEVICE && !managed)
+		return host;
+	memory.managed = managed;
+	memory.room_bytes = at - start < len_bytes ? start + len_bytes - at : SIZE_MAX;
+	/* Memory from a pool, or from cuMemMap(), belongs to a device but to no context. */
+	if (!memory.context && primary_context(ordinal, &memory.context))
+		return (struct cuda_memory){ .unreachable = true };
+	return memory;
+}
+
+/* Ask each time: a registration ends with its context, as in cudaDeviceReset(). */
+static bool is_pinned(const struct cuda_pin *pin, void *ptr, cuda_address *address)
+{
+	return pin->context && !cuda_driver.cuMemHostGetDevicePointer_v2(address, ptr, 0);
+}
+
+static int pin_anew(struct cuda_pin *pin, void *ptr, size_t len_bytes, unsigned flags,
+		    cuda_address *address)
+{
+	cuda_context context;
+	int result, err = CUDA(cuCtxGetCurrent, &context);
+
+	if (err)
+		return err;
+	flags |= CUDA_REGISTER_PORTABLE | CUDA_REGISTER_DEVICEMAP;
+	result = cuda_driver.cuMemHostRegister_v2(ptr, len_bytes, flags);
+	/* Not ours, so earlier memory at this address left it; it leads to the old pages. */
+	if (result == CUDA_ALREADY_REGISTERED && !pin->context &&
+	    !cuda_driver.cuMemHostUnregister(ptr))
+		result = cuda_driver.cuMemHostRegister_v2(ptr, len_bytes, flags);
+	if (result)
+		return cuda_check(result, "cuMemHostRegister");
+	pin->context = context;
+	return CUDA(cuMemHostGetDevicePointer_v2, address, ptr, 0);
+}
+
+int cuda_pin(struct cuda_pin *pin, void *ptr, size_t len_bytes, unsigned flags, uint8_t **address)
+{
+	static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+	cuda_address found = 0;
+	int err = 0;
+
+	if (!is_pinned(pin, ptr, &found)) {
+		pthread_mutex_lock(&lock);
+		if (!is_pinned(pin, ptr, &found))
+			err = pin_anew(pin, ptr, len_bytes, flags, &found);
+		pthread_mutex_unlock(&lock);
+	}
+	*address = (uint8_t *)(uintptr_t)found;
+	return err;
+}
+
+void cuda_unpin(struct cuda_pin *pin, void *ptr)
+{
+	if (!pin->context || cuda_driver.cuCtxPushCurrent_v2(pin->context))
+		return;
+	cuda_driver.cuMemHostUnregister(ptr);
+	cuda_leave();
+	pin->context = NULL;
+}
+
+struct cuda_allocation cuda_locate(const void *ptr)
+{
+	int names[] = { CUDA_POINTER_ADDRESS, CUDA_POINTER_RANGE_START, CUDA_POINTER_RANGE_SIZE };
+	cuda_address address = 0, start = 0, at = (uintptr_t)ptr;
+	size_t len_bytes = 0;
+	void *values[] = { &address, &start, &len_bytes };
+
+	if (cuda_driver.cuPointerGetAttributes(ARRAY_SIZE(names), names, values, at) || !address)
+		return (struct cuda_allocation){ 0 };
+	/* Registered host memory may have two addresses, and its range is given by either. */
+	if (at - start >= len_bytes)
+		at = address;
+	if (at - start >= len_bytes)
+		return (struct cuda_allocation){ (uint8_t *)(uintptr_t)address, 0, SIZE_MAX / 4 };
+	return (struct cuda_allocation){ (uint8_t *)(uintptr_t)address, at - start,
+					 start + len_bytes - at };
+}

@@ -1,0 +1,226 @@
+/* A session's state in one CUDA context. */
+#include "gpu/cuda/gpu.h"
+
+#include <errno.h>
+#include <stdlib.h>
+
+#include "gpu/cuda/keys.h"
+#include "gpu/error.h"
+#include "gpu/session/probe.h"
+#include "gpunvme/crc.h"
+
+#define MIN_SCRATCH_BYTES (16 * KIB)
+#define MAX_SPARE_BYTES (64 * MIB)
+
+/* From kernels_image.S. Empty if the library was built without nvcc. */
+extern const char gpu_kernels[], gpu_kernels_end[];
+
+static int finish(struct gpu *gpu, int err)
+{
+	return err ? err : CUDA(cuStreamSynchronize, gpu->stream);
+}
+
+int gpu_upload(struct gpu *gpu, void *dst, const void *src, size_t len_bytes)
+{
+	return finish(gpu, CUDA(cuMemcpyHtoDAsync_v2, (uintptr_t)dst, src, len_bytes, gpu->stream));
+}
+
+int gpu_download(struct gpu *gpu, void *dst, const void *src, size_t len_bytes)
+{
+	return finish(gpu, CUDA(cuMemcpyDtoHAsync_v2, dst, (uintptr_t)src, len_bytes, gpu->stream));
+}
+
+int gpu_zero(struct gpu *gpu, void *dst, size_t len_bytes)
+{
+	return finish(gpu, CUDA(cuMemsetD8Async, (uintptr_t)dst, 0, len_bytes, gpu->stream));
+}
+
+int gpu_scratch_take(struct gpu *gpu, size_t len_bytes, struct gpu_scratch **out)
+{
+	size_t size_bytes = MIN_SCRATCH_BYTES;
+	int err;
+
+	while (size_bytes < len_bytes)
+		size_bytes = size_bytes < MAX_SPARE_BYTES ? 2 * size_bytes : len_bytes;
+	SLIST_FOREACH(*out, &gpu->spare, link) {
+		if ((*out)->memory.len_bytes == size_bytes) {
+			SLIST_REMOVE(&gpu->spare, *out, gpu_scratch, link);
+			return 0;
+		}
+	}
+	*out = calloc(1, sizeof(**out));
+	if (!*out)
+		return fail_errno(-ENOMEM, "cannot make a view");
+	err = memory_device_create(&(*out)->memory, size_bytes, false);
+	if (err) {
+		free(*out);
+		*out = NULL;
+	}
+	return err;
+}
+
+static void scratch_destroy(struct gpu_scratch *scratch)
+{
+	memory_destroy(&scratch->mirror);
+	memory_destroy(&scratch->memory);
+	free(scratch);
+}
+
+void gpu_scratch_put(struct gpu *gpu, struct gpu_scratch *scratch)
+{
+	if (scratch && scratch->memory.len_bytes <= MAX_SPARE_BYTES)
+		SLIST_INSERT_HEAD(&gpu->spare, scratch, link);
+	else if (scratch)
+		scratch_destroy(scratch);
+}
+
+static void gpu_destroy(struct gpu *gpu)
+{
+	struct gpu_scratch *scratch;
+
+	gpu_drop_idle_channels(gpu);
+	while ((scratch = SLIST_FIRST(&gpu->spare))) {
+		SLIST_REMOVE_HEAD(&gpu->spare, link);
+		scratch_destroy(scratch);
+	}
+	if (gpu->crc_table.ptr && memory_is_intact(&gpu->crc_table) &&
+	    !cuda_driver.cuCtxPushCurrent_v2(gpu->crc_table.device.context)) {
+		if (gpu->module)
+			cuda_driver.cuModuleUnload(gpu->module);
+		if (gpu->stream)
+			cuda_driver.cuStreamDestroy_v2(gpu->stream);
+		cuda_leave();
+	}
+	gpu_keys_destroy(gpu);
+	memory_destroy(&gpu->crc_table);
+	free(gpu);
+}
+
+bool gpu_has_failed(const struct gpu *gpu)
+{
+	int result;
+
+	if (!memory_is_intact(&gpu->crc_table) ||
+	    cuda_driver.cuCtxPushCurrent_v2(gpu->crc_table.device.context))
+		return true;
+	result = cuda_driver.cuStreamQuery(gpu->stream);
+	cuda_leave();
+	return result && result != CUDA_NOT_READY;
+}
+
+void gpu_destroy_all(struct session *session)
+{
+	struct gpu *gpu, *next;
+
+	for (gpu = LIST_FIRST(&session->gpus); gpu; gpu = next) {
+		next = LIST_NEXT(gpu, link);
+		gpu_destroy(gpu);
+	}
+	LIST_INIT(&session->gpus);
+}
+
+static int find_kernels(struct gpu *gpu, cuda_module module)
+{
+	const struct {
+		cuda_function *function;
+		const char *name;
+	} kernels[] = {
+		{ &gpu->probe_kernel, "gnv_kernel_probe" },
+		{ &gpu->checksum_kernel, "gnv_kernel_checksum" },
+		{ &gpu->transfer_kernel, "gnv_kernel_transfer" },
+		{ &gpu->gather_kernel, "gnv_kernel_gather" },
+		{ &gpu->cipher_kernel, "gnv_kernel_cipher" },
+	};
+	int err = 0;
+
+	for (size_t i = 0; i < ARRAY_SIZE(kernels) && !err; i++)
+		err = CUDA(cuModuleGetFunction, kernels[i].function, module, kernels[i].name);
+	for (size_t i = 0; i < ARRAY_SIZE(kernels) && err; i++)
+		*kernels[i].function = NULL;
+	return err;
+}
+
+/* Early, and not at their first launch: loading lazily waits for kernels that are running. */
+int gpu_load_kernels(struct gpu *gpu)
+{
+	cuda_module module;
+	int err;
+
+	if (gpu->module)
+		return 0;
+	err = CUDA(cuModuleLoadData, &module, gpu_kernels);
+	if (err && gpu_kernels_end - gpu_kernels <= 1)
+		return fail(-ENOTSUP,
+			    "libgpunvme was built without nvcc, so it has no kernels; rebuild it");
+	if (err)
+		return err;
+	err = find_kernels(gpu, module);
+	if (err)
+		cuda_driver.cuModuleUnload(module);
+	else
+		gpu->module = module;
+	return err;
+}
+
+static void explore_ssd_routes(struct gpu *gpu)
+{
+	int device, ordering = 0;
+
+	if (gpu_load_kernels(gpu) || (gpu->session->hello.sends_keys && gpu_keys_prepare(gpu))) {
+		gpu->path = PATH_PROXY;
+		gpu->reason = gpu->why_no_peer_dma = *error_diag();
+		return;
+	}
+	gpu->peer_dma = !probe_peer_dma(gpu);
+	if (!gpu->peer_dma)
+		gpu->why_no_peer_dma = *error_diag();
+	if (!cuda_driver.cuCtxGetDevice(&device))
+		cuda_driver.cuDeviceGetAttribute(&ordering, CUDA_WRITES_ORDERING, device);
+	gpu->ordered = ordering >= CUDA_ORDERED_FOR_OWNER;
+}
+
+static int gpu_create(struct session *session, struct gpu **out)
+{
+	struct gpu *gpu = calloc(1, sizeof(*gpu));
+	uint32_t table[GNV_CRC_TABLE_WORDS];
+	int err;
+
+	if (!gpu)
+		return fail_errno(-ENOMEM, "cannot set the GPU up");
+	gpu->session = session;
+	gpu->path = session->path;
+	gnv_crc_table_init(table);
+	err = memory_device_create(&gpu->crc_table, sizeof(table), false);
+	if (!err)
+		err = CUDA(cuStreamCreate, &gpu->stream, CUDA_NON_BLOCKING);
+	if (!err)
+		err = gpu_upload(gpu, gpu->crc_table.ptr, table, sizeof(table));
+	if (err) {
+		gpu_destroy(gpu);
+		return err;
+	}
+	if (session->hello.is_ssd)
+		explore_ssd_routes(gpu);
+	else
+		gpu_load_kernels(gpu);
+	LIST_INSERT_HEAD(&session->gpus, gpu, link);
+	*out = gpu;
+	return 0;
+}
+
+int gpu_get(struct session *session, cuda_context context, struct gpu **out)
+{
+	struct gpu *gpu;
+
+	LIST_FOREACH(gpu, &session->gpus, link) {
+		if (gpu->crc_table.device.context != context)
+			continue;
+		if (memory_is_intact(&gpu->crc_table)) {
+			*out = gpu;
+			return 0;
+		}
+		/* The context was reset, but a buffer may still point here. */
+		gpu_drop_idle_channels(gpu);
+	}
+	return gpu_create(session, out);
+}

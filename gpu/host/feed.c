@@ -1,0 +1,106 @@
+/* Walks a write's buffers, and copies from them. */
+#include "gpu/host/feed.h"
+
+#include <string.h>
+
+#include "common/util.h"
+
+int feed_open(struct feed *feed, const struct session *session, const struct iovec *iov,
+	      size_t niov, struct target *targets)
+{
+	int err = 0;
+
+	*feed = (struct feed){ .iov = iov, .end = iov + niov, .targets = targets };
+	feed_skip(feed, 0);
+	for (size_t i = 0; i < niov && !err; i++) {
+		if (!iov[i].iov_len)
+			continue;
+		targets[i] = buffers_identify(session, iov[i].iov_base);
+		err = target_check(&targets[i], iov[i].iov_len);
+	}
+	return err;
+}
+
+int feed_finish(struct feed *feed)
+{
+	bool pending = feed->pending;
+
+	feed->pending = false;
+	return pending ? CUDA(cuStreamSynchronize, CUDA_THREAD_STREAM) : 0;
+}
+
+void feed_close(struct feed *feed)
+{
+	if (feed->pending)
+		cuda_driver.cuStreamSynchronize(CUDA_THREAD_STREAM);
+	if (feed->context)
+		cuda_leave();
+	feed->pending = false;
+	feed->context = NULL;
+}
+
+static int enter_context(struct feed *feed, cuda_context context)
+{
+	int err = feed_finish(feed);
+
+	feed_close(feed);
+	err = err ?: cuda_enter(context);
+	if (err)
+		return err;
+	feed->context = context;
+	/* We must not overtake an earlier fill. The legacy stream waits for every blocking one. */
+	return CUDA(cuStreamSynchronize, CUDA_LEGACY_STREAM);
+}
+
+int feed_peek(struct feed *feed, uint8_t **ptr, uint64_t *len_bytes)
+{
+	feed->target = *feed->targets;
+	*ptr = (uint8_t *)feed->iov->iov_base + feed->done_bytes;
+	*len_bytes = feed->iov->iov_len - feed->done_bytes;
+	if (feed->target.context && feed->target.context != feed->context)
+		return enter_context(feed, feed->target.context);
+	return 0;
+}
+
+void feed_skip(struct feed *feed, uint64_t len_bytes)
+{
+	feed->done_bytes += len_bytes;
+	while (feed->iov < feed->end && feed->done_bytes >= feed->iov->iov_len) {
+		feed->done_bytes -= feed->iov->iov_len;
+		feed->iov++;
+		feed->targets++;
+	}
+}
+
+uint64_t feed_count_small(const struct feed *feed, uint64_t large_bytes, uint64_t most)
+{
+	uint64_t count = feed->iov->iov_len - feed->done_bytes;
+
+	for (const struct iovec *iov = feed->iov + 1;
+	     iov < feed->end && iov->iov_len < large_bytes && count < most; iov++)
+		count += iov->iov_len;
+	return MIN(count, most);
+}
+
+int feed_copy(struct feed *feed, uint8_t *dst, uint64_t len_bytes)
+{
+	for (uint64_t count; len_bytes; len_bytes -= count, dst += count) {
+		uint8_t *ptr;
+		int err = feed_peek(feed, &ptr, &count);
+
+		if (err)
+			return err;
+		count = MIN(count, len_bytes);
+		if (feed->target.context) {
+			feed->pending = true;
+			err = CUDA(cuMemcpyDtoHAsync_v2, dst, (uintptr_t)ptr, count,
+				   CUDA_THREAD_STREAM);
+		} else {
+			memcpy(dst, ptr, count);
+		}
+		if (err)
+			return err;
+		feed_skip(feed, count);
+	}
+	return 0;
+}

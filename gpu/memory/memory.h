@@ -1,0 +1,49 @@
+/* Host or device memory, and its name on a session's controller. */
+#ifndef GPU_MEMORY_MEMORY_H
+#define GPU_MEMORY_MEMORY_H
+
+#include "gpu/session/session.h"
+
+#define GPU_PAGE_BYTES (64U << 10)
+
+/* Zeroed, it is empty. */
+struct memory {
+	uint8_t *ptr; /* for device memory, an address that the CPU must not follow */
+	size_t len_bytes;
+
+	/* The part that a controller can reach, if iova is not 0. */
+	struct session *session;
+	uint8_t *dma_ptr;
+	size_t dma_bytes;
+	uint64_t iova;
+
+	struct dma_region shared; /* host memory that we made */
+	struct cuda_pin pin;
+	struct cuda_memory device; /* its context is NULL for host memory */
+	cuda_address allocation;   /* device memory that we made */
+	/* While device memory has an iova: keeps it in the BAR if the daemon dies. */
+	int dma_buf_fd;
+};
+
+/* Zeroed shared memory, mapped for the session's controller. */
+int memory_host_create(struct memory *memory, struct session *session, size_t len_bytes);
+
+/* Host memory that the current context can copy to and from asynchronously. */
+int memory_pinned_create(struct memory *memory, size_t len_bytes);
+
+/* Memory of the current context. With `whole_pages` it is fit for memory_device_map(). */
+int memory_device_create(struct memory *memory, size_t len_bytes, bool whole_pages);
+
+/* Lets the session's SSDs reach the whole GPU pages in device memory. Needs its context current. */
+int memory_device_map(struct memory *memory, struct session *session);
+
+/* False once device memory has been freed behind our back, alone or with its context. */
+bool memory_is_intact(const struct memory *memory);
+
+/* Where kernels of the current context find memory->ptr. */
+int memory_kernel_address(struct memory *memory, uint8_t **address);
+
+/* No queue or command may name it. Frees only what we made. */
+void memory_destroy(struct memory *memory);
+
+#endif

@@ -1,0 +1,237 @@
+/* The `local` path. A lease is the file at a certain size, and pins and reserves nothing. */
+#include "gpu/session/local.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+
+#include "common/util.h"
+#include "driver/block/file.h"
+#include "driver/soft/controller.h"
+#include "gpu/error.h"
+#include "gpu/session/lease.h"
+
+struct local {
+	struct session session;
+	struct soft_controller *ctl;
+};
+
+struct local_lease {
+	struct lease lease;
+	struct soft_namespace ns;
+	struct block_dev dev;
+};
+
+static struct soft_controller *controller(struct session *session)
+{
+	return container_of(session, struct local, session)->ctl;
+}
+
+static int map(struct session *session, uintptr_t address, size_t len_bytes, int fd, bool is_device,
+	       uint64_t *iova)
+{
+	(void)session, (void)len_bytes, (void)fd, (void)is_device;
+	*iova = address;
+	return 0;
+}
+
+static void unmap(struct session *session, uint64_t iova)
+{
+	(void)session, (void)iova;
+}
+
+static int queue_create(struct session *session, const struct proto_queue_spec *spec,
+			struct proto_queue *queue)
+{
+	struct soft_queue_spec soft = { spec->sq_iova, spec->cq_iova, spec->signals_iova,
+					spec->depth };
+	int id = soft_queue_create(controller(session), &soft);
+
+	if (id < 0)
+		return fail_errno(id, "cannot make a queue");
+	queue->id = (uint32_t)id;
+	return 0;
+}
+
+static void queue_stop(struct session *session, uint32_t id)
+{
+	soft_queue_stop(controller(session), id);
+}
+
+static void queue_delete(struct session *session, uint32_t id)
+{
+	soft_queue_delete(controller(session), id);
+}
+
+static void set_polling(struct session *session, bool polling)
+{
+	soft_set_polling(controller(session), polling);
+}
+
+static void locate(struct soft_namespace *ns, struct soft_run *run)
+{
+	run->dev = &container_of(ns, struct local_lease, ns)->dev;
+	run->off_bytes = run->block * BLOCK_BYTES;
+}
+
+bool local_go_direct(struct source *source)
+{
+	struct block_dev dev = { .fd = source->fd, .mem_align = BLOCK_BYTES };
+
+	if (!source->shared_flags)
+		block_file_go_direct(&dev);
+	source->mem_align = dev.mem_align;
+	return fcntl(source->fd, F_GETFL) & O_DIRECT;
+}
+
+static struct local_lease *lease_create(struct session *session, const struct source *source,
+					uint64_t size_bytes)
+{
+	struct local_lease *local = malloc(sizeof(*local));
+
+	if (!local)
+		return NULL;
+	lease_init(&local->lease, session, size_bytes);
+	local->lease.map.dma_align = MAX(source->mem_align, sizeof(uint32_t));
+	local->ns = (struct soft_namespace){ .size_bytes = size_bytes, .locate = locate };
+	local->dev = (struct block_dev){
+		.fd = source->fd,
+		.mem_align = source->mem_align,
+		.writable = true,
+		.is_file = true,
+		.buffered = !(fcntl(source->fd, F_GETFL) & O_DIRECT),
+	};
+	return local;
+}
+
+/* Takes `local` over, which may be NULL. */
+static int add_lease(struct local_lease *local, struct lease **out)
+{
+	int nsid;
+
+	if (!local)
+		return fail_errno(-ENOMEM, "cannot take a lease");
+	nsid = soft_attach(controller(local->lease.session), &local->ns);
+	if (nsid < 0) {
+		free(local);
+		return fail(nsid, "a process may hold %u files and views; release some",
+			    SOFT_MAX_NSID);
+	}
+	local->lease.nsid = (uint32_t)nsid;
+	*out = &local->lease;
+	return 0;
+}
+
+static int lease_take(struct session *session, const struct source *source, bool snapshot,
+		      struct lease **out)
+{
+	struct stat st;
+
+	(void)snapshot;
+	if (fstat(source->fd, &st))
+		return fail_errno(-errno, "fstat");
+	return add_lease(lease_create(session, source, (uint64_t)st.st_size), out);
+}
+
+static int lease_reserve(struct session *session, const struct source *source, uint64_t off_bytes,
+			 uint64_t len_bytes, struct lease **out)
+{
+	struct local_lease *local = lease_create(session, source, off_bytes + len_bytes);
+
+	if (local) {
+		lease_set_span(&local->lease, off_bytes, len_bytes);
+		soft_namespace_for_writes(&local->ns, &local->lease.span);
+	}
+	return add_lease(local, out);
+}
+
+static int write_edge(const struct source *source, const void *data, size_t len_bytes,
+		      uint64_t off_bytes)
+{
+	size_t done = 0;
+
+	return data && len_bytes ? source_pwrite(source, data, len_bytes, off_bytes, &done) : 0;
+}
+
+/* The whole blocks are in the file already. */
+static int lease_publish(struct lease *lease, const struct source *source,
+			 const struct lease_writes *writes)
+{
+	const struct gnv_span *span = &lease->span;
+
+	return write_edge(source, writes->head, span->head_bytes, span->off_bytes)
+		       ?: write_edge(source, writes->tail, span->tail_bytes,
+				     span->end_bytes - span->tail_bytes);
+}
+
+static bool lease_enter(struct lease *lease, const struct source *source)
+{
+	struct stat st;
+
+	return !fstat(source->fd, &st) && (uint64_t)st.st_size == lease->map.size_bytes;
+}
+
+static bool lease_leave(struct lease *lease)
+{
+	(void)lease;
+	return true;
+}
+
+static void lease_put(struct lease *lease)
+{
+	soft_detach(controller(lease->session), lease->nsid);
+	free(container_of(lease, struct local_lease, lease));
+}
+
+static bool is_alive(struct session *session)
+{
+	(void)session;
+	return true;
+}
+
+static void abandon(struct session *session)
+{
+	(void)session;
+}
+
+static void close_session(struct session *session)
+{
+	soft_destroy(controller(session));
+	free(container_of(session, struct local, session));
+}
+
+int local_open(const struct settings *settings, struct session **out)
+{
+	static const struct session_ops ops = {
+		.map = map,
+		.unmap = unmap,
+		.queue_create = queue_create,
+		.queue_stop = queue_stop,
+		.queue_delete = queue_delete,
+		.set_polling = set_polling,
+		.lease_take = lease_take,
+		.lease_enter = lease_enter,
+		.lease_leave = lease_leave,
+		.lease_put = lease_put,
+		.lease_reserve = lease_reserve,
+		.lease_publish = lease_publish,
+		.is_alive = is_alive,
+		.abandon = abandon,
+		.close = close_session,
+	};
+	struct local *local = calloc(1, sizeof(*local));
+	int err = local ? soft_create(SOFT_OWN_PROCESS, &local->ctl) : -ENOMEM;
+
+	if (err) {
+		free(local);
+		return fail_errno(err, "cannot start the software controller");
+	}
+	*out = &local->session;
+	session_init(*out, &ops, settings);
+	local->session.path = PATH_LOCAL;
+	local->session.hello.nmembers = 1;
+	local->session.hello.no_uring = !soft_has_uring(local->ctl);
+	local->session.members[0] = PROTO_SOFT_MEMBER;
+	local->session.wake_fd = soft_wake_fd(local->ctl);
+	return 0;
+}

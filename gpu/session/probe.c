@@ -1,0 +1,140 @@
+/* Reads known bytes through a route before it is trusted. */
+#include "gpu/session/probe.h"
+
+#include <errno.h>
+#include <stdlib.h>
+
+#include "gpu/cuda/gpu.h"
+#include "gpu/error.h"
+#include "gpu/host/read.h"
+#include "gpu/view/state.h"
+
+#define PROBE_TIMEOUT_MS 3000U
+
+/* A file whose block i is member i's label: stripes of one block, from the members' very start. */
+struct labels {
+	struct lease lease;
+	uint32_t crcs[PROTO_MAX_MEMBERS];
+};
+
+static void labels_init(struct labels *labels, struct session *session)
+{
+	struct lease *lease = &labels->lease;
+
+	lease_init(lease, session, (uint64_t)session->hello.nmembers * GNV_BLOCK_BYTES);
+	lease->map.stripe_shift = 0;
+	lease->map.member_first_block = 0;
+	lease->map.crcs = labels->crcs;
+	lease->ncrcs = session->hello.nmembers;
+	for (uint32_t i = 0; i < session->hello.nmembers; i++)
+		labels->crcs[i] = session->members[i].label_crc;
+}
+
+static uint32_t timeout_ms(const struct session *session)
+{
+	return MIN(session->settings.timeout_ms, PROBE_TIMEOUT_MS);
+}
+
+static int verdict(int err, const char *what, const char *fix)
+{
+	if (err != -EIO && err != -ETIMEDOUT)
+		return err;
+	return fail(-ENOTSUP, "a test read %s %s; %s", what,
+		    err == -EIO ? "gave the wrong bytes" : "was never answered", fix);
+}
+
+static int read_labels(struct session *session, void *buf, const struct target *target)
+{
+	struct labels labels;
+	struct gnv_range range = { .buf = buf, .result = HOST_READ_PENDING };
+	struct host_read call = { { &labels.lease, timeout_ms(session), NULL }, &range, 1, target };
+
+	labels_init(&labels, session);
+	range.n = labels.lease.map.size_bytes;
+	host_read(&call);
+	return range.result < 0 ? (int)range.result : 0;
+}
+
+int probe_host(struct session *session)
+{
+	void *buf = malloc((size_t)session->hello.nmembers * GNV_BLOCK_BYTES);
+	int err = buf ? read_labels(session, buf, &(struct target){ 0 })
+		      : fail_errno(-ENOMEM, "cannot probe the SSD");
+
+	free(buf);
+	return verdict(err,
+		       session->path == PATH_DIRECT ? "by the SSD's doorbells" : "by the relay",
+		       "run `gpunvme doctor`");
+}
+
+int probe_peer_dma(struct gpu *gpu)
+{
+	struct session *session = gpu->session;
+	struct memory memory = { 0 };
+	int err = memory_device_create(&memory, (size_t)session->hello.nmembers * GNV_BLOCK_BYTES,
+				       true);
+
+	if (!err)
+		err = gpu_zero(gpu, memory.ptr, memory.len_bytes);
+	if (!err)
+		err = memory_device_map(&memory, session);
+	if (!err) {
+		struct target target = {
+			.context = memory.device.context,
+			.gpu = gpu,
+			.region = { (uintptr_t)memory.ptr, memory.len_bytes, memory.iova },
+			.room_bytes = memory.len_bytes,
+		};
+
+		err = verdict(read_labels(session, memory.ptr, &target), "into GPU memory",
+			      "check ACS and the PCIe topology with `gpunvme doctor`");
+	}
+	memory_destroy(&memory);
+	return err;
+}
+
+static int run_probe_kernel(const struct view_plan *plan, struct gpu_scratch *scratch)
+{
+	struct channel *channel = plan->channel;
+	struct gpu *gpu = channel->gpu;
+	void *file = view_state_part(plan, scratch->memory.ptr, VIEW_FILES);
+	void *args[] = { &file };
+	struct gnv_view_state state;
+	int err = CUDA(cuLaunchKernel, gpu->probe_kernel, 1, 1, 1, channel->session->hello.nmembers,
+		       1, 1, 0, gpu->stream, args, NULL);
+
+	if (!err)
+		err = gpu_download(gpu, &state, scratch->memory.ptr, sizeof(state));
+	if (err)
+		return err;
+	return verdict(
+		-(int)state.error, "by a kernel",
+		channel->shape.rings_ssd
+			? "boot with iommu=pt, or the GPU's stores to the doorbells are dropped"
+			: "run `gpunvme doctor`");
+}
+
+int probe_kernel(struct channel *channel)
+{
+	struct session *session = channel->session;
+	struct gpu_scratch *scratch;
+	struct labels labels;
+	struct lease *lease = &labels.lease;
+	struct view_plan plan = {
+		.channel = channel,
+		.leases = &lease,
+		.nleases = 1,
+		.timeout_ms = timeout_ms(session),
+	};
+	int err;
+
+	labels_init(&labels, session);
+	err = view_state_prepare(&plan) ?: view_state_upload(&plan, &scratch);
+	if (err)
+		return err;
+	session_count_polling(session, 1);
+	err = run_probe_kernel(&plan, scratch);
+	session_count_polling(session, -1);
+	gpu_scratch_put(channel->gpu, scratch);
+	return err;
+}

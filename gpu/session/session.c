@@ -1,0 +1,228 @@
+/* Chooses a file's path, and keeps the sessions that are open. */
+#include "gpu/session/session.h"
+
+#include <errno.h>
+#include <linux/magic.h>
+#include <sys/vfs.h>
+
+#include "common/crypto/cipher.h"
+#include "gpu/cuda/gpu.h"
+#include "gpu/error.h"
+#include "gpu/session/channel.h"
+#include "gpu/session/local.h"
+#include "gpu/session/probe.h"
+#include "gpu/session/remote.h"
+
+static pthread_once_t fork_once = PTHREAD_ONCE_INIT;
+static pthread_mutex_t sessions_lock = PTHREAD_MUTEX_INITIALIZER;
+static LIST_HEAD(, session) sessions;
+static unsigned generation;
+
+static void before_fork(void)
+{
+	pthread_mutex_lock(&sessions_lock);
+}
+
+static void in_parent(void)
+{
+	pthread_mutex_unlock(&sessions_lock);
+}
+
+/* The child has no controller thread and none of the shared memory. It must not hold the
+ * parent's connections or an SSD's lock open either. */
+static void in_child(void)
+{
+	struct session *session;
+
+	LIST_FOREACH(session, &sessions, link)
+		session->ops->abandon(session);
+	LIST_INIT(&sessions);
+	generation++;
+	pthread_mutex_unlock(&sessions_lock);
+}
+
+static void watch_forks(void)
+{
+	pthread_atfork(before_fork, in_parent, in_child);
+}
+
+unsigned session_generation(void)
+{
+	return generation;
+}
+
+void session_init(struct session *session, const struct session_ops *ops,
+		  const struct settings *settings)
+{
+	session->ops = ops;
+	session->settings = *settings;
+	session->generation = generation;
+	pthread_mutex_init(&session->lock, NULL);
+	pthread_mutex_init(&session->gpu_lock, NULL);
+	pthread_cond_init(&session->host_idle, NULL);
+}
+
+static void destroy(struct session *session)
+{
+	gpu_destroy_all(session);
+	channel_destroy(session->host_channel);
+	session->ops->close(session);
+}
+
+/* Also closes the idle sessions of volumes that have been unmounted. */
+static struct session *find(const char *socket, const struct settings *settings)
+{
+	struct session *session, *next, *found = NULL;
+
+	for (session = LIST_FIRST(&sessions); session; session = next) {
+		next = LIST_NEXT(session, link);
+		if (!session->nrefs && !session->ops->is_alive(session)) {
+			LIST_REMOVE(session, link);
+			destroy(session);
+		} else if (!strcmp(session->socket, socket) &&
+			   session->settings.best_path == settings->best_path &&
+			   session->settings.nbuffers == settings->nbuffers) {
+			found = session;
+		}
+	}
+	return found;
+}
+
+/* Takes the SSDs' queues only by a way that has just delivered known bytes. */
+static int prove_route(struct session *session)
+{
+	int err = session->hello.sends_keys ? cipher_init(error_diag()) : 0;
+
+	if (err)
+		return err;
+	session->path = PATH_DIRECT;
+	if (session->settings.best_path != PATH_DIRECT) {
+		diag_format(&session->reason, "GPUNVME_PATH asks for relay");
+	} else if (remote_map_doorbells(session) || probe_host(session)) {
+		session->reason = *error_diag();
+	} else {
+		diag_format(&session->reason, "there is no better path");
+		return 0;
+	}
+	channel_destroy(session->host_channel);
+	session->host_channel = NULL;
+	remote_unmap_doorbells(session);
+	session->path = PATH_RELAY;
+	return probe_host(session);
+}
+
+static int find_or_open(const struct source *source, const char *socket,
+			const struct settings *settings, struct session **out)
+{
+	int err;
+
+	*out = find(socket, settings);
+	if (*out)
+		return 0;
+	err = *socket ? remote_open(source, settings, out) : local_open(settings, out);
+	if (err)
+		return err;
+	err = (*out)->hello.is_ssd ? prove_route(*out) : 0;
+	if (err) {
+		struct diag why = *error_diag();
+
+		destroy(*out);
+		return fail(err, "%s", why.text);
+	}
+	LIST_INSERT_HEAD(&sessions, *out, link);
+	return 0;
+}
+
+static bool on_volume(struct source *source, struct attach_reply *attach)
+{
+	struct statfs fs;
+
+	if (fstatfs(source->fd, &fs) || fs.f_type != FUSE_SUPER_MAGIC ||
+	    remote_attach(source->fd, attach))
+		return false;
+	source->writers_index = attach->writers_index % PROTO_WRITERS;
+	return true;
+}
+
+/* Steps down from the best path allowed, and keeps the reason for the last step. */
+static int step_down(struct source *source, const char *socket, struct settings settings,
+		     struct session **out, struct diag *reason)
+{
+	if (settings.best_path < PATH_PROXY) {
+		if (!find_or_open(source, socket, &settings, out)) {
+			*reason = (*out)->reason;
+			return 0;
+		}
+		*reason = *error_diag();
+		settings.best_path = PATH_PROXY;
+	}
+	if (settings.best_path == PATH_PROXY) {
+		if (!find_or_open(source, socket, &settings, out))
+			return 0;
+		*reason = *error_diag();
+		settings.best_path = PATH_LOCAL;
+	}
+	return find_or_open(source, "", &settings, out);
+}
+
+int session_acquire(struct source *source, const struct settings *settings, struct session **out,
+		    struct diag *reason)
+{
+	struct settings allowed = *settings;
+	struct attach_reply attach;
+	int err;
+
+	diag_format(reason, "GPUNVME_PATH asks for %s", path_name(allowed.best_path));
+	if (!on_volume(source, &attach)) {
+		diag_format(reason, "the file is not on a gpunvme volume; copy it to one for "
+				    "checksums, snapshots and the faster paths");
+		allowed.best_path = PATH_LOCAL;
+	}
+	pthread_once(&fork_once, watch_forks);
+	pthread_mutex_lock(&sessions_lock);
+	err = step_down(source, attach.socket, allowed, out, reason);
+	if (!err)
+		(*out)->nrefs++;
+	pthread_mutex_unlock(&sessions_lock);
+	if (err)
+		return err;
+	if ((*out)->hello.no_uring)
+		diag_format(reason, "%s; also, io_uring is forbidden, so threads do the I/O",
+			    reason->text);
+	if ((*out)->path == PATH_LOCAL ? !local_go_direct(source) : (*out)->hello.buffered)
+		diag_format(reason, "%s; also, without O_DIRECT, reads go through the page cache",
+			    reason->text);
+	return 0;
+}
+
+void session_hold(struct session *session)
+{
+	pthread_mutex_lock(&sessions_lock);
+	session->nrefs++;
+	pthread_mutex_unlock(&sessions_lock);
+}
+
+/* An idle session stays for the next open, unless it holds an SSD's queues and its lock. */
+void session_release(struct session *session)
+{
+	bool last;
+
+	if (session->generation != generation)
+		return;
+	pthread_mutex_lock(&sessions_lock);
+	last = !--session->nrefs && session->hello.is_ssd;
+	if (last)
+		LIST_REMOVE(session, link);
+	pthread_mutex_unlock(&sessions_lock);
+	if (last) /* without the lock, since freeing device memory waits for kernels */
+		destroy(session);
+}
+
+void session_count_polling(struct session *session, int delta)
+{
+	pthread_mutex_lock(&session->lock);
+	session->npolling += (unsigned)delta;
+	if (session->npolling == (delta > 0)) /* the first has come, or the last gone */
+		session->ops->set_polling(session, delta > 0);
+	pthread_mutex_unlock(&session->lock);
+}

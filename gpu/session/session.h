@@ -1,0 +1,111 @@
+/* A session is this process's link to one controller side: its own software controller, or one
+ * connection to a daemon. Files on the same volume share it.
+ *
+ * Lock order: a file's lock, the list of sessions, a session's gpu_lock, its lock, the list of
+ * buffers, and last the connection's. */
+#ifndef GPU_SESSION_SESSION_H
+#define GPU_SESSION_SESSION_H
+
+#include <pthread.h>
+#include <stdatomic.h>
+#include <sys/queue.h>
+
+#include "driver/dma.h"
+#include "driver/proto/proto.h"
+#include "gpu/cuda/cuda.h"
+#include "gpu/settings.h"
+#include "gpu/source.h"
+
+struct lease;
+struct lease_writes;
+struct session;
+
+/* Calls that can fail set the thread's message. */
+struct session_ops {
+	/* `address` is the memory's in this process, and `fd` a memfd or else a dma-buf. */
+	int (*map)(struct session *session, uintptr_t address, size_t len_bytes, int fd,
+		   bool is_device, uint64_t *iova);
+	void (*unmap)(struct session *session, uint64_t iova);
+	int (*queue_create)(struct session *session, const struct proto_queue_spec *spec,
+			    struct proto_queue *queue);
+	/* These two return only when no DMA of the queue can follow. */
+	void (*queue_stop)(struct session *session, uint32_t id);
+	void (*queue_delete)(struct session *session, uint32_t id);
+	void (*set_polling)(struct session *session, bool polling);
+
+	/* A new lease is entered. A snapshot stays so. */
+	int (*lease_take)(struct session *session, const struct source *source, bool snapshot,
+			  struct lease **out);
+	/* Enters a lease, if it still shows the latest data. */
+	bool (*lease_enter)(struct lease *lease, const struct source *source);
+	/* Returns whether the lease is worth keeping. */
+	bool (*lease_leave)(struct lease *lease);
+	/* Of a write lease too, none of whose commands may be out. */
+	void (*lease_put)(struct lease *lease);
+
+	/* Gives a write lease, whose map has a place for each whole block of a range that is not
+	 * empty, and whose size is the range's end. An extent's first_crc counts from the first
+	 * whole block. Neither call uses CUDA, or takes a lock that is held while it is used. */
+	int (*lease_reserve)(struct session *session, const struct source *source,
+			     uint64_t off_bytes, uint64_t len_bytes, struct lease **out);
+	/* At most once, when the lease's commands have all completed. */
+	int (*lease_publish)(struct lease *lease, const struct source *source,
+			     const struct lease_writes *writes);
+
+	bool (*is_alive)(struct session *session);
+	/* In the child of a fork: closes the descriptors, and touches nothing else. */
+	void (*abandon)(struct session *session);
+	void (*close)(struct session *session);
+};
+
+struct doorbells {
+	struct dma_region region;
+	struct cuda_pin pin;
+	int lock_fd;
+};
+
+/* A back end embeds it. */
+struct session {
+	/* Constant once it is open. */
+	const struct session_ops *ops;
+	enum path path; /* of host calls */
+	struct diag reason;
+	struct settings settings;
+	char socket[sizeof(((struct attach_reply *)NULL)->socket)]; /* empty for `local` */
+	struct proto_hello hello;
+	struct proto_member members[PROTO_MAX_MEMBERS];
+	struct doorbells *doorbells; /* for each member; NULL unless the path is `direct` */
+	int wake_fd;
+	const uint32_t *nresets;             /* NULL on a software controller */
+	struct gnv_counters *queue_counters; /* by ID; NULL on `local` */
+	unsigned generation;
+
+	unsigned nrefs; /* the list's lock */
+	LIST_ENTRY(session) link;
+
+	pthread_mutex_t lock; /* guards the three below */
+	pthread_cond_t host_idle;
+	struct channel *host_channel;
+	unsigned npolling;
+
+	pthread_mutex_t gpu_lock; /* guards the GPUs, and all that hangs from them */
+	LIST_HEAD(, gpu) gpus;
+};
+
+/* Gives the best session for a file, no better than `settings` allows, and why it is no better. */
+int session_acquire(struct source *source, const struct settings *settings, struct session **out,
+		    struct diag *reason);
+void session_hold(struct session *session);
+void session_release(struct session *session);
+
+/* Moves in the child of each fork. What was made before is the parent's, and is left alone. */
+unsigned session_generation(void);
+
+/* Counts the views whose doorbells a thread must poll. */
+void session_count_polling(struct session *session, int delta);
+
+/* For back ends. */
+void session_init(struct session *session, const struct session_ops *ops,
+		  const struct settings *settings);
+
+#endif

@@ -1,0 +1,78 @@
+/* Reading back what a view's kernels have done, and ending the view. */
+#include <errno.h>
+#include <stdlib.h>
+
+#include "gpu/error.h"
+#include "gpu/stats.h"
+#include "gpu/view/tickets.h"
+#include "gpu/view/view.h"
+
+/* Copies the start of the view's image into memory that the caller frees. */
+static int download(const struct gnv_view_owner *owner, size_t len_bytes, void **image)
+{
+	*image = aligned_alloc(VIEW_ALIGN_BYTES, len_bytes);
+	if (!*image)
+		return fail_errno(-ENOMEM, "cannot read the view's state");
+	return gpu_download(owner->route.channel->gpu, *image, owner->state->memory.ptr, len_bytes);
+}
+
+/* Waits for the view's kernels and commands, and returns the first error. Whatever happens, no
+ * command is out afterwards. */
+static int finish(struct gnv_view_owner *owner, cuda_stream stream, void **image)
+{
+	int drained = 0, err = view_enter(owner);
+
+	if (!err) {
+		err = CUDA(cuStreamSynchronize, stream);
+		err = err ?: download(owner, view_results_bytes(&owner->plan), image);
+		drained = err ? 0 : view_tickets_drain(&owner->plan, *image);
+		cuda_leave();
+	}
+	if (err) {
+		channel_stop(owner->route.channel);
+		return err;
+	}
+	return view_results_settle(&owner->plan, *image, owner->files[0]) ?: drained;
+}
+
+static int end(gnv_view view, cuda_stream stream, bool publish)
+{
+	struct gnv_view_owner *owner = view.owner;
+	void *image = NULL;
+	int err = view_check(view);
+
+	if (err)
+		return err;
+	err = finish(owner, stream, &image);
+	if (!err && publish && owner->plan.writable && owner->leases[0] != &owner->nothing)
+		err = view_results_publish(&owner->plan, image, owner->files[0]);
+	free(image);
+	view_destroy(owner);
+	return err;
+}
+
+int gnv_view_put(gnv_view view, struct CUstream_st *stream)
+{
+	return end(view, stream, true);
+}
+
+int gnv_view_discard(gnv_view view, struct CUstream_st *stream)
+{
+	return end(view, stream, false);
+}
+
+int gnv_view_get_stats(gnv_view view, struct gnv_stats *stats)
+{
+	struct gnv_counters sum = { 0 };
+	void *image;
+	int err = view_check(view) ?: view_enter(view.owner);
+
+	if (err)
+		return err;
+	err = download(view.owner, view.owner->plan.starts[VIEW_WRITTEN], &image);
+	cuda_leave();
+	if (!err)
+		view_results_sum(&view.owner->plan, image, &sum);
+	free(image);
+	return err ?: stats_export(&sum, stats);
+}

@@ -1,0 +1,31 @@
+/* What the host holds for a view. */
+#ifndef GPU_VIEW_VIEW_H
+#define GPU_VIEW_VIEW_H
+
+#include "gpu/memory/buffers.h"
+#include "gpu/view/route.h"
+#include "gpu/view/state.h"
+
+struct gnv_view_owner {
+	gnv_file **files;
+	size_t nfiles;
+	struct lease **leases; /* plan.nleases of them so far */
+	struct lease nothing;  /* stands in for the write lease of an empty range */
+	struct view_route route;
+	struct buffer_set buffers;
+	struct view_plan plan;
+	struct gpu_scratch *state;
+	struct gpu_scratch *cache_lines;
+	struct gpu_scratch *keys;
+};
+
+/* -EINVAL unless this process took the view. */
+int view_check(gnv_view view);
+
+/* Makes the view's context current, until cuda_leave(). */
+int view_enter(const struct gnv_view_owner *owner);
+
+/* No command of the view may be out. */
+void view_destroy(struct gnv_view_owner *owner);
+
+#endif
