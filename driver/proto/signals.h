@@ -23,12 +23,7 @@ struct signals {
 	alignas(64) uint32_t npostings; /* a futex; moves after each batch of CQEs */
 };
 
-#define SIGNALS_SPIN_NS (100 * NS_PER_US) /* about one read of an SSD */
 #define SIGNALS_NAP_NS (20 * NS_PER_US)
-/* So little in flight ends soon, and a thread that had to be woken for it would leave the devices
- * idle. So both sides spin for longer. */
-#define SIGNALS_BRIEF_BYTES MIB
-#define SIGNALS_BRIEF_NS (500 * NS_PER_US)
 
 enum signals_rest {
 	SIGNALS_YIELD,
@@ -36,11 +31,11 @@ enum signals_rest {
 	SIGNALS_SLEEP,
 };
 
-/* What a watcher does when it has found no work for `idle_ns`. It never spins without yielding:
- * the submitter may be on the same core. With `polling` it cannot sleep, for a GPU wakes nobody. */
+/* What a watcher does when it has found no work for `idle_ns`. With `polling` it only naps, for a
+ * GPU wakes nobody. */
 static inline enum signals_rest signals_rest(uint64_t idle_ns, bool polling)
 {
-	if (idle_ns < (polling ? 10 * NS_PER_MS : SIGNALS_SPIN_NS))
+	if (idle_ns < POLL_BEFORE_SLEEP_NS)
 		return SIGNALS_YIELD;
 	return polling ? SIGNALS_NAP : SIGNALS_SLEEP;
 }

@@ -22,9 +22,6 @@
 #define LONG_LINE 16U
 /* Verified in one round. The devices get no new work meanwhile, and would run dry. */
 #define END_BATCH_BLOCKS 32
-/* Devices that have run dry get work soonest from a short round. So a round takes on about as much
- * as they have already, and this much more. */
-#define RAMP_BYTES (16 * KIB)
 
 struct soft_queue {
 	struct ring_sq sq;
@@ -86,14 +83,11 @@ static bool can_post(const struct soft_queue *queue)
 	return !STAILQ_EMPTY(&queue->ended) && !ring_cq_full(&queue->cq);
 }
 
-/* Takes one command at least, and more until the devices have `enough_bytes`. */
-static bool fetch(struct soft_controller *ctl, struct soft_queue *queue, uint64_t enough_bytes)
+static bool fetch(struct soft_controller *ctl, struct soft_queue *queue)
 {
 	unsigned count = 0;
 
-	for (; count < FETCH_BATCH && (!count || ctl->engine.device_bytes < enough_bytes) &&
-	       can_fetch(ctl, queue);
-	     count++) {
+	for (; count < FETCH_BATCH && can_fetch(ctl, queue); count++) {
 		struct soft_command *command = malloc(sizeof(*command));
 		struct gnv_sqe sqe;
 
@@ -137,12 +131,10 @@ static bool post(struct soft_queue *queue)
 /* Checks a batch of the commands whose I/O is over. Returns whether there was one. */
 static bool end_commands(struct soft_controller *ctl)
 {
-	uint64_t most =
-		MIN(END_BATCH_BLOCKS, (RAMP_BYTES + ctl->engine.device_bytes) / BLOCK_BYTES);
 	struct soft_command *command;
 	unsigned nblocks = 0;
 
-	while (nblocks < most && (command = soft_command_next_ended(&ctl->engine))) {
+	while (nblocks < END_BATCH_BLOCKS && (command = soft_command_next_ended(&ctl->engine))) {
 		nblocks += command->nblocks;
 		command->queue->nrunning--;
 		STAILQ_INSERT_TAIL(&command->queue->ended, command, link);
@@ -155,19 +147,15 @@ static bool end_commands(struct soft_controller *ctl)
 static bool step(struct soft_controller *ctl)
 {
 	struct soft_engine *engine = &ctl->engine;
-	uint64_t enough_bytes = 2 * engine->device_bytes + RAMP_BYTES;
 	struct soft_queue *queue;
-	bool busy = false, was_full, wants_more;
+	bool busy = false, was_full;
 
 	engine->time_ns = now_ns();
 	LIST_FOREACH(queue, &ctl->live, link)
-		busy |= fetch(ctl, queue, enough_bytes);
+		busy |= fetch(ctl, queue);
 	was_full = engine->device_bytes >= MAX_DEVICE_BYTES;
-	/* The devices come before the checksums: if what has just ended made room, or if this
-	 * round was cut short. */
-	wants_more =
-		soft_engine_poll(engine, false) ? was_full : engine->device_bytes >= enough_bytes;
-	busy |= wants_more || end_commands(ctl);
+	/* If what has just ended made room, the devices come before the checksums. */
+	busy |= (soft_engine_poll(engine, false) && was_full) || end_commands(ctl);
 	LIST_FOREACH(queue, &ctl->live, link)
 		busy |= post(queue);
 	return busy;
@@ -218,15 +206,6 @@ static void give_way(struct soft_controller *ctl, bool nap)
 	pthread_mutex_lock(&ctl->lock);
 }
 
-static enum signals_rest choose_rest(const struct soft_controller *ctl, uint64_t idle_ns)
-{
-	uint64_t device_bytes = ctl->engine.device_bytes;
-
-	if (device_bytes && device_bytes <= SIGNALS_BRIEF_BYTES && idle_ns < SIGNALS_BRIEF_NS)
-		return SIGNALS_YIELD;
-	return signals_rest(idle_ns, ctl->polling);
-}
-
 static void *serve(void *arg)
 {
 	struct soft_controller *ctl = arg;
@@ -242,7 +221,7 @@ static void *serve(void *arg)
 				give_way(ctl, true);
 			continue;
 		}
-		rest = choose_rest(ctl, now_ns() - busy_ns);
+		rest = signals_rest(now_ns() - busy_ns, ctl->polling);
 		if (rest == SIGNALS_SLEEP)
 			sleep_until_woken(ctl);
 		else

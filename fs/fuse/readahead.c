@@ -9,7 +9,6 @@
 #include <sys/queue.h>
 
 #include "common/util.h"
-#include "driver/evict.h"
 #include "fs/core/data/lease.h"
 
 #define CHUNK_BYTES MIB /* no request is larger, so one touches at most two */
@@ -87,8 +86,6 @@ static void send_chunks(struct readahead *ahead, const struct waiter *waiter)
 		skip_bytes = 0;
 	}
 	fuse_reply_iov(waiter->request.req, parts, nparts);
-	for (int i = 0; i < nparts; i++)
-		evict(parts[i].iov_base, parts[i].iov_len);
 }
 
 static void answer(struct readahead *ahead, struct waiter *waiter)

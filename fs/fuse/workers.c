@@ -24,8 +24,6 @@
 #include "fs/fuse/rings.h"
 
 #define MAX_WORKERS 16
-#define SPIN_NS (50 * NS_PER_US)
-#define SPIN_FOR_DISK_NS (200 * NS_PER_US) /* while reads are in flight */
 #define BACKLOG_REQUESTS 8 /* this many in a row, with no wait, call for another worker */
 #define CROWD_REQUESTS 64  /* how long a second process is remembered */
 #define LARGE_BYTES (128 * KIB)
@@ -233,11 +231,9 @@ static bool spin_for_request(struct worker *worker)
 	uint64_t since_ns = now_ns();
 
 	while (!is_ending(worker->pool)) {
-		bool reading = block_queue_in_flight(worker->queue);
-
-		if (reading && block_queue_poll(worker->queue, false))
+		if (block_queue_in_flight(worker->queue) && block_queue_poll(worker->queue, false))
 			since_ns = now_ns();
-		else if (now_ns() - since_ns > (reading ? SPIN_FOR_DISK_NS : SPIN_NS))
+		else if (now_ns() - since_ns > POLL_BEFORE_SLEEP_NS)
 			break;
 		else
 			sched_yield(); /* the caller may need this very core to send its request */

@@ -3,7 +3,6 @@
 #include <nvme/types.h>
 
 #include "common/crypto/crc32c.h"
-#include "driver/evict.h"
 #include "gpu/error.h"
 #include "gpu/host/cipher.h"
 #include "gpu/host/read.h"
@@ -62,12 +61,10 @@ static void copy_to_host(const struct host_command *command, const uint8_t *stag
 {
 	const struct gnv_piece *piece = &command->piece;
 
-	if (command->range->n >= UNCACHED_BYTES) {
+	if (command->range->n >= UNCACHED_BYTES)
 		uncached_copy(command->ptr, staging + piece->skip_bytes, piece->len_bytes);
-		return;
-	}
-	memcpy(command->ptr, staging + piece->skip_bytes, piece->len_bytes);
-	evict(staging, (size_t)piece->nblocks * GNV_BLOCK_BYTES);
+	else
+		memcpy(command->ptr, staging + piece->skip_bytes, piece->len_bytes);
 }
 
 /* Does all that the CPU can, and enqueues the rest. */

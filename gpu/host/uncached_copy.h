@@ -8,8 +8,6 @@
 #include <emmintrin.h>
 #endif
 
-#include "driver/evict.h"
-
 /* memcpy() bypasses the cache only for many megabytes at once, and we copy a buffer at a time.
  * Through the cache, each line of `dst` would first be read from memory. */
 static inline void uncached_copy(uint8_t *dst, const uint8_t *src, size_t len_bytes)
@@ -17,8 +15,7 @@ static inline void uncached_copy(uint8_t *dst, const uint8_t *src, size_t len_by
 	size_t done = 0;
 
 #ifdef __SSE2__
-	const size_t line = EVICT_LINE_BYTES, ahead = 2048, head = -(uintptr_t)dst % line;
-	const bool evicts = evict_pays();
+	const size_t line = 64, ahead = 2048, head = -(uintptr_t)dst % line;
 
 	if (len_bytes >= head + ahead) {
 		memcpy(dst, src, head);
@@ -27,8 +24,6 @@ static inline void uncached_copy(uint8_t *dst, const uint8_t *src, size_t len_by
 			for (size_t at = done; at < done + line; at += sizeof(__m128i))
 				_mm_stream_si128((__m128i *)(dst + at),
 						 _mm_loadu_si128((const __m128i *)(src + at)));
-			if (evicts) /* here it costs no time, unlike in a pass of its own */
-				evict_line(src + done);
 		}
 		_mm_sfence(); /* these stores are not ordered with later ones */
 	}

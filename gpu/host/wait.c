@@ -1,14 +1,10 @@
-/* How a host thread rings, reaps and waits: it spins briefly, and then sleeps. */
+/* How a host thread rings, reaps and waits: it polls briefly, and then sleeps. */
 #include <sched.h>
 #include <sys/eventfd.h>
 
 #include "gpu/error.h"
 #include "gpu/host/call.h"
 
-#define SPIN_NS (200 * NS_PER_US)
-/* With this many large commands out, the devices can spare us, and others can have the core. */
-#define BULK_COMMANDS 8U
-#define BULK_SPIN_NS (30 * NS_PER_US)
 #define CHECK_NS (10 * NS_PER_MS) /* the longest sleep */
 #define LOST_AFTER                                                                                 \
 	(GNV_LOST_LAPS * GNV_MAX_DEPTH) /* later completions, however busy the queues are */
@@ -106,22 +102,9 @@ static int check_hope(struct host_call *call, struct host_wait *wait, uint64_t t
 	return 0;
 }
 
-/* How long to put off a sleep that a software controller would have to end. */
-static uint64_t spin_before_sleep_ns(const struct host_call *call)
-{
-	uint64_t nblocks = 0;
-
-	for (unsigned i = 0; i < call->ncommands; i++)
-		nblocks += call->commands[i].piece.nblocks;
-	if (nblocks * GNV_BLOCK_BYTES <= SIGNALS_BRIEF_BYTES)
-		return SIGNALS_BRIEF_NS;
-	return call->ncommands >= BULK_COMMANDS ? BULK_SPIN_NS : SPIN_NS;
-}
-
 int host_wait(struct host_call *call, struct host_wait *wait)
 {
 	bool is_woken = call->ncommands && !call->channel->session->hello.is_ssd;
-	uint64_t spin_ns = is_woken ? spin_before_sleep_ns(call) : SPIN_NS;
 	uint64_t time_ns = now_ns(), waited_ns;
 
 	if (!wait->since_ns)
@@ -131,7 +114,7 @@ int host_wait(struct host_call *call, struct host_wait *wait)
 		return check_hope(call, wait, time_ns);
 	}
 	waited_ns = time_ns - wait->since_ns;
-	if (waited_ns < spin_ns && call->channel->nusers == 1)
+	if (waited_ns < POLL_BEFORE_SLEEP_NS && call->channel->nusers == 1)
 		sched_yield();
 	else if (is_woken)
 		sleep_for_commands(call, time_ns + CHECK_NS);
