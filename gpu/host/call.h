@@ -6,6 +6,7 @@
 
 #include "gpu/memory/buffers.h"
 #include "gpu/session/lease.h"
+#include "gpu/session/watchdog.h"
 
 #define HOST_WINDOW 64U /* commands in flight for one call */
 
@@ -98,7 +99,7 @@ void host_count(const struct host_call *call, const struct gnv_queue *q, enum gn
 /* A wait's progress towards its deadline. Zeroed, it has not begun. */
 struct host_wait {
 	uint64_t since_ns;
-	uint64_t progress_ns;
+	struct watchdog watchdog;
 	uint64_t checked_ns;
 	uint32_t heads;
 	uint32_t novertaken;

@@ -72,34 +72,28 @@ static void sleep_for_commands(struct host_call *call, uint64_t until_ns)
 	signals_sleep(signals, seen, cid_bits, until_ns);
 }
 
-static int check_hope(struct host_call *call, struct host_wait *wait, uint64_t time_ns)
+static int check_hope(struct host_call *call, struct host_wait *wait)
 {
 	struct channel *channel = call->channel;
 	uint32_t heads = 0;
+	int err;
 
 	for (uint32_t i = 0; i < channel->nqueues; i++) {
 		heads += gnv_load_relaxed(&channel->queues[i].head);
 		if (gnv_load_relaxed(&channel->queues[i].failed))
 			return fail(-EIO, "the controller completed a command that was never sent");
 	}
-	if (wait->progress_ns && call->ncommands)
+	if (wait->watchdog.progress_ns && call->ncommands)
 		wait->novertaken = (uint32_t)MIN((uint64_t)wait->novertaken + (heads - wait->heads),
 						 LOST_AFTER);
-	if (!wait->progress_ns || (heads != wait->heads && wait->novertaken < LOST_AFTER))
-		wait->progress_ns = time_ns;
+	err = watchdog_check(&wait->watchdog, channel,
+			     heads != wait->heads && wait->novertaken < LOST_AFTER,
+			     call->job.timeout_ms);
 	wait->heads = heads;
-	if (channel_was_reset(channel))
-		return fail(-ECONNRESET, "the SSD was reset");
-	if (!channel->session->ops->is_alive(channel->session))
-		return fail(-ENOTCONN, "the volume's daemon has gone");
-	if (channel->failed)
-		return fail(-ECONNRESET, "another call gave up on the queue");
-	if (time_ns - wait->progress_ns > call->job.timeout_ms * NS_PER_MS)
-		return fail(-ETIMEDOUT, "the controller answered nothing for %u ms",
-			    call->job.timeout_ms);
 	/* A CQ doorbell wakes nobody, so a watcher may have gone to sleep on a full CQ. */
-	host_publish(call);
-	return 0;
+	if (!err)
+		host_publish(call);
+	return err;
 }
 
 int host_wait(struct host_call *call, struct host_wait *wait)
@@ -111,7 +105,7 @@ int host_wait(struct host_call *call, struct host_wait *wait)
 		wait->since_ns = wait->checked_ns = time_ns;
 	if (time_ns - wait->checked_ns >= CHECK_NS) {
 		wait->checked_ns = time_ns;
-		return check_hope(call, wait, time_ns);
+		return check_hope(call, wait);
 	}
 	waited_ns = time_ns - wait->since_ns;
 	if (waited_ns < POLL_BEFORE_SLEEP_NS && call->channel->nusers == 1)

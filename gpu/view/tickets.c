@@ -4,7 +4,7 @@
 #include <errno.h>
 #include <unistd.h>
 
-#include "gpu/error.h"
+#include "gpu/session/watchdog.h"
 
 #define NAP_US 50
 #define NWORDS (GNV_MAX_DEPTH / 32)
@@ -75,24 +75,24 @@ static uint32_t count_slots(const uint32_t *slots)
 }
 
 static int drain_queue(struct channel *channel, uint32_t index, const struct gnv_port *port,
-		       uint64_t timeout_ns)
+		       uint32_t timeout_ms)
 {
-	uint64_t deadline_ns = now_ns() + timeout_ns;
+	struct watchdog dog = { 0 };
+	bool progressed = false;
 	uint32_t slots[NWORDS], nout;
 
 	memcpy(slots, port->unawaited, sizeof(slots));
 	while ((nout = count_slots(slots))) {
-		bool overdue = now_ns() > deadline_ns || !channel_is_usable(channel);
+		bool overdue = watchdog_check(&dog, channel, progressed, timeout_ms);
 		int err = look_at_cq(channel, index, slots) ?: look_at_table(channel, index, slots);
 
 		channel->leaked = true;
 		if (err)
 			return err;
-		if (count_slots(slots) < nout)
-			deadline_ns = now_ns() + timeout_ns;
-		else if (overdue)
+		progressed = count_slots(slots) < nout;
+		if (!progressed && overdue)
 			return fail(-ETIMEDOUT, "a read that no kernel awaited was never answered");
-		else
+		if (!progressed)
 			usleep(NAP_US);
 	}
 	return 0;
@@ -106,7 +106,7 @@ int view_tickets_drain(const struct view_plan *plan, const void *image)
 
 	/* After a timeout the channel is about to be stopped anyway. */
 	for (uint32_t i = 0; i < plan->channel->nqueues && !state->timed_out && !err; i++)
-		err = drain_queue(plan->channel, i, &ports[i], plan->timeout_ms * NS_PER_MS);
+		err = drain_queue(plan->channel, i, &ports[i], plan->timeout_ms);
 	if (err)
 		channel_stop(plan->channel);
 	return err;
