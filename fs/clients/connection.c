@@ -210,9 +210,11 @@ static int dispatch(struct connection *conn, const struct proto_request *request
 	case PROTO_LEASE_CHECKSUMS:
 		return conn->ssd ? leases_fetch_checksums(conn, request) : -EPERM;
 	case PROTO_LEASE_RECORD:
-		return conn->ssd ? writes_record(conn, request) : -EPERM;
+		return conn->ssd ? writes_record(leases_find(conn, request->id),
+						 &conn->shared->transfer.record, request)
+				 : -EPERM;
 	case PROTO_LEASE_PUBLISH:
-		return writes_publish(conn, request, &reply->text);
+		return writes_publish(leases_find(conn, request->id), request, &reply->text);
 	case PROTO_LEASE_PUT:
 		return leases_put(conn, request->id);
 	case PROTO_STATS:

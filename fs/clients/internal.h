@@ -192,6 +192,14 @@ struct connection {
 	LIST_HEAD(, client_lease) stale;
 };
 
+/* From here on, no command can reach the lease's blocks. */
+static inline void route_detach(struct client_lease *held)
+{
+	if (held->nsid)
+		held->conn->route->detach(held->conn, held);
+	held->nsid = 0;
+}
+
 /* stats.c. Ending a tally keeps its counts, and zeroes them for the next. */
 void tally_begin(struct clients *clients, struct tally *tally);
 void tally_end(struct clients *clients, struct tally *tally);
@@ -217,13 +225,14 @@ int leases_put(struct connection *conn, uint32_t id);
 void leases_recall_stale(struct connection *conn);
 void leases_put_all(struct connection *conn);
 struct client_lease *leases_find(const struct connection *conn, uint32_t id);
-void leases_detach(struct client_lease *held);
 
-/* write.c */
+/* write.c. Recording and publishing refuse a `held` that is NULL. */
 int writes_reserve(struct client_lease *held, uint64_t ino, const struct proto_request *request,
 		   struct diag *diag);
-int writes_record(struct connection *conn, const struct proto_request *request);
-int writes_publish(struct connection *conn, const struct proto_request *request, struct diag *diag);
+int writes_record(const struct client_lease *held, const struct proto_record *record,
+		  const struct proto_request *request);
+int writes_publish(struct client_lease *held, const struct proto_request *request,
+		   struct diag *diag);
 void writes_release(struct client_lease *held);
 
 /* writeback.c. A guard starts zeroed, and the publishing goes between the first two calls.

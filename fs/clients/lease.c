@@ -46,19 +46,12 @@ struct client_lease *leases_find(const struct connection *conn, uint32_t id)
 	return id < PROTO_MAX_LEASES ? conn->leases[id] : NULL;
 }
 
-void leases_detach(struct client_lease *held)
-{
-	if (held->nsid)
-		held->conn->route->detach(held->conn, held);
-	held->nsid = 0;
-}
-
 /* Gives the blocks back. The ID stays the client's. */
 static void unpin(struct connection *conn, struct client_lease *held)
 {
 	if (!held->lease)
 		return;
-	leases_detach(held);
+	route_detach(held);
 	conn->nextents -= held->lease->nextents;
 	conn->clients->nleases--;
 	if (held->writes)

@@ -97,20 +97,17 @@ void writes_release(struct client_lease *held)
 	held->writes = NULL;
 }
 
-static struct client_lease *unpublished(const struct connection *conn, uint32_t id)
+static bool is_unpublished(const struct client_lease *held)
 {
-	struct client_lease *held = leases_find(conn, id);
-
-	return held && held->writes && !held->writes->published ? held : NULL;
+	return held && held->writes && !held->writes->published;
 }
 
-int writes_record(struct connection *conn, const struct proto_request *request)
+int writes_record(const struct client_lease *held, const struct proto_record *record,
+		  const struct proto_request *request)
 {
-	const struct client_lease *held = unpublished(conn, request->id);
-	const struct proto_record *record = &conn->shared->transfer.record;
 	uint64_t first = request->record.first, count = request->record.count;
 
-	if (!held || first % 32 || first > held->writes->span.nblocks ||
+	if (!is_unpublished(held) || first % 32 || first > held->writes->span.nblocks ||
 	    count > MIN(held->writes->span.nblocks - first, PROTO_RECORD_BLOCKS))
 		return -EINVAL;
 	memcpy(held->writes->written + first / 32, record->written,
@@ -150,17 +147,17 @@ static int publish(struct client_lease *held, uint32_t flags, struct diag *diag)
 	return explain(err ?: write_lease_publish(fs, held->lease, &result), diag);
 }
 
-int writes_publish(struct connection *conn, const struct proto_request *request, struct diag *diag)
+int writes_publish(struct client_lease *held, const struct proto_request *request,
+		   struct diag *diag)
 {
-	struct client_lease *held = unpublished(conn, request->id);
 	int err;
 
-	if (!held)
+	if (!is_unpublished(held))
 		return -EINVAL;
-	leases_detach(held); /* from here on, no command can reach its blocks */
+	route_detach(held);
 	held->writes->published = true;
-	edges_guard(conn->clients, &held->writes->guard, held->lease->ino, &held->writes->span,
-		    request->publish_flags);
+	edges_guard(held->conn->clients, &held->writes->guard, held->lease->ino,
+		    &held->writes->span, request->publish_flags);
 	err = adopt_cached_writes(held, diag) ?: publish(held, request->publish_flags, diag);
 	edges_settle(&held->writes->guard, !err);
 	if (!err)

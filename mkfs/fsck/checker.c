@@ -2,6 +2,7 @@
 #include "mkfs/fsck/checker.h"
 #include "fs/core/names/dir.h"
 #include "fs/core/open.h"
+#include "fs/core/txn.h"
 
 #include <stdarg.h>
 #include <stdio.h>
@@ -231,4 +232,16 @@ void plan_move(struct checker *ck, uint64_t ino, struct key from)
 
 	if (plan_stage(ck, STAGE_MOVES))
 		checker_fail(ck, array_push(ck->edits, edit));
+}
+
+int remove_item(struct checker *ck, struct key key)
+{
+	struct item item;
+	int err = btree_find(&ck->fs->tree, key, &item);
+
+	if (err)
+		return err == -ENOENT ? 0 : err;
+	if (key.type == ITEM_DIRENT)
+		remark(ck, "%s: removed this name", entry_path(ck, &item).text);
+	return txn_delete(ck->fs, key);
 }

@@ -144,6 +144,9 @@ void plan_put(struct checker *ck, enum stage stage, struct key key, const void *
 void plan_delete(struct checker *ck, enum stage stage, struct key key);
 void plan_move(struct checker *ck, uint64_t ino, struct key from);
 
+/* Deletes an item, and says so if it is a name. */
+int remove_item(struct checker *ck, struct key key);
+
 /* ---- The checks, in the order that they run ---- */
 
 int check_headers(struct checker *ck);
@@ -166,9 +169,6 @@ int salvage_tree(struct checker *ck);
 
 /* The directory that saved files go to, or 0 if there is none yet. */
 uint64_t lost_found_ino(struct checker *ck);
-
-/* Deletes an item, and says so if it is a name. */
-int remove_item(struct checker *ck, struct key key);
 
 /* Does what the check has planned, and commits. */
 int repair(struct checker *ck);

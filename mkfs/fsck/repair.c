@@ -115,18 +115,6 @@ static int move_to_lost_found(struct checker *ck, const struct edit *edit)
 	return err;
 }
 
-int remove_item(struct checker *ck, struct key key)
-{
-	struct item item;
-	int err = btree_find(&ck->fs->tree, key, &item);
-
-	if (err)
-		return err == -ENOENT ? 0 : err;
-	if (key.type == ITEM_DIRENT)
-		remark(ck, "%s: removed this name", entry_path(ck, &item).text);
-	return txn_delete(ck->fs, key);
-}
-
 static int apply_edit(struct checker *ck, const struct edit *edit)
 {
 	if (edit->kind == EDIT_PUT)
