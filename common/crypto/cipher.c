@@ -198,6 +198,8 @@ static void forget_key(struct cipher *cipher)
 
 void cipher_put(struct cipher *cipher)
 {
+	if (!cipher)
+		return;
 	forget_key(cipher);
 	explicit_bzero(cipher->spare, sizeof(*cipher->spare));
 	pthread_mutex_lock(&lock);
@@ -226,9 +228,10 @@ void cipher_set_key(struct cipher *cipher, const struct cipher_key *key,
 
 struct cipher *cipher_start(const struct cipher_key *key, enum cipher_direction direction)
 {
-	struct cipher *cipher = cipher_take();
+	struct cipher *cipher = key ? cipher_take() : NULL;
 
-	cipher_set_key(cipher, key, direction);
+	if (cipher)
+		cipher_set_key(cipher, key, direction);
 	return cipher;
 }
 
@@ -266,6 +269,8 @@ static bool open_apart(struct cipher *cipher, uint64_t first, uint8_t *dst, cons
 uint64_t cipher_open(struct cipher *cipher, uint64_t first, void *dst, const void *src,
 		     uint64_t nblocks, const uint32_t *crcs)
 {
+	if (!cipher)
+		return crcs ? crc32c_matching(src, crcs, nblocks) : nblocks;
 	for (uint64_t i = 0; i < nblocks; i++) {
 		bool ok;
 

@@ -37,7 +37,7 @@ struct cipher_key *cipher_spare_key(struct cipher *cipher);
 void cipher_set_key(struct cipher *cipher, const struct cipher_key *key,
 		    enum cipher_direction direction);
 
-/* Takes a cipher and sets its key. */
+/* Takes a cipher and sets its key. For no key it gives NULL, which cipher_put() accepts. */
 struct cipher *cipher_start(const struct cipher_key *key, enum cipher_direction direction);
 
 /* Block i's tweak is the number `first` + i. `dst` is `src`, or does not overlap it. Neither need
@@ -46,7 +46,7 @@ int cipher_run(struct cipher *cipher, uint64_t first, void *dst, const void *src
 
 /* These two also take each block's CRC32C while it is in the cache, unless `crcs` is NULL.
  * cipher_open() decrypts up to the first block that does not match, and returns how many it did.
- * That block of `dst` may have been zeroed. */
+ * That block of `dst` may have been zeroed. With no cipher it only checks `src`. */
 uint64_t cipher_open(struct cipher *cipher, uint64_t first, void *dst, const void *src,
 		     uint64_t nblocks, const uint32_t *crcs);
 int cipher_seal(struct cipher *cipher, uint64_t first, void *dst, const void *src, uint64_t nblocks,

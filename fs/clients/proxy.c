@@ -9,21 +9,14 @@
 #include "fs/clients/internal.h"
 #include "fs/core/volume/key.h"
 
-/* The first extent that ends after `file_block`, or NULL. */
+_Static_assert(sizeof(struct lease_extent) == offsetof(struct gnv_extent, first_crc), "same start");
+
 static const struct lease_extent *find_extent(const struct lease *lease, uint64_t file_block)
 {
-	uint64_t low = 0, high = lease->nextents;
+	uint64_t i = gnv_extent_search(lease->extents, sizeof(*lease->extents) / sizeof(uint64_t),
+				       lease->nextents, file_block);
 
-	while (low < high) {
-		uint64_t middle = (low + high) / 2;
-
-		if (lease->extents[middle].file_block + lease->extents[middle].nblocks <=
-		    file_block)
-			low = middle + 1;
-		else
-			high = middle;
-	}
-	return low < lease->nextents ? &lease->extents[low] : NULL;
+	return i < lease->nextents ? &lease->extents[i] : NULL;
 }
 
 static void locate(struct soft_namespace *ns, struct soft_run *run)
@@ -85,16 +78,33 @@ static int read_again(const struct client_lease *held, const struct soft_run *ru
 	return err;
 }
 
-static int verify(struct soft_namespace *ns, const struct soft_run *run, void *data)
+/* Ciphertext is out of the client's reach, or it could have any of its choice decrypted. */
+static int open_run(struct soft_namespace *ns, const struct soft_run *run, void *dst,
+		    const void *src)
 {
 	struct client_lease *held = container_of(ns, struct client_lease, ns);
 	struct lease_extent extent = { run->block, run->tag, run->nblocks };
+	struct fs *fs = fs_of(ns);
 	uint32_t crcs[SOFT_MAX_BLOCKS];
-	int err = lease_checksums(fs_of(ns), held->lease, &extent, crcs);
+	uint64_t ngood;
+	int err = held->verify ? lease_checksums(fs, held->lease, &extent, crcs) : 0;
 
-	if (err || crc32c_matching(data, crcs, run->nblocks) == run->nblocks)
+	if (err)
 		return err;
-	return read_again(held, run, &extent, data);
+	ngood = key_open_blocks(lease_key(fs), held->lease->ino, run->block, dst, src, run->nblocks,
+				held->verify ? crcs : NULL);
+	if (ngood == run->nblocks)
+		return 0;
+	if (!lease_key(fs))
+		return read_again(held, run, &extent, dst);
+	extent = (struct lease_extent){ run->block + ngood, run->tag + ngood, 1 };
+	return lease_verify(fs, held->lease, &extent, (const char *)src + ngood * BLOCK_BYTES)
+		       ?: -EIO;
+}
+
+static int verify(struct soft_namespace *ns, const struct soft_run *run, void *data)
+{
+	return open_run(ns, run, data, data);
 }
 
 static void mark_written(struct client_writes *writes, const struct soft_run *run, bool written)
@@ -123,40 +133,11 @@ static void wrote(struct soft_namespace *ns, const struct soft_run *run, bool su
 	mark_written(container_of(ns, struct client_lease, ns)->writes, run, succeeded);
 }
 
-static struct cipher *take_cipher(const struct client_lease *held, enum cipher_direction direction)
-{
-	return key_cipher(lease_key(held->conn->clients->config.fs), held->lease->ino, direction);
-}
-
-/* The ciphertext is out of the client's reach, or it could have any of its choice decrypted. */
-static int decrypt(struct soft_namespace *ns, const struct soft_run *run, void *dst,
-		   const void *src)
-{
-	struct client_lease *held = container_of(ns, struct client_lease, ns);
-	struct lease_extent extent = { run->block, run->tag, run->nblocks };
-	struct fs *fs = fs_of(ns);
-	uint32_t crcs[SOFT_MAX_BLOCKS];
-	struct cipher *cipher;
-	uint64_t ngood;
-	int err = held->verify ? lease_checksums(fs, held->lease, &extent, crcs) : 0;
-
-	if (err)
-		return err;
-	cipher = take_cipher(held, CIPHER_DECRYPT);
-	ngood = cipher_open(cipher, run->block, dst, src, run->nblocks, held->verify ? crcs : NULL);
-	cipher_put(cipher);
-	if (ngood == run->nblocks)
-		return 0;
-	extent = (struct lease_extent){ run->block + ngood, run->tag + ngood, 1 };
-	return lease_verify(fs, held->lease, &extent, (const char *)src + ngood * BLOCK_BYTES)
-		       ?: -EIO;
-}
-
 static int encrypt(struct soft_namespace *ns, const struct soft_run *run, void *dst,
 		   const void *src)
 {
 	struct client_lease *held = container_of(ns, struct client_lease, ns);
-	struct cipher *cipher = take_cipher(held, CIPHER_ENCRYPT);
+	struct cipher *cipher = key_cipher(lease_key(fs_of(ns)), held->lease->ino, CIPHER_ENCRYPT);
 	int err = cipher_seal(cipher, run->block, dst, src, run->nblocks,
 			      held->writes->crcs + (run->block - held->writes->span.first_block));
 
@@ -180,7 +161,7 @@ static int add_lease(struct connection *conn, struct client_lease *held)
 		held->ns.is_waiting = is_waiting;
 	}
 	if (lease_key(conn->clients->config.fs))
-		held->ns.convert = held->writes ? encrypt : decrypt;
+		held->ns.convert = held->writes ? encrypt : open_run;
 	if (held->writes)
 		soft_namespace_for_writes(&held->ns, &held->writes->span);
 	nsid = soft_attach(conn->soft, &held->ns);

@@ -29,7 +29,7 @@ int host_cipher_launch(struct host_call *call, const struct host_command *comman
 /* They borrow the slot's PRP list, so the command must have completed, or be unsent. */
 uint32_t *host_cipher_checksums(const struct host_command *command);
 
-/* Checks and decrypts a command's blocks where they are, by the CPU. */
+/* Checks a command's blocks where they are, by the CPU, and decrypts them if there is a key. */
 bool host_cipher_open(const struct host_call *call, const struct host_command *command,
 		      uint8_t *blocks);
 

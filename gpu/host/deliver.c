@@ -2,7 +2,6 @@
 #include <inttypes.h>
 #include <nvme/types.h>
 
-#include "common/crypto/crc32c.h"
 #include "gpu/error.h"
 #include "gpu/host/cipher.h"
 #include "gpu/host/read.h"
@@ -45,18 +44,6 @@ static bool checked_by_gpu(const struct host_call *call, const struct host_comma
 		(command->on_device && command->piece.kind == GNV_PIECE_IN_PLACE));
 }
 
-/* Checks blocks in host memory, and decrypts them if need be. */
-static bool open_blocks(const struct host_call *call, const struct host_command *command,
-			uint8_t *data)
-{
-	const struct gnv_piece *piece = &command->piece;
-
-	if (call->job.lease->key)
-		return host_cipher_open(call, command, data);
-	return !call->map.crcs || crc32c_matching(data, call->map.crcs + piece->first_crc,
-						  piece->nblocks) == piece->nblocks;
-}
-
 static void copy_to_host(const struct host_command *command, const uint8_t *staging)
 {
 	const struct gnv_piece *piece = &command->piece;
@@ -86,7 +73,7 @@ static int begin_delivery(struct host_call *call, struct host_command *command)
 	}
 	if (checked_by_gpu(call, command))
 		return host_launch_checksums(call, command);
-	if (!open_blocks(call, command, data))
+	if (!host_cipher_open(call, command, data))
 		return bad_checksum(command);
 	if (staged && !command->on_device)
 		copy_to_host(command, data);

@@ -59,23 +59,36 @@ GNV_INLINE uint64_t gnv_map_clamp(const struct gnv_map *map, uint64_t off_bytes,
 	return off_bytes < map->size_bytes ? gnv_min(len_bytes, map->size_bytes - off_bytes) : 0;
 }
 
-/* The first extent that ends after `file_block`, or NULL. */
-GNV_INLINE const struct gnv_extent *gnv_map_find(const struct gnv_map *map, uint64_t file_block)
+/* The index of the first extent that ends after `file_block`, or `count`. The daemon's extents stop
+ * short of `first_crc`, so each is taken as `nwords` words. */
+GNV_INLINE uint64_t gnv_extent_search(const void *extents, size_t nwords, uint64_t count,
+				      uint64_t file_block)
 {
-	uint64_t low = 0, high = map->nextents;
+	uint64_t low = 0, high = count;
 
 	while (low < high) {
 		uint64_t middle = (low + high) / 2;
+		const uint64_t *extent = (const uint64_t *)extents + middle * nwords;
 
-		if (map->extents[middle].file_block + map->extents[middle].nblocks <= file_block)
+		if (extent[0] + extent[2] <= file_block) /* file_block + nblocks */
 			low = middle + 1;
 		else
 			high = middle;
 	}
-	return low < map->nextents ? &map->extents[low] : NULL;
+	return low;
 }
 
-/* Sets the piece's member and block. Returns how many blocks are left in that stripe. */
+/* That extent of a map, or NULL. */
+GNV_INLINE const struct gnv_extent *gnv_map_find(const struct gnv_map *map, uint64_t file_block)
+{
+	uint64_t i = gnv_extent_search(map->extents, sizeof(struct gnv_extent) / sizeof(uint64_t),
+				       map->nextents, file_block);
+
+	return i < map->nextents ? &map->extents[i] : NULL;
+}
+
+/* Sets the piece's member and block. Returns how many blocks are left in that stripe. It needs
+ * only the map's three fields about members. */
 GNV_INLINE uint64_t gnv_map_locate(const struct gnv_map *map, uint64_t block,
 				   struct gnv_piece *piece)
 {

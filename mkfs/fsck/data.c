@@ -93,15 +93,7 @@ static int recompute(struct checker *ck, uint64_t ino, struct lease_extent block
 
 static int decrypt_block(struct checker *ck, uint64_t ino, uint64_t file_block, char *data)
 {
-	struct cipher *cipher;
-	int err;
-
-	if (!ck->options->key)
-		return 0;
-	cipher = key_cipher(ck->options->key, ino, CIPHER_DECRYPT);
-	err = cipher_run(cipher, file_block, data, data, 1);
-	cipher_put(cipher);
-	return err;
+	return key_open_blocks(ck->options->key, ino, file_block, data, data, 1, NULL) ? 0 : -EIO;
 }
 
 /* The bytes past the size would show if the file grew. They are kept, by growing it now. */

@@ -137,31 +137,20 @@ void read_report_mismatch(struct fs *fs, uint64_t ino, uint64_t file_block, uint
 		   file_block * BLOCK_BYTES, block);
 }
 
-/* Returns how many of the run's blocks, from the first, are sound. Those are decrypted. */
-static uint64_t open_run(struct read_op *op, const struct lease_extent *run, const uint32_t *crcs)
-{
-	char *buf = buf_at(op, run->file_block);
-	struct cipher *cipher;
-	uint64_t ngood;
-
-	if (!op->fs->vol.key)
-		return crc32c_matching(buf, crcs, run->nblocks);
-	cipher = key_cipher(op->fs->vol.key, op->ino, CIPHER_DECRYPT);
-	ngood = cipher_open(cipher, run->file_block, buf, buf, run->nblocks, crcs);
-	cipher_put(cipher);
-	return ngood;
-}
-
 /* With no lock. */
 static int read_verify(struct read_op *op, struct run *damage)
 {
 	for (size_t i = 0; i < op->nruns; i++) {
 		const struct lease_extent *run = &op->runs[i];
 		const uint32_t *crcs = op->crcs + (run->file_block - op->first);
-		const char *buf = buf_at(op, run->file_block);
-		uint64_t bad = run->block ? open_run(op, run, crcs) : run->nblocks;
-		uint64_t end = bad + 1;
+		char *buf = buf_at(op, run->file_block);
+		uint64_t bad, end;
 
+		if (!run->block)
+			continue;
+		bad = key_open_blocks(op->fs->vol.key, op->ino, run->file_block, buf, buf,
+				      run->nblocks, crcs);
+		end = bad + 1;
 		if (bad == run->nblocks)
 			continue;
 		while (end < run->nblocks &&

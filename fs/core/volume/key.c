@@ -285,3 +285,13 @@ struct cipher *key_cipher(const struct fs_key *key, uint64_t ino, enum cipher_di
 	cipher_set_key(cipher, cipher_spare_key(cipher), direction);
 	return cipher;
 }
+
+uint64_t key_open_blocks(const struct fs_key *key, uint64_t ino, uint64_t first, void *dst,
+			 const void *src, uint64_t nblocks, const uint32_t *crcs)
+{
+	struct cipher *cipher = key ? key_cipher(key, ino, CIPHER_DECRYPT) : NULL;
+	uint64_t ngood = cipher_open(cipher, first, dst, src, nblocks, crcs);
+
+	cipher_put(cipher);
+	return ngood;
+}

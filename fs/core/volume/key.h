@@ -62,4 +62,8 @@ void key_derive(const struct fs_key *key, uint64_t ino, struct cipher_key *out);
 /* Takes a cipher with that key, for cipher_put(). */
 struct cipher *key_cipher(const struct fs_key *key, uint64_t ino, enum cipher_direction direction);
 
+/* cipher_open() for a file's blocks, from `first`. `key` is NULL unless the volume is encrypted. */
+uint64_t key_open_blocks(const struct fs_key *key, uint64_t ino, uint64_t first, void *dst,
+			 const void *src, uint64_t nblocks, const uint32_t *crcs);
+
 #endif

@@ -7,6 +7,7 @@
 #include <string.h>
 
 #include "common/util.h"
+#include "gpunvme/map.h"
 
 struct block_dev *volume_primary(const struct volume *vol)
 {
@@ -94,14 +95,15 @@ uint64_t volume_csum_block(const struct volume *vol, uint64_t block)
 uint64_t lease_locate(const struct lease_layout *layout, uint64_t block, struct block_dev **dev,
 		      uint64_t *off_bytes)
 {
-	uint64_t stripe = (block - layout->first_block) / layout->stripe_blocks;
-	uint64_t within = (block - layout->first_block) % layout->stripe_blocks;
-	uint64_t row = stripe / layout->nmembers;
+	const struct gnv_map map = { .nmembers = layout->nmembers,
+				     .stripe_shift = __builtin_ctz(layout->stripe_blocks),
+				     .member_first_block = layout->member_first_block };
+	struct gnv_piece place;
+	uint64_t adjacent = gnv_map_locate(&map, block - layout->first_block, &place);
 
-	*dev = layout->members[stripe % layout->nmembers];
-	*off_bytes =
-		(layout->member_first_block + row * layout->stripe_blocks + within) * BLOCK_BYTES;
-	return layout->nmembers == 1 ? MAX_VOLUME_BLOCKS - block : layout->stripe_blocks - within;
+	*dev = layout->members[place.member];
+	*off_bytes = place.block * BLOCK_BYTES;
+	return MIN(adjacent, MAX_VOLUME_BLOCKS - block);
 }
 
 void volume_log(const struct volume *vol, const char *format, ...)
