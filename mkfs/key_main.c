@@ -4,7 +4,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/crypto/secret.h"
 #include "common/option.h"
 #include "gpunvme.h"
 #include "mkfs/device_names.h"
@@ -92,9 +91,8 @@ static int change(const struct command *command, const struct fs_devices *device
 		      ?: key_rewrap(devices->devs, devices->count, key, user, command->source.cost,
 				    diag);
 	if (!err)
-		printf("changed; the volume now opens only with the new %s\n",
-		       user->is_text ? "passphrase" : "binary key");
-	secret_free(user);
+		printf("changed; the volume now opens only with the new key\n");
+	user_key_free(user);
 	key_free(key);
 	return err;
 }

@@ -7,7 +7,6 @@
 #include <unistd.h>
 #include <uuid.h>
 
-#include "common/crypto/secret.h"
 #include "common/option.h"
 #include "common/units.h"
 #include "gpunvme.h"
@@ -46,7 +45,6 @@ struct command {
 	enum fs_cipher cipher;
 	struct new_key source;
 	struct fs_key *key;
-	bool key_is_text;
 };
 
 static int make_key(void *ctx, const struct fs_key **key, struct diag *diag)
@@ -58,8 +56,7 @@ static int make_key(void *ctx, const struct fs_key **key, struct diag *diag)
 	if (err)
 		return err;
 	err = key_create(command->cipher, user, command->source.cost, &command->key, diag);
-	command->key_is_text = user->is_text;
-	secret_free(user);
+	user_key_free(user);
 	*key = command->key;
 	return err;
 }
@@ -183,8 +180,7 @@ static void describe(const struct command *command, const struct fs_info *info)
 	if (*info->label)
 		printf("label:     %s\n", diag_escape(text.text, sizeof(text.text), info->label));
 	if (info->encrypted)
-		printf("encrypted: %s, with a %s\n", key_cipher_name(command->cipher),
-		       command->key_is_text ? "passphrase" : "binary key");
+		printf("encrypted: %s\n", key_cipher_name(command->cipher));
 	if (info->nmembers > 1)
 		printf("stripe:    %s\n", units_size(info->stripe_bytes).text);
 	for (size_t i = 0; i < request->nmembers; i++)

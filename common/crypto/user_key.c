@@ -64,75 +64,27 @@ static int read_all(int fd, struct user_key **key)
 	}
 }
 
-static bool is_utf8(const uint8_t *bytes, size_t len_bytes)
+/* `to` may be `from`. */
+static void trim(struct user_key *to, const struct user_key *from)
 {
-	unsigned nfollowing = 0;
+	const uint8_t *at = from->bytes, *end = at + from->len_bytes;
+	volatile uint8_t *out = to->bytes;
 
-	for (size_t i = 0; i < len_bytes; i++) {
-		uint8_t byte = bytes[i];
-
-		if ((byte >> 6 == 2) != (nfollowing != 0))
-			return false;
-		if (nfollowing)
-			nfollowing--;
-		else if (byte >= 0xc2 && byte <= 0xf4)
-			nfollowing = 1 + (byte >= 0xe0) + (byte >= 0xf0);
-		else if (byte >= 0x80)
-			return false;
-	}
-	return !nfollowing;
-}
-
-/* No control character but tabs and line ends; and UTF-8, or three quarters ASCII, as Latin-1 is.
- * 32 random bytes pass 1 time in 10^5, and lose a byte for it 1 time in 10^7. Volumes depend on
- * this rule, so it cannot change. */
-static bool is_text(const uint8_t *bytes, size_t len_bytes)
-{
-	size_t nascii = 0, nother = 0;
-
-	for (size_t i = 0; i < len_bytes; i++) {
-		uint8_t byte = bytes[i];
-
-		if (byte >= 0x80)
-			nother++;
-		else if ((byte >= ' ' && byte <= '~') || byte == '\t')
-			nascii++;
-		else if (byte != '\r' && byte != '\n')
-			return false;
-	}
-	return nascii >= 3 * nother || is_utf8(bytes, len_bytes);
-}
-
-/* A byte order mark, and then a line that ends, or characters that are all below U+0100. */
-static bool is_utf16(const uint8_t *bytes, size_t len_bytes)
-{
-	size_t high;
-
-	if (len_bytes < 4 || len_bytes % 2 || bytes[0] < 0xfe || (bytes[0] ^ bytes[1]) != 1)
-		return false;
-	high = bytes[0] == 0xff;
-	if (!bytes[len_bytes - 2 + high] && bytes[len_bytes - 2 + !high] == '\n')
-		return true;
-	for (size_t i = 2; i < len_bytes; i += 2)
-		if (bytes[i + high] || !bytes[i + !high])
-			return false;
-	return true;
-}
-
-static void trim_text(struct user_key *key)
-{
-	const uint8_t *end = key->bytes + key->len_bytes, *from = key->bytes;
-	volatile uint8_t *to = key->bytes;
-
-	if (key->len_bytes >= 3 && from[0] == 0xef && from[1] == 0xbb && from[2] == 0xbf)
-		from += 3;
-	while (end > from && (end[-1] == '\n' || end[-1] == '\r'))
+	if (from->len_bytes >= 3 && at[0] == 0xef && at[1] == 0xbb && at[2] == 0xbf)
+		at += 3;
+	while (end > at && (end[-1] == '\n' || end[-1] == '\r'))
 		end--;
-	for (; from < end; from++)
-		if (*from != '\r' || from[1] != '\n')
-			*to++ = *from;
-	key->len_bytes = to - key->bytes;
-	key->is_text = true;
+	for (; at < end; at++)
+		if (*at != '\r' || at[1] != '\n')
+			*out++ = *at;
+	to->len_bytes = out - to->bytes;
+}
+
+void user_key_free(struct user_key *key)
+{
+	if (key)
+		secret_free(key->untrimmed);
+	secret_free(key);
 }
 
 static int explain_read(const char *name, int err, struct diag *diag)
@@ -145,20 +97,25 @@ static int explain_read(const char *name, int err, struct diag *diag)
 	return diag_set(diag, err, "%s: cannot read this key file: %s", name, strerror(-err));
 }
 
-static int interpret(const char *name, struct user_key *key, struct diag *diag)
+static int trim_file(const char *name, struct user_key **key, struct diag *diag)
 {
-	if (is_utf16(key->bytes, key->len_bytes))
-		return diag_set(diag, -EINVAL, "%s: this key file is UTF-16; save it as UTF-8",
-				name);
-	if (is_text(key->bytes, key->len_bytes))
-		trim_text(key);
-	return key->len_bytes ? 0 : diag_set(diag, -EINVAL, "%s: this key file is empty", name);
+	struct user_key *file = *key, *trimmed = key_alloc(file->len_bytes);
+
+	if (!trimmed)
+		return secret_explain(diag);
+	trim(trimmed, file);
+	if (trimmed->len_bytes < file->len_bytes)
+		trimmed->untrimmed = file;
+	else
+		secret_free(file);
+	*key = trimmed;
+	return trimmed->len_bytes ? 0 : diag_set(diag, -EINVAL, "%s: this key file is empty", name);
 }
 
 static int hand_over(int err, struct user_key *key, struct user_key **out)
 {
 	if (err)
-		secret_free(key);
+		user_key_free(key);
 	else
 		*out = key;
 	return err;
@@ -181,7 +138,7 @@ int user_key_read(const char *path, struct user_key **out, struct diag *diag)
 	err = read_all(fd, &key);
 	if (!is_stdin)
 		close(fd);
-	err = err ? explain_read(name, err, diag) : interpret(name, key, diag);
+	err = err ? explain_read(name, err, diag) : trim_file(name, &key, diag);
 	return hand_over(err, key, out);
 }
 
@@ -253,7 +210,7 @@ static int ask(const char *prompt, struct user_key **out, struct diag *diag)
 		return diag_set(diag, err, "the passphrase is too long to type; use a key file");
 	if (err)
 		return diag_set(diag, err, "cannot read a passphrase: %s", strerror(-err));
-	trim_text(key);
+	trim(key, key);
 	return key->len_bytes ? 0 : diag_set(diag, -EINVAL, "the passphrase is empty");
 }
 

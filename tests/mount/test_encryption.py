@@ -123,6 +123,7 @@ def test_a_wrong_or_missing_key_says_so_and_changes_nothing(make_locked, key_fil
     os.truncate(volume.members[1], 20 * MIB)
     for key, words in (
         (key_file(PASSPHRASE[1:], "wrong"), "member0.img: wrong key or passphrase\n"),
+        (key_file(PASSPHRASE.decode().encode("utf-16"), "wide"), "save it as UTF-8"),
         (key_file(PASSPHRASE + b" \n", "spaced"), "ends with a space, which counts"),
         (None, "member0.img: is encrypted, and no key was given; use -"),
         (key_file(b"\n", "empty"), "empty: this key file is empty"),
@@ -186,7 +187,7 @@ def test_a_passphrase_is_the_same_typed_or_in_any_editors_file(make_volume, key_
         status, shown = at_terminal(make, *answers)
         assert status == 1 and words in shown and not volume.members[0].exists()
     status, shown = at_terminal(make, PASSPHRASE, PASSPHRASE)
-    assert status == 0 and "aes-256-xts, with a passphrase" in shown and "horse" not in shown
+    assert status == 0 and "aes-256-xts" in shown and "horse" not in shown
     for ending in (b"", b"\n", b"\r\n"):
         assert opens(volume.source, key_file(PASSPHRASE + ending))
     run(FSCK, "--key-file=-", volume.source, input=PASSPHRASE.decode() + "\n")
@@ -202,13 +203,13 @@ def test_a_passphrase_is_the_same_typed_or_in_any_editors_file(make_volume, key_
     assert opens(volume.source, key_file(b"new\n"))
 
 
-def test_a_binary_key_is_taken_as_it_is(make_volume, key_file):
+def test_every_byte_of_a_binary_key_counts_but_its_final_line_ends(make_volume, key_file):
     volume = make_volume(fsck=False)
     key = key_file(BINARY, "a,b")
-    made = run(MKFS, "--size=16M", "--key-file", key, *CHEAP, volume.source)
-    assert "with a binary key" in made.stdout
-    assert not opens(volume.source, key_file(BINARY[:-1]))
-    assert not opens(volume.source, key_file(BINARY + b"\n"))
+    run(MKFS, "--size=16M", "--key-file", key, *CHEAP, volume.source)
+    assert not opens(volume.source, key_file(BINARY[:-2]))
+    assert not opens(volume.source, key_file(BINARY + b"\0"))
+    assert opens(volume.source, key_file(BINARY[:-1]))
     volume.mount(f'key_file="{key}"', "cache=8M")
 
 
@@ -227,7 +228,7 @@ def test_a_change_of_key_keeps_the_files_and_leaves_no_old_wrap(make_locked, key
 
 def test_even_a_key_that_looks_binary_is_stretched_by_default(scratch, key_file):
     key = key_file("a weak passphrase".encode("utf-16-le"))
-    assert "binary key" in run(MKFS, "--size=16M", "--key-file", key, scratch / "a.img").stdout
+    run(MKFS, "--size=16M", "--key-file", key, scratch / "a.img")
     with open(scratch / "a.img", "rb") as image:
         assert struct.unpack_from("<4I", image.read(4096), 152) == (1, 1, 3, 256 << 10)
 

@@ -12,7 +12,7 @@ struct user_key *keys_passphrase(const char *text)
 
 	if (!user)
 		abort();
-	*user = (struct user_key){ .len_bytes = strlen(text), .is_text = true };
+	*user = (struct user_key){ .len_bytes = strlen(text) };
 	memcpy(user->bytes, text, user->len_bytes);
 	return user;
 }

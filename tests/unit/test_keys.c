@@ -25,41 +25,66 @@ static int read_key_file(const char *content, size_t len_bytes, struct user_key 
 	return user_key_read(path, out, diag);
 }
 
-START_TEST(text_loses_what_an_editor_adds_and_anything_else_is_kept)
-{
-	static const struct {
-		const char *file;
-		size_t len_bytes;
-		const char *passphrase; /* NULL for a binary key */
-	} cases[] = {
-		{ BYTES("open sesame"), "open sesame" },
-		{ BYTES("open sesame\n"), "open sesame" },
-		{ BYTES("open sesame\r\n"), "open sesame" },
-		{ BYTES("\xef\xbb\xbfopen sesame\r\n\r\n"), "open sesame" },
-		{ BYTES(" s\xc3\xa9same \xe2\x82\xac\t\xf0\x9f\x94\x91 \n"),
-		  " s\xc3\xa9same \xe2\x82\xac\t\xf0\x9f\x94\x91 " },
-		{ BYTES("two\r\nlines\r\n"), "two\nlines" },
-		{ BYTES("\x01key\n"), NULL },
-		{ BYTES("key\0\r\n"), NULL },
-		{ BYTES("\xef\xbb\xbf\xffkey\n"), NULL },
-		{ BYTES("s\xe9same\r\n"), "s\xe9same" },
-		{ BYTES("cl\xe9s"), "cl\xe9s" },
-		{ BYTES("cl\xe9\r\n"), NULL },
-		{ BYTES("\xd0\xba\xd0\xbb\n"), "\xd0\xba\xd0\xbb" },
-		{ BYTES("cut \xe2\x82\n"), NULL },
-		{ BYTES("\xff\xfe\x9b\x27\x01\n"), NULL },
-	};
+static const struct {
+	const char *file;
+	size_t file_bytes;
+	const char *key;
+	size_t key_bytes;
+	bool was_whole; /* version 1's mkfs wrapped the volume's key in the file as it is */
+} key_files[] = {
+	{ BYTES("open sesame"), BYTES("open sesame"), false },
+	{ BYTES("open sesame\n"), BYTES("open sesame"), false },
+	{ BYTES("open sesame\r\n"), BYTES("open sesame"), false },
+	{ BYTES("\xef\xbb\xbfopen sesame\r\n\r\n"), BYTES("open sesame"), false },
+	{ BYTES(" s\xc3\xa9same \xe2\x82\xac\t\xf0\x9f\x94\x91 \n"),
+	  BYTES(" s\xc3\xa9same \xe2\x82\xac\t\xf0\x9f\x94\x91 "), false },
+	{ BYTES("two\r\nlines\r\n"), BYTES("two\nlines"), false },
+	{ BYTES("s\xe9same\r\n"), BYTES("s\xe9same"), false },
+	{ BYTES("cl\xe9s"), BYTES("cl\xe9s"), false },
+	{ BYTES("\xd0\xba\xd0\xbb\n"), BYTES("\xd0\xba\xd0\xbb"), false },
+	{ BYTES("cl\xe9\r\n"), BYTES("cl\xe9"), true },
+	{ BYTES("\x01key\n"), BYTES("\x01key"), true },
+	{ BYTES("key\0\r\n"), BYTES("key\0"), true },
+	{ BYTES("\x01\r\n\x02"), BYTES("\x01\n\x02"), true },
+	{ BYTES("\xef\xbb\xbf\xffkey\n"), BYTES("\xffkey"), true },
+	{ BYTES("cut \xe2\x82\n"), BYTES("cut \xe2\x82"), true },
+	{ BYTES("\xff\xfe\x9b\x27\x01\n"), BYTES("\xff\xfe\x9b\x27\x01"), true },
+};
 
-	for (size_t i = 0; i < ARRAY_SIZE(cases); i++) {
-		const char *text = cases[i].passphrase;
+START_TEST(a_key_file_loses_what_an_editor_adds)
+{
+	for (size_t i = 0; i < ARRAY_SIZE(key_files); i++) {
 		struct user_key *key;
 
-		expect_ok(read_key_file(cases[i].file, cases[i].len_bytes, &key, NULL));
-		expect_eq(key->is_text, text != NULL);
-		expect_eq(key->len_bytes, text ? strlen(text) : cases[i].len_bytes);
-		expect_ok(memcmp(key->bytes, text ?: cases[i].file, key->len_bytes));
-		secret_free(key);
+		expect_ok(read_key_file(key_files[i].file, key_files[i].file_bytes, &key, NULL));
+		expect_eq(key->len_bytes, key_files[i].key_bytes);
+		expect_ok(memcmp(key->bytes, key_files[i].key, key->len_bytes));
+		user_key_free(key);
 	}
+}
+END_TEST
+
+START_TEST(a_key_file_opens_the_volume_that_version_1_made_with_it)
+{
+	bool whole = key_files[_i].was_whole;
+	struct user_key *user = secret_alloc(sizeof(*user) + key_files[_i].file_bytes);
+	struct fs_key *key, *found;
+	struct bed *bed;
+
+	user->len_bytes = whole ? key_files[_i].file_bytes : key_files[_i].key_bytes;
+	memcpy(user->bytes, whole ? key_files[_i].file : key_files[_i].key, user->len_bytes);
+	expect_ok(key_create(FS_CIPHER_AES_256_XTS, user, KEYS_CHEAP, &key, NULL));
+	user_key_free(user);
+	bed = bed_create((struct bed_shape){ .member_bytes = 16 * MIB, .key = key });
+	bed_close(bed);
+
+	expect_ok(read_key_file(key_files[_i].file, key_files[_i].file_bytes, &user, NULL));
+	expect_ok(key_unwrap(bed->devs, 1, user, &found, NULL));
+	bed->options.key = found;
+	bed_finish(bed);
+	user_key_free(user);
+	key_free(found);
+	key_free(key);
 }
 END_TEST
 
@@ -71,17 +96,13 @@ START_TEST(a_key_file_is_taken_whole_up_to_its_limit)
 
 	unit_pattern(content, sizeof(content), 0, 1);
 	expect_ok(read_key_file(content, USER_KEY_MAX_BYTES, &key, NULL));
-	expect_eq(key->len_bytes, USER_KEY_MAX_BYTES);
-	expect_ok(memcmp(key->bytes, content, USER_KEY_MAX_BYTES));
-	secret_free(key);
+	expect_eq(key->untrimmed->len_bytes, USER_KEY_MAX_BYTES);
+	expect_ok(memcmp(key->untrimmed->bytes, content, USER_KEY_MAX_BYTES));
+	user_key_free(key);
 	expect_eq(read_key_file(content, sizeof(content), &key, &diag), -EFBIG);
 	expect_eq(user_key_read("/dev/zero", &key, &diag), -EFBIG);
 	expect_eq(read_key_file(BYTES("\r\n"), &key, &diag), -EINVAL);
 	expect_text(diag.text, "is empty");
-	expect_eq(read_key_file(BYTES("\xff\xfe\x3a\x04\r\0\n\0"), &key, &diag), -EINVAL);
-	expect_eq(read_key_file(BYTES("\xfe\xff\x04\x3a\0\n"), &key, &diag), -EINVAL);
-	expect_eq(read_key_file(BYTES("\xff\xfek\0e\0y\0"), &key, &diag), -EINVAL);
-	expect_text(diag.text, "UTF-16");
 }
 END_TEST
 
@@ -276,7 +297,9 @@ END_TEST
 
 void unit_add_tests(TCase *tests)
 {
-	tcase_add_test(tests, text_loses_what_an_editor_adds_and_anything_else_is_kept);
+	tcase_add_test(tests, a_key_file_loses_what_an_editor_adds);
+	tcase_add_loop_test(tests, a_key_file_opens_the_volume_that_version_1_made_with_it, 0,
+			    ARRAY_SIZE(key_files));
 	tcase_add_test(tests, a_key_file_is_taken_whole_up_to_its_limit);
 	tcase_add_test(tests, every_byte_of_the_wrap_is_checked_and_its_cost_is_bounded);
 	tcase_add_test(tests, a_volume_opens_only_with_its_own_key_and_a_refusal_writes_nothing);

@@ -149,32 +149,47 @@ static int check_wrap(const struct volume *vol, struct diag *diag)
 	return 0;
 }
 
-/* An editor does not show them. */
-static const char *hint_at_blanks(const struct user_key *user)
+/* What an editor does not show. */
+static const char *hint(const struct user_key *user)
 {
-	return user->is_text && (isblank(user->bytes[0]) ||
-				 isblank(user->bytes[user->len_bytes - 1]))
-		       ? "; the one given starts or ends with a space, which counts"
-		       : "";
+	const uint8_t *bytes = user->bytes;
+
+	if (user->len_bytes > 1 && bytes[0] >= 0xfe && (bytes[0] ^ bytes[1]) == 1)
+		return "; the file starts as UTF-16 does, so if it is text, save it as UTF-8";
+	if (isblank(bytes[0]) || isblank(bytes[user->len_bytes - 1]))
+		return "; the one given starts or ends with a space, which counts";
+	return "";
+}
+
+/* The wrap is authenticated, so only the right bytes open it. */
+static int try_unwrap(struct fs_key *key, const struct user_key *user, struct diag *diag)
+{
+	const struct disk_key_wrap *wrap = &key->wrap;
+	int err = stretch(key, wrap, user, diag);
+
+	if (!err && crypto_aead_xchacha20poly1305_ietf_decrypt_detached(
+			    key->volume, NULL, wrap->key, sizeof(wrap->key), wrap->tag,
+			    (const uint8_t *)wrap, WRAP_HEADER_BYTES, wrap->nonce, key->wrapping))
+		err = -EKEYREJECTED;
+	end_wrapping(key);
+	return err;
 }
 
 static int unwrap(const struct volume *vol, const struct user_key *user, struct fs_key **out,
 		  struct diag *diag)
 {
-	const struct disk_key_wrap *wrap = &vol->label.key_wrap;
 	struct fs_key *key;
 	int err = key_alloc(&key, diag);
 
 	if (err)
 		return err;
-	key->wrap = *wrap;
-	err = stretch(key, wrap, user, diag);
-	if (!err && crypto_aead_xchacha20poly1305_ietf_decrypt_detached(
-			    key->volume, NULL, wrap->key, sizeof(wrap->key), wrap->tag,
-			    (const uint8_t *)wrap, WRAP_HEADER_BYTES, wrap->nonce, key->wrapping))
-		err = diag_set(diag, -EKEYREJECTED, "%s: wrong key or passphrase%s",
-			       volume_primary(vol)->name, hint_at_blanks(user));
-	end_wrapping(key);
+	key->wrap = vol->label.key_wrap;
+	err = try_unwrap(key, user, diag);
+	if (err == -EKEYREJECTED && user->untrimmed)
+		err = try_unwrap(key, user->untrimmed, diag);
+	if (err == -EKEYREJECTED)
+		diag_format(diag, "%s: wrong key or passphrase%s", volume_primary(vol)->name,
+			    hint(user));
 	return hand_over(err, key, out);
 }
 
@@ -218,7 +233,7 @@ int key_obtain(const struct fs_devices *devices, const char *path, const char *o
 		err = path ? user_key_read(path, &user, diag)
 			   : ask(volume_primary(&vol), option, &user, diag);
 	err = err ?: unwrap(&vol, user, out, diag);
-	secret_free(user);
+	user_key_free(user);
 	return err;
 }
 

@@ -12,8 +12,7 @@
 #define KEY_MAX_PASSES 32
 #define KEY_DEFAULT_PASSES 3
 
-/* What Argon2id is to cost. Zero is the default for each, whatever the key: what looks binary may
- * be a passphrase in some other encoding. */
+/* What Argon2id is to cost. Zero is the default for each. */
 struct key_cost {
 	uint64_t memory_bytes;
 	uint32_t passes;
