@@ -35,13 +35,13 @@ $(B)/obj/gpu/cuda/kernels_image.o: gpu/cuda/kernels_image.S $(GPU_KERNELS)
 	@mkdir -p $(@D)
 	$(Q)$(CC) $(if $(GPU_KERNELS),-DKERNELS='"$(GPU_KERNELS)"') -c -o $@ $<
 
-# nodelete: the software controller's thread outlives a dlclose(). openssl.c stands for -lcrypto.
+# nodelete: the software controller's thread outlives a dlclose().
 # Bsymbolic: under `gpunvme run`, a wheel's copy must not call into the preloaded one.
 $(GPU_LIB).0: $(call objects,$(GPU_SOURCES)) $(B)/obj/gpu/cuda/kernels_image.o $(DRIVER_LIB) \
 		gpu/exports.map
 	$(call link,-shared -Xlinker -soname=$(@F) -Xlinker --version-script=gpu/exports.map \
 		-Xlinker -Bsymbolic-functions -z nodelete $(if $(SANITIZE),,-z defs) \
-		$(filter-out -lcrypto,$(DRIVER_LIBS)) -ldl)
+		$(DRIVER_LIBS))
 
 $(GPU_LIB): $(GPU_LIB).0
 	$(Q)ln -sf $(<F) $@

@@ -1,10 +1,18 @@
 /* A pool of AES-XTS ciphers.
  *
- * This calls OpenSSL's provider, and not the EVP layer over it. EVP hides where the round keys are,
- * so that they can't be locked, and it looks parameters up by name for each new tweak. */
+ * This calls OpenSSL's provider interface, provider-cipher(7), and not the EVP layer over it,
+ * because EVP has no supported way to keep round keys out of swap and core dumps. It does not say
+ * where they are. Its secure heap is not used for them. CRYPTO_set_mem_functions() works only
+ * before a process's first use of OpenSSL, which a library cannot arrange. The libraries whose
+ * contexts the caller allocates, Nettle and Mbed TLS, do XTS one AES block at a time.
+ *
+ * libcrypto is loaded only for an encrypted volume. A process has one, the first to be loaded, so
+ * linking it would force the system's on programs that bring a newer one. */
 #include "common/crypto/cipher.h"
 
+#include <dlfcn.h>
 #include <errno.h>
+#include <malloc.h>
 #include <openssl/core_dispatch.h>
 #include <openssl/crypto.h>
 #include <openssl/provider.h>
@@ -12,14 +20,13 @@
 #include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 #include "common/crypto/crc32c.h"
 #include "common/crypto/secret.h"
 #include "common/util.h"
 
-#define CONTEXT_BYTES 2048 /* a bound: OpenSSL 3's take about 750 */
-#define CONTEXT_TRIES 64
+#define SONAME "libcrypto.so." OPENSSL_MSTR(OPENSSL_SHLIB_VERSION)
+#define LIBCRYPTO(name) ((typeof(name) *)dlsym(libcrypto, #name))
 
 struct algorithm {
 	const char *name;
@@ -35,8 +42,8 @@ static struct algorithm algorithms[] = {
 	{ .name = "AES-128-XTS", .key_bytes = 32 },
 	{ .name = "AES-256-XTS", .key_bytes = 64 },
 };
-static OSSL_LIB_CTX *library; /* our own, which the program's use of OpenSSL does not touch */
-static OSSL_PROVIDER *provider;
+static void *libcrypto;
+static void *provider_context;
 
 struct cipher {
 	struct cipher *next;  /* that is idle */
@@ -89,42 +96,45 @@ static void take_functions(struct algorithm *algorithm, const OSSL_DISPATCH *ent
 	}
 }
 
+/* In a library context of our own, which the program's use of OpenSSL does not touch. */
 static void load(void)
 {
-	const OSSL_ALGORITHM *offer = NULL;
+	const OSSL_ALGORITHM *offer;
+	OSSL_PROVIDER *provider;
+	OSSL_LIB_CTX *library;
 	int no_cache;
 
 	pthread_atfork(NULL, NULL, in_child);
-	library = OSSL_LIB_CTX_new();
-	provider = library ? OSSL_PROVIDER_load(library, "default") : NULL;
-	if (provider)
-		offer = OSSL_PROVIDER_query_operation(provider, OSSL_OP_CIPHER, &no_cache);
+	libcrypto = dlopen(SONAME, RTLD_NOW | RTLD_LOCAL);
+	library = libcrypto ? LIBCRYPTO(OSSL_LIB_CTX_new)() : NULL;
+	provider = library ? LIBCRYPTO(OSSL_PROVIDER_load)(library, "default") : NULL;
+	if (!provider)
+		return;
+	provider_context = LIBCRYPTO(OSSL_PROVIDER_get0_provider_ctx)(provider);
+	offer = LIBCRYPTO(OSSL_PROVIDER_query_operation)(provider, OSSL_OP_CIPHER, &no_cache);
 	for (; offer && offer->algorithm_names; offer++)
 		for (size_t i = 0; i < ARRAY_SIZE(algorithms); i++)
 			if (strstr(offer->algorithm_names, algorithms[i].name))
 				take_functions(&algorithms[i], offer->implementation);
 }
 
-/* A context comes from OpenSSL's heap. One that lies within a page can be protected. */
+/* Only then can the C library tell a context's size. */
+static bool openssl_uses_malloc(void)
+{
+	CRYPTO_malloc_fn allocate;
+
+	LIBCRYPTO(CRYPTO_get_mem_functions)(&allocate, NULL, NULL);
+	return allocate == LIBCRYPTO(CRYPTO_malloc);
+}
+
 static void *create_context(const struct algorithm *algorithm)
 {
-	void *tried[CONTEXT_TRIES], *context = NULL;
-	size_t page_bytes = getpagesize(), ntried = 0;
+	void *context = algorithm->create(provider_context);
 
-	while (ntried < CONTEXT_TRIES &&
-	       (context = algorithm->create(OSSL_PROVIDER_get0_provider_ctx(provider)))) {
-		bool fits = (uintptr_t)context % page_bytes <= page_bytes - CONTEXT_BYTES;
-
-		if (fits && !secret_protect_page(context))
-			break;
-		tried[ntried++] = context;
-		context = NULL;
-		if (fits)
-			break;
-	}
-	while (ntried)
-		algorithm->destroy(tried[--ntried]);
-	return context;
+	if (!context || !secret_protect(context, malloc_usable_size(context)))
+		return context;
+	algorithm->destroy(context);
+	return NULL;
 }
 
 /* Ciphers are never freed: there are as many as were ever in use at once. */
@@ -158,8 +168,12 @@ int cipher_init(struct diag *diag)
 	bool ok;
 
 	pthread_once(&load_once, load);
-	if (!library)
+	if (!libcrypto)
 		return diag_set(diag, -ENOTSUP, "cannot load OpenSSL's libcrypto; install libssl3");
+	if (!openssl_uses_malloc())
+		return diag_set(
+			diag, -ENOTSUP,
+			"this program gave OpenSSL an allocator of its own, so keys cannot be locked in memory");
 	for (const struct algorithm *at = algorithms; at < algorithms + ARRAY_SIZE(algorithms);
 	     at++)
 		if (!at->create || !at->destroy || !at->init[0] || !at->init[1] || !at->run)

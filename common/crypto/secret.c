@@ -34,14 +34,12 @@ static void watch_forks(void)
 	pthread_atfork(NULL, NULL, in_child);
 }
 
-static int protect(void *pages, size_t len_bytes)
+int secret_protect(const void *ptr, size_t len_bytes)
 {
-	return mlock(pages, len_bytes) || madvise(pages, len_bytes, MADV_DONTDUMP) ? -ENOMEM : 0;
-}
+	char *pages = (char *)round_down((uintptr_t)ptr, getpagesize());
 
-int secret_protect_page(const void *ptr)
-{
-	return protect((void *)round_down((uintptr_t)ptr, getpagesize()), getpagesize());
+	len_bytes += (const char *)ptr - pages;
+	return mlock(pages, len_bytes) || madvise(pages, len_bytes, MADV_DONTDUMP) ? -ENOMEM : 0;
 }
 
 static void *map_pages(size_t len_bytes)
@@ -51,7 +49,7 @@ static void *map_pages(size_t len_bytes)
 
 	if (pages == MAP_FAILED)
 		return NULL;
-	if (!protect(pages, len_bytes) && !madvise(pages, len_bytes, MADV_WIPEONFORK))
+	if (!secret_protect(pages, len_bytes) && !madvise(pages, len_bytes, MADV_WIPEONFORK))
 		return pages;
 	munmap(pages, len_bytes);
 	return NULL;

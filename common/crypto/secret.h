@@ -12,8 +12,8 @@
 void *secret_alloc(size_t len_bytes);
 void secret_free(void *secret);
 
-/* Locks the page that holds `ptr`, and leaves it out of core dumps, for good. */
-int secret_protect_page(const void *ptr);
+/* Locks the pages that hold these bytes, and leaves them out of core dumps, for good. */
+int secret_protect(const void *ptr, size_t len_bytes);
 
 /* After a call that has handled a key: zeros the stack below the caller, and on x86-64 and AArch64
  * the vector registers, which core dumps and signal handlers would save. */

@@ -77,7 +77,9 @@ static int make_scratch(struct stream_job *job, size_t most_bytes)
 	if (!channel->session->hello.sends_keys)
 		return 0;
 	job->plan.keys = (struct gnv_xts_key *)(job->scratch->memory.ptr + STREAM_KEY_OFF_BYTES);
-	return secret_protect_page(job->scratch->mirror.ptr) ? secret_explain(error_diag()) : 0;
+	return secret_protect(job->scratch->mirror.ptr, GNV_PAGE_BYTES)
+		       ? secret_explain(error_diag())
+		       : 0;
 }
 
 /* Gives the most that the job may come to move. */
