@@ -84,6 +84,17 @@ int nvme_admin_ask_for_queues(struct ssd *ssd, uint32_t *ngranted)
 	return 0;
 }
 
+int nvme_admin_enable_retry_delays(struct ssd *ssd)
+{
+	struct gnv_dma page = gnv_staging(&ssd->admin.q, 0, GNV_NONE);
+
+	*(struct nvme_feat_host_behavior *)page.ptr =
+		(struct nvme_feat_host_behavior){ .acre = NVME_ENABLE_ACRE };
+	return run(ssd, (struct gnv_sqe){ .opcode = nvme_admin_set_features,
+					  .prp1 = page.iova,
+					  .cdw10 = NVME_FEAT_FID_HOST_BEHAVIOR });
+}
+
 int nvme_admin_fetch(struct ssd *ssd, struct gnv_sqe *sqe, uint32_t len_bytes, const void **data)
 {
 	struct gnv_dma page = gnv_staging(&ssd->admin.q, 0, GNV_NONE);

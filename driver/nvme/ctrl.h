@@ -125,6 +125,8 @@ int nvme_admin_create_pair(struct ssd *ssd, uint16_t qid, uint32_t depth, uint64
 			   uint64_t cq_iova);
 int nvme_admin_delete_pair(struct ssd *ssd, uint16_t qid);
 int nvme_admin_ask_for_queues(struct ssd *ssd, uint32_t *ngranted);
+/* Sets ACRE, without which a status has no CRD. A reset clears it. */
+int nvme_admin_enable_retry_delays(struct ssd *ssd);
 /* Runs a command that returns a page at most, and points *data at it until the next command.
  * -EFAULT means that it succeeded and nothing arrived. */
 int nvme_admin_fetch(struct ssd *ssd, struct gnv_sqe *sqe, uint32_t len_bytes, const void **data);

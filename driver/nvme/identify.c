@@ -61,6 +61,9 @@ static void take_controller(struct nvme_identity *id, const struct nvme_id_ctrl 
 	/* MDTS counts in the smallest memory page, which is one block. 0 means no limit. */
 	id->facts.max_blocks =
 		ctrl->mdts && ctrl->mdts < 32 ? UINT32_C(1) << ctrl->mdts : UINT32_MAX;
+	id->facts.crdt[0] = ctrl->crdt1;
+	id->facts.crdt[1] = ctrl->crdt2;
+	id->facts.crdt[2] = ctrl->crdt3;
 	id->has_write_cache = ctrl->vwc & NVME_CTRL_VWC_PRESENT;
 	id->has_deallocate = ctrl->oncs & NVME_CTRL_ONCS_DSM;
 }
@@ -106,6 +109,11 @@ int nvme_identify(struct ssd *ssd, struct nvme_identity *id, struct diag *diag)
 	if (result)
 		return nvme_explain(ssd, result, "identify itself", diag);
 	take_controller(id, data);
+
+	/* An SSD that refuses this only goes without delays. */
+	result = id->facts.crdt[0] ? nvme_admin_enable_retry_delays(ssd) : 0;
+	if (result < 0)
+		return nvme_explain(ssd, result, "set a feature", diag);
 
 	result = fetch(ssd, NVME_IDENTIFY_CNS_NS_ACTIVE_LIST, 0, &data);
 	if (result < 0)

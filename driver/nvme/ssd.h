@@ -31,6 +31,7 @@ struct ssd_facts {
 	uint32_t max_blocks; /* 4 KiB blocks in one command; at least 1 */
 	uint32_t max_depth;  /* a power of two, at least 2 */
 	uint32_t nqueues;    /* for clients; 0 when the driver's own is the only one granted */
+	uint16_t crdt[3];    /* the least wait before a retry for CRD 1 to 3, in 100 ms */
 };
 
 const struct ssd_facts *ssd_facts(const struct ssd *ssd);

@@ -20,6 +20,9 @@ static void describe_controller(const struct ssd_control *control, struct nvme_i
 {
 	snprintf(ctrl->sn, sizeof(ctrl->sn), "%llu", (unsigned long long)control->serial);
 	ctrl->mdts = (uint8_t)control->mdts;
+	ctrl->crdt1 = (uint16_t)control->crdt1;
+	ctrl->crdt2 = (uint16_t)control->crdt2;
+	ctrl->crdt3 = (uint16_t)control->crdt3;
 	ctrl->sqes = 0x66;
 	ctrl->cqes = 0x44;
 	ctrl->nn = (uint32_t)MAX(control->nsid, 1);
@@ -104,6 +107,25 @@ static uint16_t delete_cq(struct emulator *ssd, uint16_t id)
 	return NVME_SC_SUCCESS;
 }
 
+static uint16_t set_features(struct emulator *ssd, struct emulator_command *command)
+{
+	const struct nvme_feat_host_behavior *behavior;
+
+	if (command->sqe.cdw10 == NVME_FEAT_FID_NUM_QUEUES) {
+		command->result = (ssd->nqueues - 1) << 16 | (ssd->nqueues - 1);
+		return NVME_SC_SUCCESS;
+	}
+	if (command->sqe.cdw10 != NVME_FEAT_FID_HOST_BEHAVIOR || !ssd->control->crdt1)
+		return NVME_SC_INVALID_FIELD;
+	behavior = space_translate(&emulator_machine.space, command->sqe.prp1, sizeof(*behavior));
+	if (!behavior)
+		return NVME_SC_DATA_XFER_ERROR;
+	if (behavior->acre > NVME_ENABLE_ACRE)
+		return NVME_SC_INVALID_FIELD;
+	ssd->control->acre = behavior->acre;
+	return NVME_SC_SUCCESS;
+}
+
 uint16_t emulator_run_admin(struct emulator *ssd, struct emulator_command *command)
 {
 	const struct gnv_sqe *sqe = &command->sqe;
@@ -114,8 +136,7 @@ uint16_t emulator_run_admin(struct emulator *ssd, struct emulator_command *comma
 	case nvme_admin_identify:
 		return identify(ssd, sqe);
 	case nvme_admin_set_features:
-		command->result = (ssd->nqueues - 1) << 16 | (ssd->nqueues - 1);
-		return sqe->cdw10 == NVME_FEAT_FID_NUM_QUEUES ? 0 : NVME_SC_INVALID_FIELD;
+		return set_features(ssd, command);
 	case nvme_admin_create_cq:
 	case nvme_admin_create_sq:
 		return create(ssd, sqe);

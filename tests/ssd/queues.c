@@ -125,7 +125,8 @@ static bool must_wait(struct emulator *ssd, const struct emulator_command *comma
 	return control->reorder && (coin ^ coin >> 29) * UINT64_C(0xbf58476d1ce4e5b9) >> 63;
 }
 
-static void run(struct emulator *ssd, struct emulator_command *command)
+/* Whatever fails here would fail again, so it has DNR. */
+static uint16_t execute(struct emulator *ssd, struct emulator_command *command)
 {
 	uint16_t status = command->status;
 
@@ -136,8 +137,19 @@ static void run(struct emulator *ssd, struct emulator_command *command)
 		ssd->control->dma_faults++;
 	else if (status && status != NVME_SC_INTERNAL && status < STATUS_MEDIA(0))
 		ssd->control->invalid_commands++;
-	ssd->control->commands_held--;
-	command->status = status;
+	return status ? status | NVME_SC_DNR : 0;
+}
+
+static void run(struct emulator *ssd, struct emulator_command *command)
+{
+	struct ssd_control *control = ssd->control;
+
+	if (emulator_is_faulty(ssd, command->sq_id) && emulator_count_down(&control->refusals))
+		command->status =
+			(uint16_t)control->refusal_status & ~(control->acre ? 0 : NVME_SC_CRD);
+	else
+		command->status = execute(ssd, command);
+	control->commands_held--;
 	command->has_run = true;
 }
 

@@ -24,7 +24,7 @@ static void disable(struct emulator *ssd)
 		ssd->cqs[id].ring.depth = 0;
 	}
 	*reg32(ssd, NVME_REG_CSTS) = 0;
-	ssd->control->fatal = 0;
+	ssd->control->fatal = ssd->control->acre = 0;
 }
 
 void emulator_power_on(struct emulator *ssd)

@@ -18,8 +18,11 @@ from pathlib import Path
 import pytest
 import volume
 
-CLIENTS = 4  # for faulty_queues
-ALWAYS = 2**64 - 1  # for drop_completions
+ADMIN, OWN, CLIENTS = 1, 2, 4  # for faulty_queues
+ALWAYS = 2**64 - 1  # for drop_completions and refusals
+# For refusal_status: two codes, and the hints that may be added to any.
+INTERRUPTED, NOT_READY = 0x21, 0x82
+CRD1, CRD2, CRD3, DNR = 0x800, 0x1000, 0x1800, 0x4000
 MAX_QUEUES = 1024
 
 DEFAULTS = {
