@@ -117,6 +117,7 @@ struct proto_member {
 	uint32_t max_blocks;
 	uint32_t max_depth;
 	uint32_t label_crc; /* of block 0: the known bytes that a probe reads */
+	uint16_t crdt[3];   /* see gnv_retry_delay_ms() */
 };
 
 /* A software controller, as a member. Each lease has its own NSID. */

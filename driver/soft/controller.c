@@ -2,6 +2,7 @@
 #include "driver/soft/controller.h"
 
 #include <errno.h>
+#include <nvme/types.h>
 #include <sched.h>
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -105,6 +106,12 @@ static bool fetch(struct soft_controller *ctl, struct soft_queue *queue)
 	return count;
 }
 
+/* Only a lack of memory may pass. What a device reports, its own driver has retried already. */
+static uint16_t with_retry_hint(uint16_t status)
+{
+	return status && status != NVME_SC_INTERNAL ? status | GNV_STATUS_DNR : status;
+}
+
 static bool post(struct soft_queue *queue)
 {
 	uint32_t cid_bits = 0;
@@ -114,7 +121,7 @@ static bool post(struct soft_queue *queue)
 		struct gnv_cqe cqe = {
 			.sq_head = (uint16_t)queue->sq.head,
 			.sq_id = queue->id,
-			.outcome = ring_outcome(command->cid, command->status),
+			.outcome = ring_outcome(command->cid, with_retry_hint(command->status)),
 		};
 
 		ring_cq_post(&queue->cq, &cqe);

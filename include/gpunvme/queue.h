@@ -311,8 +311,7 @@ GNV_INLINE void gnv_cq_record(struct gnv_queue *q, uint32_t outcome)
 	if (slot >= q->depth - 1)
 		gnv_store_relaxed(&q->failed, 1);
 	else /* the data before the status; pairs with gnv_slot_status() */
-		gnv_store_release(&q->status[slot],
-				  GNV_DONE | (outcome >> GNV_CQE_STATUS_SHIFT & GNV_STATUS_MASK));
+		gnv_store_release(&q->status[slot], GNV_DONE | outcome >> GNV_CQE_STATUS_SHIFT);
 }
 
 /* Moves a batch of CQEs, anyone's, into the completion table, a lane for each; rings once; and
@@ -342,7 +341,7 @@ GNV_INLINE uint32_t gnv_cq_reap(uint32_t group, struct gnv_queue *q)
 	return nreaped;
 }
 
-/* 0 while the command is out; then GNV_DONE, with the NVMe status in the low bits. */
+/* 0 while the command is out; then GNV_DONE, with all 15 bits of the NVMe status. */
 GNV_INLINE uint32_t gnv_slot_status(const struct gnv_queue *q, uint32_t slot)
 {
 	return gnv_load_acquire(&q->status[slot]);

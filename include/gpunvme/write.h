@@ -8,8 +8,6 @@
 
 #include "command.h"
 
-#define GNV_STATUS_NO_SPACE 0x81U /* NVMe's "capacity exceeded" */
-
 GNV_INLINE uint32_t gnv_write_check(const struct gnv_file_state *file, uint64_t len_bytes,
 				    int64_t off_bytes)
 {
@@ -109,7 +107,8 @@ GNV_INLINE uint32_t gnv_write_execute(uint32_t group, struct gnv_port *port, uin
 	gnv_group_release(group, port, command);
 	if (status == GNV_DONE)
 		return 0;
-	return status == (GNV_DONE | GNV_STATUS_NO_SPACE) ? GNV_FAULT_NO_SPACE : GNV_FAULT_WRITE;
+	return (status & GNV_STATUS_MASK) == GNV_STATUS_NO_SPACE ? GNV_FAULT_NO_SPACE
+								 : GNV_FAULT_WRITE;
 }
 
 /* One round on one queue. A lane that gets no lock or no slot tries in the next. */

@@ -50,7 +50,7 @@ static uint32_t run_command(uint8_t opcode, uint32_t nsid, uint32_t block)
 	while (gnv_load_acquire(outcome) == before)
 		sleep_ns(NS_PER_US);
 	gnv_store_doorbell(&raw.memory->signals.cq_head, raw.tail % RAW_DEPTH);
-	return *outcome >> GNV_CQE_STATUS_SHIFT;
+	return *outcome >> GNV_CQE_STATUS_SHIFT & GNV_STATUS_MASK;
 }
 
 static uint32_t read_block(uint32_t nsid, uint32_t block)

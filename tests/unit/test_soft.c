@@ -113,7 +113,10 @@ static uint32_t take_status(void)
 	ck_assert(has_cqe(rig.head));
 	ck_assert_uint_eq(outcome & GNV_CQE_CID_MASK, (uint16_t)rig.head);
 	rig.rings.signals.cq_head = ++rig.head % DEPTH;
-	return outcome >> GNV_CQE_STATUS_SHIFT;
+	outcome >>= GNV_CQE_STATUS_SHIFT;
+	/* No failure here is one that a retry could cure. */
+	ck_assert_uint_eq(outcome & ~GNV_STATUS_MASK, outcome ? GNV_STATUS_DNR : 0);
+	return outcome & GNV_STATUS_MASK;
 }
 
 static uint32_t execute(struct gnv_sqe sqe)
