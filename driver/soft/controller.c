@@ -14,13 +14,9 @@
 #include "driver/soft/ring.h"
 #include "gpunvme/queue.h"
 
-#define MAX_LOAD 4096  /* no more is fetched above this */
-#define FETCH_BATCH 16 /* from one queue in one round, so that none starves the rest */
-/* Half of what a host call stages. The other half is verified and copied meanwhile, and waits in
- * the SQ again by the time that the devices want more. A call in place has twice as much out, which
- * shows as a longer line in the SQ. */
-#define MAX_DEVICE_BYTES (8 * MIB)
-#define LONG_LINE 16U
+#define MAX_LOAD 4096               /* no more is fetched above this */
+#define FETCH_BATCH 16              /* from one queue in one round, so that none starves the rest */
+#define MAX_DEVICE_BYTES (16 * MIB) /* in flight; it bounds the bounce buffers */
 /* Verified in one round. The devices get no new work meanwhile, and would run dry. */
 #define END_BATCH_BLOCKS 32
 
@@ -73,10 +69,8 @@ static void drain(struct soft_controller *ctl, const unsigned *ncommands)
 
 static bool can_fetch(const struct soft_controller *ctl, const struct soft_queue *queue)
 {
-	uint32_t npending = ring_sq_pending(&queue->sq);
-
-	return npending && queue->nunposted < queue->sq.depth && ctl->engine.load < MAX_LOAD &&
-	       ctl->engine.device_bytes < (npending > LONG_LINE ? 2 : 1) * MAX_DEVICE_BYTES;
+	return ring_sq_pending(&queue->sq) && queue->nunposted < queue->sq.depth &&
+	       ctl->engine.load < MAX_LOAD && ctl->engine.device_bytes < MAX_DEVICE_BYTES;
 }
 
 static bool can_post(const struct soft_queue *queue)
@@ -155,14 +149,13 @@ static bool step(struct soft_controller *ctl)
 {
 	struct soft_engine *engine = &ctl->engine;
 	struct soft_queue *queue;
-	bool busy = false, was_full;
+	bool busy = false;
 
 	engine->time_ns = now_ns();
 	LIST_FOREACH(queue, &ctl->live, link)
 		busy |= fetch(ctl, queue);
-	was_full = engine->device_bytes >= MAX_DEVICE_BYTES;
-	/* If what has just ended made room, the devices come before the checksums. */
-	busy |= (soft_engine_poll(engine, false) && was_full) || end_commands(ctl);
+	soft_engine_poll(engine, false);
+	busy |= end_commands(ctl);
 	LIST_FOREACH(queue, &ctl->live, link)
 		busy |= post(queue);
 	return busy;
