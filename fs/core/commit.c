@@ -3,10 +3,8 @@
 #include <string.h>
 
 #include "fs/core/commit.h"
-#include "fs/core/names/inode.h"
 #include "fs/core/names/orphan.h"
 #include "fs/core/space/release.h"
-#include "fs/core/tree/fetch.h"
 #include "fs/core/txn.h"
 
 #define DIRTY_SHARE 4 /* a commit starts when one part in this many of the cache is dirty */

@@ -6,12 +6,9 @@
 #include "common/units.h"
 #include "fs/core/commit.h"
 #include "fs/core/names/dir.h"
-#include "fs/core/names/hold.h"
-#include "fs/core/names/inode.h"
 #include "fs/core/names/orphan.h"
 #include "fs/core/open.h"
 #include "fs/core/space/release.h"
-#include "fs/core/tree/item.h"
 
 struct fs *fs_alloc(const struct fs_options *options)
 {

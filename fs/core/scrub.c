@@ -5,7 +5,6 @@
 
 #include "fs/core/data/extent.h"
 #include "fs/core/data/read.h"
-#include "fs/core/names/inode.h"
 #include "fs/core/tree/fetch.h"
 
 #define STEP_BLOCKS 1024 /* the work of one call; a trip to the device counts for TRIP_BLOCKS */

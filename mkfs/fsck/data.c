@@ -4,7 +4,6 @@
 
 #include "common/crypto/crc32c.h"
 #include "fs/core/data/extent.h"
-#include "fs/core/names/inode.h"
 #include "mkfs/fsck/checker.h"
 
 #define BATCH_BLOCKS 2048 /* read at once, from as many files as it takes */

@@ -4,7 +4,6 @@
 
 #include "fs/core/data/extent.h"
 #include "fs/core/names/dir.h"
-#include "fs/core/names/inode.h"
 #include "mkfs/fsck/checker.h"
 
 struct seen_xattr {

@@ -2,7 +2,6 @@
  * and whether the root reaches everything. */
 #include <stdlib.h>
 
-#include "fs/core/names/inode.h"
 #include "fs/core/names/orphan.h"
 #include "mkfs/fsck/checker.h"
 

@@ -5,7 +5,6 @@
 
 #include "fs/core/commit.h"
 #include "fs/core/names/dir.h"
-#include "fs/core/names/inode.h"
 #include "fs/core/txn.h"
 #include "mkfs/fsck/checker.h"
 

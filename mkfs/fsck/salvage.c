@@ -8,8 +8,6 @@
 #include "fs/core/commit.h"
 #include "fs/core/data/extent.h"
 #include "fs/core/names/dir.h"
-#include "fs/core/names/inode.h"
-#include "fs/core/tree/item.h"
 #include "gpunvme/crc.h"
 #include "mkfs/fsck/checker.h"
 

@@ -1,9 +1,7 @@
 /* A file's extents. Each is keyed by its last block, so one forward search finds the extent that
  * holds a block, or else the next. */
 #include "fs/core/data/extent.h"
-#include "fs/core/names/inode.h"
 #include "fs/core/space/release.h"
-#include "fs/core/tree/fetch.h"
 #include "fs/core/txn.h"
 
 static struct key key_of(uint64_t ino, const struct extent *extent)

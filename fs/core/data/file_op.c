@@ -1,8 +1,5 @@
 /* What every change to a file's data does: locks its range of blocks, and tells of the change. */
 #include "fs/core/data/file_op.h"
-#include "fs/core/data/extent.h"
-#include "fs/core/names/hold.h"
-#include "fs/core/names/inode.h"
 #include "fs/core/space/release.h"
 
 /* Ranges are granted in order of arrival, so a truncate is not starved by writes. */

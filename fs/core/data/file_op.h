@@ -4,7 +4,6 @@
 
 #include "fs/core/data/extent.h"
 #include "fs/core/names/hold.h"
-#include "fs/core/names/inode.h"
 #include "fs/core/txn.h"
 
 /* A change to a file's data, which holds the inode and a range of its blocks. */

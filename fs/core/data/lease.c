@@ -6,7 +6,6 @@
 #include "common/crypto/crc32c.h"
 #include "fs/core/data/extent.h"
 #include "fs/core/data/read.h"
-#include "fs/core/names/inode.h"
 #include "fs/core/space/release.h"
 #include "fs/core/tree/fetch.h"
 

@@ -9,7 +9,6 @@
 #include "fs/core/data/extent.h"
 #include "fs/core/data/read.h"
 #include "fs/core/names/dir.h"
-#include "fs/core/names/inode.h"
 #include "fs/core/space/release.h"
 #include "fs/core/tree/fetch.h"
 

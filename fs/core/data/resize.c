@@ -1,13 +1,9 @@
 /* Changing which blocks a file has, with no new data: truncate and fallocate. */
 #include <fcntl.h>
 
-#include "fs/core/data/extent.h"
-#include "fs/core/data/file_op.h"
-#include "fs/core/names/inode.h"
 #include "fs/core/names/orphan.h"
 #include "fs/core/space/placement.h"
 #include "fs/core/space/release.h"
-#include "fs/core/txn.h"
 
 static int begin_step(struct fs *fs, uint64_t ino, enum txn_kind kind, uint64_t ndata,
 		      struct inode *inode)

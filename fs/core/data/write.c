@@ -2,12 +2,8 @@
 #include <string.h>
 
 #include "fs/core/data/data_write.h"
-#include "fs/core/data/extent.h"
-#include "fs/core/data/file_op.h"
 #include "fs/core/data/read.h"
-#include "fs/core/names/inode.h"
 #include "fs/core/space/placement.h"
-#include "fs/core/txn.h"
 
 #define BUFFER_STEP_BLOCKS 64 /* the most that is copied in one hold of the lock */
 #define MIN_DIRECT_BLOCKS 64

@@ -3,13 +3,8 @@
 
 #include <stdlib.h>
 
-#include "fs/core/data/extent.h"
-#include "fs/core/data/file_op.h"
-#include "fs/core/names/inode.h"
 #include "fs/core/space/placement.h"
 #include "fs/core/space/release.h"
-#include "fs/core/tree/fetch.h"
-#include "fs/core/txn.h"
 #include "gpunvme/span.h"
 
 #define ITEMS_PER_PIECE 3 /* itself, and the two ends of an extent that it splits */

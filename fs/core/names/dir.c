@@ -5,8 +5,6 @@
 
 #include "fs/core/names/dir.h"
 #include "fs/core/names/hold.h"
-#include "fs/core/names/inode.h"
-#include "fs/core/tree/fetch.h"
 #include "fs/core/txn.h"
 
 #define COOKIE_DOTDOT 1

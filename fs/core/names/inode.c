@@ -2,10 +2,7 @@
 #include <string.h>
 
 #include "fs/core/data/file_op.h"
-#include "fs/core/names/hold.h"
 #include "fs/core/names/inode.h"
-#include "fs/core/tree/fetch.h"
-#include "fs/core/txn.h"
 
 struct disk_time inode_now(void)
 {

@@ -3,9 +3,7 @@
 
 #include "fs/core/names/dir.h"
 #include "fs/core/names/hold.h"
-#include "fs/core/names/inode.h"
 #include "fs/core/names/orphan.h"
-#include "fs/core/tree/fetch.h"
 #include "fs/core/txn.h"
 
 static int check_new(const struct fs_new *what, bool named)

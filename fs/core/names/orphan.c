@@ -2,12 +2,8 @@
  * listed in the tree and worked off in small steps, so a crash only interrupts them. */
 #include <inttypes.h>
 
-#include "fs/core/data/extent.h"
-#include "fs/core/names/hold.h"
-#include "fs/core/names/inode.h"
 #include "fs/core/names/orphan.h"
 #include "fs/core/space/placement.h"
-#include "fs/core/txn.h"
 
 #define BATCH_STEPS 64
 

@@ -5,7 +5,6 @@
 #include <string.h>
 
 #include "fs/core/names/dir.h"
-#include "fs/core/names/inode.h"
 
 #define SEARCH_BATCH 4096
 

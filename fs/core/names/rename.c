@@ -2,7 +2,6 @@
 #include <stdio.h>
 
 #include "fs/core/names/dir.h"
-#include "fs/core/names/inode.h"
 #include "fs/core/txn.h"
 
 /* One end of a rename. Within one directory, both ends share one copy of it. */

@@ -3,8 +3,6 @@
 #include <sys/xattr.h>
 
 #include "fs/core/names/dir.h"
-#include "fs/core/names/inode.h"
-#include "fs/core/tree/fetch.h"
 #include "fs/core/txn.h"
 
 _Static_assert(XATTR_CHUNKS *MAX_VALUE_BYTES == FS_XATTR_VALUE_MAX, "the chunks hold any value");

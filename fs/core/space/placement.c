@@ -1,10 +1,6 @@
 /* Where a file's next blocks go. A file that keeps being written gets windows of free space, each
  * three times all that it has had, so that files written side by side do not interleave. */
 #include "fs/core/space/placement.h"
-#include "fs/core/data/extent.h"
-#include "fs/core/data/file_op.h"
-#include "fs/core/names/inode.h"
-#include "fs/core/txn.h"
 
 #define SMALL_FILE_BLOCKS 64
 #define LARGE_RUN_BLOCKS 256

@@ -2,10 +2,7 @@
 #ifndef FS_CORE_SPACE_PLACEMENT_H
 #define FS_CORE_SPACE_PLACEMENT_H
 
-#include "fs/core/data/extent.h"
 #include "fs/core/data/file_op.h"
-#include "fs/core/names/inode.h"
-#include "fs/core/txn.h"
 
 /* Claims blocks to replace `piece`, and may shorten it. `op` is to write the rest of its range. */
 int placement_claim(const struct file_op *op, const struct inode *inode, enum txn_kind kind,

@@ -1,7 +1,6 @@
 /* The way from freed to free: past the pins of readers, and through a discard. */
 #include <string.h>
 
-#include "fs/core/names/hold.h"
 #include "fs/core/space/release.h"
 
 #define MIN_DISCARD_BLOCKS 32 /* shorter runs are mostly nodes, which are soon written again */

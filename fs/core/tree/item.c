@@ -1,7 +1,7 @@
 /* Validates each item as its leaf is read, so that the rest of the code can trust what it finds. */
 #include <string.h>
 
-#include "fs/core/tree/item.h"
+#include "fs/core/state.h"
 
 static bool ino_ok(uint64_t ino)
 {

@@ -83,6 +83,7 @@ bool node_within(const struct disk_node *node, struct key_range range);
 
 /* Whether a leaf's item is well formed. */
 typedef bool item_check_fn(const struct volume *vol, const struct item *item);
+item_check_fn item_check; /* of the file system's items */
 
 /* Checks the node's header, layout and order, and each item. Returns what is wrong, or NULL.
  * `check` may be NULL. */
