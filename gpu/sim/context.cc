@@ -85,6 +85,8 @@ CUresult admit(const char *name, Needs needs)
 		return CUDA_SUCCESS;
 	if (!d.ndevices || forked)
 		return CUDA_ERROR_NOT_INITIALIZED;
+	if (CUresult conflict = admit_beside_captures(name))
+		return conflict;
 	if (needs == Needs::init)
 		return CUDA_SUCCESS;
 	if (!context)
@@ -120,6 +122,7 @@ int device_attribute(int attribute, int device)
 	case CU_DEVICE_ATTRIBUTE_MANAGED_MEMORY:
 	case CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS:
 	case CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED:
+	case CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED:
 	case CU_DEVICE_ATTRIBUTE_READ_ONLY_HOST_REGISTER_SUPPORTED:
 		return 1;
 	case CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED:
@@ -165,6 +168,7 @@ static CUresult describe(CUresult error, const char **out, bool by_name)
 		ERROR(CUDA_ERROR_INVALID_CONTEXT, "invalid context"),
 		ERROR(CUDA_ERROR_OPERATING_SYSTEM, "a system call failed"),
 		ERROR(CUDA_ERROR_INVALID_HANDLE, "invalid handle"),
+		ERROR(CUDA_ERROR_ILLEGAL_STATE, "illegal state"),
 		ERROR(CUDA_ERROR_NOT_FOUND, "no such symbol"),
 		ERROR(CUDA_ERROR_NOT_READY, "not ready"),
 		ERROR(CUDA_ERROR_ILLEGAL_ADDRESS, "illegal memory access"),
@@ -174,6 +178,11 @@ static CUresult describe(CUresult error, const char **out, bool by_name)
 		ERROR(CUDA_ERROR_LAUNCH_FAILED, "a kernel failed"),
 		ERROR(CUDA_ERROR_NOT_PERMITTED, "operation not permitted"),
 		ERROR(CUDA_ERROR_NOT_SUPPORTED, "operation not supported"),
+		ERROR(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, "not permitted during a capture"),
+		ERROR(CUDA_ERROR_STREAM_CAPTURE_INVALIDATED,
+		      "an earlier error spoiled the capture"),
+		ERROR(CUDA_ERROR_STREAM_CAPTURE_IMPLICIT, "a blocking stream is being captured"),
+		ERROR(CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD, "another thread began the capture"),
 		ERROR(CUDA_ERROR_UNKNOWN, "unknown error"),
 	};
 

@@ -29,12 +29,12 @@ struct End {
 		pageable = !memory;
 		on_host = !memory || memory->kind != Kind::device;
 		if (!memory)
-			return address && side != Side::device;
+			return address && side != Side::device && !find_reservation(address).size;
 		if (side == Side::host && !on_host)
 			return false;
 		/* DMA reaches the pages that were registered, whatever is at their address now. */
 		address = memory->on_device(address);
-		return Range{ memory->device_start, memory->range.size }.holds(address, size);
+		return is_mapped(*memory, address, size);
 	}
 };
 

@@ -94,7 +94,8 @@ struct Memory {
 	uintptr_t device_start; /* differs from range.start only for registered memory */
 	Range mapping;          /* the pages that the double mapped for it, if any */
 	uint64_t id;
-	bool pooled = false; /* so it names no context, though it ends with its own */
+	bool pooled = false;    /* so it names no context, though it ends with its own */
+	Range reservation = {}; /* if it is a chunk, which names no context and ends with none */
 
 	uintptr_t on_device(uintptr_t address) const
 	{
@@ -104,10 +105,18 @@ struct Memory {
 
 /* By host or device address. */
 const Memory *find_memory(uintptr_t address);
+/* Whether a range of device addresses is in `first`, or in it and the chunks that adjoin it. */
+bool is_mapped(const Memory &first, uintptr_t address, size_t size);
+void add_chunk(Range range, Range reservation, int fd, int device);
+void drop(const Memory &memory);
+int fresh_memfd(size_t size);
 std::vector<Range> host_only_ranges();
 void drop_memory(CUcontext context);
 /* Lets the calling thread reach device memory, or ends that. The lock is held. */
 void reveal_device_memory(bool reveal);
+
+/* reserve.cc. Empty if the address is in none. */
+Range find_reservation(uintptr_t address);
 
 /* stream.cc. Waiting drops the lock for a while. */
 struct Work {
@@ -116,10 +125,22 @@ struct Work {
 	bool late = false; /* starts only after a while, or when somebody waits */
 };
 
+struct StreamFacts {
+	const void *identity;
+	CUcontext context;
+	bool blocking, legacy;
+};
+
+CUresult stream_facts(CUstream stream, StreamFacts *facts);
 CUresult enqueue(CUstream stream, Work work, bool wait = false);
 CUresult stream_context(CUstream stream, CUcontext *context);
 CUresult synchronize(CUcontext context);
 void drop_streams(CUcontext context);
+
+/* capture.cc. Both spoil the captures that the call conflicts with. */
+CUresult admit_beside_captures(const char *name);
+/* For a call that gives the stream work, or `waits` for it. Captured work must not run. */
+CUresult capture_use(const StreamFacts &stream, bool waits, bool *captured);
 
 /* module.cc */
 bool valid_config(const Config &config);

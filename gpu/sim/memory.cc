@@ -73,7 +73,7 @@ static uintptr_t find_room(size_t size, size_t align)
 	uintptr_t at = round_up(arena().start, align);
 
 	for (const auto &[start, memory] : memories) {
-		if (memory.kind == Kind::registered)
+		if (!arena().holds(start))
 			continue;
 		if (at + size + page_bytes() <= memory.mapping.start)
 			break;
@@ -119,7 +119,18 @@ template <class Pointer> static CUresult allocate(Kind kind, Pointer *out, size_
 	return put(out, (Pointer)start);
 }
 
-static void drop(const Memory &memory)
+void add_chunk(Range range, Range reservation, int fd, int device)
+{
+	if (mmap((void *)range.start, range.size, READ_WRITE, MAP_SHARED | MAP_FIXED, fd, 0) ==
+	    MAP_FAILED)
+		die("cannot map a chunk of device memory: %s", strerror(errno));
+	hide(range);
+	add(Kind::device, range, range.start, range);
+	memories[range.start].context = &driver().contexts[device];
+	memories[range.start].reservation = reservation;
+}
+
+void drop(const Memory &memory)
 {
 	uintptr_t start = memory.range.start;
 
@@ -139,7 +150,7 @@ void drop_memory(CUcontext context)
 	for (auto next = memories.begin(); next != memories.end();) {
 		const Memory &memory = next++->second;
 
-		if (memory.context == context)
+		if (memory.context == context && !memory.reservation.size)
 			drop(memory);
 	}
 }
@@ -153,7 +164,7 @@ static CUresult release(uintptr_t start, Kind kind, CUresult if_unknown)
 		synchronize(found->second.context);
 		found = memories.find(start);
 	}
-	if (found == memories.end())
+	if (found == memories.end() || found->second.reservation.size)
 		return if_unknown;
 	if ((found->second.kind == Kind::managed ? Kind::device : found->second.kind) != kind)
 		return if_unknown;
@@ -169,6 +180,20 @@ const Memory *find_memory(uintptr_t address)
 			return &memory;
 	}
 	return nullptr;
+}
+
+bool is_mapped(const Memory &first, uintptr_t address, size_t size)
+{
+	if (!first.reservation.size)
+		return Range{ first.device_start, first.range.size }.holds(address, size);
+	if (!first.reservation.holds(address, size))
+		return false;
+	for (const Memory *chunk = &first; chunk;
+	     chunk = find_memory(chunk->range.start + chunk->range.size)) {
+		if (chunk->range.holds(address + size - 1))
+			return true;
+	}
+	return false;
 }
 
 std::vector<Range> host_only_ranges()
@@ -220,23 +245,44 @@ static CUresult move_to_file(Range pages, int fd)
 	return CUDA_SUCCESS;
 }
 
-/* Memory that CUDA doesn't know gets null values. */
+/* 0 if kernels of the current context can't reach it. There is no peer access. */
+static uintptr_t kernel_address(const Memory *memory, uintptr_t address)
+{
+	CUcontext context = current_context();
+
+	if (memory && memory->kind == Kind::device && context && memory->context != context)
+		return 0;
+	if (memory)
+		return memory->on_device(address);
+	return context && !find_reservation(address).size &&
+			       device_attribute(CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS,
+						context->device)
+		       ? address
+		       : 0;
+}
+
+/* Memory that CUDA doesn't know gets null values. The range of a reserved address is its whole
+ * reservation, mapped or not, and its mapping is its chunk. */
 static CUresult pointer_attribute(void *value, CUpointer_attribute attribute, const Memory *known,
 				  uintptr_t address)
 {
 	const Memory memory = known ? *known : Memory{};
 	bool on_host = memory.kind == Kind::pinned || memory.kind == Kind::registered;
 	uintptr_t offset = known ? memory.on_device(address) - memory.device_start : 0;
+	Range reservation = find_reservation(address);
+	Range mapping = { known ? address - offset : 0, memory.range.size };
+	Range range = reservation.size ? reservation : mapping;
 
 	switch (attribute) {
 	case CU_POINTER_ATTRIBUTE_CONTEXT:
-		return put((CUcontext *)value, memory.pooled ? nullptr : memory.context);
+		return put((CUcontext *)value,
+			   memory.pooled || reservation.size ? nullptr : memory.context);
 	case CU_POINTER_ATTRIBUTE_MEMORY_TYPE:
 		return put((unsigned *)value, !known    ? 0
 					      : on_host ? CU_MEMORYTYPE_HOST
 							: CU_MEMORYTYPE_DEVICE);
 	case CU_POINTER_ATTRIBUTE_DEVICE_POINTER:
-		return put((CUdeviceptr *)value, memory.device_start + offset);
+		return put((CUdeviceptr *)value, kernel_address(known, address));
 	case CU_POINTER_ATTRIBUTE_HOST_POINTER:
 		return put((void **)value, memory.kind == Kind::device
 						   ? nullptr
@@ -248,9 +294,15 @@ static CUresult pointer_attribute(void *value, CUpointer_attribute attribute, co
 	case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL:
 		return put((int *)value, known ? memory.context->device : CU_DEVICE_INVALID);
 	case CU_POINTER_ATTRIBUTE_RANGE_START_ADDR:
-		return put((CUdeviceptr *)value, known ? address - offset : 0);
+		return put((CUdeviceptr *)value, range.start);
 	case CU_POINTER_ATTRIBUTE_RANGE_SIZE:
-		return put((size_t *)value, memory.range.size);
+		return put((size_t *)value, range.size);
+	case CU_POINTER_ATTRIBUTE_MAPPED:
+		return put((unsigned *)value, known != nullptr);
+	case CU_POINTER_ATTRIBUTE_MAPPING_BASE_ADDR:
+		return put((CUdeviceptr *)value, mapping.start);
+	case CU_POINTER_ATTRIBUTE_MAPPING_SIZE:
+		return put((size_t *)value, mapping.size);
 	default:
 		return CUDA_ERROR_INVALID_VALUE;
 	}
@@ -313,7 +365,8 @@ CUresult cuMemHostRegister_v2(void *host, size_t size, unsigned flags)
 
 	if (!host || !size || pages.size < size || flags >= 2 * CU_MEMHOSTREGISTER_READ_ONLY)
 		return CUDA_ERROR_INVALID_VALUE;
-	if (arena().holds(range.start) || msync((void *)pages.start, pages.size, MS_ASYNC))
+	if (arena().holds(range.start) || find_reservation(range.start).size ||
+	    msync((void *)pages.start, pages.size, MS_ASYNC))
 		return CUDA_ERROR_INVALID_VALUE;
 	if ((flags & CU_MEMHOSTREGISTER_IOMEMORY) && env_number("GNV_SIMT_REFUSE_IOMEMORY", 0, 1))
 		return CUDA_ERROR_NOT_PERMITTED;
@@ -337,11 +390,12 @@ CUresult cuMemHostGetDevicePointer_v2(CUdeviceptr *address, void *host, unsigned
 {
 	SIMT_ENTER(context);
 	const Memory *memory = find_memory((uintptr_t)host);
+	uintptr_t found = kernel_address(memory, (uintptr_t)host);
 
-	if (flags || !memory || memory->kind == Kind::device ||
-	    !memory->range.holds((uintptr_t)host))
+	if (flags || !found ||
+	    (memory && (memory->kind == Kind::device || !memory->range.holds((uintptr_t)host))))
 		return CUDA_ERROR_INVALID_VALUE;
-	return put(address, memory->on_device((uintptr_t)host));
+	return put(address, found);
 }
 
 CUresult cuMemGetAddressRange_v2(CUdeviceptr *base, size_t *size, CUdeviceptr address)
@@ -367,12 +421,12 @@ static std::string free_bar(const char *list)
 	return "";
 }
 
-static int fresh_memfd(size_t size)
+int simt::fresh_memfd(size_t size)
 {
 	int fd = memfd_create("bar", MFD_CLOEXEC);
 
 	if (fd >= 0 && ftruncate(fd, (off_t)size))
-		die("cannot size a memfd for GNV_SIMT_BAR: %s", strerror(errno));
+		die("cannot size a memfd for device memory: %s", strerror(errno));
 	return fd;
 }
 
@@ -389,7 +443,7 @@ CUresult cuMemGetHandleForAddressRange(void *handle, CUdeviceptr address, size_t
 	if (!handle || type != CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD || flags > 1 || !size ||
 	    (address | size) % page_bytes())
 		return CUDA_ERROR_INVALID_VALUE;
-	if (!memory || memory->kind != Kind::device || !memory->range.holds(address, size))
+	if (!memory || memory->kind != Kind::device || !is_mapped(*memory, address, size))
 		return CUDA_ERROR_INVALID_VALUE;
 	const std::string path = free_bar(bar);
 

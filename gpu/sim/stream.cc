@@ -35,7 +35,6 @@ struct CUstream_st {
 	std::deque<simt::Task> tasks;
 	uint64_t nenqueued = 0, nfinished = 0;
 	bool has_thread = false;
-	bool capturing = false;
 
 	CUstream_st(CUcontext c, bool b) : context(c), blocking(b)
 	{
@@ -204,9 +203,29 @@ static CUresult query(CUcontext context, const std::vector<Mark> &marks)
 	if (CUresult error = simt::find_stream(handle, &(stream)))                                 \
 	return error
 
-CUresult enqueue(CUstream handle, Work work, bool wait)
+static StreamFacts facts_of(const Stream &stream)
+{
+	return { stream.get(), stream->context, stream->blocking,
+		 stream == legacy[stream->context->device] };
+}
+
+/* The caller goes on only if the stream is not being captured. */
+#define USE_STREAM(stream, handle, waits)                                                          \
+	FIND_STREAM(stream, handle);                                                               \
+	bool captured;                                                                             \
+	if (CUresult error = simt::capture_use(facts_of(stream), waits, &captured);                \
+	    error || captured)                                                                     \
+	return error
+
+CUresult stream_facts(CUstream handle, StreamFacts *facts)
 {
 	FIND_STREAM(stream, handle);
+	return put(facts, facts_of(stream));
+}
+
+CUresult enqueue(CUstream handle, Work work, bool wait)
+{
+	USE_STREAM(stream, handle, wait);
 	Mark end = push(stream, std::move(work));
 
 	return wait ? finish(stream->context, { end }) : CUDA_SUCCESS;
@@ -273,42 +292,25 @@ CUresult cuStreamGetCtx(CUstream handle, CUcontext *context)
 CUresult cuStreamQuery(CUstream handle)
 {
 	SIMT_ENTER(init);
-	FIND_STREAM(stream, handle);
+	USE_STREAM(stream, handle, true);
 	return query(stream->context, outstanding(stream));
 }
 
 CUresult cuStreamSynchronize(CUstream handle)
 {
 	SIMT_ENTER(init);
-	FIND_STREAM(stream, handle);
+	USE_STREAM(stream, handle, true);
 	return finish(stream->context, outstanding(stream));
 }
 
 CUresult cuStreamWaitEvent(CUstream handle, CUevent event, unsigned flags)
 {
 	ENTER_EVENT(event);
-	FIND_STREAM(stream, handle);
+	USE_STREAM(stream, handle, false);
 	if (flags)
 		return CUDA_ERROR_INVALID_VALUE;
 	push(stream, {}, event->mark);
 	return CUDA_SUCCESS;
-}
-
-/* There are no graphs, so a capture never ends, and changes only what the next call answers. */
-CUresult cuStreamBeginCapture_v2(CUstream handle, CUstreamCaptureMode)
-{
-	SIMT_ENTER(init);
-	FIND_STREAM(stream, handle);
-	stream->capturing = true;
-	return CUDA_SUCCESS;
-}
-
-CUresult cuStreamIsCapturing(CUstream handle, CUstreamCaptureStatus *status)
-{
-	SIMT_ENTER(init);
-	FIND_STREAM(stream, handle);
-	return put(status, stream->capturing ? CU_STREAM_CAPTURE_STATUS_ACTIVE
-					     : CU_STREAM_CAPTURE_STATUS_NONE);
 }
 
 CUresult cuLaunchHostFunc(CUstream handle, CUhostFn function, void *arg)
@@ -344,7 +346,7 @@ CUresult cuEventDestroy_v2(CUevent event)
 CUresult cuEventRecord(CUevent event, CUstream handle)
 {
 	ENTER_EVENT(event);
-	FIND_STREAM(stream, handle);
+	USE_STREAM(stream, handle, false);
 	if (event->context != stream->context)
 		return CUDA_ERROR_INVALID_HANDLE;
 	event->reached_ns = std::make_shared<uint64_t>();

@@ -2,6 +2,7 @@
 #include <cuda.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <thread>
 
 #include "tests/simt/testing.h"
 
@@ -288,6 +289,94 @@ START_TEST(forbidden_uses_abort)
 }
 END_TEST
 
+template <class Value> static Value attribute(CUpointer_attribute name, CUdeviceptr address)
+{
+	Value value = {};
+	void *place = &value;
+
+	OK(cuPointerGetAttributes(1, &name, &place, address));
+	return value;
+}
+
+START_TEST(a_reservation_is_one_range_of_many_mappings)
+{
+	const size_t chunk = 2 << 20;
+	CUmemAllocationProp prop = {};
+	CUmemGenericAllocationHandle handles[2];
+	CUdeviceptr base;
+
+	start();
+	prop.type = CU_MEM_ALLOCATION_TYPE_PINNED;
+	prop.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
+	OK(cuMemAddressReserve(&base, 4 * chunk, 0, 0, 0));
+	for (size_t i = 0; i < 2; i++) {
+		OK(cuMemCreate(&handles[i], chunk, &prop, 0));
+		OK(cuMemMap(base + i * chunk, chunk, 0, handles[i], 0));
+	}
+	const CUdeviceptr second = base + chunk, hole = base + 2 * chunk;
+	const auto id = attribute<uint64_t>(CU_POINTER_ATTRIBUTE_BUFFER_ID, second);
+
+	ck_assert(id != attribute<uint64_t>(CU_POINTER_ATTRIBUTE_BUFFER_ID, base));
+	ck_assert(!attribute<CUcontext>(CU_POINTER_ATTRIBUTE_CONTEXT, second));
+	ck_assert(attribute<size_t>(CU_POINTER_ATTRIBUTE_MAPPING_BASE_ADDR, second + 1) == second);
+	ck_assert(attribute<size_t>(CU_POINTER_ATTRIBUTE_RANGE_SIZE, hole) == 4 * chunk);
+	ck_assert(!attribute<unsigned>(CU_POINTER_ATTRIBUTE_MAPPED, hole));
+	OK(cuMemsetD8(second - 4, 7, 8));
+	FAILS(cuMemsetD8(hole - 4, 7, 8), INVALID_VALUE);
+	FAILS(cuMemAddressFree(base, 4 * chunk), INVALID_VALUE);
+	OK(cuCtxSynchronize());
+	OK(cuMemUnmap(second, chunk));
+	OK(cuMemMap(hole, chunk, 0, handles[1], 0));
+	ck_assert_uint_eq(word_at(hole), 0x07070707);
+	FAILS(cuMemsetD8(base, 0, 3 * chunk), INVALID_VALUE);
+}
+END_TEST
+
+/* What another thread's call returns during a global capture, which it spoils if it fails. */
+template <class Call>
+static CUresult beside_a_capture(unsigned flags, CUstreamCaptureMode mode, Call call)
+{
+	CUcontext context = start();
+	CUresult result;
+	CUstream stream;
+	CUgraph graph;
+
+	OK(cuStreamCreate(&stream, flags));
+	OK(cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_GLOBAL));
+	std::thread([&] {
+		OK(cuCtxSetCurrent(context));
+		OK(cuThreadExchangeStreamCaptureMode(&mode));
+		result = call();
+	}).join();
+	if (result) {
+		FAILS(cuStreamEndCapture(stream, &graph), STREAM_CAPTURE_INVALIDATED);
+	} else {
+		OK(cuStreamEndCapture(stream, &graph));
+		OK(cuGraphDestroy(graph));
+	}
+	return result;
+}
+
+START_TEST(unsafe_calls_spoil_a_capture_unless_their_thread_is_exempt)
+{
+	const auto global = CU_STREAM_CAPTURE_MODE_GLOBAL, relaxed = CU_STREAM_CAPTURE_MODE_RELAXED;
+	auto wait = [] { return cuStreamSynchronize(CU_STREAM_LEGACY); };
+	auto ask = [] {
+		CUstreamCaptureStatus status;
+
+		FAILS(cuStreamIsCapturing(CU_STREAM_LEGACY, &status), STREAM_CAPTURE_IMPLICIT);
+		return CUDA_SUCCESS;
+	};
+
+	FAILS(beside_a_capture(CU_STREAM_NON_BLOCKING, global, wait), STREAM_CAPTURE_UNSUPPORTED);
+	OK(beside_a_capture(CU_STREAM_NON_BLOCKING, relaxed, wait));
+	FAILS(beside_a_capture(CU_STREAM_DEFAULT, relaxed, wait), STREAM_CAPTURE_IMPLICIT);
+	OK(beside_a_capture(CU_STREAM_DEFAULT, global, ask));
+	FAILS(beside_a_capture(CU_STREAM_NON_BLOCKING, relaxed, cuCtxSynchronize),
+	      STREAM_CAPTURE_UNSUPPORTED);
+}
+END_TEST
+
 void unit_add_tests(TCase *tests)
 {
 	tcase_add_test(tests, calls_need_a_live_context);
@@ -301,4 +390,6 @@ void unit_add_tests(TCase *tests)
 	tcase_add_test(tests, kernels_come_from_a_named_shared_object);
 	tcase_add_test(tests, the_cpu_cannot_reach_device_memory);
 	tcase_add_test(tests, forbidden_uses_abort);
+	tcase_add_test(tests, a_reservation_is_one_range_of_many_mappings);
+	tcase_add_test(tests, unsafe_calls_spoil_a_capture_unless_their_thread_is_exempt);
 }
