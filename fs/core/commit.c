@@ -31,8 +31,22 @@ static bool over_dirty_limit(const struct fs *fs)
 	return dirty_bytes(fs) > fs->vol.budget.limit_bytes / DIRTY_SHARE;
 }
 
+/* The worker's own reclaiming must not keep users' changes waiting. */
+static void put_off_quiet_commit(struct fs *fs)
+{
+	if (!fs->quiet_due_ns || !pthread_equal(pthread_self(), fs->threads[0]))
+		fs->quiet_due_ns = now_ns() + fs->options.quiet_ms * NS_PER_MS;
+}
+
+static uint64_t due_ns(const struct fs *fs)
+{
+	return MIN(fs->commit_due_ns, fs->quiet_due_ns ?: UINT64_MAX);
+}
+
 void commit_schedule(struct fs *fs)
 {
+	if (fs->options.quiet_ms)
+		put_off_quiet_commit(fs);
 	if (!fs->commit_due_ns)
 		fs->commit_due_ns = now_ns() + fs->options.commit_ms * NS_PER_MS;
 	else if (fs->committing || !over_dirty_limit(fs))
@@ -51,7 +65,7 @@ static int freeze(struct fs *fs, struct io_batch *batch, struct run_list *freed)
 	btree_freeze(&fs->tree, record, batch);
 	*freed = fs->space.freed;
 	fs->space.freed = (struct run_list){ 0 };
-	fs->commit_due_ns = 0;
+	fs->commit_due_ns = fs->quiet_due_ns = 0;
 	return space_freeze(&fs->space, record, batch);
 }
 
@@ -150,7 +164,7 @@ static void worker_step(struct fs *fs)
 {
 	bool waiting = fs->commit_due_ns && fs->tree.changed && !fs->committing && !fs->failed;
 
-	if (waiting && (over_dirty_limit(fs) || now_ns() >= fs->commit_due_ns)) {
+	if (waiting && (over_dirty_limit(fs) || now_ns() >= due_ns(fs))) {
 		run_commit(fs);
 	} else if (release_work(fs)) {
 		return;
@@ -160,7 +174,7 @@ static void worker_step(struct fs *fs)
 		sched_yield();
 		fs_lock(fs);
 	} else if (waiting) {
-		struct timespec due = timespec_from_ns(fs->commit_due_ns);
+		struct timespec due = timespec_from_ns(due_ns(fs));
 
 		pthread_cond_timedwait(&fs->wake, &fs->lock, &due);
 	} else {

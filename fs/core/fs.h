@@ -105,6 +105,7 @@ struct fs_options {
 	/* Bounds nodes, checksums, bitmaps and buffered writes. */
 	uint64_t cache_bytes;
 	uint32_t commit_ms;       /* how long a change may wait for its commit */
+	uint32_t quiet_ms;        /* commit once nothing has changed for this long; 0 for never */
 	uint32_t forget_wait_ms;  /* how long -ENOSPC is put off while an unlinked inode is held */
 	const struct fs_key *key; /* for an encrypted volume, which it must outlive */
 	fs_log_fn *log;

@@ -54,6 +54,7 @@ struct fs {
 	uint64_t nsteps;
 	bool committing;
 	uint64_t commit_due_ns; /* 0 while nothing has changed */
+	uint64_t quiet_due_ns;  /* likewise; each change puts it off */
 	struct disk_record *next_record;
 
 	LIST_HEAD(, pin) suspect_pins;

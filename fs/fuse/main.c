@@ -3,6 +3,7 @@
 #include <malloc.h>
 #include <signal.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
@@ -17,6 +18,8 @@
 #include "fs/fuse/ops.h"
 #include "fs/fuse/workers.h"
 #include "gpunvme.h"
+
+#define OOM_SCORE (-900) /* -1000 would leave the kernel no victim if we were the cause */
 
 /* As mount(8) has them. */
 enum {
@@ -55,8 +58,25 @@ static void raise_limit(int resource)
 	}
 }
 
+/* Our death would cost every user of the mount its last changes. Without privilege, the score goes
+ * no lower than where a privileged ancestor last put it. */
+static void avoid_oom_killer(void)
+{
+	int fd = open("/proc/self/oom_score_adj", O_RDWR | O_CLOEXEC);
+	char present[16] = "";
+
+	if (fd < 0)
+		return;
+	if (read(fd, present, sizeof(present) - 1) > 0)
+		for (long score = OOM_SCORE; score < strtol(present, NULL, 10); score += 100)
+			if (dprintf(fd, "%ld", score) > 0)
+				break;
+	close(fd);
+}
+
 static void prepare_process(void)
 {
+	avoid_oom_killer();
 	/* What one thread frees must serve the others, or each arena grows to the cache's size. */
 	mallopt(M_ARENA_MAX, 1);
 	/* Reclaim must not make us wait for writeback that only we can finish. Needs privilege. */

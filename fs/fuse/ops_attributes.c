@@ -35,10 +35,11 @@ static void op_setattr(fuse_req_t req, fuse_ino_t ino, struct stat *to, int fiel
 		{ FUSE_SET_ATTR_ATIME | FUSE_SET_ATTR_ATIME_NOW, FS_SET_ATIME },
 		{ FUSE_SET_ATTR_MTIME | FUSE_SET_ATTR_MTIME_NOW, FS_SET_MTIME },
 	};
+	struct server *server = server_of(req);
+	int err, oflags = 0;
 	unsigned mask = 0;
 	struct stat st;
 
-	(void)fi;
 	for (size_t i = 0; i < ARRAY_SIZE(bits); i++)
 		if (fields & bits[i].fuse)
 			mask |= bits[i].core;
@@ -46,7 +47,10 @@ static void op_setattr(fuse_req_t req, fuse_ino_t ino, struct stat *to, int fiel
 		to->st_atim.tv_nsec = UTIME_NOW;
 	if (fields & FUSE_SET_ATTR_MTIME_NOW)
 		to->st_mtim.tv_nsec = UTIME_NOW;
-	reply_attributes(req, fs_setattr(server_of(req)->fs, ino, to, mask, &st), &st);
+	if (mask & FS_SET_SIZE) /* for O_TRUNC, the kernel does not say which open it is */
+		oflags = fi ? handle_of(fi)->oflags : server_open_sync_flag(server, ino);
+	err = fs_setattr(server->fs, ino, to, mask, &st);
+	reply_attributes(req, server_settle(server, ino, oflags, err), &st);
 }
 
 static bool has_prefix(const char *name, const char *prefix)
@@ -121,7 +125,7 @@ static void op_setxattr(fuse_req_t req, fuse_ino_t ino, const char *name, const 
 
 	if (!err)
 		err = fs_setxattr(server_of(req)->fs, ino, name, value, len_bytes, flags);
-	fuse_reply_err(req, -err);
+	fuse_reply_err(req, -server_settle(server_of(req), ino, 0, err));
 }
 
 static void op_removexattr(fuse_req_t req, fuse_ino_t ino, const char *name)
@@ -130,7 +134,7 @@ static void op_removexattr(fuse_req_t req, fuse_ino_t ino, const char *name)
 
 	if (!err)
 		err = fs_removexattr(server_of(req)->fs, ino, name);
-	fuse_reply_err(req, -err);
+	fuse_reply_err(req, -server_settle(server_of(req), ino, 0, err));
 }
 
 void ops_add_attributes(struct fuse_lowlevel_ops *ops)

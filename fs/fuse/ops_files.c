@@ -93,6 +93,13 @@ static int drop_privileges(fuse_req_t req, uint64_t ino)
 	return err;
 }
 
+static ssize_t settle_count(struct server *server, uint64_t ino, int oflags, ssize_t count)
+{
+	return count > 0 ? server_settle(server, ino, oflags, 0) ?: count : count;
+}
+
+/* A write's flags have O_DSYNC for RWF_SYNC and on a `sync` mount too. The kernel then sends one
+ * FSYNC after all the parts of a write through its cache, but may send none after a direct one. */
 static void op_write(fuse_req_t req, fuse_ino_t ino, const char *buf, size_t len_bytes, off_t off,
 		     struct fuse_file_info *fi)
 {
@@ -105,6 +112,8 @@ static void op_write(fuse_req_t req, fuse_ino_t ino, const char *buf, size_t len
 		count = fs_write(server->fs, ino, buf, len_bytes, (uint64_t)off);
 	else if (!count)
 		count = fs_write_behind(server->fs, ino, buf, len_bytes, (uint64_t)off);
+	if (!fi->writepage && (fi->flags & O_DIRECT || handle_of(fi)->parallel))
+		count = settle_count(server, ino, fi->flags, count);
 	reply_count(req, count);
 }
 
@@ -118,9 +127,10 @@ static void op_fsync(fuse_req_t req, fuse_ino_t ino, int data_only, struct fuse_
 static void op_fallocate(fuse_req_t req, fuse_ino_t ino, int mode, off_t off, off_t len,
 			 struct fuse_file_info *fi)
 {
-	(void)fi;
-	fuse_reply_err(req,
-		       -fs_fallocate(server_of(req)->fs, ino, mode, (uint64_t)off, (uint64_t)len));
+	struct server *server = server_of(req);
+	int err = fs_fallocate(server->fs, ino, mode, (uint64_t)off, (uint64_t)len);
+
+	fuse_reply_err(req, -server_settle(server, ino, handle_of(fi)->oflags, err));
 }
 
 static void op_lseek(fuse_req_t req, fuse_ino_t ino, off_t off, int whence,
@@ -189,10 +199,10 @@ static void op_copy_file_range(fuse_req_t req, fuse_ino_t from_ino, off_t from_o
 {
 	const struct file_position from = { from_ino, (uint64_t)from_off };
 	const struct file_position to = { to_ino, (uint64_t)to_off };
+	ssize_t count = flags ? -EINVAL : copy_range(req, from, to, len_bytes);
 
 	(void)from_fi;
-	(void)to_fi;
-	reply_count(req, flags ? -EINVAL : copy_range(req, from, to, len_bytes));
+	reply_count(req, settle_count(server_of(req), to_ino, handle_of(to_fi)->oflags, count));
 }
 
 void ops_add_files(struct fuse_lowlevel_ops *ops)

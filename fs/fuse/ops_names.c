@@ -19,7 +19,7 @@ static int settle(fuse_req_t req, int err, const struct stat *made)
 {
 	struct server *server = server_of(req);
 
-	if (err || !server->sync_names)
+	if (err || !(server->sync || server->options->dirsync))
 		return err;
 	err = fs_sync(server->fs);
 	if (err && made)

@@ -31,7 +31,8 @@ const char options_help[] =
 	"OPTIONS, separated by commas:\n"
 	"  ro                  never write to the devices\n"
 	"  allow_other         let other users in, subject to the files' permissions\n"
-	"  commit=SECONDS      how long a change may wait to become durable (default 5)\n"
+	"  commit=SECONDS      how long a change may wait to become durable (default 5,\n"
+	"                      and 0.1 once the volume is quiet)\n"
 	"  cache=SIZE          the daemon's memory for caches and buffers (default 256M)\n"
 	"  device=DEV          one more device of the volume, for a line in fstab\n"
 	"  key_file=FILE       the key of an encrypted volume; without it, mount asks\n"
@@ -116,6 +117,7 @@ static int parse_commit(const char *text, struct options *out, struct diag *diag
 		return diag_set(diag, -EINVAL, "commit=%s: give a number of seconds, at most %d",
 				text, MAX_COMMIT_S);
 	out->commit_ms = seconds ? MAX((uint32_t)(seconds * 1000), 1) : FS_DEFAULT_COMMIT_MS;
+	out->commit_given = seconds > 0;
 	return 0;
 }
 

@@ -28,6 +28,7 @@ struct options {
 	bool debug;
 	bool io_uring;
 	uint32_t commit_ms;
+	bool commit_given;
 	uint64_t cache_bytes;
 	const char *key_file;    /* or NULL */
 	gid_t direct_group;      /* (gid_t)-1 for none */

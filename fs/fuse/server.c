@@ -8,6 +8,7 @@
 #include "fs/fuse/log.h"
 
 #define MAX_READ_MEMORY_BYTES (128 * MIB)
+#define QUIET_MS 50        /* which leaves as long again for the commit itself */
 #define FORGET_WAIT_MS 100 /* the kernel lets later requests overtake a FORGET */
 
 static void log_for_core(void *ctx, const char *line)
@@ -54,6 +55,7 @@ int server_open(struct server *server, const struct fs_devices *devices, const s
 		.no_discard = options->no_discard,
 		.cache_bytes = MAX(options->cache_bytes - read_bytes, FS_MIN_CACHE_BYTES),
 		.commit_ms = options->commit_ms,
+		.quiet_ms = options->commit_given ? 0 : QUIET_MS,
 		.forget_wait_ms = FORGET_WAIT_MS,
 		.key = key,
 		.log = log_for_core,
@@ -63,7 +65,7 @@ int server_open(struct server *server, const struct fs_devices *devices, const s
 
 	*server = (struct server){
 		.options = options,
-		.sync_names = options->sync || options->dirsync,
+		.sync = options->sync,
 		.lock = PTHREAD_MUTEX_INITIALIZER,
 	};
 	err = fs_open(devices->devs, devices->count, &fs_options, &server->fs, diag);
@@ -94,6 +96,24 @@ int server_close(struct server *server)
 	return fs_close(server->fs);
 }
 
+int server_settle(struct server *server, uint64_t ino, int oflags, int err)
+{
+	return !err && (server->sync || oflags & O_DSYNC) ? fs_fsync(server->fs, ino) : err;
+}
+
+int server_open_sync_flag(struct server *server, uint64_t ino)
+{
+	const struct handle *handle;
+	int flag = 0;
+
+	pthread_mutex_lock(&server->lock);
+	if (server->nsync_handles)
+		LIST_FOREACH(handle, &server->handles, link)
+			flag |= handle->ino == ino ? handle->oflags & O_DSYNC : 0;
+	pthread_mutex_unlock(&server->lock);
+	return flag;
+}
+
 static bool is_writer(const struct handle *handle)
 {
 	return (handle->oflags & O_ACCMODE) != O_RDONLY;
@@ -113,6 +133,7 @@ struct handle *server_open_handle(struct server *server, uint64_t ino, int oflag
 		clients_count_writer(server->clients, ino, 1);
 	pthread_mutex_lock(&server->lock);
 	LIST_INSERT_HEAD(&server->handles, handle, link);
+	server->nsync_handles += !!(oflags & O_DSYNC);
 	pthread_mutex_unlock(&server->lock);
 	return handle;
 }
@@ -121,6 +142,7 @@ void server_close_handle(struct server *server, struct handle *handle)
 {
 	pthread_mutex_lock(&server->lock);
 	LIST_REMOVE(handle, link);
+	server->nsync_handles -= !!(handle->oflags & O_DSYNC);
 	pthread_mutex_unlock(&server->lock);
 	if (is_writer(handle))
 		clients_count_writer(server->clients, handle->ino, -1);

@@ -25,12 +25,13 @@ struct server {
 	struct reads *reads;
 	struct readahead *readahead;
 	void *read_memory;
-	bool sync_names; /* a change to a directory is durable before its reply */
+	atomic_bool sync; /* every change is durable before its reply; a remount may alter it */
 	struct fuse_session *session;
 	bool maps_direct_files; /* the kernel can map a file that bypasses its cache */
 
-	pthread_mutex_t lock;        /* guards the list */
+	pthread_mutex_t lock;        /* guards the rest */
 	LIST_HEAD(, handle) handles; /* an unmount may drop the last RELEASEs */
+	unsigned nsync_handles;      /* those with O_DSYNC */
 };
 
 /* Opens the volume and starts the service to clients. A failure has changed nothing. */
@@ -43,6 +44,13 @@ int server_close(struct server *server);
 /* Returns NULL when out of memory. */
 struct handle *server_open_handle(struct server *server, uint64_t ino, int oflags);
 void server_close_handle(struct server *server, struct handle *handle);
+
+/* Follows a change to an inode, with its result: commits if the mount is `sync`, or `oflags` has
+ * O_DSYNC. The kernel follows only some of those changes with an FSYNC. */
+int server_settle(struct server *server, uint64_t ino, int oflags, int err);
+
+/* O_DSYNC if the inode is open with that flag anywhere, or else 0. */
+int server_open_sync_flag(struct server *server, uint64_t ino);
 
 /* Every handler starts with it. */
 static inline struct server *server_of(fuse_req_t req)

@@ -167,7 +167,11 @@ static bool receive(struct worker *worker)
 /* Whether the request usually waits for a device. */
 static bool is_slow(const struct fuse_in_header *request)
 {
+	const struct fuse_write_in *write = (const void *)(request + 1);
+
 	switch (request->opcode) {
+	case FUSE_WRITE:
+		return write->flags & O_DSYNC || request->len >= LARGE_BYTES;
 	case FUSE_FSYNC:
 	case FUSE_FSYNCDIR:
 	case FUSE_FALLOCATE:

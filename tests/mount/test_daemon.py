@@ -3,14 +3,11 @@
 import ctypes
 import mmap
 import os
-import re
 import signal
-import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
-from support import MODEL, digest, opened, pattern, sync
+from support import MODEL, digest, opened, pattern, stays_asleep, sync, wait_until_asleep
 from volume import KIB, MIB, mount_entry, run, wait_until
 
 
@@ -73,28 +70,6 @@ def test_a_signal_unmounts_a_busy_volume_and_commits(make_volume, number):
             volume.wait()
     assert not mount_entry(volume.path)
     assert (volume.mount() / "f").read_bytes() == b"dirty" + pattern(MIB)[5:]
-
-
-def context_switches(pid):
-    """By thread. One that has just ended has none."""
-    counts = {}
-    for task in Path(f"/proc/{pid}/task").iterdir():
-        try:
-            status = (task / "status").read_text()
-        except OSError:
-            continue
-        counts[task.name] = re.findall(r"(?:State|ctxt_switches):\s+(\w+)", status)
-    return counts
-
-
-def stays_asleep(pid, seconds):
-    before = context_switches(pid)
-    time.sleep(seconds)
-    return context_switches(pid) == before and all(facts[0] == "S" for facts in before.values())
-
-
-def wait_until_asleep(pid):
-    wait_until(lambda: stays_asleep(pid, 0.5), "the daemon sleeps")
 
 
 def test_an_idle_daemon_never_wakes(make_volume):
