@@ -32,6 +32,8 @@ static uint64_t meta_floor(const struct fs *fs, enum txn_kind kind)
 
 	if (kind == TXN_GROW)
 		return MAX(MAX(reserve, MIN_RESERVE_BLOCKS), 3 * step);
+	if (kind == TXN_PUNCH)
+		return step + step / 2;
 	return kind == TXN_ADJUST ? 2 * step : step;
 }
 
@@ -41,6 +43,8 @@ static uint64_t data_floor(const struct fs *fs, enum txn_kind kind)
 		return meta_floor(fs, kind);
 	if (kind == TXN_GROW)
 		return DATA_RESERVE_BLOCKS;
+	if (kind == TXN_PUNCH)
+		return DATA_RESERVE_BLOCKS / 4;
 	return kind == TXN_ADJUST ? DATA_RESERVE_BLOCKS / 2 : 0;
 }
 

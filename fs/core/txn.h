@@ -8,6 +8,7 @@
 enum txn_kind {
 	TXN_GROW,
 	TXN_ADJUST, /* it may add an item or two, but should work on a full volume */
+	TXN_PUNCH,  /* the same, and it must work after those have used their share up */
 	TXN_SHRINK,
 };
 

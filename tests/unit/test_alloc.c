@@ -1,4 +1,5 @@
 /* The allocator against a byte for each block, and what files get from it. */
+#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -327,8 +328,48 @@ START_TEST(enospc_waits_for_the_last_reference_to_a_removed_file)
 }
 END_TEST
 
+/* Takes what statfs hides too, by splitting a fallocated file into many extents. */
+static void use_up_the_reserve(struct bed *bed)
+{
+	uint64_t ino = bed_file(bed, "split", 0, 1), off_bytes = 0;
+	char target[FS_SYMLINK_MAX + 1] = "";
+	struct fs_new link = { .mode = S_IFLNK, .target = memset(target, 'x', 4000) };
+	ssize_t result;
+
+	expect_ok(fs_fallocate(bed->fs, ino, 0, 0, (bed_free_blocks(bed) - 64) * BLOCK_BYTES));
+	for (uint64_t i = 0; !fs_create(bed->fs, FS_ROOT_INO, bed_name(i), &link, NULL); i++)
+		;
+	while ((result = fs_write(bed->fs, ino, target, BLOCK_BYTES, off_bytes)) > 0)
+		off_bytes += 2 * BLOCK_BYTES;
+	expect_eq(result, -ENOSPC);
+	expect(off_bytes < (uint64_t)bed_stat(bed, ino).st_size);
+}
+
+START_TEST(holes_can_be_punched_when_the_reserve_is_used_up)
+{
+	static const uint64_t holes[][2] = {
+		{ 20001, 20011 }, { 8192, 12288 }, { 0, 4096 }, { 100001, 600000 }
+	};
+	struct bed *bed = bed_create((struct bed_shape){ 200 * MIB, .meta_bytes = _i * 16 * MIB });
+	uint64_t ino = bed_file(bed, "f", MIB, 1);
+
+	use_up_the_reserve(bed);
+	for (size_t i = 0; i < ARRAY_SIZE(holes); i++) {
+		uint64_t off_bytes = holes[i][0], len_bytes = holes[i][1] - off_bytes;
+
+		expect_ok(fs_fallocate(bed->fs, ino, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
+				       off_bytes, len_bytes));
+		bed_expect(bed, ino, off_bytes, len_bytes, BED_ZEROS);
+		bed_expect(bed, ino, off_bytes + len_bytes, BLOCK_BYTES, 1);
+	}
+	expect_ok(fs_unlink(bed->fs, FS_ROOT_INO, "split"));
+	bed_finish(bed);
+}
+END_TEST
+
 void unit_add_tests(TCase *tests)
 {
+	tcase_add_loop_test(tests, holes_can_be_punched_when_the_reserve_is_used_up, 0, 2);
 	tcase_add_loop_test(tests, random_claims_and_frees_agree_with_a_model, 0, 2);
 	tcase_add_test(tests, eight_writers_get_at_most_sixteen_extents_each);
 	tcase_add_test(tests, small_files_are_packed_and_a_lone_writer_gets_one_extent);

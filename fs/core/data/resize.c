@@ -70,13 +70,26 @@ int file_truncate(struct fs *fs, uint64_t ino, uint64_t size_bytes)
 	return err;
 }
 
+/* Only a hole within one extent adds an item, and a large one frees more than that can cost. */
+static enum txn_kind removal_kind(struct file_op *op, uint64_t first, uint64_t end)
+{
+	struct fs *fs = op->fs;
+	struct extent around;
+
+	if (fs->space.meta == fs->space.data && end - first >= 2 * btree_path_blocks(&fs->tree))
+		return TXN_SHRINK;
+	if (!first || extent_next(fs, op->ino, first - 1, end + 1, &around))
+		return TXN_SHRINK;
+	return around.nblocks == end - first + 2 ? TXN_PUNCH : TXN_SHRINK;
+}
+
 static int remove_blocks(struct file_op *op, uint64_t first, uint64_t end)
 {
 	struct inode inode;
-	int more = 1;
+	int more = first < end;
 
 	while (more > 0) {
-		more = begin_step(op->fs, op->ino, TXN_ADJUST, 0, &inode);
+		more = begin_step(op->fs, op->ino, removal_kind(op, first, end), 0, &inode);
 		more = more ?: extent_remove_next(op->fs, &inode, &first, end);
 		if (more > 0)
 			more = file_changed(op->fs, &inode, 0) ?: 1;
@@ -84,14 +97,18 @@ static int remove_blocks(struct file_op *op, uint64_t first, uint64_t end)
 	return more;
 }
 
+/* The whole blocks go first, since they make room for the copies of the ragged ends. */
 static int punch(struct file_op *op, uint64_t off_bytes, uint64_t end_bytes)
 {
 	uint64_t head_end = MIN(round_up(off_bytes, BLOCK_BYTES), end_bytes);
 	uint64_t tail_start = MAX(round_down(end_bytes, BLOCK_BYTES), head_end);
-	int err = file_zero_part(op, off_bytes, head_end - off_bytes, TXN_ADJUST);
+	int err = remove_blocks(op, head_end / BLOCK_BYTES, tail_start / BLOCK_BYTES);
 
-	err = err ?: remove_blocks(op, head_end / BLOCK_BYTES, tail_start / BLOCK_BYTES);
-	return err ?: file_zero_part(op, tail_start, end_bytes - tail_start, TXN_ADJUST);
+	if (!err && off_bytes < head_end)
+		err = file_zero_part(op, off_bytes, head_end - off_bytes, TXN_PUNCH);
+	if (!err && tail_start < end_bytes)
+		err = file_zero_part(op, tail_start, end_bytes - tail_start, TXN_PUNCH);
+	return err;
 }
 
 /* Refuses a range that can't fit before it takes any of it. */
