@@ -56,6 +56,7 @@ struct block_dev {
 	int fd; /* -1 unless this is a file or a kernel block device */
 	bool writable;
 	bool is_file;
+	bool shared;   /* it has no descriptor, and another host may reach it: a dual-port SSD */
 	bool buffered; /* O_DIRECT was refused, so I/O goes through the page cache */
 };
 
