@@ -60,8 +60,10 @@ static int refuse(const char *path, int err)
 				    "--data checks one that is not mounted",
 				    path);
 	if (err == -EPERM)
-		return command_fail(EXIT_FAILURE, "%s: only root and the mount's owner may scrub",
-				    path);
+		return command_fail(
+			EXIT_FAILURE,
+			"%s: only root (with CAP_SYS_ADMIN, as the daemon sees it) and the mount's owner may scrub",
+			path);
 	return command_fail(EXIT_FAILURE, "%s: %s", path, strerror(-err));
 }
 

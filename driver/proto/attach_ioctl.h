@@ -1,9 +1,13 @@
-/* The ioctl by which an open file on a mount introduces its holder to the daemon. */
+/* The ioctls by which an open file on a mount introduces its holder to the daemon. */
 #ifndef DRIVER_PROTO_ATTACH_IOCTL_H
 #define DRIVER_PROTO_ATTACH_IOCTL_H
 
+#include <assert.h>
+#include <stddef.h>
 #include <stdint.h>
 #include <sys/ioctl.h>
+
+#include "common/diag.h"
 
 #define ATTACH_MAGIC UINT64_C(0x31656d766e757067) /* "gpunvme1" */
 
@@ -11,14 +15,37 @@ struct attach_token {
 	uint8_t bytes[16];
 };
 
+/* Every version of the library must get an answer from every version of the daemon, and an
+ * ioctl's number includes its size. So this never changes; add to another ioctl. */
 struct attach_reply {
 	uint64_t magic;
 	struct attach_token token; /* good for one use; stands for the inode and the access mode */
 	char socket[48];           /* a name in the abstract namespace, with a final NUL */
 	uint32_t writers_index;    /* the file's word in the table of writers */
-	uint32_t reserved;
+	uint32_t version;          /* the daemon's PROTO_VERSION; version 1 leaves it 0 */
 };
 
 #define ATTACH_IOCTL _IOR('G', 0xb7, struct attach_reply)
+
+static_assert(sizeof(struct attach_reply) == 80 && offsetof(struct attach_reply, token) == 8 &&
+		      offsetof(struct attach_reply, socket) == 24 &&
+		      offsetof(struct attach_reply, version) == 76,
+	      "the attach ioctl is the same in every version");
+
+/* Comes before each hello. The daemon looks at the calling thread's privileges, and if asked takes
+ * a socket out of its process. */
+struct connect_call {
+	/* The caller's. */
+	uint64_t cookie; /* the socket's SO_COOKIE */
+	int32_t fd;      /* one end of a socket pair, or -1 to connect by name afterwards */
+
+	/* The daemon's. */
+	int32_t err;
+	uint32_t daemon_uid;
+	struct attach_token token; /* for the hello; also stands for those privileges */
+	struct diag text;          /* with an error */
+};
+
+#define CONNECT_IOCTL _IOWR('G', 0xb6, struct connect_call)
 
 #endif

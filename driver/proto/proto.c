@@ -5,10 +5,24 @@
 #include <string.h>
 #include <unistd.h>
 
+#ifndef SCM_PIDFD
+#define SCM_PIDFD 4 /* Linux 6.5 */
+#endif
+
 union control {
 	struct cmsghdr header;
 	char bytes[CMSG_SPACE(PROTO_MAX_FDS * sizeof(int))];
 };
+
+void proto_explain_mismatch(uint32_t daemon_version, uint32_t library_version, struct diag *out)
+{
+	diag_format(out, "the volume's daemon speaks protocol %u and this library %u; %s",
+		    daemon_version, library_version,
+		    daemon_version < library_version
+			    ? "remount the volume with this library's mount.gpunvme"
+			    : "upgrade libgpunvme (a Python wheel has its own copy), or remount "
+			      "the volume with this library's mount.gpunvme");
+}
 
 socklen_t proto_address(const char *name, struct sockaddr_un *address)
 {
@@ -52,7 +66,7 @@ int proto_receive(int sock, void *message, size_t len_bytes, struct proto_fds *f
 		.msg_iov = &iov,
 		.msg_iovlen = 1,
 		.msg_control = &control,
-		.msg_controllen = CMSG_LEN(PROTO_MAX_FDS * sizeof(int)), /* padding fits one more */
+		.msg_controllen = CMSG_LEN(PROTO_MAX_FDS * sizeof(int)), /* one header at most */
 	};
 	ssize_t len;
 
@@ -60,7 +74,9 @@ int proto_receive(int sock, void *message, size_t len_bytes, struct proto_fds *f
 	while ((len = recvmsg(sock, &msg, MSG_CMSG_CLOEXEC)) < 0)
 		if (errno != EINTR)
 			return socket_error();
-	if (CMSG_FIRSTHDR(&msg) && control.header.cmsg_type == SCM_RIGHTS) {
+	/* A client that made our end of the socket can have set SO_PASSPIDFD on it. */
+	if (CMSG_FIRSTHDR(&msg) &&
+	    (control.header.cmsg_type == SCM_RIGHTS || control.header.cmsg_type == SCM_PIDFD)) {
 		fds->count = (unsigned)((control.header.cmsg_len - CMSG_LEN(0)) / sizeof(int));
 		memcpy(fds->fd, CMSG_DATA(&control.header), fds->count * sizeof(int));
 	}

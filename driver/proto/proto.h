@@ -15,8 +15,8 @@
 #include "gpunvme.h"
 #include "gpunvme/map.h"
 
-#define PROTO_VERSION 1
-#define PROTO_MAX_FDS 3
+#define PROTO_VERSION 2 /* a library and a daemon work together only if theirs are equal */
+#define PROTO_MAX_FDS 4
 #define PROTO_MAX_MEMBERS 64
 #define PROTO_MAX_QUEUES 2048U
 #define PROTO_MAX_LEASES 65536U
@@ -27,7 +27,8 @@
 #define PROTO_WRITERS 16384U /* words in the table of writers, which inodes share by hash */
 
 enum proto_op {
-	PROTO_HELLO,        /* hello -> hello; sends the shared page, the writers and an eventfd */
+	PROTO_HELLO,        /* hello -> hello; sends the shared page, the writers, an eventfd, and
+			     * with the SSDs' own queues the daemon's pidfd */
 	PROTO_DOORBELLS,    /* id: a member -> doorbells; sends the BAR and the controller's lock */
 	PROTO_MAP,          /* map, and a descriptor -> iova */
 	PROTO_UNMAP,        /* map.address: the iova */
@@ -82,7 +83,7 @@ struct proto_request {
 	uint32_t id;
 	union {
 		struct {
-			uint32_t version; /* first, in every version */
+			uint32_t version;
 			uint32_t want_ssd;
 			struct attach_token token;
 		} hello;
@@ -138,7 +139,7 @@ struct proto_hello {
 
 struct proto_reply {
 	int32_t err;
-	uint32_t reserved;
+	uint32_t version; /* the daemon's */
 	union {
 		struct proto_hello hello; /* the members are in the shared transfer */
 		struct {
@@ -158,6 +159,20 @@ struct proto_reply {
 	};
 	struct diag text;
 };
+
+/* How a connection's first message starts in every version, whatever its length. */
+struct proto_greeting {
+	uint32_t op;
+	uint32_t unused;
+	uint32_t version;
+};
+
+static_assert(PROTO_HELLO == 0 && offsetof(struct proto_request, op) == 0 &&
+		      offsetof(struct proto_request, hello.version) == 8 &&
+		      offsetof(struct proto_greeting, version) == 8 &&
+		      offsetof(struct proto_reply, err) == 0 &&
+		      offsetof(struct proto_reply, version) == 4,
+	      "the first message and its reply start alike in every version");
 
 /* A caller adds itself to nusers, then looks at stale. The daemon sets stale, then looks at
  * nusers, and takes the blocks back if that is 0. Both use sequentially consistent accesses. */
@@ -191,13 +206,16 @@ struct proto_fds {
 	unsigned count;
 };
 
+void proto_explain_mismatch(uint32_t daemon_version, uint32_t library_version, struct diag *out);
+
 /* Returns the length of the address. */
 socklen_t proto_address(const char *name, struct sockaddr_un *address);
 
 /* `fds` may be NULL. Both return 0, -ENOTCONN once the peer has gone, or another -errno. */
 int proto_send(int sock, const void *message, size_t len_bytes, const struct proto_fds *fds);
 
-/* -EPROTO for a message of another length. After an error no descriptor is left open. */
+/* -EPROTO for a message of another length, and -EMFILE for one whose descriptors did not all
+ * arrive. After an error no descriptor is left open. */
 int proto_receive(int sock, void *message, size_t len_bytes, struct proto_fds *fds);
 
 void proto_close_fds(struct proto_fds *fds);

@@ -21,65 +21,24 @@ enum {
 	WATCH_SSDS
 };
 
-static void connection_free(struct connection *conn)
+/* Only this thread takes connections off the list. */
+static struct connection *next_to_reap(struct clients *clients, bool all)
 {
-	close_if_open(conn->sock);
-	close_if_open(conn->pidfd);
-	close_if_open(conn->stale_fd);
-	pthread_mutex_destroy(&conn->stale_lock);
-	free(conn);
-}
+	struct connection *conn;
 
-/* Only this thread changes the list, so it reads it without the lock. */
-static bool has_room(const struct clients *clients, uid_t uid)
-{
-	const struct connection *conn;
-	unsigned nall = 0, nsame = 0;
-
-	LIST_FOREACH(conn, &clients->connections, link) {
-		nall++;
-		nsame += conn->peer.uid == uid;
-	}
-	return nall < CLIENTS_MAX && (nsame < CLIENTS_MAX_PER_USER || !uid || uid == geteuid());
-}
-
-static void admit(struct clients *clients, int sock)
-{
-	struct connection *conn = calloc(1, sizeof(*conn));
-	socklen_t len = sizeof(conn->peer);
-
-	if (!conn) {
-		close(sock);
-		return;
-	}
-	conn->clients = clients;
-	conn->sock = sock;
-	conn->pidfd = -1;
-	conn->stale_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-	pthread_mutex_init(&conn->stale_lock, NULL);
-	if (conn->stale_fd < 0 || getsockopt(sock, SOL_SOCKET, SO_PEERCRED, &conn->peer, &len) ||
-	    !has_room(clients, conn->peer.uid)) {
-		connection_free(conn);
-		return;
-	}
-	/* The client waits for our reply to its hello, so the PID is still its own. */
-	conn->pidfd = (int)syscall(SYS_pidfd_open, conn->peer.pid, 0);
 	pthread_mutex_lock(&clients->lock);
-	if (thread_start(&conn->thread, "gnv-client", connection_run, conn))
-		connection_free(conn);
-	else
-		LIST_INSERT_HEAD(&clients->connections, conn, link);
+	LIST_FOREACH(conn, &clients->connections, link)
+		if (all || conn->ended)
+			break;
 	pthread_mutex_unlock(&clients->lock);
+	return conn;
 }
 
 static void reap(struct clients *clients, bool all)
 {
-	struct connection *conn, *next;
+	struct connection *conn;
 
-	for (conn = LIST_FIRST(&clients->connections); conn; conn = next) {
-		next = LIST_NEXT(conn, link);
-		if (!all && !conn->ended)
-			continue;
+	while ((conn = next_to_reap(clients, all))) {
 		shutdown(conn->sock, SHUT_RDWR); /* in case it is sending to one who never reads */
 		pthread_join(conn->thread, NULL);
 		pthread_mutex_lock(&clients->lock);
@@ -87,6 +46,29 @@ static void reap(struct clients *clients, bool all)
 		pthread_mutex_unlock(&clients->lock);
 		connection_free(conn);
 	}
+}
+
+/* With no descriptor free, a client would wait for one without being told why. */
+static void accept_client(struct clients *clients)
+{
+	int sock = accept4(clients->listen_fd, NULL, NULL, SOCK_CLOEXEC);
+	int err = -errno;
+
+	if (sock >= 0) {
+		admit_socket(clients, sock);
+	} else if (err != -EAGAIN) {
+		close_if_open(clients->spare_fd);
+		clients->spare_fd = -1;
+		sock = accept4(clients->listen_fd, NULL, NULL, SOCK_CLOEXEC);
+		if (sock >= 0) {
+			refusal_send(sock, err, &(struct diag){ "" });
+			close(sock);
+		} else {
+			sleep_ns(10 * NS_PER_MS); /* do not spin on it */
+		}
+	}
+	if (clients->spare_fd < 0)
+		clients->spare_fd = eventfd(0, EFD_CLOEXEC);
 }
 
 static void announce_reset(struct clients *clients)
@@ -132,14 +114,8 @@ static void *listen_for_clients(void *arg)
 		for (unsigned i = WATCH_SSDS; i < nwatches; i++)
 			if (take_event(&watch[i]))
 				announce_reset(clients);
-		if (watch[WATCH_LISTEN].revents) {
-			int sock = accept4(clients->listen_fd, NULL, NULL, SOCK_CLOEXEC);
-
-			if (sock >= 0)
-				admit(clients, sock);
-			else if (errno != EAGAIN) /* out of descriptors: do not spin on it */
-				sleep_ns(10 * NS_PER_MS);
-		}
+		if (watch[WATCH_LISTEN].revents)
+			accept_client(clients);
 	}
 	reap(clients, true);
 	return NULL;
@@ -167,6 +143,8 @@ static int open_socket(struct clients *clients)
 static void clients_free(struct clients *clients)
 {
 	close_if_open(clients->listen_fd);
+	close_if_open(clients->spare_fd);
+	close_if_open(clients->pidfd);
 	close_if_open(clients->stop_fd);
 	close_if_open(clients->reap_fd);
 	dma_release(&clients->writers);
@@ -187,6 +165,8 @@ int clients_start(const struct clients_config *config, struct clients **out, str
 	pthread_mutex_init(&clients->lock, NULL);
 	clients->invalidate_lock = clients->guards_lock =
 		(pthread_rwlock_t)PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP;
+	clients->spare_fd = eventfd(0, EFD_CLOEXEC);
+	clients->pidfd = (int)syscall(SYS_pidfd_open, getpid(), 0);
 	clients->stop_fd = eventfd(0, EFD_CLOEXEC);
 	clients->reap_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
 	err = clients->stop_fd < 0 || clients->reap_fd < 0 ? -errno : 0;

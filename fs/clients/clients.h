@@ -2,6 +2,7 @@
 #ifndef FS_CLIENTS_CLIENTS_H
 #define FS_CLIENTS_CLIENTS_H
 
+#include <stdbool.h>
 #include <stdint.h>
 #include <sys/types.h>
 
@@ -15,6 +16,7 @@ struct fs;
 struct clients_config {
 	struct fs *fs;
 	gid_t direct_group; /* may use the SSD's own queues; (gid_t)-1 for none */
+	bool no_direct;     /* nobody may */
 };
 
 /* Starts threads, so call it in the process that will serve. */
@@ -37,6 +39,11 @@ ssize_t clients_write_back(struct clients *clients, uint64_t ino, const char *bu
 /* Answers ATTACH_IOCTL on a regular file. `oflags` are the ones saved when it was opened. */
 void clients_issue_token(struct clients *clients, uint64_t ino, int oflags,
 			 struct attach_reply *out);
+
+/* Answers CONNECT_IOCTL, while the thread `tid` waits for the answer. The daemon's part of `call`
+ * is zeroed. */
+void clients_connect(struct clients *clients, uint64_t ino, pid_t tid, uid_t uid,
+		     struct connect_call *call);
 
 void clients_get_stats(struct clients *clients, struct gnv_volume_stats *stats);
 

@@ -18,19 +18,24 @@ static void set_shared(struct connection *conn, void *shared)
 	pthread_mutex_unlock(&conn->clients->lock);
 }
 
+/* Privileges count only on a socket that the privileged process made itself. */
+static int identify(struct connection *conn, const struct attach_token *token)
+{
+	int err = tokens_redeem_caller(conn->clients, token, &conn->caller);
+
+	if (conn->caller.pid != conn->peer.pid)
+		conn->caller.capabilities = 0;
+	conn->caller.uid = conn->peer.uid;
+	return err;
+}
+
 static int hello(struct connection *conn, const struct proto_request *request,
 		 struct proto_reply *reply, struct proto_fds *fds)
 {
-	uint64_t ino;
-	int oflags, err, wake_fd;
-
-	if (request->hello.version != PROTO_VERSION)
-		return diag_set(
-			&reply->text, -EPROTONOSUPPORT,
-			"the daemon speaks protocol %d and the library %u; upgrade the older",
-			PROTO_VERSION, request->hello.version);
+	struct diag why_proxy = { "" };
 	/* Only one who has a file open here may use up the daemon's threads and memory. */
-	err = tokens_redeem(conn->clients, &request->hello.token, &ino, &oflags);
+	int wake_fd, err = identify(conn, &request->hello.token);
+
 	if (!err)
 		err = dma_create(&conn->shared_region, "gpunvme-connection", sizeof(*conn->shared),
 				 false);
@@ -41,14 +46,18 @@ static int hello(struct connection *conn, const struct proto_request *request,
 	conn->leases = calloc(PROTO_MAX_LEASES, sizeof(*conn->leases));
 	if (!conn->leases)
 		return -ENOMEM;
-	if (ssd_route_allowed(conn, &reply->text) && request->hello.want_ssd)
+	if (ssd_route_allowed(conn, &why_proxy) && request->hello.want_ssd)
 		wake_fd = ssd_route_open(conn, &reply->hello, &reply->text);
 	else
 		wake_fd = proxy_route_open(conn, &reply->hello);
 	if (wake_fd < 0)
 		return wake_fd;
+	reply->text = why_proxy;
 	*fds = (struct proto_fds){ { conn->shared_region.fd, conn->clients->writers.fd, wake_fd },
 				   3 };
+	/* A pidfd reaches across PID namespaces, so only the trusted get one. */
+	if (conn->ssd && conn->clients->pidfd >= 0)
+		fds->fd[fds->count++] = conn->clients->pidfd;
 	return 0;
 }
 
@@ -233,10 +242,12 @@ static int serve_request(struct connection *conn)
 	struct proto_reply reply;
 	int err = proto_receive(conn->sock, &request, sizeof(request), &in);
 
-	if (err)
+	if (err && err != -EMFILE)
 		return err;
 	memset(&reply, 0, sizeof(reply));
-	reply.err = dispatch(conn, &request, &in, &reply, &out);
+	reply.version = PROTO_VERSION;
+	reply.err =
+		refusal_explain(err ?: dispatch(conn, &request, &in, &reply, &out), &reply.text);
 	proto_close_fds(&in);
 	err = proto_send(conn->sock, &reply, sizeof(reply), &out);
 	if (!err && !reply.err && request.op == PROTO_LEASE_TAKE)
@@ -268,7 +279,8 @@ static void serve(struct connection *conn)
 			return;
 		if (watch[STALE].revents)
 			leases_recall_stale(conn);
-		if (watch[REQUEST].revents && serve_request(conn))
+		if (watch[REQUEST].revents &&
+		    ((!conn->route && refusal_of_version(conn)) || serve_request(conn)))
 			return;
 	}
 }
@@ -277,7 +289,11 @@ void *connection_run(void *arg)
 {
 	struct connection *conn = arg;
 
-	serve(conn);
+	/* It may be a file on a FUSE mount, this one even, whose close would block a worker. */
+	close_if_open(conn->stray_fd);
+	conn->stray_fd = -1;
+	if (conn->sock >= 0)
+		serve(conn);
 	if (conn->route) {
 		struct client_mapping *mapping, *next;
 

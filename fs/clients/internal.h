@@ -1,6 +1,6 @@
 /* What the files behind clients.h share.
  *
- * One thread accepts; each connection then has a thread that alone touches its mappings, queues
+ * Each connection has a thread that alone touches its mappings, queues
  * and leases. Lock order: invalidate_lock, guards_lock, the file system's locks, then a
  * connection's stale_lock. clients.lock and tokens' lock are leaves. */
 #ifndef FS_CLIENTS_INTERNAL_H
@@ -14,6 +14,7 @@
 #include "driver/dma.h"
 #include "driver/proto/proto.h"
 #include "driver/soft/controller.h"
+#include "fs/clients/caller.h"
 #include "fs/clients/clients.h"
 #include "fs/core/data/lease.h"
 #include "gpunvme/span.h"
@@ -28,14 +29,20 @@
 
 #define TOKENS 4096U
 
+/* What a token stands for. */
+struct grant {
+	uint64_t ino; /* 0 once used */
+	int oflags;
+	struct caller caller; /* from CONNECT_IOCTL; otherwise zeroed */
+};
+
 /* The newest tokens. One that was pushed out is refused, and its holder asks again. */
 struct tokens {
 	pthread_mutex_t lock;
 	uint32_t next;
 	struct {
 		struct attach_token token;
-		uint64_t ino; /* 0 once used */
-		int oflags;
+		struct grant grant;
 	} issued[TOKENS];
 };
 
@@ -84,8 +91,10 @@ struct clients {
 	struct clients_config config;
 	char socket_name[sizeof(((struct attach_reply *)NULL)->socket)];
 	int listen_fd;
-	int stop_fd; /* readable once clients_stop() has begun */
-	int reap_fd; /* added to when a connection's thread ends */
+	int spare_fd; /* the listener's; given up to tell a client that there is no other */
+	int pidfd;    /* the daemon's own, or -1 */
+	int stop_fd;  /* readable once clients_stop() has begun */
+	int reap_fd;  /* added to when a connection's thread ends */
 	pthread_t thread;
 	struct dma_region writers;
 	struct tokens tokens;
@@ -167,8 +176,10 @@ struct connection {
 	pthread_t thread;
 	atomic_bool ended;
 	int sock;
-	int pidfd; /* -1 if the client's process cannot be watched */
+	int stray_fd; /* what a client offered in place of a socket; then `sock` is -1 */
+	int pidfd;    /* -1 if the client's process cannot be watched */
 	struct ucred peer;
+	struct caller caller; /* set by the hello */
 
 	const struct route_ops *route; /* NULL before the hello */
 	struct soft_controller *soft;
@@ -206,11 +217,25 @@ void tally_end(struct clients *clients, struct tally *tally);
 
 /* tokens.c. Redeeming gives -ESTALE for a token that is unknown or used. */
 int tokens_init(struct tokens *tokens);
+void tokens_issue(struct clients *clients, const struct grant *grant, struct attach_token *out);
+int tokens_redeem_caller(struct clients *clients, const struct attach_token *token,
+			 struct caller *caller);
 int tokens_redeem(struct clients *clients, const struct attach_token *token, uint64_t *ino,
 		  int *oflags);
 
 /* writers.c */
 int writers_init(struct dma_region *writers);
+
+/* admit.c. Admitting takes over a socket that was accepted. */
+void admit_socket(struct clients *clients, int sock);
+void connection_free(struct connection *conn);
+
+/* refusal.c. Explaining returns `err`, and fills an empty `diag` if descriptors have run out. */
+int refusal_explain(int err, struct diag *diag);
+/* Answers the hello, which need not have come yet, and never waits. */
+void refusal_send(int sock, int err, const struct diag *why);
+/* If the message that waits is another version's hello, refuses that client and returns true. */
+bool refusal_of_version(struct connection *conn);
 
 /* connection.c: a connection's thread. */
 void *connection_run(void *conn);

@@ -60,13 +60,16 @@ bool ssd_route_allowed(const struct connection *conn, struct diag *why)
 				"%s is not an NVMe controller bound to vfio-pci; for the direct path, "
 				"`gpunvme bind` the SSDs and mount them by PCI address",
 				layout->members[i]->name);
-	if (!conn->peer.uid || conn->peer.uid == geteuid() ||
-	    (group != (gid_t)-1 && peer_in_group(conn, group)))
+	if (conn->clients->config.no_direct)
+		return diag_set(why, false,
+				"the volume is mounted with nodirect; mount it without, for the "
+				"direct path");
+	if (caller_owns_volume(&conn->caller) || (group != (gid_t)-1 && peer_in_group(conn, group)))
 		return true;
-	return diag_set(
-		why, false,
-		"user %u may not drive the SSD; mount with direct_group=GID, and join that group",
-		conn->peer.uid);
+	return diag_set(why, false,
+			"user %u may not drive the SSD, since the daemon does not see it have "
+			"CAP_SYS_ADMIN; mount with direct_group=GID, and join that group",
+			conn->peer.uid);
 }
 
 static int map(struct connection *conn, struct client_mapping *mapping, struct diag *diag)
@@ -258,6 +261,7 @@ static int describe_member(struct block_dev *dev, struct proto_member *out, stru
 		.lba_shift = (uint32_t)__builtin_ctz(BLOCK_BYTES) - facts->lba_shift,
 		.max_blocks = MIN(facts->max_blocks, GNV_PRP_ENTRIES),
 		.max_depth = MIN(facts->max_depth, GNV_MAX_DEPTH),
+		.crdt = { facts->crdt[0], facts->crdt[1], facts->crdt[2] },
 		.label_crc = crc32c(label, sizeof(label)),
 	};
 	return 0;

@@ -17,41 +17,63 @@ static uint32_t token_index(const struct attach_token *token)
 	return (token->bytes[0] | (uint32_t)token->bytes[1] << 8) % TOKENS;
 }
 
-void clients_issue_token(struct clients *clients, uint64_t ino, int oflags,
-			 struct attach_reply *out)
+void tokens_issue(struct clients *clients, const struct grant *grant, struct attach_token *out)
 {
 	struct tokens *tokens = &clients->tokens;
 	uint32_t index;
 
-	*out = (struct attach_reply){ .magic = ATTACH_MAGIC, .writers_index = ino % PROTO_WRITERS };
-	memcpy(out->socket, clients->socket_name, sizeof(out->socket));
-	randombytes_buf(&out->token, sizeof(out->token));
-
+	randombytes_buf(out, sizeof(*out));
 	pthread_mutex_lock(&tokens->lock);
 	index = tokens->next++ % TOKENS;
-	out->token.bytes[0] = (uint8_t)index;
-	out->token.bytes[1] = (uint8_t)(index >> 8);
-	tokens->issued[index].token = out->token;
-	tokens->issued[index].ino = ino;
-	tokens->issued[index].oflags = oflags;
+	out->bytes[0] = (uint8_t)index;
+	out->bytes[1] = (uint8_t)(index >> 8);
+	tokens->issued[index].token = *out;
+	tokens->issued[index].grant = *grant;
 	pthread_mutex_unlock(&tokens->lock);
+}
+
+void clients_issue_token(struct clients *clients, uint64_t ino, int oflags,
+			 struct attach_reply *out)
+{
+	*out = (struct attach_reply){
+		.magic = ATTACH_MAGIC,
+		.writers_index = ino % PROTO_WRITERS,
+		.version = PROTO_VERSION,
+	};
+	memcpy(out->socket, clients->socket_name, sizeof(out->socket));
+	tokens_issue(clients, &(struct grant){ .ino = ino, .oflags = oflags }, &out->token);
+}
+
+/* The grant is zeroed if there is none. */
+static struct grant redeem(struct tokens *tokens, const struct attach_token *token)
+{
+	uint32_t index = token_index(token);
+	struct grant grant = { 0 };
+
+	pthread_mutex_lock(&tokens->lock);
+	if (!sodium_memcmp(&tokens->issued[index].token, token, sizeof(*token))) {
+		grant = tokens->issued[index].grant;
+		tokens->issued[index].grant = (struct grant){ 0 };
+	}
+	pthread_mutex_unlock(&tokens->lock);
+	return grant;
 }
 
 int tokens_redeem(struct clients *clients, const struct attach_token *token, uint64_t *ino,
 		  int *oflags)
 {
-	struct tokens *tokens = &clients->tokens;
-	uint32_t index = token_index(token);
-	int err = -ESTALE;
+	struct grant grant = redeem(&clients->tokens, token);
 
-	pthread_mutex_lock(&tokens->lock);
-	if (tokens->issued[index].ino &&
-	    !sodium_memcmp(&tokens->issued[index].token, token, sizeof(*token))) {
-		*ino = tokens->issued[index].ino;
-		*oflags = tokens->issued[index].oflags;
-		tokens->issued[index].ino = 0;
-		err = 0;
-	}
-	pthread_mutex_unlock(&tokens->lock);
-	return err;
+	*ino = grant.ino;
+	*oflags = grant.oflags;
+	return grant.ino ? 0 : -ESTALE;
+}
+
+int tokens_redeem_caller(struct clients *clients, const struct attach_token *token,
+			 struct caller *caller)
+{
+	struct grant grant = redeem(&clients->tokens, token);
+
+	*caller = grant.caller;
+	return grant.ino ? 0 : -ESTALE;
 }

@@ -1,11 +1,11 @@
-/* The ioctls: a token for the library, a step of a scrub, and statistics. */
+/* The ioctls: a token or a connection for the library, a step of a scrub, and statistics. */
 #include <errno.h>
 #include <stdio.h>
 #include <string.h>
-#include <unistd.h>
 
 #include "common/util.h"
 #include "driver/proto/scrub_ioctl.h"
+#include "fs/clients/caller.h"
 #include "fs/core/data/lease.h"
 #include "fs/core/volume/key.h"
 #include "fs/fuse/ops.h"
@@ -18,19 +18,38 @@ static void reply_attach(fuse_req_t req, uint64_t ino, const struct handle *hand
 	fuse_reply_ioctl(req, 0, &attach, sizeof(attach));
 }
 
+static void reply_connect(fuse_req_t req, uint64_t ino, const void *in)
+{
+	const struct fuse_ctx *ctx = fuse_req_ctx(req);
+	struct connect_call call;
+
+	memset(&call, 0, sizeof(call));
+	memcpy(&call, in, offsetof(struct connect_call, err));
+	clients_connect(server_of(req)->clients, ino, ctx->pid, ctx->uid, &call);
+	fuse_reply_ioctl(req, 0, &call, sizeof(call));
+}
+
+/* A scrub reads everyone's files, and gives their names. */
+static int check_may_scrub(fuse_req_t req)
+{
+	const struct fuse_ctx *ctx = fuse_req_ctx(req);
+	struct caller caller;
+
+	return caller_identify(ctx->pid, ctx->uid, &caller)
+		       ?: (caller_owns_volume(&caller) ? 0 : -EPERM);
+}
+
 /* `only_ino` is 0 for the whole volume. */
 static void reply_scrub(fuse_req_t req, uint64_t only_ino, const struct scrub_step *last)
 {
 	struct fs *fs = server_of(req)->fs;
-	uid_t uid = fuse_req_ctx(req)->uid;
 	struct scrub_step step = { 0 };
 	struct fs_scrub scrub;
-	int result;
+	int result = check_may_scrub(req);
 
 	_Static_assert(sizeof(scrub) <= sizeof(step.state), "the state fits");
-	/* It reads everyone's files, and gives their names. */
-	if (uid && uid != geteuid()) {
-		fuse_reply_err(req, EPERM);
+	if (result) {
+		fuse_reply_err(req, -result);
 		return;
 	}
 	memcpy(&scrub, last->state, sizeof(scrub));
@@ -112,6 +131,9 @@ static void op_ioctl(fuse_req_t req, fuse_ino_t ino, unsigned command, void *arg
 	(void)arg;
 	if (command == ATTACH_IOCTL && !is_directory && out_bytes >= sizeof(struct attach_reply))
 		reply_attach(req, ino, handle_of(fi));
+	else if (command == CONNECT_IOCTL && !is_directory &&
+		 MIN(in_bytes, out_bytes) >= sizeof(struct connect_call))
+		reply_connect(req, ino, in);
 	else if (command == SCRUB_IOCTL && MIN(in_bytes, out_bytes) >= sizeof(struct scrub_step))
 		reply_scrub(req, is_directory ? 0 : ino, in);
 	else if (command == STATS_PAGE_IOCTL &&

@@ -37,6 +37,7 @@ const char options_help[] =
 	"  device=DEV          one more device of the volume, for a line in fstab\n"
 	"  key_file=FILE       the key of an encrypted volume; without it, mount asks\n"
 	"  direct_group=GROUP  who else may drive the SSD's own queues\n"
+	"  nodirect            nobody may, root included: every program gets proxy\n"
 	"  nodiscard           do not discard freed space\n"
 	"  io_uring            take requests by io_uring, where libfuse and the kernel can\n"
 	"  debug               log every FUSE request\n"
@@ -49,6 +50,7 @@ static const struct {
 } switches[] = {
 	{ "ro", "rw", offsetof(struct options, read_only) },
 	{ "allow_other", NULL, offsetof(struct options, allow_other) },
+	{ "nodirect", NULL, offsetof(struct options, no_direct) },
 	{ "nodiscard", "discard", offsetof(struct options, no_discard) },
 	{ "suid", "nosuid", offsetof(struct options, suid) },
 	{ "dev", "nodev", offsetof(struct options, dev) },

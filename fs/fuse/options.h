@@ -19,6 +19,7 @@ struct options {
 
 	bool read_only;
 	bool allow_other;
+	bool no_direct;
 	bool no_discard;
 	bool suid;
 	bool dev;

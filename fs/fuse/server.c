@@ -60,7 +60,8 @@ int server_open(struct server *server, const struct fs_devices *devices, const s
 		.key = key,
 		.log = log_for_core,
 	};
-	struct clients_config config = { .direct_group = options->direct_group };
+	struct clients_config config = { .direct_group = options->direct_group,
+					 .no_direct = options->no_direct };
 	int err;
 
 	*server = (struct server){

@@ -5,25 +5,18 @@
 #include <poll.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/stat.h>
-#include <sys/syscall.h>
-#include <sys/sysmacros.h>
 #include <unistd.h>
 
 #include "gpu/error.h"
 
 #define UNSEEN_EXIT_MS 1000
+#define HELLO_TRIES 8
 
-int remote_attach(int fd, struct attach_reply *attach)
+int remote_refused(int err, struct diag *text)
 {
-	*attach = (struct attach_reply){ 0 };
-	while (ioctl(fd, ATTACH_IOCTL, attach))
-		if (errno != EINTR)
-			return fail_errno(-errno, "cannot reach the volume's daemon");
-	attach->socket[sizeof(attach->socket) - 1] = '\0';
-	if (attach->magic != ATTACH_MAGIC || !*attach->socket)
-		return fail(-ENOTTY, "the file is not on a gpunvme volume");
-	return 0;
+	text->text[sizeof(text->text) - 1] = '\0';
+	return *text->text ? fail(err, "%s", text->text)
+			   : fail_errno(err, "the volume's daemon refused");
 }
 
 int remote_call_locked(struct remote *remote, const struct proto_request *request, int fd,
@@ -32,10 +25,11 @@ int remote_call_locked(struct remote *remote, const struct proto_request *reques
 	struct proto_fds out = { { fd }, fd >= 0 }, in = { .count = 0 };
 	int err = proto_send(remote->sock, request, sizeof(*request), &out);
 
-	if (!err)
+	/* A daemon that turns us away leaves its reason, and may be gone before the hello. */
+	if (!err || (err == -ENOTCONN && request->op == PROTO_HELLO))
 		err = proto_receive(remote->sock, reply, sizeof(*reply), &in);
 	if (err == -ENOTCONN)
-		return fail(err, "the volume's daemon has gone, or has too many clients");
+		return fail(err, "the volume's daemon has gone; mount the volume again");
 	if (err)
 		return fail_errno(err, "cannot talk to the volume's daemon");
 	reply->text.text[sizeof(reply->text.text) - 1] = '\0';
@@ -43,10 +37,7 @@ int remote_call_locked(struct remote *remote, const struct proto_request *reques
 		*fds = in;
 	else
 		proto_close_fds(&in);
-	if (reply->err >= 0)
-		return 0;
-	return *reply->text.text ? fail(reply->err, "%s", reply->text.text)
-				 : fail_errno(reply->err, "the volume's daemon refused");
+	return reply->err >= 0 ? 0 : remote_refused(reply->err, &reply->text);
 }
 
 static int call(struct remote *remote, const struct proto_request *request, int fd,
@@ -226,64 +217,12 @@ static void close_session(struct session *session)
 	free(remote);
 }
 
-/* The user_id of the FUSE mount that `fd` is on, or -1. */
-static uid_t mount_owner(int fd)
-{
-	FILE *mounts = fopen("/proc/self/mountinfo", "re");
-	uid_t owner = (uid_t)-1;
-	char *line = NULL, device[32];
-	size_t line_bytes = 0;
-	struct stat st;
-
-	if (!mounts)
-		return owner;
-	if (!fstat(fd, &st)) {
-		snprintf(device, sizeof(device), " %u:%u ", major(st.st_dev), minor(st.st_dev));
-		while (owner == (uid_t)-1 && getline(&line, &line_bytes, mounts) > 0) {
-			/* Spaces in names are escaped, so neither search can match inside one. */
-			const char *option = strstr(strrchr(line, ' ') ?: line, ",user_id=");
-
-			if (option && strstr(line, device))
-				owner = (uid_t)strtoul(option + strlen(",user_id="), NULL, 10);
-		}
-	}
-	free(line);
-	fclose(mounts);
-	return owner;
-}
-
-/* The daemon is about to get a view into our memory, so it must be the one that serves the file. */
-static int connect_to_owner(struct remote *remote, int fd, const char *name)
-{
-	struct sockaddr_un address;
-	socklen_t len = proto_address(name, &address);
-	struct ucred peer;
-
-	remote->sock = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
-	if (remote->sock < 0)
-		return fail_errno(-errno, "cannot make a socket");
-	if (TEMP_FAILURE_RETRY(connect(remote->sock, (struct sockaddr *)&address, len)))
-		return fail(-errno,
-			    "cannot reach the daemon's socket (%s); in a container, share the "
-			    "host's network namespace",
-			    strerror(errno));
-	len = sizeof(peer);
-	if (getsockopt(remote->sock, SOL_SOCKET, SO_PEERCRED, &peer, &len))
-		return fail_errno(-errno, "cannot identify the daemon");
-	if (peer.uid && peer.uid != geteuid() && peer.uid != mount_owner(fd))
-		return fail(-EPERM,
-			    "the daemon's socket belongs to user %u, who does not own the mount",
-			    peer.uid);
-	remote->pidfd = (int)syscall(SYS_pidfd_open, peer.pid, 0);
-	return 0;
-}
-
 static int accept_hello(struct remote *remote, const struct proto_reply *reply,
 			struct proto_fds *fds)
 {
 	struct session *session = &remote->session;
 	uint32_t nmembers = reply->hello.nmembers;
-	int err = fds->count == 3 && nmembers && nmembers <= PROTO_MAX_MEMBERS ? 0 : -EPROTO;
+	int err = fds->count >= 3 && nmembers && nmembers <= PROTO_MAX_MEMBERS ? 0 : -EPROTO;
 
 	if (!err)
 		err = dma_attach(&remote->shared_region, fds->fd[0], sizeof(*remote->shared), true);
@@ -294,6 +233,10 @@ static int accept_hello(struct remote *remote, const struct proto_reply *reply,
 		return fail_errno(err, "cannot share memory with the daemon");
 	dma_keep_sparse(&remote->shared_region);
 	remote->shared = (struct proto_shared *)remote->shared_region.ptr;
+	if (fds->count == 4) {
+		close_if_open(remote->pidfd);
+		remote->pidfd = fds->fd[--fds->count];
+	}
 	session->wake_fd = fds->fd[--fds->count];
 	session->hello = reply->hello;
 	session->reason = reply->text;
@@ -309,17 +252,17 @@ static int greet(struct remote *remote, int fd)
 	struct proto_request request = { .op = PROTO_HELLO, .hello.version = PROTO_VERSION };
 	struct proto_reply reply;
 	struct proto_fds fds;
-	struct attach_reply attach;
-	int err = remote_attach(fd, &attach);
+	int err = -ESTALE;
 
-	if (!err)
-		err = connect_to_owner(remote, fd, attach.socket);
-	if (err)
-		return err;
-	memcpy(remote->session.socket, attach.socket, sizeof(attach.socket));
 	request.hello.want_ssd = remote->session.settings.best_path < PATH_PROXY;
-	request.hello.token = attach.token;
-	err = call(remote, &request, -1, &reply, &fds);
+	/* A flood of other tokens can push ours out before we use it. */
+	for (int i = 0; i < HELLO_TRIES && err == -ESTALE; i++) {
+		close_if_open(remote->sock);
+		close_if_open(remote->pidfd);
+		remote->sock = remote->pidfd = -1;
+		err = remote_connect(remote, fd, &request.hello.token)
+			      ?: call(remote, &request, -1, &reply, &fds);
+	}
 	if (err)
 		return err;
 	err = accept_hello(remote, &reply, &fds);
@@ -327,7 +270,8 @@ static int greet(struct remote *remote, int fd)
 	return err;
 }
 
-int remote_open(const struct source *source, const struct settings *settings, struct session **out)
+int remote_open(const struct source *source, const char *socket, const struct settings *settings,
+		struct session **out)
 {
 	static const struct session_ops ops = {
 		.map = map,
@@ -354,6 +298,7 @@ int remote_open(const struct source *source, const struct settings *settings, st
 	session_init(&remote->session, &ops, settings);
 	pthread_mutex_init(&remote->lock, NULL);
 	remote->sock = remote->pidfd = remote->session.wake_fd = -1;
+	snprintf(remote->session.socket, sizeof(remote->session.socket), "%s", socket);
 	err = greet(remote, source->fd);
 	if (err)
 		close_session(&remote->session);

@@ -10,7 +10,7 @@ struct remote {
 	struct dma_region shared_region;
 	struct dma_region writers_region;
 	struct proto_shared *shared;
-	int pidfd; /* the daemon's, or -1 if it is in a PID namespace that we cannot see */
+	int pidfd; /* the daemon's; may be -1 on `proxy`, in a container */
 
 	pthread_mutex_t lock; /* one request at a time; also guards shared->transfer */
 	int sock;
@@ -35,11 +35,15 @@ static inline struct remote_lease *remote_lease_of(struct lease *lease)
 	return container_of(lease, struct remote_lease, lease);
 }
 
-/* Fails on a file of any other file system. */
+/* From remote_connect.c. Attaching gives -EPROTONOSUPPORT if the daemon is of another version,
+ * and fails on a file of any other file system. Connecting sets remote->sock, and gives the token
+ * for the hello. */
 int remote_attach(int fd, struct attach_reply *attach);
+int remote_connect(struct remote *remote, int fd, struct attach_token *token);
 
 /* The session is `proxy`, or has hello.is_ssd and a route that is yet to be proved. */
-int remote_open(const struct source *source, const struct settings *settings, struct session **out);
+int remote_open(const struct source *source, const char *socket, const struct settings *settings,
+		struct session **out);
 
 int remote_map_doorbells(struct session *session);
 void remote_unmap_doorbells(struct session *session);
@@ -48,6 +52,8 @@ int remote_stats(struct session *session, struct gnv_volume_stats *stats);
 /* For the other remote_*.c. `fd` is -1 or a descriptor to send, and `fds` may be NULL. */
 int remote_call_locked(struct remote *remote, const struct proto_request *request, int fd,
 		       struct proto_reply *reply, struct proto_fds *fds);
+/* Makes the daemon's error, and its text if any, the thread's. */
+int remote_refused(int err, struct diag *text);
 void remote_tell(struct session *session, enum proto_op op, uint32_t id);
 
 /* From remote_lease.c: see struct session_ops. */

@@ -119,7 +119,7 @@ static int find_or_open(const struct source *source, const char *socket,
 	*out = find(socket, settings);
 	if (*out)
 		return 0;
-	err = *socket ? remote_open(source, settings, out) : local_open(settings, out);
+	err = *socket ? remote_open(source, socket, settings, out) : local_open(settings, out);
 	if (err)
 		return err;
 	err = (*out)->hello.is_ssd ? prove_route(*out) : 0;
@@ -133,22 +133,33 @@ static int find_or_open(const struct source *source, const char *socket,
 	return 0;
 }
 
-static bool on_volume(struct source *source, struct attach_reply *attach)
+/* Returns -ENOTTY if the file is not on a volume, and another error if it may be on one whose
+ * daemon is of no use to us. Other FUSE servers have many ways to refuse an unknown ioctl. */
+static int find_daemon(struct source *source, struct attach_reply *attach)
 {
 	struct statfs fs;
+	int err;
 
-	if (fstatfs(source->fd, &fs) || fs.f_type != FUSE_SUPER_MAGIC ||
-	    remote_attach(source->fd, attach))
-		return false;
+	if (fstatfs(source->fd, &fs) || fs.f_type != FUSE_SUPER_MAGIC)
+		return -ENOTTY;
+	err = remote_attach(source->fd, attach);
+	if (err == -EPERM || err == -EACCES)
+		return fail(err,
+			    "cannot ask whether the file is on a gpunvme volume (%s); let this "
+			    "process use ioctl(2) on it",
+			    strerror(-err));
+	if (err)
+		return err == -EPROTONOSUPPORT ? err : -ENOTTY;
 	source->writers_index = attach->writers_index % PROTO_WRITERS;
-	return true;
+	return 0;
 }
 
-/* Steps down from the best path allowed, and keeps the reason for the last step. */
+/* Steps down from the best path allowed, and keeps the reason for the last step. `socket` is empty
+ * if there is no daemon to try. */
 static int step_down(struct source *source, const char *socket, struct settings settings,
 		     struct session **out, struct diag *reason)
 {
-	if (settings.best_path < PATH_PROXY) {
+	if (*socket && settings.best_path < PATH_PROXY) {
 		if (!find_or_open(source, socket, &settings, out)) {
 			*reason = (*out)->reason;
 			return 0;
@@ -156,11 +167,10 @@ static int step_down(struct source *source, const char *socket, struct settings 
 		*reason = *error_diag();
 		settings.best_path = PATH_PROXY;
 	}
-	if (settings.best_path == PATH_PROXY) {
+	if (*socket && settings.best_path == PATH_PROXY) {
 		if (!find_or_open(source, socket, &settings, out))
 			return 0;
 		*reason = *error_diag();
-		settings.best_path = PATH_LOCAL;
 	}
 	return find_or_open(source, "", &settings, out);
 }
@@ -170,17 +180,19 @@ int session_acquire(struct source *source, const struct settings *settings, stru
 {
 	struct settings allowed = *settings;
 	struct attach_reply attach;
-	int err;
+	int err = find_daemon(source, &attach);
 
 	diag_format(reason, "GPUNVME_PATH asks for %s", path_name(allowed.best_path));
-	if (!on_volume(source, &attach)) {
+	if (err == -ENOTTY) {
 		diag_format(reason, "the file is not on a gpunvme volume; copy it to one for "
 				    "checksums, snapshots and the faster paths");
 		allowed.best_path = PATH_LOCAL;
+	} else if (err && allowed.best_path != PATH_LOCAL) {
+		*reason = *error_diag();
 	}
 	pthread_once(&fork_once, watch_forks);
 	pthread_mutex_lock(&sessions_lock);
-	err = step_down(source, attach.socket, allowed, out, reason);
+	err = step_down(source, err ? "" : attach.socket, allowed, out, reason);
 	if (!err)
 		(*out)->nrefs++;
 	pthread_mutex_unlock(&sessions_lock);

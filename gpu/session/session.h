@@ -98,6 +98,13 @@ int session_acquire(struct source *source, const struct settings *settings, stru
 void session_hold(struct session *session);
 void session_release(struct session *session);
 
+/* Whether it serves, through the mount, files whose daemon could not be reached. Files that are on
+ * `local` by choice, or on no volume, have another session. */
+static inline bool session_is_stand_in(const struct session *session)
+{
+	return session->path == PATH_LOCAL && session->settings.best_path != PATH_LOCAL;
+}
+
 /* Moves in the child of each fork. What was made before is the parent's, and is left alone. */
 unsigned session_generation(void);
 

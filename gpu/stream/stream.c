@@ -22,8 +22,9 @@ static int check(const struct gnv_stream_io *io)
 		return fail(-EFAULT, "the length, the offset or the place for the result is NULL");
 	if (!io->buf)
 		return fail(-EFAULT, "the buffer is NULL");
-	return io->direction == GNV_WRITE ? file_attach_writable(io->file, 0, 0)
-					  : file_attach_readable(io->file);
+	if (io->direction == GNV_READ)
+		return file_attach_readable(io->file);
+	return file_attach_writable(io->file, 0, 0) ?: view_route_check(io->file);
 }
 
 /* A graph would run the steps again, or never. This comes before any set-up, since allocating or

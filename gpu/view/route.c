@@ -3,6 +3,21 @@
 
 #include "gpu/error.h"
 
+static int check_session(const struct session *session, const struct diag *reason)
+{
+	if (!session_is_stand_in(session))
+		return 0;
+	return fail(-ENOTCONN,
+		    "views and stream writes need the volume's daemon: %s. Then open the file "
+		    "again. GPUNVME_PATH=local does without snapshots and atomic writes",
+		    reason->text);
+}
+
+int view_route_check(const gnv_file *file)
+{
+	return check_session(file->session, &file->reason);
+}
+
 static int enter_channel(struct view_route *route, const struct gnv_view_options *options)
 {
 	struct session *session = route->session;
@@ -34,18 +49,18 @@ static int step_down(struct view_route *route, const gnv_file *file,
 	struct settings settings = file->settings;
 	struct source source = file->source;
 	struct session *slower;
-	struct diag unused;
+	struct diag reason;
 	int err;
 
 	route->reason = *error_diag();
 	settings.best_path = PATH_PROXY;
 	source.shared_flags = true;
-	err = session_acquire(&source, &settings, &slower, &unused);
+	err = session_acquire(&source, &settings, &slower, &reason);
 	if (err)
 		return err;
 	session_release(route->session);
 	route->session = slower;
-	return enter_channel(route, options);
+	return check_session(slower, &reason) ?: enter_channel(route, options);
 }
 
 int view_route_open(struct view_route *route, gnv_file *file,

@@ -14,6 +14,10 @@ struct view_route {
 	struct diag reason;
 };
 
+/* A view promises a snapshot, and a stream write one step, and on a volume only the daemon can keep
+ * those promises. -ENOTCONN and the cause, if an attached file is cut off from its daemon. */
+int view_route_check(const gnv_file *file);
+
 /* Enters queues for the current context, by the best path that works. The file is attached.
  * Close the route even if this fails. */
 int view_route_open(struct view_route *route, gnv_file *file,

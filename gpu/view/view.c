@@ -59,9 +59,10 @@ static int check_files(const struct wish *wish)
 	if (wish->nfiles > MAX_FILES)
 		return fail(-EMFILE, "a view may have %u files, not %zu", MAX_FILES, wish->nfiles);
 	if (wish->writable)
-		return file_attach_writable(wish->files[0], wish->off_bytes, wish->len_bytes);
+		return file_attach_writable(wish->files[0], wish->off_bytes, wish->len_bytes)
+			       ?: view_route_check(wish->files[0]);
 	for (size_t i = 0; i < wish->nfiles; i++) {
-		int err = file_attach_readable(wish->files[i]);
+		int err = file_attach_readable(wish->files[i]) ?: view_route_check(wish->files[i]);
 
 		if (!err &&
 		    strcmp(wish->files[i]->session->socket, wish->files[0]->session->socket) != 0)

@@ -51,7 +51,7 @@ static void start_daemon(void)
 	ino = st.st_ino;
 	for (uint64_t i = 0; i < 20; i++)
 		require(fs_write(fs, ino, contents, sizeof(contents), i * 7 * BLOCK_BYTES + i) > 0);
-	require(!clients_start(&(struct clients_config){ fs, (gid_t)-1 }, &clients, NULL));
+	require(!clients_start(&(struct clients_config){ fs, (gid_t)-1, false }, &clients, NULL));
 }
 
 static uint8_t next(struct input *input)

@@ -17,6 +17,12 @@ $(B)/tests/lib/test_xts: $(call objects,gpu/cuda/xts_key.c)
 $(LIB_HELPERS): $(B)/%: $(B)/obj/%.o $(GPU_LIB)
 	$(call link,$(GPU_LDFLAGS))
 
+LIB_PRELOADS := $(patsubst %.c,$(B)/%.so,$(wildcard tests/lib/preload/*.c))
+TEST_PROGRAMS += $(LIB_PRELOADS)
+
+$(LIB_PRELOADS): $(B)/%.so: $(B)/obj/%.o
+	$(call link,-shared)
+
 # test_queue again, on a copy of the headers with faults that test_mutants.py switches on.
 MUTANTS := $(B)/tests/lib/mutants
 TEST_PROGRAMS += $(MUTANTS)

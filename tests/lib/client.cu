@@ -14,6 +14,7 @@
  *   rewrite OFF N               says "looping", and until it is killed, fills the range with one
  *                               byte after another, each through a write view
  *   stream OFF N                gnv_stream_read(), to its end:     RESULT CRC32C
+ *   stream_write OFF N          gnv_stream_write() of Ws, to its end: RESULT MESSAGE
  *   put                         gnv_view_put():                    RESULT MESSAGE
  *   loop host|kernel            says "looping", and reads the whole file until it is killed or
  *                               has more input; compares with ORIGINAL:  ROUNDS-RIGHT ROUNDS-WRONG
@@ -104,6 +105,18 @@ struct Client {
 					  NULL);
 
 		cudaMemcpy(got.data(), buffer(GNV_MEMORY_DEVICE), n, cudaMemcpyDefault);
+		return err ? err : result;
+	}
+
+	ssize_t stream_write(size_t off, size_t n)
+	{
+		ssize_t result = 0;
+
+		cudaMemset(buffer(GNV_MEMORY_DEVICE), 'W', n);
+		int err = gnv_stream_write(file, buffer(GNV_MEMORY_DEVICE), n, (off_t)off, &result,
+					   NULL);
+
+		cudaDeviceSynchronize();
 		return err ? err : result;
 	}
 
@@ -252,6 +265,9 @@ struct Client {
 		} else if (verb == "stream") {
 			result = stream(first, second);
 			std::cout << result << ' ' << crc32c(got.data(), second);
+		} else if (verb == "stream_write") {
+			result = stream_write(first, second);
+			std::cout << result << ' ' << (result < 0 ? gnv_last_error() : "");
 		} else if (verb == "put") {
 			result = gnv_view_put(view, NULL);
 			std::cout << result << ' ' << (result ? gnv_last_error() : "");

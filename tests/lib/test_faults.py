@@ -150,15 +150,6 @@ def test_nothing_runs_while_a_client_is_idle(path, mounted, start):
         wait_until(lambda: is_still(mounted.pid), "the daemon sleeps")
 
 
-def test_without_the_socket_the_path_is_local_and_says_why(volume, start, needs_root):
-    data = store(volume / "file", 10000)
-    client = start(volume / "file", wrapper=["unshare", "--net"])
-    assert client.path == "local" and "network namespace" in client.reason
-    assert client("read", 1, 20000) == [9999, crc32c(data[1:])]
-    assert client("view")[:2] == [0, "local"]
-    assert client("kernel", 1, 9999) == [0, crc32c(data[1:])]
-
-
 def test_the_reason_names_what_is_missing(volume, scratch, start):
     store(volume / "file", 1)
     store(scratch / "file", 1)

@@ -18,7 +18,8 @@ static void set_up(void)
 	bed = bed_simple(64 * MIB);
 	mine = bed_file(bed, "mine", 3 * BLOCK_BYTES, 1);
 	bed_file(bed, "secret", 3 * BLOCK_BYTES, 2);
-	expect_ok(clients_start(&(struct clients_config){ bed->fs, (gid_t)-1 }, &clients, NULL));
+	expect_ok(clients_start(&(struct clients_config){ bed->fs, (gid_t)-1, false }, &clients,
+				NULL));
 	expect_ok(raw_connect(&raw, clients));
 }
 
@@ -78,6 +79,63 @@ START_TEST(a_connection_starts_with_a_good_hello_or_ends)
 	request.hello.token.bytes[15] ^= _i == 2;
 	expect_eq(call(request), errors[_i]);
 	expect_eq(call(raw_hello(&raw, mine)), -ENOTCONN);
+}
+END_TEST
+
+static int offer(int fd, int cookie_of)
+{
+	struct connect_call offered = { .fd = fd };
+
+	expect_ok(getsockopt(cookie_of, SOL_SOCKET, SO_COOKIE, &offered.cookie,
+			     &(socklen_t){ sizeof(offered.cookie) }));
+	clients_connect(clients, mine, gettid(), geteuid(), &offered);
+	return offered.err;
+}
+
+static unsigned count_descriptors(void)
+{
+	unsigned count = 0;
+
+	for (int fd = 0; fd < 1024; fd++)
+		count += fcntl(fd, F_GETFD) >= 0;
+	return count;
+}
+
+static void *offer_from_a_thread(void *ends)
+{
+	expect_ok(offer(((int *)ends)[1], ((int *)ends)[1]));
+	return NULL;
+}
+
+START_TEST(the_daemon_takes_the_socket_that_any_thread_offers_and_nothing_else)
+{
+	const int so_passpidfd = 76;
+	int ends[2], stream[2], pipe_ends[2];
+	unsigned ndescriptors;
+	pthread_t thread;
+
+	expect_ok(socketpair(AF_UNIX, SOCK_SEQPACKET, 0, ends));
+	expect_ok(socketpair(AF_UNIX, SOCK_STREAM, 0, stream));
+	expect_ok(pipe(pipe_ends));
+	expect_eq(offer(1000, ends[1]), -EBADF);
+	expect_eq(offer(ends[0], ends[1]), -ENOTSOCK);
+	expect_eq(offer(stream[1], stream[1]), -ENOTSOCK);
+	expect_eq(offer(pipe_ends[1], ends[1]), -ENOTSOCK);
+	close(pipe_ends[1]);
+	expect_eq(read(pipe_ends[0], &(char){ 0 }, 1), 0); /* so the daemon closed its copy */
+
+	expect_ok(pthread_create(&thread, NULL, offer_from_a_thread, ends));
+	expect_ok(pthread_join(thread, NULL));
+	close(raw.sock);
+	raw.sock = ends[0];
+	expect_ok(raw_set_up(&raw, mine));
+
+	/* Since Linux 6.5, this has each message bring the daemon a descriptor. */
+	setsockopt(ends[1], SOL_SOCKET, so_passpidfd, &(int){ 1 }, sizeof(int));
+	ndescriptors = count_descriptors();
+	for (int i = 0; i < 100; i++)
+		expect_ok(call_with_id(PROTO_STATS, 0));
+	expect(count_descriptors() < ndescriptors + 50);
 }
 END_TEST
 
@@ -244,7 +302,8 @@ START_TEST(the_daemon_stops_though_a_client_never_reads_its_replies)
 		while (send(raw.sock, &request, sizeof(request), MSG_DONTWAIT) > 0)
 			nfull = 0;
 	clients_stop(clients);
-	expect_ok(clients_start(&(struct clients_config){ bed->fs, (gid_t)-1 }, &clients, NULL));
+	expect_ok(clients_start(&(struct clients_config){ bed->fs, (gid_t)-1, false }, &clients,
+				NULL));
 }
 END_TEST
 
@@ -267,6 +326,7 @@ void unit_add_tests(TCase *tests)
 {
 	tcase_add_checked_fixture(tests, set_up, tear_down);
 	tcase_add_loop_test(tests, a_connection_starts_with_a_good_hello_or_ends, 0, 3);
+	tcase_add_test(tests, the_daemon_takes_the_socket_that_any_thread_offers_and_nothing_else);
 	tcase_add_test(tests, a_token_works_once_and_carries_its_access_mode);
 	tcase_add_test(tests, a_client_reads_its_leased_blocks_and_no_others);
 	tcase_add_test(tests, a_client_cannot_jam_the_daemon_through_its_eventfd);

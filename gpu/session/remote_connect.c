@@ -1,0 +1,77 @@
+/* Finds a file's daemon, and gets a socket to it. */
+#include <errno.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "gpu/error.h"
+#include "gpu/session/remote.h"
+
+int remote_attach(int fd, struct attach_reply *attach)
+{
+	*attach = (struct attach_reply){ 0 };
+	if (TEMP_FAILURE_RETRY(ioctl(fd, ATTACH_IOCTL, attach)))
+		return fail_errno(-errno, "cannot reach the volume's daemon");
+	attach->socket[sizeof(attach->socket) - 1] = '\0';
+	if (attach->magic != ATTACH_MAGIC || !*attach->socket)
+		return fail(-ENOTTY, "the file is not on a gpunvme volume");
+	if (attach->version == PROTO_VERSION)
+		return 0;
+	proto_explain_mismatch(attach->version ?: 1, PROTO_VERSION, error_diag());
+	return -EPROTONOSUPPORT;
+}
+
+static int introduce(int fd, struct connect_call *call)
+{
+	if (TEMP_FAILURE_RETRY(ioctl(fd, CONNECT_IOCTL, call)))
+		return fail_errno(-errno, "cannot reach the volume's daemon");
+	return call->err < 0 ? remote_refused(call->err, &call->text) : 0;
+}
+
+/* The daemon is about to get a view into our memory, and in another network namespace anyone could
+ * have taken its name. In another user namespace its user may have no number that we know. */
+static bool connect_by_name(struct remote *remote, uid_t daemon_uid)
+{
+	struct sockaddr_un address;
+	socklen_t len = proto_address(remote->session.socket, &address);
+	int sock = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
+	struct ucred peer;
+
+	if (sock < 0 || TEMP_FAILURE_RETRY(connect(sock, (struct sockaddr *)&address, len)) ||
+	    getsockopt(sock, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){ sizeof(peer) }) ||
+	    (peer.uid && peer.uid != geteuid() && peer.uid != daemon_uid)) {
+		close_if_open(sock);
+		return false;
+	}
+	remote->sock = sock;
+	remote->pidfd = (int)syscall(SYS_pidfd_open, peer.pid, 0);
+	return true;
+}
+
+/* Whoever can take a descriptor from this process could read its memory anyway. */
+static int offer_socket(struct remote *remote, int fd, struct connect_call *call)
+{
+	socklen_t len = sizeof(call->cookie);
+	int ends[2], err;
+
+	if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends))
+		return fail_errno(-errno, "cannot make a socket");
+	remote->sock = ends[0];
+	call->fd = ends[1];
+	if (getsockopt(ends[1], SOL_SOCKET, SO_COOKIE, &call->cookie, &len))
+		err = fail_errno(-errno, "cannot make a socket");
+	else
+		err = introduce(fd, call);
+	close(ends[1]);
+	return err;
+}
+
+int remote_connect(struct remote *remote, int fd, struct attach_token *token)
+{
+	struct connect_call call = { .fd = -1 };
+	int err = introduce(fd, &call);
+
+	if (!err && !connect_by_name(remote, call.daemon_uid))
+		err = offer_socket(remote, fd, &call);
+	*token = call.token;
+	return err;
+}

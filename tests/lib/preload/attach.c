@@ -1,0 +1,30 @@
+/* Preloaded, it changes what the library hears from the attach ioctl: GNV_TEST_ATTACH_VERSION in
+ * place of the daemon's version, or the error GNV_TEST_ATTACH_ERRNO. */
+#include <errno.h>
+#include <stdarg.h>
+#include <stdlib.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "driver/proto/attach_ioctl.h"
+
+__attribute__((visibility("default"))) int ioctl(int fd, unsigned long request, ...)
+{
+	const char *version = getenv("GNV_TEST_ATTACH_VERSION");
+	const char *error = getenv("GNV_TEST_ATTACH_ERRNO");
+	struct attach_reply *reply;
+	va_list args;
+	int result;
+
+	va_start(args, request);
+	reply = va_arg(args, void *);
+	va_end(args);
+	if (request == ATTACH_IOCTL && error) {
+		errno = (int)strtol(error, NULL, 10);
+		return -1;
+	}
+	result = (int)syscall(SYS_ioctl, fd, request, reply);
+	if (request == ATTACH_IOCTL && version && !result)
+		reply->version = (uint32_t)strtoul(version, NULL, 10);
+	return result;
+}

@@ -1,0 +1,279 @@
+"""How the library reaches the daemon: from containers, across versions, and with what trust."""
+
+import contextlib
+import ctypes
+import errno
+import fcntl
+import os
+import resource
+import shutil
+import signal
+import socket
+import struct
+from pathlib import Path
+
+import pytest
+from probes import BLOCK, GPUNVME, WRITING, crc32c, holds_nothing, store
+from volume import BUILD, run, wait_until
+
+SIZE = 3 * BLOCK
+ATTACH_IOCTL = 0x805047B7
+PR_CAPBSET_DROP, CAP_SYS_PTRACE = 24, 19
+PRELOAD = {"LD_PRELOAD": BUILD / "tests/lib/preload/attach.so"}
+
+AS_NOBODY = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
+NO_SYS_ADMIN = ["setpriv", "--bounding-set=-sys_admin", "--inh-caps=-sys_admin"]
+OWN_NAMESPACES = ["unshare", "--net", "--mount", "--pid", "--kill-child", "--mount-proc"]
+OWN_USERS = ["unshare", "--user", "--map-root-user"]
+CONTAINERS = {
+    "root": OWN_NAMESPACES,
+    "rootless": AS_NOBODY + OWN_USERS + OWN_NAMESPACES,
+    "rootless on the host's network": AS_NOBODY + OWN_USERS + ["--mount"],
+}
+
+
+@pytest.fixture
+def contained(scratch, needs_root):
+    """Makes a Client's wrapper, under which the volume's `folder` is scratch/data and the rest of
+    the volume is hidden. It runs a copy of the client, which any user can reach."""
+    for file in (BUILD / "tests/lib/client", *BUILD.glob("lib/*.so.*"), *BUILD.glob("simt/*.so*")):
+        shutil.copy(file, scratch)
+    (scratch / "data").mkdir()
+    script = (
+        'mount --bind "$1/folder" "$0/data" && mount -t tmpfs none "$1" && '
+        'LD_LIBRARY_PATH="$0" exec "$0/client" "$3"'
+    )
+    return lambda command, volume: [*command, "sh", "-c", script, scratch, volume.path]
+
+
+def share_file(volume):
+    (volume / "folder").mkdir(mode=0o755)
+    data = store(volume / "folder/file", SIZE)
+    (volume / "folder/file").chmod(0o666)
+    return data
+
+
+def without_ptrace():
+    signal.alarm(100)
+    assert ctypes.CDLL(None).prctl(PR_CAPBSET_DROP, CAP_SYS_PTRACE, 0, 0, 0) == 0
+
+
+def assert_keeps_promises(client, file, data):
+    assert client("view")[0] == 0
+    with open(file, "r+b") as other:
+        other.write(bytes(SIZE))
+    assert client("kernel", 0, SIZE) == [0, crc32c(data)]
+    assert client("put") == [0] and client("writable", 0, SIZE)[0] == 0
+    assert client("store", 0, SIZE) == [SIZE] and file.read_bytes() == bytes(SIZE)
+    assert client("put") == [0] and file.read_bytes() == b"W" * SIZE
+
+
+def assert_makes_no_promise(client, data, *words):
+    assert client.path == "local" and all(word in client.reason for word in words)
+    for request in ["view"], ["writable", 0, SIZE], ["stream_write", 0, SIZE]:
+        assert client(*request)[0] == -errno.ENOTCONN
+        assert all(word in client.line for word in (*words, "GPUNVME_PATH=local"))
+    assert client("read", 1, SIZE) == [SIZE - 1, crc32c(data[1:])]
+    assert client("stream", 0, SIZE) == [SIZE, crc32c(data)]
+    assert client("write", 0, SIZE) == [SIZE]
+
+
+@pytest.mark.parametrize("kind", CONTAINERS)
+def test_a_container_with_only_a_folder_gets_proxy(kind, contained, make_volume, scratch, start):
+    volume = make_volume().format().mount("allow_other")
+    data = share_file(volume)
+    client = start(scratch / "data/file", wrapper=contained(CONTAINERS[kind], volume), **WRITING)
+    assert client.path == "proxy"
+    assert_keeps_promises(client, volume / "folder/file", data)
+    assert client("view")[0] == 0
+    client.exit()
+    wait_until(lambda: holds_nothing(volume / "folder/file"), "the daemon holds nothing")
+
+
+def test_a_container_sees_its_daemon_die(contained, make_volume, scratch, start):
+    volume = make_volume().format().mount()
+    share_file(volume)
+    client = start(scratch / "data/file", wrapper=contained(OWN_NAMESPACES, volume))
+    assert client("view")[:2] == [0, "proxy"]
+    volume.kill()
+    assert client("view")[0] == -errno.ENOTCONN
+
+
+def test_a_daemon_that_may_not_trace_is_reached_by_name_or_says_why(make_volume, start, needs_root):
+    volume = make_volume().format().mount(preexec_fn=without_ptrace)
+    file, apart = volume / "file", ["unshare", "--net"]
+    data = store(file, SIZE)
+    assert_keeps_promises(start(file, **WRITING), file, data)
+    data = store(file, SIZE)
+    asked = start(file, wrapper=apart, GPUNVME_PATH="local", **WRITING)
+    assert asked("view")[:2] == [0, "local"] and asked("kernel", 0, SIZE) == [0, crc32c(data)]
+    client = start(file, wrapper=apart, **WRITING)
+    assert_makes_no_promise(client, data, "CAP_SYS_PTRACE", "network namespace")
+    assert asked("stream_write", 0, SIZE) == [SIZE]
+
+
+@pytest.mark.parametrize(
+    "env, words",
+    [
+        ({"GNV_TEST_ATTACH_VERSION": 0}, ["speaks protocol 1 ", "; remount"]),
+        ({"GNV_TEST_ATTACH_VERSION": 999}, ["speaks protocol 999 ", "upgrade", "remount"]),
+        ({"GNV_TEST_ATTACH_ERRNO": errno.EPERM}, ["ioctl"]),
+    ],
+)
+def test_a_daemon_of_another_version_or_behind_a_sandbox_gives_no_view(env, words, volume, start):
+    data = store(volume / "file", SIZE)
+    assert_makes_no_promise(start(volume / "file", **PRELOAD, **WRITING, **env), data, *words)
+
+
+def test_another_fuse_file_system_has_views(volume, start):
+    store(volume / "file", SIZE)
+    client = start(volume / "file", **PRELOAD, GNV_TEST_ATTACH_ERRNO=errno.ENOSYS)
+    assert "not on a gpunvme volume" in client.reason and client("view")[:2] == [0, "local"]
+
+
+@contextlib.contextmanager
+def greeting(file, version, length):
+    """Says hello with nothing but the bytes that every version has, and protocol 1's token."""
+    with open(file, "rb") as opened, socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as sock:
+        magic, token, name, ours = struct.unpack(
+            "8s16s48s4xI", fcntl.ioctl(opened, ATTACH_IOCTL, bytes(80))
+        )
+        assert magic == b"gpunvme1" and ours > 1
+        sock.connect(b"\0" + name.rstrip(b"\0"))
+        with contextlib.suppress(BrokenPipeError):
+            sock.send(struct.pack("8xI4x16s", version, token).ljust(length, b"\0")[:length])
+        yield sock, ours
+
+
+@pytest.mark.parametrize("length", [12, 48, 5000])
+def test_the_daemon_tells_its_version_to_a_hello_of_any_length(length, volume):
+    store(volume / "file", 1)
+    with greeting(volume / "file", 999, length) as (sock, version):
+        reply = sock.recv(1 << 16)
+        assert struct.unpack_from("iI", reply) == (-errno.EPROTONOSUPPORT, version)
+        assert b"remount" in reply and sock.recv(1) == b""
+
+
+def test_the_first_library_is_let_in_and_then_refused_so_that_it_cannot_fall_back(volume):
+    store(volume / "file", 1)
+    with greeting(volume / "file", 1, 48) as (sock, _):
+        reply, fds, _, _ = socket.recv_fds(sock, 1 << 16, 4)
+        assert len(reply) == 1312 and struct.unpack_from("i4xII", reply) == (0, 0, 1)
+        assert len(fds) == 3 and os.fstat(fds[0]).st_size == 61341704
+        for fd in fds:
+            os.close(fd)
+        for op in range(15):
+            sock.send(struct.pack("I44x", op))
+            reply = sock.recv(1 << 16)
+            assert len(reply) == 1312 and struct.unpack_from("i", reply) == (
+                -errno.EPROTONOSUPPORT,
+            )
+            assert reply[288:].startswith(b"the volume's daemon") and b"upgrade" in reply
+    wait_until(lambda: holds_nothing(volume / "file"), "the daemon holds nothing")
+
+
+def leave_descriptors(volume, nfree):
+    """Lowers the daemon's limit until it can open just that many more."""
+    taken = set(map(int, os.listdir(f"/proc/{volume.pid}/fd")))
+    limit = [fd for fd in range(len(taken) + nfree + 1) if fd not in taken][nfree]
+    set_limit(volume, limit)
+
+
+def set_limit(volume, limit=None):
+    _, most = resource.prlimit(volume.pid, resource.RLIMIT_NOFILE)
+    resource.prlimit(volume.pid, resource.RLIMIT_NOFILE, (limit or most, most))
+
+
+@pytest.mark.parametrize("wrapper", [[], ["unshare", "--net"]], ids=["by name", "taken"])
+def test_a_daemon_out_of_descriptors_says_so_at_every_step(wrapper, volume, start, needs_root):
+    data = store(volume / "file", SIZE)
+    outcomes = set()
+    for nfree in range(12):
+        leave_descriptors(volume, nfree)
+        client = start(volume / "file", wrapper=wrapper)
+        outcomes.add(client.path)
+        if client.path == "local":
+            assert "has run out of descriptors" in client.reason and "ulimit" in client.reason
+        elif client("read", 0, SIZE) != [SIZE, crc32c(data)]:
+            assert "has run out of descriptors" in client.line
+        client.exit()
+        set_limit(volume)
+        wait_until(lambda: holds_nothing(volume / "file"), "the daemon holds nothing")
+    assert outcomes == {"local", "proxy"}
+
+
+def test_a_connection_outlasts_a_shortage_of_descriptors(volume, start):
+    data = store(volume / "file", SIZE)
+    client = start(volume / "file")
+    leave_descriptors(volume, 0)
+    assert client("read", 0, SIZE)[0] == -errno.EMFILE and "run out of descriptors" in client.line
+    with greeting(volume / "file", 0, 12) as (sock, _):
+        assert b"run out of descriptors" in sock.recv(1 << 16)
+    set_limit(volume)
+    assert client("read", 0, SIZE) == [SIZE, crc32c(data)]
+
+
+def test_clients_leave_the_daemon_descriptors_to_commit_with(volume, start):
+    (volume / "file").write_bytes(b"x")
+    set_limit(volume, 128)
+    while (client := start(volume / "file")).path == "proxy":
+        assert client("read", 0, 1)[0] == 1
+    assert "has run out of descriptors" in client.reason
+    assert len(os.listdir(f"/proc/{volume.pid}/fd")) <= 128 - 16
+    store(volume / "other", SIZE)
+
+
+@pytest.fixture
+def on_ssd(make_ssd, make_volume, monkeypatch):
+    monkeypatch.setenv("GNV_SIMT_BAR", "memfd")
+
+    def make(*options):
+        ssd = make_ssd()
+        volume = make_volume(devices=[ssd.address]).format(size=None)
+        volume.mount("allow_other", *options).ssd = ssd
+        return volume, share_file(volume)
+
+    return make
+
+
+ROOTS = {
+    "with CAP_SYS_ADMIN": ([], True),
+    "with CAP_SYS_ADMIN, in a container": (OWN_NAMESPACES, True),
+    "without it": (NO_SYS_ADMIN, False),
+    "without it, in a container": (OWN_NAMESPACES + NO_SYS_ADMIN, False),
+    "with it only in its own user namespace": (OWN_USERS, False),
+}
+
+
+@pytest.mark.parametrize("wrapper, trusted", ROOTS.values(), ids=ROOTS)
+def test_root_drives_the_ssd_and_scrubs_only_with_sys_admin(
+    wrapper, trusted, on_ssd, start, needs_root
+):
+    volume, data = on_ssd()
+    client = start(volume / "folder/file", wrapper=wrapper, **WRITING)
+    assert client.path == ("direct" if trusted else "proxy")
+    assert trusted or "CAP_SYS_ADMIN" in client.reason
+    assert_keeps_promises(client, volume / "folder/file", data)
+    assert (volume.ssd.client_reads > 0) == trusted
+    client.exit()
+    scrub = run(*wrapper, GPUNVME, "scrub", volume.path, check=False)
+    assert scrub.returncode == (not trusted) and trusted != ("CAP_SYS_ADMIN" in scrub.stderr)
+
+
+def test_direct_group_reaches_into_a_container(on_ssd, start, needs_root):
+    volume, data = on_ssd("direct_group=4242")
+    wrapper = [*OWN_NAMESPACES, *NO_SYS_ADMIN, "--groups=7,4242"]
+    client = start(volume / "folder/file", wrapper=wrapper)
+    assert client.path == "direct" and client("read", 0, SIZE) == [SIZE, crc32c(data)]
+    # It can wait for the daemon's exit, though it cannot see the daemon.
+    with open(f"/proc/{client.process.pid}/task/{client.process.pid}/children") as children:
+        infos = Path(f"/proc/{int(children.read())}/fdinfo").iterdir()
+    assert any(f"\nPid:\t{volume.pid}\n" in info.read_text() for info in infos)
+    client.exit()
+
+
+def test_nodirect_keeps_everyone_from_the_ssd(on_ssd, start):
+    volume, data = on_ssd("nodirect", f"direct_group={os.getegid()}")
+    client = start(volume / "folder/file")
+    assert client.path == "proxy" and "nodirect" in client.reason
+    assert client("read", 0, SIZE) == [SIZE, crc32c(data)] and volume.ssd.client_reads == 0
