@@ -14,6 +14,8 @@ static inline bool block_is_descriptor(const struct block_dev *dev)
  * description, so it lasts until every copy of `fd`, in any process, is closed. */
 int block_file_lock(int fd, bool exclusive);
 void block_file_announce_closing(int fd);
+/* Whether a holder that stands in the way has yet to announce that it is closing. */
+bool block_file_is_staying(int fd, bool exclusive);
 
 /* Turns O_DIRECT on for dev->fd where that works, and sets `mem_align` and `buffered`. */
 void block_file_go_direct(struct block_dev *dev);

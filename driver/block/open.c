@@ -29,9 +29,11 @@ struct file_dev {
 	char name[];
 };
 
-static bool someone_is_staying(int fd, short type)
+bool block_file_is_staying(int fd, bool exclusive)
 {
-	struct flock lock = { .l_type = type, .l_start = LOCK_BYTE_STAYING, .l_len = 1 };
+	struct flock lock = { .l_type = exclusive ? F_WRLCK : F_RDLCK,
+			      .l_start = LOCK_BYTE_STAYING,
+			      .l_len = 1 };
 
 	return fcntl(fd, F_OFD_GETLK, &lock) || lock.l_type != F_UNLCK;
 }
@@ -46,7 +48,7 @@ int block_file_lock(int fd, bool exclusive)
 		if (errno != EAGAIN && errno != EACCES)
 			return -errno;
 		if (now_ns() - start_ns >
-		    (someone_is_staying(fd, type) ? WAIT_STAYING_NS : WAIT_CLOSING_NS))
+		    (block_file_is_staying(fd, exclusive) ? WAIT_STAYING_NS : WAIT_CLOSING_NS))
 			return -EBUSY;
 		sleep_ns(RETRY_NS);
 	}

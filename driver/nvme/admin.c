@@ -19,6 +19,11 @@ int nvme_explain(const struct ssd *ssd, int result, const char *what, struct dia
 {
 	const char *why = "it reported a fatal status; see its SMART log, or replace it";
 
+	if (result == NVME_SC_NS_NOT_READY)
+		return diag_set(diag, -EIO,
+				"%s: its namespace is not ready; if the SSD is being formatted, or "
+				"recovering from a power cut, try again later",
+				ssd->name);
 	if (result > 0)
 		return diag_set(diag, -EIO, "%s: the SSD refused to %s (NVMe status 0x%03x)",
 				ssd->name, what, (unsigned)result);

@@ -15,6 +15,7 @@
 #define CSTS_FATAL (1U << NVME_CSTS_CFS_SHIFT)
 #define CSTS_SHUTDOWN ((uint32_t)NVME_CSTS_SHST_MASK << NVME_CSTS_SHST_SHIFT)
 #define CSTS_SHUT_DOWN ((uint32_t)NVME_CSTS_SHST_CMPLT << NVME_CSTS_SHST_SHIFT)
+#define SETTLE_NS (100 * NS_PER_US) /* some SSDs miss a CC.EN that comes sooner after a disable */
 
 static uint32_t reg_read(struct ssd *ssd, uint32_t reg)
 {
@@ -32,6 +33,11 @@ static void reg_write64(struct ssd *ssd, uint32_t reg, uint64_t value)
 	reg_write(ssd, reg + 4, (uint32_t)(value >> 32));
 }
 
+bool nvme_ctrl_is_up(struct ssd *ssd)
+{
+	return (reg_read(ssd, NVME_REG_CSTS) & (CSTS_READY | CSTS_FATAL)) == CSTS_READY;
+}
+
 int nvme_ctrl_health(struct ssd *ssd)
 {
 	uint32_t status = reg_read(ssd, NVME_REG_CSTS);
@@ -41,6 +47,7 @@ int nvme_ctrl_health(struct ssd *ssd)
 	return status & CSTS_FATAL ? -EIO : 0;
 }
 
+/* An SSD that is resetting may read as all ones, so it counts as gone only when the time is up. */
 static int await_status(struct ssd *ssd, uint32_t mask, uint32_t want, uint64_t timeout_ns)
 {
 	uint64_t deadline_ns = now_ns() + timeout_ns;
@@ -49,34 +56,57 @@ static int await_status(struct ssd *ssd, uint32_t mask, uint32_t want, uint64_t 
 		bool late = now_ns() > deadline_ns;
 		uint32_t status = reg_read(ssd, NVME_REG_CSTS);
 
-		if (status == UINT32_MAX)
-			return -ENODEV;
-		if ((status & mask) == want)
+		if (status != UINT32_MAX && (status & mask) == want)
 			return 0;
+		if (late && status == UINT32_MAX)
+			return -ENODEV;
 		if (late)
 			return status & CSTS_FATAL ? -EIO : -ETIMEDOUT;
 	}
 }
 
+int nvme_ctrl_await_registers(struct ssd *ssd)
+{
+	return await_status(ssd, 0, 0, ssd->ready_timeout_ns);
+}
+
 static int disable(struct ssd *ssd)
 {
+	if (nvme_ctrl_await_registers(ssd)) /* until then a write would be lost */
+		return -ENODEV;
 	/* Clearing the bit is undefined while the controller is still coming up. */
 	if (reg_read(ssd, NVME_REG_CC) & CC_ENABLE && !nvme_ctrl_health(ssd))
 		await_status(ssd, CSTS_READY, CSTS_READY, ssd->ready_timeout_ns);
 	reg_write(ssd, NVME_REG_CC, 0);
+	sleep_ns(nvme_rest_after_disable_ns(ssd->bus->pci_id));
 	return await_status(ssd, CSTS_READY | CSTS_FATAL, 0, ssd->ready_timeout_ns);
+}
+
+/* A client that gets the doorbells after the check has no queue to ring until the reset is over. */
+static bool reset_function(struct ssd *ssd)
+{
+	if (nvme_lock_has_clients(&ssd->bus->lock)) {
+		nvme_log(ssd,
+			 "it needs a PCI function reset, which is not safe while a program has "
+			 "its doorbells mapped");
+		return false;
+	}
+	if (ssd->bus->ops->reset(ssd->bus))
+		return false;
+	sleep_ns(nvme_rest_after_open_ns(ssd->bus->pci_id));
+	return true;
 }
 
 /* On success the controller has no queues, and no command is running. Only firmware that was up,
  * and obeyed, is trusted to have kept its write cache; any other has `*crashed`. */
 static int stop(struct ssd *ssd, bool *crashed)
 {
-	uint32_t status = reg_read(ssd, NVME_REG_CSTS);
+	bool was_up = nvme_ctrl_is_up(ssd);
 	int err = disable(ssd);
 
-	*crashed = err || (status & (CSTS_READY | CSTS_FATAL)) != CSTS_READY;
+	*crashed = err || !was_up;
 	ssd->enabled = false;
-	if (err && err != -ENODEV && !ssd->bus->ops->reset(ssd->bus))
+	if (err && err != -ENODEV && reset_function(ssd))
 		err = disable(ssd);
 	return err;
 }
@@ -87,6 +117,7 @@ static int enable(struct ssd *ssd)
 
 	if (err)
 		return -ENODEV;
+	sleep_ns(SETTLE_NS);
 	nvme_ring_rewind(&ssd->admin);
 	reg_write(ssd, NVME_REG_AQA, (NVME_RING_DEPTH - 1) << 16 | (NVME_RING_DEPTH - 1));
 	reg_write64(ssd, NVME_REG_ASQ, ssd->admin.sq_iova);
@@ -121,7 +152,7 @@ int nvme_ctrl_create_own_queue(struct ssd *ssd, struct diag *diag)
 
 static bool is_the_same_medium(const struct nvme_identity *was, const struct nvme_identity *now)
 {
-	return !memcmp(was->serial, now->serial, sizeof(was->serial)) &&
+	return !memcmp(was->name.serial, now->name.serial, sizeof(was->name.serial)) &&
 	       was->facts.nsid == now->facts.nsid && was->facts.lba_shift == now->facts.lba_shift &&
 	       was->facts.max_blocks <= now->facts.max_blocks && was->size_bytes <= now->size_bytes;
 }
@@ -168,6 +199,9 @@ int nvme_ctrl_reset(struct ssd *ssd, bool stalled)
 		reg_write(ssd, NVME_REG_CC, 0);
 		ssd->bus->ops->set_master(ssd->bus, false);
 	}
+	nvme_log(ssd,
+		 works ? "it was reset, and works again"
+		       : "it is lost, and all I/O fails; see dmesg, then unmount and mount again");
 
 	pthread_mutex_lock(&ssd->lock);
 	if (!works) {

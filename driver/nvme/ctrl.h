@@ -44,20 +44,29 @@ struct nvme_piece {
 	uint32_t len_bytes;
 	uint32_t buffer;
 	uint32_t nstalls; /* resets that it was in flight for, and may have caused */
+	uint32_t retries; /* gnv_retry_delay_ms()'s */
 	uint64_t sent_ns;
+	uint64_t resend_ns; /* not 0: it has failed, and keeps its slot until it is sent again then
+			     */
 	uint64_t nwrites_before; /* completed when it was sent: what a flush covers */
+};
+
+/* Requests that wait their turn. */
+struct nvme_line {
+	struct nvme_job *cutting;
+	struct block_req *first, *last;
 };
 
 /* The block back end. ssd->lock guards all but `thread` and `wake_fd`. */
 struct nvme_io {
 	struct nvme_ring ring;
 	struct nvme_piece pieces[NVME_RING_DEPTH];
-	struct nvme_job jobs[NVME_RING_DEPTH];
-	struct nvme_job *cutting;
-	struct block_req *waiting, *last_waiting;
+	struct nvme_job jobs[NVME_RING_DEPTH + 1]; /* one for each slot, and for each line */
+	struct nvme_line discards, others; /* so that nothing waits behind a discard that waits */
 	uint32_t npieces;
-	uint64_t nwrites;  /* completed */
-	uint64_t nflushed; /* those of them that a flush has covered */
+	uint32_t ndiscards; /* among the pieces */
+	uint64_t nwrites;   /* completed */
+	uint64_t nflushed;  /* those of them that a flush has covered */
 	uint64_t ncrashes;
 	bool writes_lost; /* some may have died in the SSD's cache, so no flush succeeds again */
 	bool running;     /* false during a reset, when the ring belongs to admin_lock's holder */
@@ -73,11 +82,30 @@ struct nvme_client_queue {
 	bool live; /* changed under both locks, and read atomically */
 };
 
+/* The thread that looks after the SSD's health. */
+struct nvme_monitor {
+	pthread_t thread;
+	int stop_fd;      /* -1 unless the thread runs */
+	uint8_t warnings; /* SMART's, as last seen; admin_lock */
+};
+
+/* What tells a namespace from every other, whichever controller leads to it. Many SSDs share their
+ * NGUID or EUI-64 with others of their kind, so those alone would not do. No NUL ends the texts. */
+struct nvme_namespace_name {
+	char serial[20];
+	char model[40];
+	uint8_t nguid[16];
+	uint8_t eui64[8];
+	uint32_t nsid;
+};
+
 /* What Identify says. A controller that comes back from a reset must say the same. */
 struct nvme_identity {
 	struct ssd_facts facts;
-	char serial[20]; /* as the SSD gives it: no NUL ends it */
+	struct nvme_namespace_name name;
 	uint64_t size_bytes;
+	uint64_t max_discard_lbas; /* in one command */
+	bool is_shared;            /* other controllers may lead to the namespace too */
 	bool has_write_cache;
 	bool has_deallocate;
 	bool write_protected;
@@ -86,6 +114,7 @@ struct nvme_identity {
 struct ssd {
 	struct nvme_ring admin; /* admin_lock */
 	struct nvme_io io;
+	struct nvme_monitor monitor;
 
 	/* Constant once open. */
 	struct block_dev dev;
@@ -114,8 +143,11 @@ int nvme_ring_alloc(struct ssd *ssd, struct nvme_ring *ring, uint16_t qid, uint3
 void nvme_ring_rewind(struct nvme_ring *ring);
 void nvme_ring_post(struct nvme_ring *ring, const struct gnv_sqe *sqe);
 void nvme_ring_reap(struct nvme_ring *ring);
-/* Runs one command on an idle ring, in slot 0. Returns its NVMe status; or -errno, after which
- * the command may still be running and only a reset makes the ring usable. */
+/* Whether a command that ended with `status` is to be sent again, and if so, after how long. */
+bool nvme_should_retry(const struct ssd *ssd, uint32_t status, uint32_t *retries,
+		       uint64_t *delay_ns);
+/* Runs one command on an idle ring, in slot 0, with its retries. Returns its NVMe status; or
+ * -errno, after which the command may still be running and only a reset makes the ring usable. */
 int nvme_ring_run(struct ssd *ssd, struct nvme_ring *ring, const struct gnv_sqe *sqe);
 /* From the start of the BAR. A queue's CQ doorbell is one stride further. */
 uint64_t nvme_doorbell_off(const struct ssd *ssd, uint32_t qid);
@@ -138,9 +170,17 @@ int nvme_read_capabilities(struct ssd *ssd, struct diag *diag);
 /* Fills in all but the facts that come from elsewhere: address, max_depth and nqueues. */
 int nvme_identify(struct ssd *ssd, struct nvme_identity *id, struct diag *diag);
 
-/* ctrl.c. All but the first need admin_lock. */
+/* quirks.c: for how long some models' registers must be left alone. */
+uint64_t nvme_rest_after_open_ns(uint32_t pci_id);
+uint64_t nvme_rest_after_disable_ns(uint32_t pci_id);
+
+/* ctrl.c. All but the first two need admin_lock. */
+/* Whether it is there, enabled, and free of a fatal status. */
+bool nvme_ctrl_is_up(struct ssd *ssd);
 /* -ENODEV if the controller is gone, -EIO if it reports a fatal status. */
 int nvme_ctrl_health(struct ssd *ssd);
+/* Waits for registers that read as all ones to come back; -ENODEV if they don't. */
+int nvme_ctrl_await_registers(struct ssd *ssd);
 /* From any state to an empty admin queue. */
 int nvme_ctrl_start(struct ssd *ssd, struct diag *diag);
 int nvme_ctrl_create_own_queue(struct ssd *ssd, struct diag *diag);
@@ -164,6 +204,12 @@ void nvme_io_resume(struct ssd *ssd, bool stalled, bool crashed);
 /* service.c: the thread that takes interrupts and watches for stalls. */
 int nvme_service_start(struct ssd *ssd, struct diag *diag);
 void nvme_service_stop(struct ssd *ssd);
+
+/* monitor.c: the thread that hears the kernel's and the SSD's warnings. */
+int nvme_monitor_start(struct ssd *ssd, struct diag *diag);
+void nvme_monitor_stop(struct ssd *ssd);
+/* A line for the program's log, after the SSD's name. */
+void nvme_log(const struct ssd *ssd, const char *text);
 
 /* clients.c. Needs both locks, and that no queue can do DMA any more. */
 void nvme_clients_kill(struct ssd *ssd);

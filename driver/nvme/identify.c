@@ -8,6 +8,8 @@
 
 #define READY_UNIT_NS (500 * NS_PER_MS)
 #define CAP_HAS_READY_TIMEOUTS (UINT64_C(1) << NVME_CAP_CRMS_SHIFT) /* the CRTO register */
+#define FIRST_ANSWER_NS (3 * NS_PER_S) /* after VFIO's reset, when CAP can't yet say how long */
+#define VERSION_1_2 0x10200U
 #define BLOCK_SHIFT 12
 #define MIN_LBA_SHIFT 9
 #define MAX_COMMAND_LBAS 65536U
@@ -20,12 +22,14 @@
 int nvme_read_capabilities(struct ssd *ssd, struct diag *diag)
 {
 	struct nvme_bus *bus = ssd->bus;
-	uint64_t cap = bus->ops->read(bus, NVME_REG_CAP), ready_units;
+	uint64_t cap, ready_units;
 	uint32_t most_entries;
 
-	cap |= (uint64_t)bus->ops->read(bus, NVME_REG_CAP + 4) << 32;
-	if (nvme_ctrl_health(ssd) == -ENODEV)
+	ssd->ready_timeout_ns = FIRST_ANSWER_NS;
+	if (nvme_ctrl_await_registers(ssd))
 		return nvme_explain(ssd, -ENODEV, "start", diag);
+	cap = bus->ops->read(bus, NVME_REG_CAP);
+	cap |= (uint64_t)bus->ops->read(bus, NVME_REG_CAP + 4) << 32;
 	if (NVME_CAP_MPSMIN(cap))
 		return diag_set(
 			diag, -ENOTSUP,
@@ -57,7 +61,8 @@ static int fetch(struct ssd *ssd, uint32_t cns, uint32_t nsid, const void **data
 
 static void take_controller(struct nvme_identity *id, const struct nvme_id_ctrl *ctrl)
 {
-	memcpy(id->serial, ctrl->sn, sizeof(id->serial));
+	memcpy(id->name.serial, ctrl->sn, sizeof(id->name.serial));
+	memcpy(id->name.model, ctrl->mn, sizeof(id->name.model));
 	/* MDTS counts in the smallest memory page, which is one block. 0 means no limit. */
 	id->facts.max_blocks =
 		ctrl->mdts && ctrl->mdts < 32 ? UINT32_C(1) << ctrl->mdts : UINT32_MAX;
@@ -98,6 +103,30 @@ static int take_namespace(const struct ssd *ssd, struct nvme_identity *id,
 		MIN(id->facts.max_blocks, MAX_COMMAND_LBAS >> (BLOCK_SHIFT - format->ds));
 	id->size_bytes = round_down(ns->nsze << format->ds, BLOCK_BYTES);
 	id->write_protected = ns->nsattr & NS_WRITE_PROTECTED;
+	id->is_shared = ns->nmic & NVME_NS_NMIC_SHARED;
+	id->name.nsid = id->facts.nsid;
+	memcpy(id->name.nguid, ns->nguid, sizeof(id->name.nguid));
+	memcpy(id->name.eui64, ns->eui64, sizeof(id->name.eui64));
+	return 0;
+}
+
+/* A command has one range here, so the limit on a range (DMRSL) and that on their sum (DMSL) both
+ * apply. An SSD that refuses the question has neither. */
+static int read_discard_limit(struct ssd *ssd, struct nvme_identity *id)
+{
+	const struct nvme_id_ctrl_nvm *limits;
+	const void *data;
+	int result;
+
+	id->max_discard_lbas = UINT32_MAX;
+	/* An older one would look at only the low bits of CNS, and answer another question. */
+	if (!id->has_deallocate || ssd->bus->ops->read(ssd->bus, NVME_REG_VS) < VERSION_1_2)
+		return 0;
+	result = fetch(ssd, NVME_IDENTIFY_CNS_CSI_CTRL, 0, &data);
+	if (result)
+		return MIN(result, 0);
+	limits = data;
+	id->max_discard_lbas = MIN(limits->dmrsl ?: UINT32_MAX, limits->dmsl ?: UINT32_MAX);
 	return 0;
 }
 
@@ -114,6 +143,9 @@ int nvme_identify(struct ssd *ssd, struct nvme_identity *id, struct diag *diag)
 	result = id->facts.crdt[0] ? nvme_admin_enable_retry_delays(ssd) : 0;
 	if (result < 0)
 		return nvme_explain(ssd, result, "set a feature", diag);
+	result = read_discard_limit(ssd, id);
+	if (result)
+		return nvme_explain(ssd, result, "give its limits", diag);
 
 	result = fetch(ssd, NVME_IDENTIFY_CNS_NS_ACTIVE_LIST, 0, &data);
 	if (result < 0)

@@ -13,6 +13,8 @@
 #define NBUFFERS 16U
 #define BUFFER_BLOCKS 32U
 #define DISCARD_PIECE_BYTES GIB
+/* An SSD may take discards one by one, and slowly. The last of a queue-full would time out. */
+#define MAX_DISCARDS 4U
 #define MAX_STALLS 3U
 
 int nvme_io_alloc(struct ssd *ssd, struct diag *diag)
@@ -57,7 +59,8 @@ int nvme_io_probe(struct ssd *ssd, struct diag *diag)
 {
 	int result = probe_block(ssd, 0);
 
-	if (result > 0) /* one bad sector must not keep fsck from the rest */
+	/* One bad sector must not keep fsck from the rest. */
+	if (result > 0 && result != NVME_SC_NS_NOT_READY)
 		result = probe_block(ssd, ssd->id.size_bytes - BLOCK_BYTES);
 	return result ? nvme_explain(ssd, result, "read", diag) : 0;
 }
@@ -72,25 +75,30 @@ static void job_put(struct nvme_job *job, int result)
 	job->req = NULL;
 }
 
-/* The job to cut the next piece from. Every other job has a piece, so one is always free. */
-static struct nvme_job *job_next(struct nvme_io *io)
+static struct nvme_line *line_for(struct nvme_io *io, enum block_op op)
+{
+	return op == BLOCK_DISCARD ? &io->discards : &io->others;
+}
+
+/* The job to cut the next piece from. One that no line is cutting has a piece, so one is free. */
+static struct nvme_job *job_next(struct nvme_io *io, struct nvme_line *line)
 {
 	struct nvme_job *job = io->jobs;
 
-	if (io->cutting || !io->waiting)
-		return io->cutting;
+	if (line->cutting || !line->first)
+		return line->cutting;
 	while (job->req)
 		job++;
-	*job = (struct nvme_job){ .req = io->waiting, .nrefs = 1 };
-	io->waiting = io->waiting->next;
-	io->cutting = job;
+	*job = (struct nvme_job){ .req = line->first, .nrefs = 1 };
+	line->first = line->first->next;
+	line->cutting = job;
 	return job;
 }
 
-static void job_end_cutting(struct nvme_io *io, int result)
+static void job_end_cutting(struct nvme_line *line, int result)
 {
-	job_put(io->cutting, result);
-	io->cutting = NULL;
+	job_put(line->cutting, result);
+	line->cutting = NULL;
 }
 
 static void piece_prepare(struct ssd *ssd, struct nvme_piece *piece, uint32_t slot)
@@ -122,24 +130,31 @@ static void piece_prepare(struct ssd *ssd, struct nvme_piece *piece, uint32_t sl
 static void piece_send(struct nvme_io *io, struct nvme_piece *piece)
 {
 	piece->sent_ns = now_ns();
+	piece->resend_ns = 0;
 	piece->nwrites_before = io->nwrites;
 	nvme_ring_post(&io->ring, &piece->sqe);
 	gnv_sq_publish(&io->ring.q);
 }
 
-/* Sends the job's next piece, unless that must wait for a slot or a buffer. */
+static uint64_t max_piece_bytes(const struct ssd *ssd, enum block_op op)
+{
+	if (op == BLOCK_DISCARD)
+		return MIN(ssd->id.max_discard_lbas << ssd->id.facts.lba_shift,
+			   DISCARD_PIECE_BYTES);
+	return ssd->io.ring.q.buffer_blocks * BLOCK_BYTES;
+}
+
+/* Sends the job's next piece, unless that must wait for a slot, a buffer or other discards. */
 static bool piece_start(struct ssd *ssd, struct nvme_job *job)
 {
 	struct nvme_io *io = &ssd->io;
 	struct gnv_queue *q = &io->ring.q;
 	enum block_op op = job->req->op;
 	uint64_t left_bytes = op == BLOCK_FLUSH ? 0 : job->req->len_bytes - job->issued_bytes;
-	uint64_t most_bytes =
-		op == BLOCK_DISCARD ? DISCARD_PIECE_BYTES : q->buffer_blocks * BLOCK_BYTES;
-	uint32_t len_bytes = (uint32_t)MIN(left_bytes, most_bytes), buffer = GNV_NONE;
+	uint32_t len_bytes = (uint32_t)MIN(left_bytes, max_piece_bytes(ssd, op)), buffer = GNV_NONE;
 	uint32_t word = 0, slot;
 
-	if (!gnv_slots_reserve(q, 1, 1))
+	if ((op == BLOCK_DISCARD && io->ndiscards == MAX_DISCARDS) || !gnv_slots_reserve(q, 1, 1))
 		return false;
 	if (op != BLOCK_DISCARD && len_bytes > GNV_SLOT_BLOCKS * BLOCK_BYTES) {
 		buffer = gnv_buffer_take(q);
@@ -157,12 +172,13 @@ static bool piece_start(struct ssd *ssd, struct nvme_job *job)
 		.buffer = buffer,
 	};
 	io->npieces++;
+	io->ndiscards += op == BLOCK_DISCARD;
 	job->nrefs++;
 	job->issued_bytes += len_bytes;
 	piece_prepare(ssd, &io->pieces[slot], slot);
 	piece_send(io, &io->pieces[slot]);
 	if (len_bytes == left_bytes)
-		job_end_cutting(io, 0);
+		job_end_cutting(line_for(io, op), 0);
 	return true;
 }
 
@@ -196,23 +212,31 @@ static void piece_end(struct ssd *ssd, uint32_t slot, int result)
 	gnv_slot_free(q, slot);
 	gnv_slots_announce(q, 1);
 	ssd->io.npieces--;
+	ssd->io.ndiscards -= req->op == BLOCK_DISCARD;
 	ssd->status.commands++;
 	ssd->status.errors += result != 0;
 	job_put(piece->job, result);
 	piece->job = NULL;
 }
 
+static void start_line(struct ssd *ssd, struct nvme_line *line)
+{
+	struct nvme_job *job;
+
+	while ((job = job_next(&ssd->io, line))) {
+		if (job->result || ssd->status.lost)
+			job_end_cutting(line, -ENODEV);
+		else if (!ssd->io.running || !piece_start(ssd, job))
+			break;
+	}
+}
+
 static void start_waiting(struct ssd *ssd)
 {
 	struct nvme_io *io = &ssd->io;
-	struct nvme_job *job;
 
-	while ((job = job_next(io))) {
-		if (job->result || ssd->status.lost)
-			job_end_cutting(io, -ENODEV);
-		else if (!io->running || !piece_start(ssd, job))
-			break;
-	}
+	start_line(ssd, &io->discards); /* first, or the others could keep every slot for ever */
+	start_line(ssd, &io->others);
 	if (io->asleep && io->npieces) {
 		io->asleep = false;
 		eventfd_write(io->wake_fd, 1);
@@ -233,6 +257,25 @@ static int errno_from_status(uint32_t status)
 	}
 }
 
+static void piece_advance(struct ssd *ssd, uint32_t slot)
+{
+	struct nvme_piece *piece = &ssd->io.pieces[slot];
+	uint32_t status = gnv_slot_status(&ssd->io.ring.q, slot);
+	uint64_t delay_ns;
+
+	if (!status)
+		return;
+	if (!piece->resend_ns) {
+		if (!nvme_should_retry(ssd, status, &piece->retries, &delay_ns)) {
+			piece_end(ssd, slot, errno_from_status(status));
+			return;
+		}
+		piece->resend_ns = now_ns() + delay_ns;
+	}
+	if (now_ns() >= piece->resend_ns)
+		piece_send(&ssd->io, piece);
+}
+
 void nvme_io_advance(struct ssd *ssd)
 {
 	struct nvme_io *io = &ssd->io;
@@ -240,12 +283,9 @@ void nvme_io_advance(struct ssd *ssd)
 	if (!io->running)
 		return;
 	nvme_ring_reap(&io->ring);
-	for (uint32_t slot = 0; slot < NVME_RING_DEPTH; slot++) {
-		uint32_t status = io->pieces[slot].job ? gnv_slot_status(&io->ring.q, slot) : 0;
-
-		if (status)
-			piece_end(ssd, slot, errno_from_status(status));
-	}
+	for (uint32_t slot = 0; slot < NVME_RING_DEPTH; slot++)
+		if (io->pieces[slot].job)
+			piece_advance(ssd, slot);
 	start_waiting(ssd);
 }
 
@@ -256,7 +296,7 @@ bool nvme_io_is_overdue(const struct ssd *ssd)
 	for (uint32_t slot = 0; slot < NVME_RING_DEPTH; slot++) {
 		const struct nvme_piece *piece = &ssd->io.pieces[slot];
 
-		if (piece->job && now - piece->sent_ns > ssd->bus->timeout_ns)
+		if (piece->job && !piece->resend_ns && now - piece->sent_ns > ssd->bus->timeout_ns)
 			return true;
 	}
 	return false;
@@ -274,7 +314,7 @@ void nvme_io_resume(struct ssd *ssd, bool stalled, bool crashed)
 
 		if (!piece->job)
 			continue;
-		piece->nstalls += stalled;
+		piece->nstalls += stalled && !piece->resend_ns;
 		if (!io->running)
 			piece_end(ssd, slot, -ENODEV);
 		else if (piece->nstalls == MAX_STALLS)
@@ -303,15 +343,15 @@ static int screen(const struct ssd *ssd, const struct block_req *req)
 void nvme_io_submit(struct block_dev *dev, struct block_req *req)
 {
 	struct ssd *ssd = ssd_from_block(dev);
-	struct nvme_io *io = &ssd->io;
+	struct nvme_line *line = line_for(&ssd->io, req->op);
 	int result;
 
 	pthread_mutex_lock(&ssd->lock);
 	result = screen(ssd, req);
 	if (result > 0) {
 		req->next = NULL;
-		*(io->waiting ? &io->last_waiting->next : &io->waiting) = req;
-		io->last_waiting = req;
+		*(line->first ? &line->last->next : &line->first) = req;
+		line->last = req;
 		start_waiting(ssd);
 	} else {
 		block_complete(req, result);

@@ -1,7 +1,10 @@
 /* The I/O virtual addresses that the process's controllers share.
  *
  * They are dealt in rising order, with a gap after each mapping, so that a stale or overlong DMA
- * faults in the IOMMU and does not land in someone else's memory. */
+ * faults in the IOMMU and does not land in someone else's memory.
+ *
+ * They also keep clear of PCI's own addresses, which VFIO would let us use: a switch may send a DMA
+ * to one of those across to a neighbour, and never up to the IOMMU. */
 #include "driver/nvme/iova.h"
 
 #include <errno.h>
@@ -29,19 +32,67 @@ struct mapping {
 	uint64_t iova;
 	uint64_t len_bytes;
 	bool counted;
+	bool unusable; /* no mapping, but a range to keep clear of; these may overlap anything */
 };
 
-/* `lock` guards the rest, and is never held across a call to the IOMMU: pinning takes time. */
+/* `lock` guards the rest, and is never held while the IOMMU maps: pinning takes time. */
 static struct {
 	pthread_mutex_t lock;
 	TAILQ_HEAD(, mapping) mappings; /* by address */
 	uint64_t cursor;
+	uint64_t lap_bytes; /* dealt since the cursor last went back */
+	bool incomplete;    /* memory ran out for an unusable range */
 	uint32_t ncounted;
 	uint64_t counted_bytes;
 } space = { .lock = PTHREAD_MUTEX_INITIALIZER, .mappings = TAILQ_HEAD_INITIALIZER(space.mappings) };
 
-/* Puts `new` in the first hole of [start, end) that holds it. */
-static bool place(struct mapping *new, uint64_t start, uint64_t end)
+static void insert(struct mapping *new, struct mapping *next)
+{
+	if (next)
+		TAILQ_INSERT_BEFORE(next, new, link);
+	else
+		TAILQ_INSERT_TAIL(&space.mappings, new, link);
+}
+
+static void avoid(uint64_t first, uint64_t last)
+{
+	struct mapping *new, *next;
+
+	if (last < IOVA_START || first >= IOVA_END)
+		return;
+	new = malloc(sizeof(*new));
+	if (!new) {
+		space.incomplete = true;
+		return;
+	}
+	*new = (struct mapping){ .iova = first,
+				 .len_bytes = MIN(last, IOVA_END) + 1 - first,
+				 .unusable = true };
+	TAILQ_FOREACH(next, &space.mappings, link)
+		if (next->iova > first)
+			break;
+	insert(new, next);
+}
+
+void nvme_dma_survey(const struct ssd *ssd)
+{
+	struct mapping *old, *next;
+
+	pthread_mutex_lock(&space.lock);
+	for (old = TAILQ_FIRST(&space.mappings); old; old = next) {
+		next = TAILQ_NEXT(old, link);
+		if (old->unusable) {
+			TAILQ_REMOVE(&space.mappings, old, link);
+			free(old);
+		}
+	}
+	space.incomplete = false;
+	ssd->bus->iommu->list_unusable(avoid);
+	pthread_mutex_unlock(&space.lock);
+}
+
+/* Puts `new` in the first hole from `start` on that holds it. */
+static bool place(struct mapping *new, uint64_t start)
 {
 	uint64_t align = new->len_bytes >= HUGE_PAGE_BYTES ? HUGE_PAGE_BYTES : GAP_BYTES;
 	struct mapping *next;
@@ -53,32 +104,29 @@ static bool place(struct mapping *new, uint64_t start, uint64_t end)
 		new->iova =
 			MAX(new->iova, round_up(next->iova + next->len_bytes + GAP_BYTES, align));
 	}
-	if (new->iova + new->len_bytes > end)
+	if (new->iova + new->len_bytes > IOVA_END)
 		return false;
-	if (next)
-		TAILQ_INSERT_BEFORE(next, new, link);
-	else
-		TAILQ_INSERT_TAIL(&space.mappings, new, link);
+	insert(new, next);
+	space.lap_bytes += new->len_bytes + GAP_BYTES;
 	space.cursor = new->iova + new->len_bytes + GAP_BYTES;
 	space.ncounted += new->counted;
 	space.counted_bytes += new->counted ? new->len_bytes : 0;
 	return true;
 }
 
-static struct mapping *reserve(const struct nvme_iommu *iommu, uint64_t len_bytes, bool counted)
+static struct mapping *reserve(uint64_t len_bytes, bool counted)
 {
 	struct mapping *new = len_bytes < IOVA_END ? malloc(sizeof(*new)) : NULL;
-	uint64_t start = IOVA_START, end = IOVA_END;
 	bool placed;
 
 	if (!new)
 		return NULL;
 	*new = (struct mapping){ .len_bytes = len_bytes, .counted = counted };
-	iommu->narrow(&start, &end);
 	pthread_mutex_lock(&space.lock);
-	if (space.cursor > start + LAP_BYTES + 2 * space.counted_bytes)
-		space.cursor = start;
-	placed = place(new, MAX(start, space.cursor), end) || place(new, start, end);
+	if (space.lap_bytes > LAP_BYTES + 2 * space.counted_bytes)
+		space.cursor = space.lap_bytes = 0;
+	placed = !space.incomplete &&
+		 (place(new, MAX(IOVA_START, space.cursor)) || place(new, IOVA_START));
 	pthread_mutex_unlock(&space.lock);
 	if (placed)
 		return new;
@@ -121,7 +169,7 @@ static int map(const struct ssd *ssd, void *addr, uint64_t len_bytes, bool count
 
 	if (!len_bytes || ((uintptr_t)addr | len_bytes) % (uint64_t)getpagesize())
 		return diag_set(diag, -EINVAL, "%s: memory for DMA must be whole pages", ssd->name);
-	mapping = reserve(iommu, len_bytes, counted);
+	mapping = reserve(len_bytes, counted);
 	if (!mapping)
 		return explain(ssd, -ENOSPC, len_bytes, diag);
 	err = iommu->map(addr, len_bytes, mapping->iova);
@@ -144,7 +192,7 @@ void ssd_unmap(struct ssd *ssd, uint64_t iova)
 
 	pthread_mutex_lock(&space.lock);
 	TAILQ_FOREACH(mapping, &space.mappings, link)
-		if (mapping->iova == iova)
+		if (mapping->iova == iova && !mapping->unusable)
 			break;
 	pthread_mutex_unlock(&space.lock);
 	if (!mapping)

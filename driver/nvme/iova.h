@@ -11,6 +11,9 @@ struct nvme_dma {
 	uint64_t len_bytes;
 };
 
+/* Learns which addresses to keep clear of. Each controller that is opened may add some. */
+void nvme_dma_survey(const struct ssd *ssd);
+
 int nvme_dma_alloc(const struct ssd *ssd, uint64_t len_bytes, struct nvme_dma *out,
 		   struct diag *diag);
 

@@ -7,6 +7,7 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
+#include "common/crypto/crc32c.h"
 #include "common/util.h"
 #include "driver/block/file.h"
 #include "driver/nvme/ctrl.h"
@@ -19,13 +20,25 @@ static void announce_closing(struct block_dev *dev)
 		block_file_announce_closing(lock->owner_fd);
 }
 
+/* Closing the bus turns the BAR off. The SSD's DMA has ended, so the wait keeps nothing else alive.
+ */
+static void await_clients(struct ssd *ssd)
+{
+	if (!nvme_lock_has_clients(&ssd->bus->lock))
+		return;
+	nvme_log(ssd, "it is shut down, but stays open until no program has its doorbells mapped");
+	nvme_lock_await_clients(&ssd->bus->lock);
+}
+
 static void destroy(struct ssd *ssd)
 {
 	if (ssd->bus) {
+		nvme_monitor_stop(ssd);
 		nvme_service_stop(ssd);
 		nvme_ctrl_shut_down(ssd);
 		nvme_dma_free(ssd, &ssd->io.ring.memory);
 		nvme_dma_free(ssd, &ssd->admin.memory);
+		await_clients(ssd);
 		ssd->bus->ops->close(ssd->bus);
 	}
 	close_if_open(ssd->event_fd);
@@ -57,6 +70,26 @@ const struct ssd_facts *ssd_facts(const struct ssd *ssd)
 	return &ssd->id.facts;
 }
 
+bool ssd_is_same_namespace(const struct ssd *a, const struct ssd *b)
+{
+	return a->id.is_shared && b->id.is_shared &&
+	       !memcmp(&a->id.name, &b->id.name, sizeof(a->id.name));
+}
+
+int ssd_claim_namespace(struct ssd *ssd, struct diag *diag)
+{
+	struct diag other;
+
+	if (!ssd->id.is_shared ||
+	    !nvme_lock_mark(ssd->bus, crc32c(&ssd->id.name, sizeof(ssd->id.name)), &other))
+		return 0;
+	return diag_set(
+		diag, -EBUSY,
+		"%s: its namespace is mounted or in use through another controller; unmount "
+		"it first (`fuser -v %s` names the program)",
+		ssd->name, other.text);
+}
+
 static int count_queues(struct ssd *ssd, struct diag *diag)
 {
 	uint64_t pair_bytes = 2 * (uint64_t)ssd->doorbell_stride_bytes;
@@ -70,11 +103,14 @@ static int count_queues(struct ssd *ssd, struct diag *diag)
 	return 0;
 }
 
-/* No other thread knows of `ssd` until the last step, so this takes no lock. */
+/* No other thread knows of `ssd` until the last steps, so this takes no lock. */
 static int bring_up(struct ssd *ssd, struct diag *diag)
 {
-	int err = nvme_read_capabilities(ssd, diag);
+	int err;
 
+	nvme_dma_survey(ssd);
+	sleep_ns(nvme_rest_after_open_ns(ssd->bus->pci_id));
+	err = nvme_read_capabilities(ssd, diag);
 	if (!err)
 		err = nvme_ring_alloc(ssd, &ssd->admin, NVME_ADMIN_QID, NVME_RING_DEPTH, 0, 0,
 				      diag);
@@ -93,7 +129,9 @@ static int bring_up(struct ssd *ssd, struct diag *diag)
 	if (!err)
 		err = nvme_io_probe(ssd, diag);
 	ssd->dev.size_bytes = ssd->id.size_bytes;
-	return err ? err : nvme_service_start(ssd, diag);
+	if (!err)
+		err = nvme_service_start(ssd, diag);
+	return err ? err : nvme_monitor_start(ssd, diag);
 }
 
 int nvme_open(const char *name, const struct pci_address *address, unsigned flags,
@@ -118,6 +156,7 @@ int nvme_open(const char *name, const struct pci_address *address, unsigned flag
 	};
 	pthread_mutex_init(&ssd->admin_lock, NULL);
 	pthread_mutex_init(&ssd->lock, NULL);
+	ssd->monitor.stop_fd = -1;
 	ssd->event_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
 	ssd->io.wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
 	if (ssd->event_fd < 0 || ssd->io.wake_fd < 0)

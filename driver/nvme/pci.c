@@ -10,6 +10,8 @@
 #include <string.h>
 #include <unistd.h>
 
+#define RESOURCE_IS_MEMORY 0x200 /* the kernel's IORESOURCE_MEM */
+
 /* Reads `least` to `most` hexadecimal digits and the character after them. */
 static bool take_hex(const char **text, size_t least, size_t most, char end, unsigned long *value)
 {
@@ -104,9 +106,38 @@ unsigned pci_class(const char *root, const char *address)
 	return (unsigned)strtoul(sysfs_read(root, PCI_DEVICES "/%s/class", address).text, NULL, 16);
 }
 
+uint32_t pci_id(const char *root, const char *address)
+{
+	return (uint32_t)(strtoul(sysfs_read(root, PCI_DEVICES "/%s/vendor", address).text, NULL,
+				  16)
+				  << 16 |
+			  strtoul(sysfs_read(root, PCI_DEVICES "/%s/device", address).text, NULL,
+				  16));
+}
+
 struct sysfs_text pci_driver(const char *root, const char *address)
 {
 	return sysfs_link(root, PCI_DEVICES "/%s/driver", address);
+}
+
+/* Each line of a `resource` file has a first address, a last one, and flags. Anyone may read it,
+ * whereas /proc/iomem shows its addresses to root alone. */
+void pci_list_windows(const char *root, pci_range_visitor *visit)
+{
+	glob_t files = sysfs_glob(root, PCI_DEVICES "/*/resource");
+
+	for (size_t i = 0; i < files.gl_pathc; i++) {
+		struct sysfs_text lines = sysfs_read("", "%s", files.gl_pathv[i]);
+
+		for (char *rest = lines.text, *line; (line = strsep(&rest, "\n"));) {
+			uint64_t first = strtoull(line, &line, 16),
+				 last = strtoull(line, &line, 16);
+
+			if (strtoull(line, NULL, 16) & RESOURCE_IS_MEMORY && last > first)
+				visit(first, last);
+		}
+	}
+	globfree(&files);
 }
 
 int pci_check_nvme(const char *root, const char *address, struct diag *diag)

@@ -7,6 +7,7 @@
 
 #include <glob.h>
 #include <stdbool.h>
+#include <stdint.h>
 
 #include "common/diag.h"
 
@@ -42,8 +43,16 @@ __attribute__((format(printf, 2, 3))) glob_t sysfs_glob(const char *root, const 
 /* Class, subclass and interface; 0 when there is no such device. */
 unsigned pci_class(const char *root, const char *address);
 
+/* The vendor's ID, above the device's. */
+uint32_t pci_id(const char *root, const char *address);
+
 /* "" when the device has none. */
 struct sysfs_text pci_driver(const char *root, const char *address);
+
+typedef void pci_range_visitor(uint64_t first, uint64_t last);
+
+/* Visits every memory BAR, and every window that a bridge forwards. They overlap. */
+void pci_list_windows(const char *root, pci_range_visitor *visit);
 
 /* The checks that VFIO's own errors don't explain. Each fails with the cause and the fix. */
 int pci_check_nvme(const char *root, const char *address, struct diag *diag);

@@ -79,7 +79,20 @@ void nvme_ring_reap(struct nvme_ring *ring)
 		gnv_cq_reap(GNV_SOLO, &ring->q);
 }
 
-int nvme_ring_run(struct ssd *ssd, struct nvme_ring *ring, const struct gnv_sqe *sqe)
+/* A namespace may become ready well after its controller, so it gets that time as well. */
+bool nvme_should_retry(const struct ssd *ssd, uint32_t status, uint32_t *retries,
+		       uint64_t *delay_ns)
+{
+	uint64_t patience_ms = (ssd->bus->timeout_ns + ssd->ready_timeout_ns) / NS_PER_MS;
+	uint32_t delay_ms =
+		gnv_retry_delay_ms(status, ssd->id.facts.crdt, (uint32_t)patience_ms, retries);
+
+	*delay_ns = delay_ms * NS_PER_MS;
+	return delay_ms != GNV_NO_RETRY;
+}
+
+/* Returns what gnv_slot_status() does, or -errno. */
+static int64_t run_once(struct ssd *ssd, struct nvme_ring *ring, const struct gnv_sqe *sqe)
 {
 	uint64_t deadline_ns = now_ns() + ssd->bus->timeout_ns;
 
@@ -94,7 +107,7 @@ int nvme_ring_run(struct ssd *ssd, struct nvme_ring *ring, const struct gnv_sqe 
 		nvme_ring_reap(ring);
 		status = gnv_slot_status(&ring->q, 0);
 		if (status)
-			return (int)(status & GNV_STATUS_MASK);
+			return status;
 		err = nvme_ctrl_health(ssd);
 		if (err)
 			return err;
@@ -106,4 +119,18 @@ int nvme_ring_run(struct ssd *ssd, struct nvme_ring *ring, const struct gnv_sqe 
 	ssd->status.timeouts++;
 	pthread_mutex_unlock(&ssd->lock);
 	return -ETIMEDOUT;
+}
+
+int nvme_ring_run(struct ssd *ssd, struct nvme_ring *ring, const struct gnv_sqe *sqe)
+{
+	uint32_t retries = 0;
+
+	for (uint64_t delay_ns;; sleep_ns(delay_ns)) {
+		int64_t status = run_once(ssd, ring, sqe);
+
+		if (status < 0)
+			return (int)status;
+		if (!nvme_should_retry(ssd, (uint32_t)status, &retries, &delay_ns))
+			return (int)(status & GNV_STATUS_MASK);
+	}
 }

@@ -33,7 +33,7 @@ static void watch(struct ssd *ssd)
 	uint64_t generation = ssd->generation;
 	bool overdue = nvme_io_is_overdue(ssd);
 
-	if (!overdue && !ssd->io.ring.q.failed && !nvme_ctrl_health(ssd))
+	if (!overdue && !ssd->io.ring.q.failed && nvme_ctrl_is_up(ssd))
 		return;
 	ssd->status.timeouts += overdue;
 	pthread_mutex_unlock(&ssd->lock);

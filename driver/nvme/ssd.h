@@ -6,7 +6,7 @@
  * for a block request, and may be called from a request's callback.
  *
  * Before block_close(), release the controller's queues; before the last controller's, also undo
- * every mapping. */
+ * every mapping. block_close() waits until no client has the doorbells mapped. */
 #ifndef DRIVER_NVME_SSD_H
 #define DRIVER_NVME_SSD_H
 
@@ -18,6 +18,15 @@
 #include "driver/block/block.h"
 
 struct ssd;
+
+/* How the driver's threads reach the program. Neither may call the driver. */
+struct ssd_hooks {
+	void (*log)(const char *line); /* a warning; by default it goes to standard error */
+	void (*wanted_back)(void);     /* the kernel waits for a controller's close; may be NULL */
+};
+
+/* For the whole process. Call it before any controller is opened. */
+void ssd_set_hooks(const struct ssd_hooks *hooks);
 
 /* NULL when `dev` has another back end. Valid until block_close(dev). */
 struct ssd *ssd_from_block(struct block_dev *dev);
@@ -35,6 +44,13 @@ struct ssd_facts {
 };
 
 const struct ssd_facts *ssd_facts(const struct ssd *ssd);
+
+/* Whether two controllers, such as the ports of one SSD, lead to one namespace. */
+bool ssd_is_same_namespace(const struct ssd *a, const struct ssd *b);
+
+/* Keeps other programs from claiming the namespace through another controller, until this one is
+ * closed. Fails with -EBUSY if one already has. Only root's claims are seen. */
+int ssd_claim_namespace(struct ssd *ssd, struct diag *diag);
 
 /* Maps memory of this process for DMA in both directions: ordinary or shared memory, which is
  * pinned, or an mmap() of a BAR or a dma-buf. `addr` and `len_bytes` are whole pages, and stay
@@ -90,7 +106,8 @@ struct ssd_doorbells {
 int ssd_doorbells(struct ssd *ssd, struct ssd_doorbells *out, struct diag *diag);
 
 /* Send this to each client that gets the doorbells, to close after it unmaps them. While a copy is
- * open anywhere, block_open() refuses the controller and says why. Do not close this one. */
+ * open anywhere, the driver does nothing that turns the BAR off, and block_open() refuses the
+ * controller and says why. Do not close this one. */
 int ssd_lock_fd(const struct ssd *ssd);
 
 /* Resets the controller. Every client queue dies and keeps its ID; block requests in flight are

@@ -16,6 +16,7 @@
 #include "driver/nvme/vfio_iommu.h"
 
 #define COMMAND_TIMEOUT_NS (30 * NS_PER_S)
+#define CHECKUP_NS (60 * NS_PER_S)
 
 struct vfio_bus {
 	struct nvme_bus bus;
@@ -68,7 +69,8 @@ static int vfio_set_master(struct nvme_bus *bus, bool on)
 	return 0;
 }
 
-/* The kernel restores the configuration, and holds up stores to the BAR meanwhile. */
+/* The kernel restores the configuration, and meanwhile holds up this process's stores to the BAR.
+ * It can't hold up those that go through sysfs. */
 static int vfio_reset(struct nvme_bus *bus)
 {
 	return ioctl(vfio_of(bus)->device_fd, VFIO_DEVICE_RESET) ? -errno : 0;
@@ -92,6 +94,11 @@ static int vfio_share(struct nvme_bus *bus, struct ssd_doorbells *out, struct di
 	return 0;
 }
 
+static glob_t vfio_list_locks(void)
+{
+	return sysfs_glob("", PCI_DEVICES "/*/resource0");
+}
+
 static void vfio_close(struct nvme_bus *bus)
 {
 	struct vfio_bus *vfio = vfio_of(bus);
@@ -99,6 +106,8 @@ static void vfio_close(struct nvme_bus *bus)
 	if (bus->bar)
 		munmap(bus->bar, bus->bar_bytes);
 	close_if_open(bus->irq_fd);
+	close_if_open(bus->request_fd);
+	close_if_open(bus->error_fd);
 	close_if_open(vfio->device_fd);
 	if (vfio->group_fd >= 0)
 		vfio_group_put(vfio->group_fd);
@@ -106,8 +115,10 @@ static void vfio_close(struct nvme_bus *bus)
 	free(vfio);
 }
 
-static bool route_interrupt(struct vfio_bus *vfio, uint32_t index)
+/* Returns an eventfd, or -1 if the device has no such interrupt. */
+static int open_interrupt(struct vfio_bus *vfio, uint32_t index)
 {
+	int fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
 	union {
 		struct vfio_irq_set set;
 		char bytes[sizeof(struct vfio_irq_set) + sizeof(int)];
@@ -118,20 +129,22 @@ static bool route_interrupt(struct vfio_bus *vfio, uint32_t index)
 			  .count = 1,
 		  } };
 
-	memcpy(irq.bytes + sizeof(irq.set), &vfio->bus.irq_fd, sizeof(int));
-	return !ioctl(vfio->device_fd, VFIO_DEVICE_SET_IRQS, &irq);
+	memcpy(irq.bytes + sizeof(irq.set), &fd, sizeof(fd));
+	if (fd >= 0 && !ioctl(vfio->device_fd, VFIO_DEVICE_SET_IRQS, &irq))
+		return fd;
+	close_if_open(fd);
+	return -1;
 }
 
-static void open_interrupt(struct vfio_bus *vfio)
+static void open_interrupts(struct vfio_bus *vfio)
 {
 	struct nvme_bus *bus = &vfio->bus;
 
-	bus->irq_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-	if (bus->irq_fd >= 0 && !route_interrupt(vfio, VFIO_PCI_MSIX_IRQ_INDEX) &&
-	    !route_interrupt(vfio, VFIO_PCI_MSI_IRQ_INDEX)) {
-		close(bus->irq_fd);
-		bus->irq_fd = -1;
-	}
+	bus->irq_fd = open_interrupt(vfio, VFIO_PCI_MSIX_IRQ_INDEX);
+	if (bus->irq_fd < 0)
+		bus->irq_fd = open_interrupt(vfio, VFIO_PCI_MSI_IRQ_INDEX);
+	bus->request_fd = open_interrupt(vfio, VFIO_PCI_REQ_IRQ_INDEX);
+	bus->error_fd = open_interrupt(vfio, VFIO_PCI_ERR_IRQ_INDEX);
 }
 
 static int open_device(struct vfio_bus *vfio, struct diag *diag)
@@ -156,7 +169,7 @@ static int open_device(struct vfio_bus *vfio, struct diag *diag)
 				vfio->address, strerror(errno));
 	vfio->bus.bar = mapped;
 	vfio->bus.bar_bytes = bar.size;
-	open_interrupt(vfio);
+	open_interrupts(vfio);
 	return 0;
 }
 
@@ -186,6 +199,7 @@ int nvme_bus_open(const char *address, struct nvme_bus **out, struct diag *diag)
 		.set_master = vfio_set_master,
 		.reset = vfio_reset,
 		.share = vfio_share,
+		.list_locks = vfio_list_locks,
 		.close = vfio_close,
 	};
 	int err = pci_check_nvme("", address, diag);
@@ -202,7 +216,11 @@ int nvme_bus_open(const char *address, struct nvme_bus **out, struct diag *diag)
 		.bus = { .ops = &ops,
 			 .iommu = &vfio_iommu,
 			 .irq_fd = -1,
-			 .timeout_ns = COMMAND_TIMEOUT_NS },
+			 .request_fd = -1,
+			 .error_fd = -1,
+			 .pci_id = pci_id("", address),
+			 .timeout_ns = COMMAND_TIMEOUT_NS,
+			 .checkup_ns = CHECKUP_NS },
 		.group_fd = -1,
 		.device_fd = -1,
 	};

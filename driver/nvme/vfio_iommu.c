@@ -152,30 +152,26 @@ void vfio_group_put(int group_fd)
 	pthread_mutex_unlock(&container.lock);
 }
 
-/* The kernel packs capabilities with no regard to alignment, hence the copies. */
-static void longest_range(const char *cap, uint64_t *start, uint64_t *end)
+/* The ranges come in rising order. The kernel packs capabilities with no regard to alignment,
+ * hence the copies. */
+static void list_gaps(const char *cap, pci_range_visitor *avoid)
 {
 	struct vfio_iommu_type1_info_cap_iova_range ranges;
-	uint64_t best_start = 0, best_end = 0;
+	uint64_t next = 0;
 
 	memcpy(&ranges, cap, sizeof(ranges));
 	for (uint32_t i = 0; i < ranges.nr_iovas; i++) {
 		struct vfio_iova_range range;
-		uint64_t from, to;
 
 		memcpy(&range, cap + sizeof(ranges) + i * sizeof(range), sizeof(range));
-		from = MAX(*start, range.start);
-		to = MIN(*end - 1, range.end) + 1;
-		if (to > from && to - from > best_end - best_start) {
-			best_start = from;
-			best_end = to;
-		}
+		if (range.start > next)
+			avoid(next, range.start - 1);
+		next = MIN(range.end, UINT64_MAX - 1) + 1;
 	}
-	*start = best_start;
-	*end = best_end;
+	avoid(next, UINT64_MAX);
 }
 
-static void iommu_narrow(uint64_t *start, uint64_t *end)
+static void iommu_list_unusable(pci_range_visitor *avoid)
 {
 	union {
 		struct vfio_iommu_type1_info info;
@@ -183,17 +179,18 @@ static void iommu_narrow(uint64_t *start, uint64_t *end)
 	} reply = { .bytes = { 0 } };
 	struct vfio_info_cap_header cap;
 
+	pci_list_windows("", avoid);
 	reply.info.argsz = sizeof(reply);
 	if (ioctl(container.fd, VFIO_IOMMU_GET_INFO, &reply))
 		reply.info.cap_offset = 0;
 	for (uint32_t off = reply.info.cap_offset; off; off = cap.next) {
 		memcpy(&cap, reply.bytes + off, sizeof(cap));
 		if (cap.id == VFIO_IOMMU_TYPE1_INFO_CAP_IOVA_RANGE) {
-			longest_range(reply.bytes + off, start, end);
+			list_gaps(reply.bytes + off, avoid);
 			return;
 		}
 	}
-	*end = MIN(*end, UINT64_C(1) << 39); /* what the narrowest IOMMUs translate */
+	avoid(UINT64_C(1) << 39, UINT64_MAX); /* past what the narrowest IOMMUs translate */
 }
 
 static int iommu_map(void *addr, uint64_t len_bytes, uint64_t iova)
@@ -222,7 +219,7 @@ static void iommu_unmap(uint64_t iova, uint64_t len_bytes)
 }
 
 const struct nvme_iommu vfio_iommu = {
-	.narrow = iommu_narrow,
+	.list_unusable = iommu_list_unusable,
 	.map = iommu_map,
 	.unmap = iommu_unmap,
 };

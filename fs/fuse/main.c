@@ -11,6 +11,7 @@
 #include <unistd.h>
 
 #include "common/util.h"
+#include "driver/nvme/ssd.h"
 #include "fs/core/volume/key.h"
 #include "fs/fuse/background.h"
 #include "fs/fuse/log.h"
@@ -74,6 +75,17 @@ static void avoid_oom_killer(void)
 	close(fd);
 }
 
+static void log_for_ssd(const char *line)
+{
+	log_line(LOG_WARNING, "%s", line);
+}
+
+/* Whoever unbinds or removes an SSD waits until we close it, so end the mount as a signal does. */
+static void give_ssd_back(void)
+{
+	kill(getpid(), SIGTERM);
+}
+
 static void prepare_process(void)
 {
 	avoid_oom_killer();
@@ -86,6 +98,7 @@ static void prepare_process(void)
 	raise_limit(RLIMIT_MEMLOCK);
 	signal(SIGPIPE, SIG_IGN);
 	signal(SIGXFSZ, SIG_IGN);
+	ssd_set_hooks(&(struct ssd_hooks){ .log = log_for_ssd, .wanted_back = give_ssd_back });
 }
 
 /* Call it before any thread starts, so that they all leave these signals to the descriptor. */

@@ -248,6 +248,21 @@ def test_a_client_with_the_doorbells_keeps_the_next_daemon_away(rig, start):
     assert reads_right(start(file), crc)
 
 
+def test_a_daemon_that_ends_keeps_the_bar_on_while_a_client_has_the_doorbells(rig, start):
+    ssd, file, crc = rig()
+    client = start(file, GPUNVME_TIMEOUT_MS=1000)
+    assert client("view")[:2] == [0, "direct"]
+    rig.volume.daemon.terminate()
+    wait_until(lambda: "stays open until" in rig.volume.log, "the daemon waits for the client")
+    assert client("kernel", 0, SIZE)[0] == -errno.ETIMEDOUT
+    assert (ssd.decoding, ssd.bus_master, ssd.shutdowns) == (1, 0, ssd.enables)
+    client.exit()
+    rig.volume.wait()
+    assert ssd.decoding == 0
+    rig.volume.mount()
+    assert reads_right(start(file), crc)
+
+
 def test_a_media_error_fails_one_entry_of_a_batch(rig, start):
     ssd, file, _ = rig()
     ssd.bad_lba, ssd.bad_nlbas = find_block(ssd.image, rig.data[3 * BLOCK :]) // 512, 1

@@ -41,6 +41,7 @@ static void describe_namespace(const struct emulator *ssd, struct nvme_id_ns *ns
 	ns->lbaf[17].ds = (uint8_t)control->lba_shift;
 	ns->lbaf[17].ms = (uint16_t)control->metadata_bytes;
 	ns->dps = (uint8_t)control->protection;
+	ns->nmic = (uint8_t)control->shared_namespace;
 	ns->nsattr = (uint8_t)control->write_protected;
 }
 
@@ -49,6 +50,7 @@ static uint16_t identify(struct emulator *ssd, const struct gnv_sqe *sqe)
 	union {
 		struct nvme_ns_list list;
 		struct nvme_id_ctrl ctrl;
+		struct nvme_id_ctrl_nvm limits;
 		struct nvme_id_ns ns;
 	} data = { 0 };
 
@@ -56,6 +58,9 @@ static uint16_t identify(struct emulator *ssd, const struct gnv_sqe *sqe)
 		describe_controller(ssd->control, &data.ctrl);
 	else if (sqe->cdw10 == NVME_IDENTIFY_CNS_NS_ACTIVE_LIST)
 		data.list.ns[0] = (uint32_t)ssd->control->nsid;
+	else if (sqe->cdw10 == NVME_IDENTIFY_CNS_CSI_CTRL)
+		data.limits = (struct nvme_id_ctrl_nvm){ .dmrsl = (uint32_t)ssd->control->dmrsl,
+							 .dmsl = ssd->control->dmsl };
 	else if (sqe->cdw10 != NVME_IDENTIFY_CNS_NS)
 		return NVME_SC_INVALID_FIELD;
 	else if (sqe->nsid == ssd->control->nsid)
@@ -63,6 +68,17 @@ static uint16_t identify(struct emulator *ssd, const struct gnv_sqe *sqe)
 	else
 		return NVME_SC_INVALID_NS;
 	return reply(ssd, sqe, &data, sizeof(data));
+}
+
+static uint16_t get_log_page(struct emulator *ssd, const struct gnv_sqe *sqe)
+{
+	struct nvme_smart_log log = { .critical_warning = (uint8_t)ssd->control->critical_warning };
+
+	if (sqe->cdw10 != ((sizeof(log) / 4 - 1) << 16 | NVME_LOG_LID_SMART) ||
+	    sqe->nsid != NVME_NSID_ALL)
+		return NVME_SC_INVALID_FIELD;
+	ssd->control->smart_reads++;
+	return reply(ssd, sqe, &log, sizeof(log));
 }
 
 static uint16_t create(struct emulator *ssd, const struct gnv_sqe *sqe)
@@ -135,6 +151,8 @@ uint16_t emulator_run_admin(struct emulator *ssd, struct emulator_command *comma
 	switch (sqe->opcode) {
 	case nvme_admin_identify:
 		return identify(ssd, sqe);
+	case nvme_admin_get_log_page:
+		return get_log_page(ssd, sqe);
 	case nvme_admin_set_features:
 		return set_features(ssd, command);
 	case nvme_admin_create_cq:

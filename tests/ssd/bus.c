@@ -44,11 +44,11 @@ static const struct ssd_control *machine_control(void)
 	return oldest->control;
 }
 
-static void iommu_narrow(uint64_t *start, uint64_t *end)
+static void iommu_list_unusable(pci_range_visitor *avoid)
 {
-	(void)start;
+	pci_list_windows(getenv(SSD_FOLDER_VARIABLE), avoid);
 	pthread_mutex_lock(&emulator_machine.lock);
-	*end = MIN(*end, machine_control()->iova_end);
+	avoid(machine_control()->iova_end, UINT64_MAX);
 	leave();
 }
 
@@ -125,6 +125,11 @@ static int bus_share(struct nvme_bus *bus, struct ssd_doorbells *out, struct dia
 	return 0;
 }
 
+static glob_t bus_list_locks(void)
+{
+	return sysfs_glob(getenv(SSD_FOLDER_VARIABLE), "/*.img");
+}
+
 /* A store to a doorbell can wake nobody, so this polls: less often the longer it has been idle. */
 static void *serve(void *arg)
 {
@@ -135,6 +140,10 @@ static void *serve(void *arg)
 		bool stopping = ssd->stopping;
 		uint64_t idle_ns;
 
+		if (emulator_count_down(&ssd->control->wanted_back))
+			eventfd_write(ssd->bus.request_fd, 1);
+		if (emulator_count_down(&ssd->control->pcie_errors))
+			eventfd_write(ssd->bus.error_fd, 1);
 		if (emulator_step(ssd))
 			busy_ns = now_ns();
 		leave();
@@ -149,11 +158,13 @@ static void *serve(void *arg)
 static void bus_close(struct nvme_bus *bus)
 {
 	struct emulator *ssd = enter(bus);
-	const int fds[] = { bus->irq_fd, ssd->bar_fd, ssd->image_fd };
+	const int fds[] = { bus->irq_fd, bus->request_fd, bus->error_fd, ssd->bar_fd,
+			    ssd->image_fd };
 
 	ssd->stopping = true;
 	if (ssd->has_thread) {
 		emulator_power_on(ssd);
+		ssd->control->decoding = 0;
 		LIST_REMOVE(ssd, link);
 		if (!emulator_machine.space.nregions)
 			space_clear(&emulator_machine.space);
@@ -213,6 +224,11 @@ static int plug_in(struct emulator *ssd)
 		round_up(NVME_DOORBELLS_OFF_BYTES + doorbells_bytes, (uint64_t)getpagesize());
 	bus->timeout_ns = control->timeout_ms * NS_PER_MS;
 	bus->irq_fd = control->interrupts ? eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK) : -1;
+	bus->request_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+	bus->error_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+	bus->pci_id = (uint32_t)control->pci_id;
+	bus->checkup_ns = control->checkup_ms * NS_PER_MS;
+	ssd->rests_until_ns = now_ns() + control->rest_after_open_ms * NS_PER_MS;
 	ssd->bar_fd = memfd_create("emulated-bar", MFD_CLOEXEC);
 	if (ssd->bar_fd < 0 || ftruncate(ssd->bar_fd, (off_t)bus->bar_bytes))
 		return -errno;
@@ -222,6 +238,7 @@ static int plug_in(struct emulator *ssd)
 
 	enter(bus);
 	control->bus_master = control->client_queues = control->commands_held = 0;
+	control->decoding = 1;
 	emulator_power_on(ssd);
 	err = thread_start(&ssd->thread, "emulated-ssd", serve, bus);
 	ssd->has_thread = !err;
@@ -233,16 +250,18 @@ static int plug_in(struct emulator *ssd)
 
 int nvme_bus_open(const char *address, struct nvme_bus **out, struct diag *diag)
 {
-	static const struct nvme_iommu iommu = { iommu_narrow, iommu_map, iommu_unmap };
+	static const struct nvme_iommu iommu = { iommu_list_unusable, iommu_map, iommu_unmap };
 	static const struct nvme_bus_ops ops = { bus_read,  bus_write, bus_set_master,
-						 bus_reset, bus_share, bus_close };
+						 bus_reset, bus_share, bus_list_locks,
+						 bus_close };
 	struct emulator *ssd = calloc(1, sizeof(*ssd));
 	int err;
 
 	if (!ssd)
 		return diag_set(diag, -ENOMEM, "%s: out of memory", address);
 	ssd->bus = (struct nvme_bus){ .ops = &ops, .iommu = &iommu, .lock = { -1, -1 } };
-	ssd->bus.irq_fd = ssd->bar_fd = ssd->image_fd = -1;
+	ssd->bus.irq_fd = ssd->bus.request_fd = ssd->bus.error_fd = -1;
+	ssd->bar_fd = ssd->image_fd = -1;
 	TAILQ_INIT(&ssd->commands);
 	err = open_files(ssd, address, diag);
 	if (!err) {

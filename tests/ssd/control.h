@@ -2,7 +2,7 @@
  *
  * In a program that is linked with the emulator, a PCI address stands for two files in the folder
  * that SSD_FOLDER_VARIABLE names: ADDRESS.img is the medium, and ADDRESS.ctl this struct, which any
- * process may map. */
+ * process may map. The folder is also the root of the machine's /sys. */
 #ifndef TESTS_SSD_CONTROL_H
 #define TESTS_SSD_CONTROL_H
 

@@ -51,6 +51,8 @@ struct emulator {
 	bool has_thread;
 	bool stopping;
 	uint64_t nshuffles;
+	uint64_t rests_until_ns;
+	uint64_t disabled_ns;
 	TAILQ_HEAD(, emulator_command) commands;
 	struct emulator_sq sqs[SSD_MAX_QUEUES + 1];
 	struct emulator_cq cqs[SSD_MAX_QUEUES + 1];

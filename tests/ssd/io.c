@@ -87,7 +87,7 @@ static uint16_t transfer(struct emulator *ssd, const struct emulator_command *co
 
 static uint16_t deallocate(struct emulator *ssd, const struct gnv_sqe *sqe)
 {
-	uint64_t nranges = (sqe->cdw10 & 0xff) + 1, shift = ssd->control->lba_shift;
+	uint64_t nranges = (sqe->cdw10 & 0xff) + 1, shift = ssd->control->lba_shift, sum = 0;
 	const struct nvme_dsm_range *ranges =
 		space_translate(&emulator_machine.space, sqe->prp1, nranges * sizeof(*ranges));
 
@@ -96,6 +96,10 @@ static uint16_t deallocate(struct emulator *ssd, const struct gnv_sqe *sqe)
 	for (uint64_t i = 0; i < nranges && sqe->cdw11 & NVME_DSMGMT_AD; i++) {
 		if (!is_on_the_medium(ssd, ranges[i].slba, ranges[i].nlb))
 			return NVME_SC_LBA_RANGE;
+		sum += ranges[i].nlb;
+		if (ranges[i].nlb > (ssd->control->dmrsl ?: UINT64_MAX) ||
+		    sum > (ssd->control->dmsl ?: UINT64_MAX))
+			return STATUS_SPECIFIC(NVME_SC_CMD_SIZE_LIMIT_EXCEEDED);
 		fallocate(ssd->image_fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
 			  (off_t)(ranges[i].slba << shift), (off_t)ranges[i].nlb << shift);
 		ssd->control->deallocations++;

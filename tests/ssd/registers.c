@@ -1,9 +1,11 @@
 /* The emulated SSD's registers: the first page of its BAR. */
 #include <string.h>
 
+#include "common/util.h"
 #include "tests/ssd/emulator.h"
 
 #define VERSION_1_4 0x10400U
+#define SETTLE_NS (100 * NS_PER_US) /* a CC.EN that comes sooner after a disable is missed */
 #define CSTS_READY (1U << NVME_CSTS_RDY_SHIFT)
 #define CSTS_FATAL (1U << NVME_CSTS_CFS_SHIFT)
 
@@ -50,7 +52,7 @@ static void enable(struct emulator *ssd, uint32_t config)
 	uint64_t sq_iova = reg64(ssd, NVME_REG_ASQ), cq_iova = reg64(ssd, NVME_REG_ACQ);
 
 	ssd->control->enables++;
-	if (ssd->control->never_ready)
+	if (ssd->control->never_ready || now_ns() - ssd->disabled_ns < SETTLE_NS)
 		return;
 	if (sq_depth < 2 || cq_depth < 2 || (sq_iova | cq_iova) % GNV_PAGE_BYTES ||
 	    NVME_CC_MPS(config) != ssd->control->mpsmin || NVME_CC_IOSQES(config) != 6 ||
@@ -71,8 +73,13 @@ static void configure(struct emulator *ssd, uint32_t config)
 	if (!NVME_CC_EN(config) && ssd->control->ignore_disable)
 		return;
 	*reg32(ssd, NVME_REG_CC) = config;
-	if (NVME_CC_EN(old) && !NVME_CC_EN(config))
+	if (NVME_CC_EN(old) != NVME_CC_EN(config))
+		ssd->control->absent_reads = ssd->control->absent_after_cc;
+	if (NVME_CC_EN(old) && !NVME_CC_EN(config)) {
 		disable(ssd);
+		ssd->disabled_ns = now_ns();
+		ssd->rests_until_ns = now_ns() + ssd->control->rest_after_disable_ms * NS_PER_MS;
+	}
 	if (!NVME_CC_EN(old) && NVME_CC_EN(config))
 		enable(ssd, config);
 	if (!NVME_CC_SHN(old) && NVME_CC_SHN(config)) {
@@ -81,16 +88,22 @@ static void configure(struct emulator *ssd, uint32_t config)
 	}
 }
 
-uint32_t emulator_read(struct emulator *ssd, uint32_t reg)
+static uint32_t peek(struct emulator *ssd, uint32_t reg)
 {
 	if (ssd->control->pulled)
 		return UINT32_MAX;
 	return *reg32(ssd, reg) | (reg == NVME_REG_CSTS && ssd->control->fatal ? CSTS_FATAL : 0);
 }
 
+uint32_t emulator_read(struct emulator *ssd, uint32_t reg)
+{
+	ssd->control->invalid_commands += now_ns() < ssd->rests_until_ns;
+	return emulator_count_down(&ssd->control->absent_reads) ? UINT32_MAX : peek(ssd, reg);
+}
+
 void emulator_write(struct emulator *ssd, uint32_t reg, uint32_t value)
 {
-	if (ssd->control->pulled)
+	if (ssd->control->pulled || ssd->control->absent_reads)
 		return;
 	if (reg == NVME_REG_CC)
 		configure(ssd, value);
@@ -100,5 +113,5 @@ void emulator_write(struct emulator *ssd, uint32_t reg, uint32_t value)
 
 bool emulator_is_running(struct emulator *ssd)
 {
-	return ssd->control->bus_master && emulator_read(ssd, NVME_REG_CSTS) == CSTS_READY;
+	return ssd->control->bus_master && peek(ssd, NVME_REG_CSTS) == CSTS_READY;
 }

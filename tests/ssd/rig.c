@@ -15,12 +15,42 @@
 #define LISTS_OFF (256 * KIB)
 #define DATA_OFF (CLIENT_BYTES - CLIENT_DATA_BYTES)
 
+static pthread_mutex_t log_lock = PTHREAD_MUTEX_INITIALIZER;
+static char log_text[64 * KIB];
+
+static void keep_line(const char *line)
+{
+	size_t used;
+
+	pthread_mutex_lock(&log_lock);
+	used = strlen(log_text);
+	snprintf(log_text + used, sizeof(log_text) - used, "%s\n", line);
+	pthread_mutex_unlock(&log_lock);
+}
+
+void rig_keep_log(void)
+{
+	ssd_set_hooks(&(struct ssd_hooks){ .log = keep_line });
+}
+
+unsigned rig_count_logged(const char *words)
+{
+	unsigned count = 0;
+
+	pthread_mutex_lock(&log_lock);
+	for (const char *at = log_text; (at = strstr(at, words)); at++)
+		count++;
+	pthread_mutex_unlock(&log_lock);
+	return count;
+}
+
 void rig_make(struct rig *rig, const char *address)
 {
 	char name[32];
 	int fd;
 
 	*rig = (struct rig){ .address = address };
+	rig_keep_log();
 	setenv(SSD_FOLDER_VARIABLE, unit_path("."), 1);
 	snprintf(name, sizeof(name), "%s.img", address);
 	rig->image = unit_pattern_file(name, RIG_BYTES, RIG_SALT);
@@ -62,6 +92,21 @@ void rig_close(struct rig *rig)
 	ck_assert_uint_eq(rig->control->dma_faults, 0);
 	ck_assert_uint_eq(rig->control->invalid_commands, 0);
 	ck_assert_uint_eq(rig->control->bus_master, 0);
+}
+
+static void *close_dev(void *dev)
+{
+	block_close(dev);
+	return NULL;
+}
+
+pthread_t rig_start_closing(struct rig *rig)
+{
+	pthread_t thread;
+
+	ck_assert_int_eq(pthread_create(&thread, NULL, close_dev, rig->dev), 0);
+	RIG_AWAIT(rig_count_logged("stays open until no program has its doorbells mapped"));
+	return thread;
 }
 
 void rig_expect_pattern(const void *buf, size_t len_bytes, uint64_t off_bytes, uint64_t salt)

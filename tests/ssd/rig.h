@@ -2,6 +2,8 @@
 #ifndef TESTS_SSD_RIG_H
 #define TESTS_SSD_RIG_H
 
+#include <pthread.h>
+
 #include "common/util.h"
 #include "driver/nvme/ssd.h"
 #include "gpunvme/queue.h"
@@ -34,6 +36,13 @@ void rig_open(struct rig *rig);
 
 /* Also checks that the driver broke no rule, left no queue, and ended the SSD's DMA. */
 void rig_close(struct rig *rig);
+
+/* Closes the SSD in a thread, and returns once the driver says that it waits for a client. */
+pthread_t rig_start_closing(struct rig *rig);
+
+/* From now on the driver's log is kept, for rig_count_logged(). rig_make() calls it. */
+void rig_keep_log(void);
+unsigned rig_count_logged(const char *words);
 
 struct ssd_status rig_status(struct rig *rig);
 void rig_expect_pattern(const void *buf, size_t len_bytes, uint64_t off_bytes, uint64_t salt);

@@ -104,3 +104,55 @@ def test_one_controller_in_two_spellings_is_named_twice(ssd):
     assert result.returncode != 0
     assert f"{ssd.address} and {short} are the same device" in result.stderr
     assert ssd.enables == 0
+
+
+def test_one_namespace_behind_two_addresses_is_named_twice(make_ssd, make_volume):
+    ports = [make_ssd(shared_namespace=1), make_ssd(shared_namespace=1)]
+    one, two = (port.address for port in ports)
+    volume = make_volume(devices=[one], fsck=False)
+    for command in (
+        [program("tests/ssd/mkfs.gpunvme"), "-f", one, two],
+        [program("tests/ssd/mount.gpunvme"), f"{one},{two}", volume.path],
+    ):
+        result = run(*command, check=False)
+        assert result.returncode != 0
+        assert f"{one} and {two} lead to the same namespace" in result.stderr
+    assert [port.writes for port in ports] == [0, 0]
+
+
+@pytest.mark.parametrize("other", [{"serial": 2}, {"nsid": 2}])
+def test_shared_namespaces_that_differ_make_a_stripe(other, make_ssd, make_volume):
+    ssds = [make_ssd(shared_namespace=1), make_ssd(shared_namespace=1, **other)]
+    volume = make_volume(devices=[ssd.address for ssd in ssds]).format(size=None).mount()
+    store(volume / "file")
+    assert (volume.remount() / "file").read_bytes() == DATA
+
+
+def test_mkfs_refuses_a_namespace_that_is_mounted_through_another_address(make_ssd, make_volume):
+    mounted, other = make_ssd(shared_namespace=1), make_ssd(shared_namespace=1)
+    volume = make_volume(devices=[mounted.address]).format(size=None).mount()
+    mkfs = [program("tests/ssd/mkfs.gpunvme"), "-f", other.address]
+    result = run(*mkfs, check=False)
+    assert result.returncode != 0 and other.writes == 0
+    assert "in use through another controller" in result.stderr and mounted.address in result.stderr
+    volume.unmount()
+    run(*mkfs)
+
+
+def test_the_daemon_commits_and_ends_when_the_kernel_wants_the_ssd_back(ssd, volume):
+    volume.remount("commit=3600")
+    (volume / "file").write_bytes(DATA)
+    ssd.wanted_back = 1
+    volume.wait()
+    assert f"{ssd.address}: the kernel wants it back" in volume.log
+    assert (ssd.shutdowns, ssd.decoding) == (ssd.enables, 0)
+    assert (volume.mount() / "file").read_bytes() == DATA
+
+
+def test_mkfs_and_the_daemon_tell_of_critical_warnings(make_ssd, make_volume):
+    ssd = make_ssd(critical_warning=4, checkup_ms=20)
+    result = run(program("tests/ssd/mkfs.gpunvme"), "-f", ssd.address)
+    assert f"mkfs.gpunvme: {ssd.address}: SMART critical warning 0x04" in result.stderr
+    volume = make_volume(devices=[ssd.address]).mount()
+    ssd.critical_warning = 1
+    wait_until(lambda: "warning 0x01: its spare blocks" in volume.log, "the daemon logs it")

@@ -1,12 +1,15 @@
 /* The queue pairs, doorbells and DMA mappings that the NVMe driver gives to clients. */
 #include <errno.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "driver/nvme/ctrl.h"
 #include "tests/ssd/rig.h"
 
 const char unit_name[] = "nvme_clients";
@@ -183,18 +186,24 @@ START_TEST(another_process_rings_through_the_shared_doorbells)
 	finish();
 }
 
-START_TEST(a_client_with_the_lock_keeps_the_next_owner_off)
+START_TEST(a_client_with_the_lock_keeps_the_bar_on_and_the_next_owner_off)
 {
+	pthread_t closing;
 	int held;
 
 	make();
 	rig_open(&rig);
 	held = dup(ssd_lock_fd(rig.ssd));
-	rig_close(&rig);
+	closing = rig_start_closing(&rig);
+	ck_assert_uint_eq(rig.control->shutdowns, 1);
+	ck_assert_uint_eq(rig.control->bus_master, 0);
 	ck_assert_int_eq(rig_try_open(&rig, 0), -EBUSY);
 	rig_expect_message(&rig, "a client of an earlier mount still has its doorbells mapped");
 	ck_assert_uint_eq(rig.control->enables, 1);
+	ck_assert_uint_eq(rig.control->decoding, 1);
 	close(held);
+	pthread_join(closing, NULL);
+	ck_assert_uint_eq(rig.control->decoding, 0);
 	rig_open(&rig);
 	rig_close(&rig);
 }
@@ -266,6 +275,45 @@ START_TEST(clients_that_come_and_go_do_not_spread_the_iommus_page_tables)
 	munmap(arena, GIB);
 }
 
+/* A bridge's window, a BAR inside it, one beyond it, and ports, which are no memory. */
+static const char resources[] = "0x0000000000000000 0x0000000000000000 0x0000000000000000\n"
+				"0x00000000fe000000 0x000000013fffffff 0x0000000000102201\n"
+				"0x0000000110000000 0x0000000110003fff 0x0000000000140204\n"
+				"0x0000000140000000 0x00000001ffffffff 0x0000000000040101\n"
+				"0x0000000200000000 0x00000021ffffffff 0x000000000014220c\n";
+
+START_TEST(addresses_keep_clear_of_pci_windows_and_bars)
+{
+	static const char *const folders[] = { "sys", "sys/bus", "sys/bus/pci",
+					       "sys/bus/pci/devices",
+					       "sys/bus/pci/devices/0000:00:01.0" };
+	void *arena = mmap(NULL, GIB, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	unsigned nbetween = 0, nabove = 0;
+	FILE *file;
+
+	make();
+	for (size_t i = 0; i < ARRAY_SIZE(folders); i++)
+		ck_assert_int_eq(mkdir(unit_path(folders[i]), 0700), 0);
+	file = fopen(unit_path("sys/bus/pci/devices/0000:00:01.0/resource"), "we");
+	fputs(resources, file);
+	fclose(file);
+	rig_open(&rig);
+	ck_assert_uint_ge(rig.ssd->admin.memory.iova, 5 * GIB);
+	for (int i = 0; i < 100; i++) {
+		uint64_t iova;
+
+		ck_assert_int_eq(ssd_map(rig.ssd, arena, GIB, &iova, NULL), 0);
+		nbetween += iova >= 5 * GIB && iova + GIB <= 8 * GIB;
+		nabove += iova >= 136 * GIB;
+		ssd_unmap(rig.ssd, iova);
+	}
+	ck_assert_uint_eq(nbetween, 4); /* two in each lap, and a window does not shorten the lap */
+	ck_assert_uint_eq(nabove, 96);
+	rig_expect_readable(&rig);
+	rig_close(&rig);
+	munmap(arena, GIB);
+}
+
 START_TEST(the_locked_memory_limit_is_named_with_its_fix)
 {
 	struct rlimit limit = { 64 * KIB, 64 * KIB };
@@ -292,9 +340,10 @@ void unit_add_tests(TCase *tests)
 			    515);
 	tcase_add_test(tests, mixed_reads_and_writes_survive_late_prp_fetches);
 	tcase_add_test(tests, another_process_rings_through_the_shared_doorbells);
-	tcase_add_test(tests, a_client_with_the_lock_keeps_the_next_owner_off);
+	tcase_add_test(tests, a_client_with_the_lock_keeps_the_bar_on_and_the_next_owner_off);
 	tcase_add_test(tests, one_mapping_serves_every_controller);
 	tcase_add_test(tests, an_address_comes_back_only_after_all_the_others);
 	tcase_add_test(tests, clients_that_come_and_go_do_not_spread_the_iommus_page_tables);
+	tcase_add_test(tests, addresses_keep_clear_of_pci_windows_and_bars);
 	tcase_add_test(tests, the_locked_memory_limit_is_named_with_its_fix);
 }

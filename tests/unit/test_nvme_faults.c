@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/eventfd.h>
+#include <unistd.h>
 
 #include "driver/nvme/ctrl.h"
 #include "tests/ssd/rig.h"
@@ -261,6 +262,42 @@ START_TEST(no_dma_follows_a_deletion_whatever_it_takes)
 	finish();
 }
 
+/* The first run's client has let go of the doorbells again. */
+START_TEST(a_client_with_the_doorbells_forbids_a_function_reset_and_still_no_dma_follows)
+{
+	int held;
+
+	start(0);
+	held = dup(ssd_lock_fd(rig.ssd));
+	if (!_i)
+		close(held);
+	rig.control->faulty_queues = SSD_FAULTY_CLIENTS;
+	rig.control->stall = 1;
+	client_send(&client, 0, GNV_OP_READ, 0, BLOCK_BYTES, 0);
+	RIG_AWAIT(rig.control->commands_held);
+	rig.control->refused_admin_opcode = nvme_admin_delete_sq;
+	rig.control->ignore_disable = 1;
+
+	ssd_queue_delete(client.queue);
+	rig.control->stall = 0;
+	sleep_ns(20 * NS_PER_MS);
+	rig_expect_guard(client.data.ptr, BLOCK_BYTES);
+	ck_assert_uint_eq(rig.control->function_resets, !_i);
+	if (_i) {
+		expect_lost();
+		ck_assert_uint_eq(rig_count_logged("not safe while a program has its doorbells"),
+				  1);
+		close(held);
+	} else {
+		/* One who gets the doorbells after that check counts too. */
+		held = dup(ssd_lock_fd(rig.ssd));
+		ck_assert(nvme_lock_has_clients(&rig.ssd->bus->lock));
+		ck_assert(nvme_lock_has_clients(&rig.ssd->bus->lock));
+		close(held);
+	}
+	finish();
+}
+
 START_TEST(an_old_tail_runs_nothing_after_a_reset)
 {
 	static struct client next;
@@ -316,6 +353,10 @@ void unit_add_tests(TCase *tests)
 	tcase_add_loop_test(tests, an_ssd_that_comes_back_as_another_is_not_written_to, 0, 2);
 	tcase_add_loop_test(tests, no_dma_follows_a_deletion_whatever_it_takes, COMPLIES,
 			    IGNORES_EVERYTHING + 1);
+	tcase_add_loop_test(
+		tests,
+		a_client_with_the_doorbells_forbids_a_function_reset_and_still_no_dma_follows, 0,
+		2);
 	tcase_add_test(tests, an_old_tail_runs_nothing_after_a_reset);
 	tcase_add_test(tests, a_queue_that_was_half_made_leaves_nothing_behind);
 }

@@ -47,7 +47,7 @@ START_TEST(both_controllers_run_queues_in_one_mapping_of_a_peers_bar)
 	start(&rigs[1]);
 	for (size_t i = 0; i < ARRAY_SIZE(rigs); i++) {
 		ck_assert_uint_eq(ssd_facts(rigs[i].ssd)->lba_shift, i ? 12 : 9);
-		ck_assert_mem_eq(rigs[i].ssd->id.serial, i ? "ssd2 " : "ssd1 ", 5);
+		ck_assert_mem_eq(rigs[i].ssd->id.name.serial, i ? "ssd2 " : "ssd1 ", 5);
 		ck_assert_int_ge(rigs[i].ssd->bus->irq_fd, 0);
 		client.rig = &rigs[i];
 		ck_assert_int_eq(client_try_create(&client, 64), 0);
@@ -90,9 +90,11 @@ START_TEST(mapped_doorbells_ring_and_keep_the_next_owner_off)
 {
 	struct rig *rig = &rigs[1];
 	struct ssd_doorbells bells;
+	pthread_t closing;
 	char *mapped;
 	int lock;
 
+	rig_keep_log();
 	start(rig);
 	client_open(&client, rig, 8);
 	if (getenv("STRICT_IOMEM")) {
@@ -104,6 +106,7 @@ START_TEST(mapped_doorbells_ring_and_keep_the_next_owner_off)
 		block_close(rig->dev);
 		return;
 	}
+	ck_assert(!nvme_lock_has_clients(&rig->ssd->bus->lock));
 	ck_assert_int_eq(ssd_doorbells(rig->ssd, &bells, NULL), 0);
 	mapped = mmap(NULL, bells.len_bytes, PROT_READ | PROT_WRITE, MAP_SHARED, bells.fd,
 		      (off_t)bells.off_bytes);
@@ -114,13 +117,14 @@ START_TEST(mapped_doorbells_ring_and_keep_the_next_owner_off)
 	for (int i = 0; i < 20; i++)
 		client_expect_readable(&client);
 	client_close(&client);
-	block_close(rig->dev);
+	closing = rig_start_closing(rig);
 
 	gnv_store_doorbell(client.q.sq_doorbell, 1);
 	ck_assert_int_eq(rig_try_open(rig, 0), -EBUSY);
 	rig_expect_message(rig, "a client of an earlier mount");
 	munmap(mapped, bells.len_bytes);
 	close(lock);
+	pthread_join(closing, NULL);
 	rig_open(rig);
 	rig_expect_readable(rig);
 	block_close(rig->dev);

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "driver/nvme/pci.h"
+#include "driver/nvme/ssd.h"
 #include "fs/core/fs.h"
 
 static bool same_device(const char *a, const char *b)
@@ -20,6 +21,26 @@ static bool same_device(const char *a, const char *b)
 	return st_a.st_dev == st_b.st_dev && st_a.st_ino == st_b.st_ino;
 }
 
+/* An SSD with two ports, or with virtual functions, has one namespace behind several addresses. */
+static int claim_namespace(const struct fs_devices *opened, struct diag *diag)
+{
+	struct block_dev *last = opened->devs[opened->count - 1];
+	struct ssd *ssd = ssd_from_block(last);
+
+	if (!ssd)
+		return 0;
+	for (unsigned i = 0; i + 1 < opened->count; i++) {
+		const struct ssd *earlier = ssd_from_block(opened->devs[i]);
+
+		if (earlier && ssd_is_same_namespace(earlier, ssd))
+			return diag_set(
+				diag, -EINVAL,
+				"%s and %s lead to the same namespace of one SSD; list only one",
+				opened->devs[i]->name, last->name);
+	}
+	return ssd_claim_namespace(ssd, diag);
+}
+
 int fs_devices_open(const char *const *names, size_t nnames, unsigned flags, struct fs_devices *out,
 		    struct diag *diag)
 {
@@ -35,9 +56,13 @@ int fs_devices_open(const char *const *names, size_t nnames, unsigned flags, str
 				return diag_set(diag, -EINVAL,
 						"%s and %s are the same device; list it once",
 						names[j], names[i]);
-	for (; out->count < nnames; out->count++) {
+	while (out->count < nnames) {
 		int err = block_open(names[out->count], flags, &out->devs[out->count], diag);
 
+		if (!err) {
+			out->count++;
+			err = claim_namespace(out, diag);
+		}
 		if (err) {
 			fs_devices_close(out);
 			return err;
