@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import errno
 import fcntl
+import json
 import os
 import resource
 import shutil
@@ -14,7 +15,8 @@ from pathlib import Path
 
 import pytest
 from probes import BLOCK, GPUNVME, WRITING, crc32c, holds_nothing, store
-from volume import BUILD, run, wait_until
+from ssd.ssd import CLIENTS
+from volume import BUILD, ENCRYPTED, KEY, run, wait_until
 
 SIZE = 3 * BLOCK
 ATTACH_IOCTL = 0x805047B7
@@ -277,3 +279,40 @@ def test_nodirect_keeps_everyone_from_the_ssd(on_ssd, start):
     client = start(volume / "folder/file")
     assert client.path == "proxy" and "nodirect" in client.reason
     assert client("read", 0, SIZE) == [SIZE, crc32c(data)] and volume.ssd.client_reads == 0
+
+
+def test_a_view_that_steps_down_stops_short_of_local(on_ssd, start):
+    volume, data = on_ssd()
+    client = start(volume / "folder/file")
+    assert client.path == "direct" and client("read", 0, SIZE, "device") == [SIZE, crc32c(data)]
+    volume.ssd.faulty_queues, volume.ssd.misdirect_dma = CLIENTS, 1
+    leave_descriptors(volume, 0)
+    assert client("view")[0] == -errno.ENOTCONN and "run out of descriptors" in client.line
+    set_limit(volume)
+    assert client("view")[:2] == [0, "proxy"]
+
+
+def test_a_users_own_mount_gives_it_the_ssd_in_a_rootless_container_too(
+    make_ssd, make_volume, scratch, needs_root
+):
+    ssd = make_ssd()
+    volume = make_volume(devices=[ssd.address]).format(size=None).mount()
+    store(volume / "file", 1)
+    volume.unmount()
+    for file in (BUILD / "tests/ssd/mount.gpunvme", GPUNVME, *BUILD.glob("lib/*.so.*")):
+        shutil.copy(file, scratch)
+    if ENCRYPTED:
+        (scratch / "key").write_bytes(KEY)
+    script = f"""
+        mkdir own dev && chown -R 65534 . && mount -t tmpfs none dev
+        mknod -m 666 dev/fuse c 10 229 && mount --bind dev/fuse /dev/fuse
+        exec {" ".join(AS_NOBODY)} sh -ec '
+            ./mount.gpunvme {ssd.address} own --foreground {"-o key_file=key" * ENCRYPTED} &
+            until mountpoint -q own; do kill -0 $!; sleep 0.01; done
+            ./gpunvme stat --json own/file | tr -d "\\n"; echo
+            unshare --user --map-root-user --net ./gpunvme stat --json own/file | tr -d "\\n"
+            fusermount3 -u own && wait $!'
+    """
+    env = os.environ | {"LD_LIBRARY_PATH": str(scratch)}
+    result = run(*OWN_NAMESPACES, "sh", "-ec", script, cwd=scratch, env=env)
+    assert [json.loads(line)["path"] for line in result.stdout.splitlines()] == ["direct"] * 2
