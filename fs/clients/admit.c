@@ -112,7 +112,7 @@ void admit_socket(struct clients *clients, int sock)
 	int err = get_option(sock, SO_PEERCRED, &peer, sizeof(peer));
 
 	err = err ?: prepare(clients, &peer, &conn, &why);
-	if (!err) {
+	if (conn) {
 		conn->sock = sock;
 		err = start(conn);
 	}
@@ -155,7 +155,7 @@ static int take_socket(struct clients *clients, const struct caller *caller,
 		       struct connect_call *call)
 {
 	const struct ucred peer = { .pid = caller->pid, .uid = caller->uid, .gid = (gid_t)-1 };
-	struct connection *conn;
+	struct connection *conn = NULL;
 	bool offered;
 	int fd, err;
 
@@ -164,7 +164,7 @@ static int take_socket(struct clients *clients, const struct caller *caller,
 				"the daemon cannot see this process; mount in the host's PID "
 				"namespace, or share the daemon's network namespace");
 	err = prepare(clients, &peer, &conn, &call->text);
-	if (err)
+	if (!conn)
 		return err;
 	fd = (int)syscall(SYS_pidfd_getfd, conn->pidfd, call->fd, 0);
 	if (fd < 0) {
