@@ -14,7 +14,7 @@
 #include "gpu/sized.h"
 #include "gpu/stream/reaper.h"
 
-#define KNOWN_FLAGS (GNV_REQUIRE_DIRECT | GNV_NO_VERIFY)
+#define KNOWN_FLAGS (GNV_REQUIRE_DIRECT | GNV_NO_VERIFY | GNV_UNORDERED)
 
 static pthread_once_t fork_once = PTHREAD_ONCE_INIT;
 static pthread_mutex_t attach_lock = PTHREAD_MUTEX_INITIALIZER;

@@ -36,6 +36,7 @@ typedef struct gnv_file gnv_file;
 enum {
 	GNV_REQUIRE_DIRECT = 1 << 0, /* fail with -ENOTSUP rather than take a slower path */
 	GNV_NO_VERIFY = 1 << 1,      /* do not check data against its checksums */
+	GNV_UNORDERED = 1 << 2,      /* host calls do not wait for the default stream */
 };
 
 /* Opens a regular file on any file system. `oflags` are open(2)'s; O_CREAT uses mode 0666.
@@ -167,9 +168,10 @@ int gnv_batch_finish(gnv_batch *batch);
 struct CUstream_st;
 
 /* Enqueue a transfer on `stream` (a cudaStream_t; NULL for the default one), from or to device,
- * managed or pinned memory. It happens when the stream gets there: a read sees the writes before
- * it, and a write is seen by all once the stream has passed it. Then *result, in host memory, is
- * what gnv_pread() or gnv_pwrite() would have returned. The file may be closed at once. */
+ * managed or pinned memory, or any that the GPU can reach. It happens when the stream gets there: a
+ * read sees the writes before it, and a write is seen by all once the stream has passed it. Then
+ * *result, in host memory, is what gnv_pread() or gnv_pwrite() would have returned. The file may be
+ * closed at once. */
 int gnv_stream_read(gnv_file *file, void *buf, size_t n, off_t off, ssize_t *result,
 		    struct CUstream_st *stream);
 int gnv_stream_write(gnv_file *file, const void *buf, size_t n, off_t off, ssize_t *result,
@@ -255,7 +257,8 @@ int gnv_view_gather(gnv_view view, const struct gnv_rows *rows, struct CUstream_
  * view becomes part of the file, on a volume in one step. */
 int gnv_view_put(gnv_view view, struct CUstream_st *stream);
 
-/* The same, but on a volume what was written is dropped. */
+/* The same, but on a volume what was written is dropped. Both keep the view, and return -EBUSY, if
+ * `stream` is being captured into a graph. */
 int gnv_view_discard(gnv_view view, struct CUstream_st *stream);
 
 /* As for a file. A GPU may have to take a slower path than host calls do. */

@@ -17,6 +17,10 @@ typedef unsigned long long cuda_address;
 	X(CUDA_INVALID_VALUE, CUDA_ERROR_INVALID_VALUE, 1)                                         \
 	X(CUDA_NOT_READY, CUDA_ERROR_NOT_READY, 600)                                               \
 	X(CUDA_ALREADY_REGISTERED, CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED, 712)                 \
+	X(CUDA_CAPTURE_FIRST_ERROR, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, 900)                    \
+	X(CUDA_CAPTURE_BLOCKS_LEGACY, CUDA_ERROR_STREAM_CAPTURE_IMPLICIT, 906)                     \
+	X(CUDA_CAPTURE_LAST_ERROR, CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD, 908)                    \
+	X(CUDA_CAPTURE_RELAXED, CU_STREAM_CAPTURE_MODE_RELAXED, 2)                                 \
 	X(CUDA_POINTER_CONTEXT, CU_POINTER_ATTRIBUTE_CONTEXT, 1)                                   \
 	X(CUDA_POINTER_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_MEMORY_TYPE, 2)                           \
 	X(CUDA_POINTER_ADDRESS, CU_POINTER_ATTRIBUTE_DEVICE_POINTER, 3)                            \
@@ -25,6 +29,9 @@ typedef unsigned long long cuda_address;
 	X(CUDA_POINTER_DEVICE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, 9)                             \
 	X(CUDA_POINTER_RANGE_START, CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, 11)                     \
 	X(CUDA_POINTER_RANGE_SIZE, CU_POINTER_ATTRIBUTE_RANGE_SIZE, 12)                            \
+	X(CUDA_POINTER_MAPPED, CU_POINTER_ATTRIBUTE_MAPPED, 13)                                    \
+	X(CUDA_POINTER_CHUNK_SIZE, CU_POINTER_ATTRIBUTE_MAPPING_SIZE, 18)                          \
+	X(CUDA_POINTER_CHUNK_START, CU_POINTER_ATTRIBUTE_MAPPING_BASE_ADDR, 19)                    \
 	X(CUDA_TYPE_DEVICE, CU_MEMORYTYPE_DEVICE, 2)                                               \
 	X(CUDA_REGISTER_PORTABLE, CU_MEMHOSTREGISTER_PORTABLE, 1)                                  \
 	X(CUDA_REGISTER_DEVICEMAP, CU_MEMHOSTREGISTER_DEVICEMAP, 2)                                \
@@ -67,6 +74,8 @@ enum {
 	X(cuMemsetD8Async, (cuda_address, unsigned char, size_t, cuda_stream))                     \
 	X(cuStreamCreate, (cuda_stream *, unsigned))                                               \
 	X(cuStreamDestroy_v2, (cuda_stream))                                                       \
+	X(cuStreamGetCtx, (cuda_stream, cuda_context *))                                           \
+	X(cuThreadExchangeStreamCaptureMode, (int *))                                              \
 	X(cuStreamIsCapturing, (cuda_stream, int *))                                               \
 	X(cuStreamQuery, (cuda_stream))                                                            \
 	X(cuStreamSynchronize, (cuda_stream))                                                      \

@@ -6,13 +6,13 @@
 #include <link.h>
 #include <pthread.h>
 #include <stdatomic.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 
 #include "common/util.h"
+#include "gpu/cuda/pointer.h"
 #include "gpu/error.h"
 
 #define LIBCUDA "libcuda.so.1"
+#define CAPTURE_NAP_NS (200 * 1000)
 
 struct cuda_driver cuda_driver;
 
@@ -47,13 +47,15 @@ int cuda_check(int result, const char *call)
 		return 0;
 	if (result == CUDA_OUT_OF_MEMORY || result == CUDA_INVALID_VALUE)
 		err = result == CUDA_OUT_OF_MEMORY ? -ENOMEM : -EINVAL;
+	if (cuda_is_capture_error(result))
+		err = -EBUSY;
 	cuda_driver.cuGetErrorString(result, &text);
 	return fail(err, "%s: %s (CUDA error %d)", call, text ? text : "unknown error", result);
 }
 
 /* Keeps one reference for good, as the runtime does: the program may go on using what we made
  * current. It retains each time all the same, as a context that has been reset may need. */
-static int primary_context(int ordinal, cuda_context *context)
+int cuda_primary_context(int ordinal, cuda_context *context)
 {
 	static _Atomic uint64_t kept; /* a bit for each device */
 	uint64_t bit = ordinal >= 0 && ordinal < 64 ? UINT64_C(1) << ordinal : 0;
@@ -61,24 +63,35 @@ static int primary_context(int ordinal, cuda_context *context)
 
 	err = err ?: CUDA(cuDevicePrimaryCtxRetain, context, device);
 	if (!err && atomic_fetch_or(&kept, bit) & bit)
-		cuda_driver.cuDevicePrimaryCtxRelease_v2(device);
+		CUDA_RESULT(cuDevicePrimaryCtxRelease_v2, device);
 	return err;
 }
 
-int cuda_current(cuda_context *context)
+static int start_driver(void)
 {
-	int err;
-
 	pthread_once(&load_once, load);
 	if (!loaded)
 		return fail(-ENODEV, "%s", load_failure.text);
 	if (CUDA(cuInit, 0))
 		return fail(-ENODEV, "no usable GPU: %s", error_diag()->text);
-	err = CUDA(cuCtxGetCurrent, context);
+	return 0;
+}
+
+int cuda_current(cuda_context *context)
+{
+	int err = start_driver() ?: CUDA(cuCtxGetCurrent, context);
+
 	if (err || *context)
 		return err;
-	err = primary_context(0, context);
+	err = cuda_primary_context(0, context);
 	return err ? err : CUDA(cuCtxSetCurrent, *context);
+}
+
+int cuda_stream_context(cuda_stream stream, cuda_context *context)
+{
+	if (!stream || stream == CUDA_LEGACY_STREAM || stream == CUDA_THREAD_STREAM)
+		return cuda_current(context);
+	return start_driver() ?: CUDA(cuStreamGetCtx, stream, context);
 }
 
 int cuda_enter(cuda_context context)
@@ -91,6 +104,28 @@ void cuda_leave(void)
 	cuda_context context;
 
 	cuda_driver.cuCtxPopCurrent_v2(&context);
+}
+
+int cuda_await_usable(cuda_stream stream, uint64_t deadline_ns)
+{
+	int result, captured = 0;
+
+	while ((result = cuda_driver.cuStreamIsCapturing(stream, &captured)) ==
+	       CUDA_CAPTURE_BLOCKS_LEGACY) {
+		if (now_ns() >= deadline_ns)
+			return fail(-EBUSY,
+				    "the default stream is unusable while a blocking stream is "
+				    "captured; end the capture, or use cudaStreamNonBlocking");
+		sleep_ns(CAPTURE_NAP_NS);
+	}
+	if (!result && captured)
+		return fail(-EBUSY, "the stream is being captured; end the capture first");
+	return cuda_check(result, "cuStreamIsCapturing");
+}
+
+int cuda_wait(cuda_stream stream, uint64_t deadline_ns)
+{
+	return cuda_await_usable(stream, deadline_ns) ?: CUDA(cuStreamSynchronize, stream);
 }
 
 static int count_loads(struct dl_phdr_info *info, size_t size, void *nloads)
@@ -118,8 +153,7 @@ static void watch_forks(void)
 	pthread_atfork(lock_count, unlock_count, unlock_count);
 }
 
-/* Whether any pointer can be device memory: the program has loaded the driver. */
-static bool cuda_in_use(void)
+bool cuda_in_use(void)
 {
 	static pthread_once_t fork_once = PTHREAD_ONCE_INIT;
 	static atomic_ullong nloads_without;
@@ -145,46 +179,11 @@ static bool cuda_in_use(void)
 	return loaded;
 }
 
-/* The kernel reads the mask before it looks at the first argument, which is never valid. */
-static bool cpu_can_read(const void *ptr)
-{
-	syscall(SYS_rt_sigprocmask, -1, round_down((uintptr_t)ptr, 8), NULL, 8);
-	return errno != EFAULT;
-}
-
-struct cuda_memory cuda_identify(const void *ptr)
-{
-	int attributes[] = { CUDA_POINTER_CONTEXT,    CUDA_POINTER_MEMORY_TYPE,
-			     CUDA_POINTER_IS_MANAGED, CUDA_POINTER_DEVICE,
-			     CUDA_POINTER_BUFFER_ID,  CUDA_POINTER_RANGE_START,
-			     CUDA_POINTER_RANGE_SIZE };
-	struct cuda_memory memory = { 0 }, host = { 0 };
-	unsigned type = 0, managed = 0;
-	cuda_address start = 0, at = (uintptr_t)ptr;
-	size_t len_bytes = 0;
-	int ordinal = 0;
-	void *values[] = { &memory.context, &type,  &managed,  &ordinal,
-			   &memory.id,      &start, &len_bytes };
-
-	if (!cuda_in_use())
-		return host;
-	/* This fails before cuInit(), in a forked child, and perhaps after a kernel's fault. */
-	if (cuda_driver.cuPointerGetAttributes(ARRAY_SIZE(attributes), attributes, values, at))
-		return (struct cuda_memory){ .unreachable = !cpu_can_read(ptr) };
-	if (type != CUDA_TYPE_DEVICE && !managed)
-		return host;
-	memory.managed = managed;
-	memory.room_bytes = at - start < len_bytes ? start + len_bytes - at : SIZE_MAX;
-	/* Memory from a pool, or from cuMemMap(), belongs to a device but to no context. */
-	if (!memory.context && primary_context(ordinal, &memory.context))
-		return (struct cuda_memory){ .unreachable = true };
-	return memory;
-}
-
 /* Ask each time: a registration ends with its context, as in cudaDeviceReset(). */
 static bool is_pinned(const struct cuda_pin *pin, void *ptr, cuda_address *address)
 {
-	return pin->context && !cuda_driver.cuMemHostGetDevicePointer_v2(address, ptr, 0);
+	return pin->context && !cuda_is_pageable(ptr) &&
+	       !cuda_driver.cuMemHostGetDevicePointer_v2(address, ptr, 0);
 }
 
 static int pin_anew(struct cuda_pin *pin, void *ptr, size_t len_bytes, unsigned flags,
@@ -196,11 +195,11 @@ static int pin_anew(struct cuda_pin *pin, void *ptr, size_t len_bytes, unsigned 
 	if (err)
 		return err;
 	flags |= CUDA_REGISTER_PORTABLE | CUDA_REGISTER_DEVICEMAP;
-	result = cuda_driver.cuMemHostRegister_v2(ptr, len_bytes, flags);
+	result = CUDA_RESULT(cuMemHostRegister_v2, ptr, len_bytes, flags);
 	/* Not ours, so earlier memory at this address left it; it leads to the old pages. */
 	if (result == CUDA_ALREADY_REGISTERED && !pin->context &&
-	    !cuda_driver.cuMemHostUnregister(ptr))
-		result = cuda_driver.cuMemHostRegister_v2(ptr, len_bytes, flags);
+	    !CUDA_RESULT(cuMemHostUnregister, ptr))
+		result = CUDA_RESULT(cuMemHostRegister_v2, ptr, len_bytes, flags);
 	if (result)
 		return cuda_check(result, "cuMemHostRegister");
 	pin->context = context;
@@ -223,29 +222,12 @@ int cuda_pin(struct cuda_pin *pin, void *ptr, size_t len_bytes, unsigned flags, 
 	return err;
 }
 
+/* If the registration has ended with its context, that may be no handle to push any more. */
 void cuda_unpin(struct cuda_pin *pin, void *ptr)
 {
-	if (!pin->context || cuda_driver.cuCtxPushCurrent_v2(pin->context))
+	if (!pin->context || cuda_is_pageable(ptr) || cuda_driver.cuCtxPushCurrent_v2(pin->context))
 		return;
-	cuda_driver.cuMemHostUnregister(ptr);
+	CUDA_RESULT(cuMemHostUnregister, ptr);
 	cuda_leave();
 	pin->context = NULL;
-}
-
-struct cuda_allocation cuda_locate(const void *ptr)
-{
-	int names[] = { CUDA_POINTER_ADDRESS, CUDA_POINTER_RANGE_START, CUDA_POINTER_RANGE_SIZE };
-	cuda_address address = 0, start = 0, at = (uintptr_t)ptr;
-	size_t len_bytes = 0;
-	void *values[] = { &address, &start, &len_bytes };
-
-	if (cuda_driver.cuPointerGetAttributes(ARRAY_SIZE(names), names, values, at) || !address)
-		return (struct cuda_allocation){ 0 };
-	/* Registered host memory may have two addresses, and its range is given by either. */
-	if (at - start >= len_bytes)
-		at = address;
-	if (at - start >= len_bytes)
-		return (struct cuda_allocation){ (uint8_t *)(uintptr_t)address, 0, SIZE_MAX / 4 };
-	return (struct cuda_allocation){ (uint8_t *)(uintptr_t)address, at - start,
-					 start + len_bytes - at };
 }

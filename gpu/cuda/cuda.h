@@ -13,35 +13,50 @@ struct cuda_driver {
 	CUDA_OPTIONAL_FUNCTIONS(CUDA_MEMBER)
 };
 
-/* Filled in once cuda_current() has succeeded, or cuda_identify() has found device memory. */
+/* Filled in once cuda_current() has succeeded, or cuda_in_use() has returned true. */
 extern struct cuda_driver cuda_driver;
 
+/* Whether any pointer can be device memory: the program has loaded the driver. */
+bool cuda_in_use(void);
+
+/* While any thread captures a graph in global mode, a call that allocates, frees or waits would
+ * fail, and spoil the graph. None of ours belongs in it, so each is made with the thread exempt.
+ * Only calls that just ask a question, or switch contexts, may use cuda_driver directly. */
+#define CUDA_RESULT(symbol, ...)                                                                   \
+	({                                                                                         \
+		int mode_ = CUDA_CAPTURE_RELAXED;                                                  \
+		bool exempt_ = !cuda_driver.cuThreadExchangeStreamCaptureMode(&mode_);             \
+		int result_ = cuda_driver.symbol(__VA_ARGS__);                                     \
+		if (exempt_)                                                                       \
+			cuda_driver.cuThreadExchangeStreamCaptureMode(&mode_);                     \
+		result_;                                                                           \
+	})
+#define CUDA(symbol, ...) cuda_check(CUDA_RESULT(symbol, __VA_ARGS__), #symbol)
+
+/* A capture's errors are -EBUSY. The context outlives them. */
 int cuda_check(int result, const char *call);
-#define CUDA(symbol, ...) cuda_check(cuda_driver.symbol(__VA_ARGS__), #symbol)
+
+static inline bool cuda_is_capture_error(int result)
+{
+	return result >= CUDA_CAPTURE_FIRST_ERROR && result <= CUDA_CAPTURE_LAST_ERROR;
+}
 
 /* This thread's context. If it has none, device 0's becomes current, as with the runtime. */
 int cuda_current(cuda_context *context);
+int cuda_primary_context(int ordinal, cuda_context *context);
+
+/* A default stream's context is cuda_current(). */
+int cuda_stream_context(cuda_stream stream, cuda_context *context);
 
 int cuda_enter(cuda_context context);
 void cuda_leave(void);
 
-struct cuda_memory {
-	cuda_context context; /* NULL for memory that the CPU should write */
-	bool managed;
-	bool unreachable;      /* by the CPU, and CUDA will not say what it is */
-	unsigned long long id; /* never the same for two allocations */
-	size_t room_bytes;     /* from the pointer to the end of its allocation */
-};
+/* -EBUSY if a stream of the program's is being captured. The legacy stream is unusable while a
+ * blocking one is, and that capture has until the deadline to end. */
+int cuda_await_usable(cuda_stream stream, uint64_t deadline_ns);
 
-struct cuda_memory cuda_identify(const void *ptr);
-
-struct cuda_allocation {
-	uint8_t *address;    /* of a pointer, for kernels of the current context; or NULL */
-	size_t before_bytes; /* of its allocation, on each side of it */
-	size_t after_bytes;
-};
-
-struct cuda_allocation cuda_locate(const void *ptr);
+/* The same, and then waits for the stream's work. So it spoils no capture. */
+int cuda_wait(cuda_stream stream, uint64_t deadline_ns);
 
 /* A range of host memory or registers that GPUs may have been given. */
 struct cuda_pin {

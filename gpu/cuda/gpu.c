@@ -86,9 +86,9 @@ static void gpu_destroy(struct gpu *gpu)
 	if (gpu->crc_table.ptr && memory_is_intact(&gpu->crc_table) &&
 	    !cuda_driver.cuCtxPushCurrent_v2(gpu->crc_table.device.context)) {
 		if (gpu->module)
-			cuda_driver.cuModuleUnload(gpu->module);
+			CUDA_RESULT(cuModuleUnload, gpu->module);
 		if (gpu->stream)
-			cuda_driver.cuStreamDestroy_v2(gpu->stream);
+			CUDA_RESULT(cuStreamDestroy_v2, gpu->stream);
 		cuda_leave();
 	}
 	gpu_keys_destroy(gpu);
@@ -103,9 +103,9 @@ bool gpu_has_failed(const struct gpu *gpu)
 	if (!memory_is_intact(&gpu->crc_table) ||
 	    cuda_driver.cuCtxPushCurrent_v2(gpu->crc_table.device.context))
 		return true;
-	result = cuda_driver.cuStreamQuery(gpu->stream);
+	result = CUDA_RESULT(cuStreamQuery, gpu->stream);
 	cuda_leave();
-	return result && result != CUDA_NOT_READY;
+	return result && result != CUDA_NOT_READY && !cuda_is_capture_error(result);
 }
 
 void gpu_destroy_all(struct session *session)
@@ -156,7 +156,7 @@ int gpu_load_kernels(struct gpu *gpu)
 		return err;
 	err = find_kernels(gpu, module);
 	if (err)
-		cuda_driver.cuModuleUnload(module);
+		CUDA_RESULT(cuModuleUnload, module);
 	else
 		gpu->module = module;
 	return err;

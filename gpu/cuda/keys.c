@@ -68,8 +68,8 @@ void gpu_keys_erase(struct gpu *gpu, struct gnv_xts_key *keys, size_t nkeys)
 	if (!memory_is_intact(&gpu->aes_table) ||
 	    cuda_driver.cuCtxPushCurrent_v2(gpu->aes_table.device.context))
 		return;
-	if (!cuda_driver.cuMemsetD8Async((uintptr_t)keys, 0, nkeys * sizeof(*keys), gpu->stream))
-		cuda_driver.cuStreamSynchronize(gpu->stream);
+	if (!CUDA_RESULT(cuMemsetD8Async, (uintptr_t)keys, 0, nkeys * sizeof(*keys), gpu->stream))
+		CUDA_RESULT(cuStreamSynchronize, gpu->stream);
 	cuda_leave();
 }
 

@@ -188,7 +188,8 @@ static struct dropin_status open_handle(const struct identity *identity, struct 
 
 	if (!handle)
 		return refuse(DROPIN_INTERNAL, ENOMEM, "out of memory");
-	err = gnv_fdopen((int)identity->fd, 0, &handle->file);
+	/* NVIDIA's library is ordered with no stream, and loaders count on that to overlap. */
+	err = gnv_fdopen((int)identity->fd, GNV_UNORDERED, &handle->file);
 	if (err) {
 		free(handle);
 		return refuse(err == -EMFILE || err == -ENFILE ? DROPIN_NO_DESCRIPTOR

@@ -15,7 +15,12 @@ static pthread_once_t load_once = PTHREAD_ONCE_INIT;
 /* All NULL where there is no NVIDIA driver. */
 static struct {
 	int (*get_context)(cuda_context *context);
+	int (*stream_context)(cuda_stream stream, cuda_context *context);
+	int (*push_context)(cuda_context context);
+	int (*pop_context)(cuda_context *context);
 	int (*describe)(unsigned count, int *attributes, void **values, cuda_address address);
+	int (*is_capturing)(cuda_stream stream, int *status);
+	int (*exchange_capture_mode)(int *mode);
 	int (*synchronize)(cuda_stream stream);
 	int (*call_host)(cuda_stream stream, void (*function)(void *), void *arg);
 } cuda;
@@ -45,6 +50,11 @@ static void load_cuda(void)
 	if (!library)
 		return;
 	*(void **)&cuda.get_context = dlsym(library, "cuCtxGetCurrent");
+	*(void **)&cuda.stream_context = dlsym(library, "cuStreamGetCtx");
+	*(void **)&cuda.push_context = dlsym(library, "cuCtxPushCurrent_v2");
+	*(void **)&cuda.pop_context = dlsym(library, "cuCtxPopCurrent_v2");
+	*(void **)&cuda.is_capturing = dlsym(library, "cuStreamIsCapturing");
+	*(void **)&cuda.exchange_capture_mode = dlsym(library, "cuThreadExchangeStreamCaptureMode");
 	*(void **)&cuda.describe = dlsym(library, "cuPointerGetAttributes");
 	*(void **)&cuda.synchronize = dlsym(library, "cuStreamSynchronize");
 	*(void **)&cuda.call_host = dlsym(library, "cuLaunchHostFunc");
@@ -58,10 +68,44 @@ static bool cuda_is_current(void)
 	return cuda.call_host && !cuda.get_context(&context) && context;
 }
 
+/* Returns CUDA's result. It spoils no capture, on this stream or in another thread. */
+static int wait_for(cuda_stream stream)
+{
+	int mode = CUDA_CAPTURE_RELAXED, captured = 0, err = cuda.is_capturing(stream, &captured);
+
+	if (!err && captured)
+		return CUDA_CAPTURE_FIRST_ERROR;
+	err = err ?: cuda.exchange_capture_mode(&mode);
+	if (err)
+		return err;
+	err = cuda.synchronize(stream);
+	cuda.exchange_capture_mode(&mode);
+	return err;
+}
+
+/* Makes a stream's context current, and returns whether leave() must undo that. If the stream is
+ * no good, the call that uses it will say so. */
+static bool enter(cuda_stream stream)
+{
+	cuda_context context;
+
+	return cuda.call_host && !cuda.stream_context(stream, &context) &&
+	       !cuda.push_context(context);
+}
+
+static void leave(bool entered)
+{
+	cuda_context context;
+
+	if (entered)
+		cuda.pop_context(&context);
+}
+
 /* A volume's first transfer loads kernels, which waits for every stream. Have an empty one now,
  * before the program holds a stream up. A failure will come again, where it can be reported. */
-static void prepare_volumes(void)
+static void prepare_volumes(cuda_stream stream)
 {
+	bool entered = enter(stream);
 	struct handle *handle;
 
 	while (cuda_is_current() && (handle = handle_get_unprepared())) {
@@ -72,10 +116,11 @@ static void prepare_volumes(void)
 		if (!gnv_mem_alloc(file, 1, GNV_MEMORY_HOST, &page) &&
 		    (!gnv_stream_read(file, page, 0, 0, &result, CUDA_THREAD_STREAM) ||
 		     !gnv_stream_write(file, page, 0, 0, &result, CUDA_THREAD_STREAM)))
-			cuda.synchronize(CUDA_THREAD_STREAM);
+			wait_for(CUDA_THREAD_STREAM);
 		gnv_mem_free(page);
 		handle_put(handle);
 	}
+	leave(entered);
 }
 
 /* Needs the lock. */
@@ -96,7 +141,7 @@ struct dropin_status cuFileStreamRegister(cuda_stream stream, unsigned flags)
 	if (flags & ~STREAM_FLAGS)
 		return dropin_refuse(__func__, DROPIN_BAD_VALUE, EINVAL, "unknown flags");
 	pthread_once(&load_once, load_cuda);
-	prepare_volumes();
+	prepare_volumes(stream);
 	lock_take();
 	registration = find(stream);
 	if (!registration && (registration = malloc(sizeof(*registration))))
@@ -203,7 +248,7 @@ static struct dropin_status run_now(const char *call, const void *name,
 	int err = 0;
 
 	if (cuda.call_host && (stream || cuda_is_current()))
-		err = cuda.synchronize(stream);
+		err = wait_for(stream);
 	if (err)
 		return refuse_for_cuda(call, err);
 	result = transfer(io->direction, name, io->buf, *io->n, *io->off, *io->buf_off);
@@ -216,6 +261,7 @@ static struct dropin_status start(const char *call, const void *name, struct gnv
 {
 	struct operation *op;
 	struct handle *handle;
+	bool entered;
 	int err;
 
 	if (!io->buf || !io->n || !io->off || !io->buf_off || !io->result)
@@ -230,7 +276,9 @@ static struct dropin_status start(const char *call, const void *name, struct gnv
 	if (!op)
 		return run_now(call, name, io, stream);
 	/* After a failure here the transfer may still run, so `op` has to stay. */
+	entered = enter(stream);
 	err = cuda.call_host(stream, report, op);
+	leave(entered);
 	return err ? refuse_for_cuda(call, err) : DROPIN_OK;
 }
 

@@ -6,8 +6,7 @@
 #include "common/util.h"
 #include "gpu/error.h"
 #include "gpu/exit_hook.h"
-#include "gpu/file.h"
-#include "gpu/write_whole.h"
+#include "gpu/host/calls.h"
 
 #define MAX_WORKERS 16U
 
@@ -22,6 +21,7 @@
 /* Holds a reference on its file until it has a result. */
 struct entry {
 	struct gnv_io io;
+	uint64_t submitted_ns;
 	ssize_t result;
 	TAILQ_ENTRY(entry) link;
 };
@@ -162,12 +162,16 @@ static int read_run(struct entries *run)
 {
 	struct gnv_range ranges[RUN_ENTRIES], *range = ranges;
 	bool errors_differ = false;
+	uint64_t since_ns = 0;
 	struct entry *entry;
 	int err;
 
-	TAILQ_FOREACH(entry, run, link)
+	TAILQ_FOREACH(entry, run, link) {
 		*range++ = (struct gnv_range){ entry->io.buf, entry->io.n, entry->io.off, 0 };
-	err = gnv_pread_ranges(TAILQ_FIRST(run)->io.file, ranges, (size_t)(range - ranges));
+		since_ns = MAX(since_ns, entry->submitted_ns);
+	}
+	err = host_pread_ranges(TAILQ_FIRST(run)->io.file, ranges, (size_t)(range - ranges),
+				since_ns);
 	range = ranges;
 	TAILQ_FOREACH(entry, run, link) {
 		entry->result = range++->result;
@@ -179,10 +183,23 @@ static int read_run(struct entries *run)
 			     : err;
 }
 
+/* An entry is never short. Going on after a short write brings out the error that cut it. */
 static int write_entry(struct entry *entry)
 {
-	entry->result = write_whole(entry->io.file, entry->io.buf, entry->io.n, entry->io.off);
-	return entry->result < 0 ? (int)entry->result : 0;
+	const struct gnv_io *io = &entry->io;
+	size_t done = 0;
+
+	do {
+		struct iovec rest = { (char *)io->buf + done, io->n - done };
+
+		entry->result = host_pwritev(io->file, &rest, 1, io->off + (off_t)done,
+					     entry->submitted_ns);
+		if (entry->result < 0)
+			return (int)entry->result;
+		done += (size_t)entry->result;
+	} while (done < io->n);
+	entry->result = (ssize_t)done;
+	return 0;
 }
 
 static void *work(void *unused);
@@ -262,6 +279,8 @@ int gnv_batch_create(gnv_batch **out)
 
 static int copy_entries(const struct gnv_io *ios, size_t nios, struct entries *entries)
 {
+	uint64_t time_ns = now_ns();
+
 	if (!ios)
 		return fail(-EFAULT, "the list of entries is NULL");
 	for (size_t i = 0; i < nios; i++) {
@@ -276,6 +295,7 @@ static int copy_entries(const struct gnv_io *ios, size_t nios, struct entries *e
 		if (!entry)
 			return fail_errno(-ENOMEM, "cannot keep the batch's entries");
 		entry->io = ios[i];
+		entry->submitted_ns = time_ns;
 		entry->io.file->nrefs++;
 		TAILQ_INSERT_TAIL(entries, entry, link);
 	}

@@ -166,7 +166,7 @@ int host_launch_checksums(struct host_call *call, const struct host_command *com
 		return err;
 	crcs += host_staging(command) - staging->ptr;
 	return CUDA(cuLaunchKernel, command->gpu->checksum_kernel, 1, 1, 1, command->piece.nblocks,
-		    1, 1, 0, CUDA_THREAD_STREAM, args, NULL);
+		    1, 1, 0, call->visit->stream, args, NULL);
 }
 
 static int give_up(struct host_call *call, int err)

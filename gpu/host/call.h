@@ -4,6 +4,7 @@
 
 #include <errno.h>
 
+#include "gpu/host/visit.h"
 #include "gpu/memory/buffers.h"
 #include "gpu/session/lease.h"
 #include "gpu/session/watchdog.h"
@@ -58,6 +59,7 @@ struct host_call {
 	unsigned ncommands;
 	bool in_line; /* for a slot or a buffer, and counted so */
 	struct host_key key;
+	const struct visit *visit; /* the reader's or the feed's, for commands on a device */
 
 	/* Too large to zero for each call. */
 	struct gnv_member members[PROTO_MAX_MEMBERS];
@@ -89,7 +91,7 @@ static inline uint8_t *host_staging(const struct host_command *command)
 	return gnv_staging(command->queue, command->slot, command->buffer).ptr;
 }
 
-/* For a command in place on a device, whose context is current. Once the thread's stream is done,
+/* For a command in place on a device, whose context is current. Once the visit's stream is done,
  * the checksums are in the slot's staging, which such a command does not otherwise use. */
 int host_launch_checksums(struct host_call *call, const struct host_command *command);
 

@@ -8,7 +8,7 @@
 
 bool host_cipher_load(struct lease *lease, const void *ptr, struct host_key *key)
 {
-	cuda_context context = cuda_identify(ptr).context;
+	cuda_context context = cuda_identify(ptr, 0).context;
 	struct session *session = lease->session;
 
 	if (!context || cuda_enter(context))
@@ -30,15 +30,11 @@ void host_cipher_drop(const struct host_key *key)
 	pthread_mutex_unlock(&key->gpu->session->gpu_lock);
 }
 
-/* A range from cuMemAddressReserve() may be mapped only in part. CUDA refuses a copy that runs off
- * a mapping, but a kernel would fault. */
-bool host_cipher_reaches(struct host_call *call, const uint8_t *ptr, uint64_t len_bytes)
+bool host_cipher_reaches(struct host_call *call)
 {
-	struct cuda_memory first = cuda_identify(ptr);
 	uint8_t *address;
 
-	return host_cipher_runs_in(call, first.context) &&
-	       cuda_identify(ptr + len_bytes - 1).id == first.id &&
+	return host_cipher_runs_in(call, call->visit->context) &&
 	       !memory_kernel_address(&call->channel->host_memory, &address);
 }
 
@@ -73,7 +69,7 @@ int host_cipher_launch(struct host_call *call, const struct host_command *comman
 	if (piece->kind == GNV_PIECE_STAGED)
 		job.blocks = base + (host_staging(command) - shared->ptr);
 	return CUDA(cuLaunchKernel, call->key.gpu->cipher_kernel, piece->nblocks, 1, 1,
-		    WARP_THREADS, 1, 1, 0, CUDA_THREAD_STREAM, args, NULL);
+		    WARP_THREADS, 1, 1, 0, call->visit->stream, args, NULL);
 }
 
 bool host_cipher_open(const struct host_call *call, const struct host_command *command,

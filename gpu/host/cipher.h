@@ -1,5 +1,5 @@
 /* The cipher in a host call whose lease has a key: OpenSSL for host memory, and the library's
- * kernel for device memory. The kernel's work is done once the thread's stream is. */
+ * kernel for device memory. The kernel's work is done once the visit's stream is. */
 #ifndef GPU_HOST_CIPHER_H
 #define GPU_HOST_CIPHER_H
 
@@ -17,9 +17,9 @@ static inline bool host_cipher_runs_in(const struct host_call *call, cuda_contex
 	return call->key.memory && call->key.memory->memory.device.context == context;
 }
 
-/* Whether the kernel can work on a range of the current context's memory. If not, the CPU must do
+/* Whether the kernel can work on the memory of the context that is visited. If not, the CPU must do
  * the cipher, and CUDA the copy. */
-bool host_cipher_reaches(struct host_call *call, const uint8_t *ptr, uint64_t len_bytes);
+bool host_cipher_reaches(struct host_call *call);
 
 /* Moves a command's bytes between the caller's memory and the blocks that the SSD reads or fills.
  * If `summed`, the blocks' checksums are then at host_cipher_checksums(). */

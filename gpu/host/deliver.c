@@ -65,7 +65,7 @@ static int begin_delivery(struct host_call *call, struct host_command *command)
 	if (err)
 		return err;
 	if (call->job.lease->key && command->on_device) {
-		command->by_kernel = host_cipher_reaches(call, command->ptr, piece->len_bytes);
+		command->by_kernel = host_cipher_reaches(call);
 		if (command->by_kernel)
 			return host_cipher_launch(call, command, CIPHER_DECRYPT, call->map.crcs);
 		if (!staged)
@@ -79,7 +79,7 @@ static int begin_delivery(struct host_call *call, struct host_command *command)
 		copy_to_host(command, data);
 	else if (staged)
 		err = CUDA(cuMemcpyHtoDAsync_v2, (uintptr_t)command->ptr, data + piece->skip_bytes,
-			   piece->len_bytes, CUDA_THREAD_STREAM);
+			   piece->len_bytes, call->visit->stream);
 	return err == -EINVAL ? fail(-EFAULT, "the read runs past the end of the device buffer")
 			      : err;
 }
@@ -127,7 +127,7 @@ bool host_deliver(struct host_call *call)
 			enqueued[nenqueued++] = *command;
 	}
 	call->ncommands = nkept;
-	err = nenqueued ? CUDA(cuStreamSynchronize, CUDA_THREAD_STREAM) : 0;
+	err = nenqueued ? CUDA(cuStreamSynchronize, call->visit->stream) : 0;
 	for (unsigned i = 0; i < nenqueued; i++)
 		end_delivery(call, &enqueued[i], err, time_ns);
 	return nkept < before;

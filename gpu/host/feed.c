@@ -6,16 +6,16 @@
 #include "common/util.h"
 
 int feed_open(struct feed *feed, const struct session *session, const struct iovec *iov,
-	      size_t niov, struct target *targets)
+	      size_t niov, struct target *targets, struct order order)
 {
 	int err = 0;
 
-	*feed = (struct feed){ .iov = iov, .end = iov + niov, .targets = targets };
+	*feed = (struct feed){ .iov = iov, .end = iov + niov, .targets = targets, .order = order };
 	feed_skip(feed, 0);
 	for (size_t i = 0; i < niov && !err; i++) {
 		if (!iov[i].iov_len)
 			continue;
-		targets[i] = buffers_identify(session, iov[i].iov_base);
+		targets[i] = buffers_identify(session, iov[i].iov_base, iov[i].iov_len);
 		err = target_check(&targets[i], iov[i].iov_len);
 	}
 	return err;
@@ -26,30 +26,15 @@ int feed_finish(struct feed *feed)
 	bool pending = feed->pending;
 
 	feed->pending = false;
-	return pending ? CUDA(cuStreamSynchronize, CUDA_THREAD_STREAM) : 0;
+	return pending ? CUDA(cuStreamSynchronize, feed->visit.stream) : 0;
 }
 
 void feed_close(struct feed *feed)
 {
 	if (feed->pending)
-		cuda_driver.cuStreamSynchronize(CUDA_THREAD_STREAM);
-	if (feed->context)
-		cuda_leave();
+		CUDA_RESULT(cuStreamSynchronize, feed->visit.stream);
+	visit_end(&feed->visit);
 	feed->pending = false;
-	feed->context = NULL;
-}
-
-static int enter_context(struct feed *feed, cuda_context context)
-{
-	int err = feed_finish(feed);
-
-	feed_close(feed);
-	err = err ?: cuda_enter(context);
-	if (err)
-		return err;
-	feed->context = context;
-	/* We must not overtake an earlier fill. The legacy stream waits for every blocking one. */
-	return CUDA(cuStreamSynchronize, CUDA_LEGACY_STREAM);
 }
 
 int feed_peek(struct feed *feed, uint8_t **ptr, uint64_t *len_bytes)
@@ -57,8 +42,9 @@ int feed_peek(struct feed *feed, uint8_t **ptr, uint64_t *len_bytes)
 	feed->target = *feed->targets;
 	*ptr = (uint8_t *)feed->iov->iov_base + feed->done_bytes;
 	*len_bytes = feed->iov->iov_len - feed->done_bytes;
-	if (feed->target.context && feed->target.context != feed->context)
-		return enter_context(feed, feed->target.context);
+	if (feed->target.context && feed->target.context != feed->visit.context)
+		return feed_finish(feed)
+			       ?: visit_begin(&feed->visit, feed->target.context, feed->order);
 	return 0;
 }
 
@@ -94,7 +80,7 @@ int feed_copy(struct feed *feed, uint8_t *dst, uint64_t len_bytes)
 		if (feed->target.context) {
 			feed->pending = true;
 			err = CUDA(cuMemcpyDtoHAsync_v2, dst, (uintptr_t)ptr, count,
-				   CUDA_THREAD_STREAM);
+				   feed->visit.stream);
 		} else {
 			memcpy(dst, ptr, count);
 		}

@@ -2,6 +2,7 @@
 #ifndef GPU_HOST_FEED_H
 #define GPU_HOST_FEED_H
 
+#include "gpu/host/visit.h"
 #include "gpu/memory/buffers.h"
 
 /* No call may go past its last byte. */
@@ -11,13 +12,14 @@ struct feed {
 	const struct target *targets; /* of it, and of each after it */
 	size_t done_bytes;            /* of it */
 	struct target target;         /* of what feed_peek() last gave */
-	cuda_context context;         /* entered, or NULL */
-	bool pending;                 /* work may be running on the thread's stream */
+	struct order order;
+	struct visit visit;
+	bool pending; /* work may be running on the visit's stream */
 };
 
 /* Checks every buffer. `targets` has a place for each, and must last as long as the feed. */
 int feed_open(struct feed *feed, const struct session *session, const struct iovec *iov,
-	      size_t niov, struct target *targets);
+	      size_t niov, struct target *targets, struct order order);
 
 /* Waits for the copies, and leaves any context. The feed may be used again. */
 void feed_close(struct feed *feed);

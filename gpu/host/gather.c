@@ -6,7 +6,7 @@
 
 #include "common/util.h"
 #include "gpu/error.h"
-#include "gpu/file.h"
+#include "gpu/host/calls.h"
 #include "gpu/memory/buffers.h"
 #include "gpu/rows.h"
 #include "gpunvme/map.h"
@@ -29,6 +29,7 @@ struct pick {
 struct gather {
 	gnv_file *file;
 	struct gnv_rows rows;
+	uint64_t since_ns;
 	cuda_context context; /* of the destination, if it is to get copies of `bounce` */
 	size_t window_rows;
 	unsigned gap_blocks;
@@ -53,9 +54,9 @@ static int64_t index_at(const struct gnv_rows *rows, size_t i)
 
 static int check_indices(const struct gnv_rows *rows)
 {
-	struct cuda_memory memory = cuda_identify(rows->indices);
+	struct cuda_memory memory = cuda_identify(rows->indices, 0);
 
-	if (memory.unreachable || (memory.context && !memory.managed))
+	if (memory.unreachable || memory.unmapped || (memory.context && !memory.managed))
 		return fail(-EFAULT, "the indices are not in host memory; see gnv_view_gather()");
 	for (size_t i = 0; i < rows->nindices; i++)
 		if ((uint64_t)index_at(rows, i) >= rows->nrows)
@@ -155,7 +156,7 @@ static int read_picks(struct gather *gather)
 {
 	for (size_t pick = 0; pick < gather->npicks;) {
 		size_t nruns = plan_batch(gather, pick);
-		int err = gnv_pread_ranges(gather->file, gather->runs, nruns);
+		int err = host_pread_ranges(gather->file, gather->runs, nruns, gather->since_ns);
 
 		/* Damage in a gap is none of the caller's business. */
 		if (err == -EIO && gather->gap_blocks) {
@@ -170,17 +171,16 @@ static int read_picks(struct gather *gather)
 	return 0;
 }
 
-/* The legacy stream follows every blocking one, as a read into device memory does. */
 static int copy_to_device(const struct gather *gather, uint8_t *dst)
 {
-	int err = cuda_enter(gather->context);
+	struct visit visit = { 0 };
+	int err = visit_begin(&visit, gather->context, host_order(gather->file, gather->since_ns));
 
-	if (err)
-		return err;
-	err = CUDA(cuMemcpyHtoDAsync_v2, (uintptr_t)dst, gather->bounce,
-		   gather->npicks * gather->rows.row_bytes, CUDA_LEGACY_STREAM)
-		      ?: CUDA(cuStreamSynchronize, CUDA_LEGACY_STREAM);
-	cuda_leave();
+	err = err
+		      ?: CUDA(cuMemcpyHtoDAsync_v2, (uintptr_t)dst, gather->bounce,
+			      gather->npicks * gather->rows.row_bytes, visit.stream);
+	err = err ?: CUDA(cuStreamSynchronize, visit.stream);
+	visit_end(&visit);
 	return err;
 }
 
@@ -201,11 +201,12 @@ static int gather_window(struct gather *gather, size_t first)
 static int prepare(struct gather *gather)
 {
 	const struct gnv_rows *rows = &gather->rows;
-	struct target target = buffers_identify(gather->file->session, rows->dst);
+	size_t len_bytes = rows->nindices * rows->row_bytes;
+	struct target target = buffers_identify(gather->file->session, rows->dst, len_bytes);
 	size_t nruns = MIN(rows->nindices, BATCH_RUNS);
 	size_t reach_bytes = rows->row_bytes + (size_t)(GAP_BLOCKS + 2) * GNV_BLOCK_BYTES;
 	bool narrow = rows->row_bytes < WIDE_BYTES;
-	int err = target_check(&target, rows->nindices * rows->row_bytes);
+	int err = target_check(&target, len_bytes);
 
 	if (err)
 		return err;
@@ -230,7 +231,7 @@ static int prepare(struct gather *gather)
 
 int gnv_gather(gnv_file *file, const struct gnv_rows *rows)
 {
-	struct gather gather = { .file = file, .gap_blocks = GAP_BLOCKS };
+	struct gather gather = { .file = file, .since_ns = now_ns(), .gap_blocks = GAP_BLOCKS };
 	off_t size_bytes = file_attach_readable(file) ?: gnv_size(file);
 	int err = size_bytes < 0 ? (int)size_bytes
 				 : rows_check(rows, (uint64_t)size_bytes, &gather.rows);

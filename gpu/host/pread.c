@@ -2,7 +2,7 @@
 #include <stdlib.h>
 
 #include "gpu/error.h"
-#include "gpu/file.h"
+#include "gpu/host/calls.h"
 #include "gpu/host/read.h"
 
 /* Gives a reference to an entered lease that shows the latest data. */
@@ -77,7 +77,7 @@ static int read_under_one_lease(gnv_file *file, struct host_read *call)
 	return 0;
 }
 
-int gnv_pread_ranges(gnv_file *file, struct gnv_range *ranges, size_t nranges)
+int host_pread_ranges(gnv_file *file, struct gnv_range *ranges, size_t nranges, uint64_t since_ns)
 {
 	struct host_read call = { .ranges = ranges, .nranges = nranges };
 	int ntries = 0, err = file_attach_readable(file);
@@ -89,6 +89,7 @@ int gnv_pread_ranges(gnv_file *file, struct gnv_range *ranges, size_t nranges)
 	if (err)
 		return err;
 	call.job.timeout_ms = file->settings.timeout_ms;
+	call.order = host_order(file, since_ns);
 	call.job.counters = &file->counters;
 	do
 		err = read_under_one_lease(file, &call);
@@ -98,6 +99,11 @@ int gnv_pread_ranges(gnv_file *file, struct gnv_range *ranges, size_t nranges)
 		if (ranges[i].result < 0)
 			return (int)ranges[i].result;
 	return 0;
+}
+
+int gnv_pread_ranges(gnv_file *file, struct gnv_range *ranges, size_t nranges)
+{
+	return host_pread_ranges(file, ranges, nranges, now_ns());
 }
 
 ssize_t gnv_pread(gnv_file *file, void *buf, size_t n, off_t off)

@@ -3,7 +3,7 @@
 #include <unistd.h>
 
 #include "gpu/error.h"
-#include "gpu/file.h"
+#include "gpu/host/calls.h"
 #include "gpu/host/write.h"
 
 #define STEP_BYTES GIB         /* in one lease: the free space that an overwrite needs */
@@ -119,7 +119,8 @@ static ssize_t write_in_steps(gnv_file *file, struct feed *feed, uint64_t off_by
 	return done ? (ssize_t)done : err;
 }
 
-ssize_t gnv_pwritev(gnv_file *file, const struct iovec *iov, size_t niov, off_t off)
+ssize_t host_pwritev(gnv_file *file, const struct iovec *iov, size_t niov, off_t off,
+		     uint64_t since_ns)
 {
 	ssize_t result, total = buffers_check_list(iov, niov);
 	int err = total < 0 ? (int)total : file_attach_writable(file, off, (size_t)total);
@@ -131,10 +132,15 @@ ssize_t gnv_pwritev(gnv_file *file, const struct iovec *iov, size_t niov, off_t 
 	targets = calloc(niov, sizeof(*targets));
 	if (!targets)
 		return fail_errno(-ENOMEM, "cannot hold the list");
-	result = feed_open(&feed, file->session, iov, niov, targets)
+	result = feed_open(&feed, file->session, iov, niov, targets, host_order(file, since_ns))
 			 ?: write_in_steps(file, &feed, (uint64_t)off, (size_t)total);
 	free(targets);
 	return result;
+}
+
+ssize_t gnv_pwritev(gnv_file *file, const struct iovec *iov, size_t niov, off_t off)
+{
+	return host_pwritev(file, iov, niov, off, now_ns());
 }
 
 ssize_t gnv_pwrite(gnv_file *file, const void *buf, size_t n, off_t off)

@@ -13,7 +13,7 @@ struct reader {
 	uint64_t left_bytes;
 	size_t next;
 
-	cuda_context context; /* entered, or NULL */
+	struct visit visit;
 	bool kernels_reach_staging;
 	struct host_call call;
 };
@@ -28,7 +28,8 @@ static void start_range(struct reader *reader, struct gnv_range *range)
 	if (!reader->left_bytes)
 		return;
 	reader->target = read->target ? *read->target
-				      : buffers_identify(read->job.lease->session, range->buf);
+				      : buffers_identify(read->job.lease->session, range->buf,
+							 reader->left_bytes);
 	range->result =
 		target_check(&reader->target, reader->left_bytes) ?: (ssize_t)reader->left_bytes;
 }
@@ -49,30 +50,19 @@ static bool find_work(struct reader *reader)
 	return true;
 }
 
-static void leave_context(struct reader *reader)
-{
-	if (reader->context)
-		cuda_leave();
-	reader->context = NULL;
-}
-
 static int enter_context(struct reader *reader, cuda_context context)
 {
 	uint8_t *address;
-	int err;
+	int err = visit_begin(&reader->visit, context, reader->read->order);
 
-	leave_context(reader);
-	err = cuda_enter(context);
 	if (err)
 		return err;
-	reader->context = context;
 	/* Copies from pinned memory are the fast kind, but any memory will do for them. */
 	reader->kernels_reach_staging =
 		!memory_kernel_address(&reader->call.channel->host_memory, &address);
 	if (reader->call.job.lease->key) /* the CPU can decrypt only what is staged */
 		reader->kernels_reach_staging &= host_cipher_runs_in(&reader->call, context);
-	/* An earlier fill must not overtake us. The legacy stream waits for every blocking one. */
-	return reader->read->target ? 0 : CUDA(cuStreamSynchronize, CUDA_LEGACY_STREAM);
+	return 0;
 }
 
 static int fill_hole(struct reader *reader, uint8_t *dst, uint64_t len_bytes)
@@ -81,8 +71,8 @@ static int fill_hole(struct reader *reader, uint8_t *dst, uint64_t len_bytes)
 		memset(dst, 0, len_bytes);
 		return 0;
 	}
-	return CUDA(cuMemsetD8Async, (uintptr_t)dst, 0, len_bytes, CUDA_THREAD_STREAM)
-		       ?: CUDA(cuStreamSynchronize, CUDA_THREAD_STREAM);
+	return CUDA(cuMemsetD8Async, (uintptr_t)dst, 0, len_bytes, reader->visit.stream)
+		       ?: CUDA(cuStreamSynchronize, reader->visit.stream);
 }
 
 /* Returns -EAGAIN if the piece must wait its turn. May shorten it. */
@@ -113,7 +103,7 @@ static int issue_piece(struct reader *reader)
 	struct gnv_piece piece;
 	int err = 0;
 
-	if (target->context && target->context != reader->context)
+	if (target->context && target->context != reader->visit.context)
 		err = reader->call.ncommands ? -EAGAIN : enter_context(reader, target->context);
 	if (err)
 		return err;
@@ -186,10 +176,11 @@ static void read_with(struct host_read *read, struct host_key key)
 	memset(&reader, 0, offsetof(struct reader, call));
 	reader.read = read;
 	reader.call.key = key;
+	reader.call.visit = &reader.visit;
 	err = host_run(&reader.call, &steps);
 	if (err)
 		abandon(&reader, err);
-	leave_context(&reader);
+	visit_end(&reader.visit);
 	host_end(&reader.call);
 }
 

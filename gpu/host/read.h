@@ -11,6 +11,7 @@ struct host_read {
 	struct gnv_range *ranges;
 	size_t nranges;
 	const struct target *target; /* of every range, or NULL to look each up */
+	struct order order;
 };
 
 /* Reads the ranges whose result is HOST_READ_PENDING, and sets their results. Two are worth another

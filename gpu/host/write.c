@@ -72,8 +72,7 @@ static int stage_encrypted(struct writer *writer, struct host_command *command, 
 	struct host_call *call = &writer->call;
 	uint64_t count = command->piece.len_bytes;
 
-	if (len_bytes < count ||
-	    (command->on_device && !host_cipher_reaches(call, command->ptr, count))) {
+	if (len_bytes < count || (command->on_device && !host_cipher_reaches(call))) {
 		command->ptr = host_staging(command);
 		return feed_copy(writer->feed, command->ptr, count);
 	}
@@ -244,6 +243,7 @@ static int write_with(const struct host_job *job, struct feed *feed, uint32_t *c
 		return err;
 	memset(&writer, 0, offsetof(struct writer, call));
 	writer.call.key = key;
+	writer.call.visit = &feed->visit;
 	writer.feed = feed;
 	writer.crcs = crcs;
 	writer.off_bytes = span->first_block * GNV_BLOCK_BYTES;

@@ -127,13 +127,14 @@ static struct gnv_region region_of(const struct memory *memory)
 	return (struct gnv_region){ (uintptr_t)memory->dma_ptr, memory->dma_bytes, memory->iova };
 }
 
-struct target buffers_identify(const struct session *session, const void *ptr)
+struct target buffers_identify(const struct session *session, const void *ptr, size_t len_bytes)
 {
-	struct cuda_memory device = cuda_identify(ptr);
+	struct cuda_memory device = cuda_identify(ptr, len_bytes);
 	struct target target = {
 		.context = device.context,
 		.room_bytes = device.room_bytes,
 		.unreachable = device.unreachable,
+		.unmapped = device.unmapped,
 	};
 	const struct buffer *buffer;
 
@@ -145,7 +146,8 @@ struct target buffers_identify(const struct session *session, const void *ptr)
 	pthread_rwlock_rdlock(&table_lock);
 	buffer = find(ptr, 1);
 	/* Another ID means that it was freed, and that the address now leads to other pages. */
-	if (buffer && buffer->session == session && buffer->memory.device.id == device.id) {
+	if (buffer && buffer->session == session &&
+	    memory_is_intact_at(&buffer->memory, ptr, len_bytes, device.id)) {
 		target.gpu = buffer->gpu;
 		target.region = region_of(&buffer->memory);
 	}
@@ -158,7 +160,7 @@ int target_check(const struct target *target, size_t len_bytes)
 	if (target->unreachable)
 		return fail(-EIO,
 			    "the buffer is not host memory, and CUDA has failed in this process");
-	if (target->context && len_bytes > target->room_bytes)
+	if (target->unmapped || (target->context && len_bytes > target->room_bytes))
 		return fail(-EFAULT, "the transfer runs past the end of the device buffer");
 	return 0;
 }
@@ -331,12 +333,7 @@ int gnv_mem_register(gnv_file *file, void *buf, size_t n)
 	err = begin_buffer(file, n, &buffer);
 	if (err)
 		return err;
-	buffer->memory.ptr = buf;
-	buffer->memory.len_bytes = n;
-	buffer->memory.device = cuda_identify(buf);
-	if (cuda_identify((uint8_t *)buf + n - 1).id != buffer->memory.device.id)
-		err = fail(-EFAULT, "gnv_mem_register: the range is not within one allocation");
-	return end_buffer(file, buffer, err);
+	return end_buffer(file, buffer, memory_borrow(&buffer->memory, buf, n));
 }
 
 int gnv_mem_device_pointer(void *ptr, void **out)

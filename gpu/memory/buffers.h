@@ -10,11 +10,13 @@ struct target {
 	cuda_context context;     /* NULL for host memory */
 	struct gpu *gpu;          /* if it is device memory with a region */
 	struct gnv_region region; /* that the controller can fill; may be empty */
-	size_t room_bytes;        /* if it is device memory: to the end of its allocation */
+	size_t room_bytes;        /* if it is device memory: that the transfer may use */
 	bool unreachable;
+	bool unmapped;
 };
 
-struct target buffers_identify(const struct session *session, const void *ptr);
+/* The result is good for a transfer of up to `len_bytes`. */
+struct target buffers_identify(const struct session *session, const void *ptr, size_t len_bytes);
 
 /* Before any byte moves. CUDA checks each copy alone, and DMA not at all, so a later piece of a
  * transfer could reach the next allocation. */

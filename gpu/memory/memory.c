@@ -2,6 +2,7 @@
 #include "gpu/memory/memory.h"
 
 #include <errno.h>
+#include <stdlib.h>
 #include <unistd.h>
 
 #include "common/units.h"
@@ -76,12 +77,44 @@ int memory_device_create(struct memory *memory, size_t len_bytes, bool whole_pag
 	}
 	memory->ptr = (uint8_t *)(uintptr_t)round_up(memory->allocation, align);
 	memory->len_bytes = len_bytes;
-	memory->device = cuda_identify(memory->ptr);
+	memory->device = cuda_identify(memory->ptr, 0);
 	if (memory->device.context)
 		return 0;
-	cuda_driver.cuMemFree_v2(memory->allocation);
+	CUDA_RESULT(cuMemFree_v2, memory->allocation);
 	*memory = (struct memory){ 0 };
 	return fail(-EIO, "CUDA does not know the memory that it has just allocated");
+}
+
+static int note_chunks(struct memory *memory)
+{
+	struct cuda_memory found = cuda_identify(memory->ptr, 0);
+
+	for (size_t off = found.room_bytes; found.context && off < memory->len_bytes;
+	     off += found.room_bytes) {
+		struct chunk *grown =
+			reallocarray(memory->chunks, memory->nchunks + 1, sizeof(*grown));
+
+		if (!grown)
+			return fail_errno(-ENOMEM, "cannot keep another buffer");
+		found = cuda_identify(memory->ptr + off, 0);
+		memory->chunks = grown;
+		memory->chunks[memory->nchunks++] = (struct chunk){ memory->ptr + off, found.id };
+	}
+	return found.context ? 0 : fail(-EIO, "CUDA no longer knows the buffer's memory");
+}
+
+int memory_borrow(struct memory *memory, void *ptr, size_t len_bytes)
+{
+	struct cuda_memory first = cuda_identify(ptr, len_bytes);
+	struct cuda_memory last = cuda_identify((uint8_t *)ptr + len_bytes - 1, 0);
+
+	if (first.context ? len_bytes > first.room_bytes
+			  : first.unmapped || last.unmapped || last.context)
+		return fail(-EFAULT, "the range is not within one allocation, or not all mapped");
+	memory->ptr = ptr;
+	memory->len_bytes = len_bytes;
+	memory->device = first;
+	return first.context ? note_chunks(memory) : 0;
 }
 
 int memory_device_map(struct memory *memory, struct session *session)
@@ -108,7 +141,26 @@ int memory_device_map(struct memory *memory, struct session *session)
 
 bool memory_is_intact(const struct memory *memory)
 {
-	return !memory->device.context || cuda_identify(memory->ptr).id == memory->device.id;
+	return !memory->device.context ||
+	       memory_is_intact_at(memory, memory->ptr, memory->len_bytes,
+				   cuda_identify(memory->ptr, 0).id);
+}
+
+bool memory_is_intact_at(const struct memory *memory, const void *ptr, size_t len_bytes,
+			 unsigned long long id)
+{
+	const struct chunk *chunks = memory->chunks;
+	const uint8_t *start = ptr;
+	size_t i = 0;
+
+	while (i < memory->nchunks && chunks[i].ptr <= start)
+		i++;
+	if (id != (i ? chunks[i - 1].id : memory->device.id))
+		return false;
+	for (; i < memory->nchunks && (size_t)(chunks[i].ptr - start) < len_bytes; i++)
+		if (cuda_identify(chunks[i].ptr, 0).id != chunks[i].id)
+			return false;
+	return true;
 }
 
 int memory_kernel_address(struct memory *memory, uint8_t **address)
@@ -119,7 +171,7 @@ int memory_kernel_address(struct memory *memory, uint8_t **address)
 	if (memory->device.context)
 		return 0;
 	/* What the program has pinned itself stays its own. */
-	if (!memory->shared.ptr &&
+	if (!memory->shared.ptr && !cuda_is_pageable(memory->ptr) &&
 	    !cuda_driver.cuMemHostGetDevicePointer_v2(&found, memory->ptr, 0)) {
 		*address = (uint8_t *)(uintptr_t)found;
 		return 0;
@@ -137,8 +189,9 @@ void memory_destroy(struct memory *memory)
 	dma_release(&memory->shared);
 	if (memory->allocation && memory_is_intact(memory) &&
 	    !cuda_driver.cuCtxPushCurrent_v2(memory->device.context)) {
-		cuda_driver.cuMemFree_v2(memory->allocation);
+		CUDA_RESULT(cuMemFree_v2, memory->allocation);
 		cuda_leave();
 	}
+	free(memory->chunks);
 	*memory = (struct memory){ 0 };
 }

@@ -2,9 +2,16 @@
 #ifndef GPU_MEMORY_MEMORY_H
 #define GPU_MEMORY_MEMORY_H
 
+#include "gpu/cuda/pointer.h"
 #include "gpu/session/session.h"
 
 #define GPU_PAGE_BYTES (64U << 10)
+
+/* Part of the program's memory that it can unmap, and map anew, by itself. */
+struct chunk {
+	uint8_t *ptr;
+	unsigned long long id;
+};
 
 /* Zeroed, it is empty. */
 struct memory {
@@ -21,6 +28,8 @@ struct memory {
 	struct cuda_pin pin;
 	struct cuda_memory device; /* its context is NULL for host memory */
 	cuda_address allocation;   /* device memory that we made */
+	struct chunk *chunks;      /* after the first, which `device` describes; by address */
+	size_t nchunks;
 	/* While device memory has an iova: keeps it in the BAR if the daemon dies. */
 	int dma_buf_fd;
 };
@@ -34,11 +43,19 @@ int memory_pinned_create(struct memory *memory, size_t len_bytes);
 /* Memory of the current context. With `whole_pages` it is fit for memory_device_map(). */
 int memory_device_create(struct memory *memory, size_t len_bytes, bool whole_pages);
 
+/* The program's own memory, of any kind. */
+int memory_borrow(struct memory *memory, void *ptr, size_t len_bytes);
+
 /* Lets the session's SSDs reach the whole GPU pages in device memory. Needs its context current. */
 int memory_device_map(struct memory *memory, struct session *session);
 
 /* False once device memory has been freed behind our back, alone or with its context. */
 bool memory_is_intact(const struct memory *memory);
+
+/* The same for the part of it that a range overlaps. `id` is what cuda_identify() gives for `ptr`.
+ */
+bool memory_is_intact_at(const struct memory *memory, const void *ptr, size_t len_bytes,
+			 unsigned long long id);
 
 /* Where kernels of the current context find memory->ptr. */
 int memory_kernel_address(struct memory *memory, uint8_t **address);

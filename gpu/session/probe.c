@@ -47,7 +47,9 @@ static int read_labels(struct session *session, void *buf, const struct target *
 {
 	struct labels labels;
 	struct gnv_range range = { .buf = buf, .result = HOST_READ_PENDING };
-	struct host_read call = { { &labels.lease, timeout_ms(session), NULL }, &range, 1, target };
+	struct host_read call = {
+		{ &labels.lease, timeout_ms(session), NULL }, &range, 1, .target = target
+	};
 
 	labels_init(&labels, session);
 	range.n = labels.lease.map.size_bytes;

@@ -95,9 +95,9 @@ using namespace simt;
 	if (CUresult error = stream_facts(handle, &(stream)))                                      \
 	return error
 
+/* It only sets a variable of the thread's, so it is not counted, and can't be made to fail. */
 CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode)
 {
-	SIMT_ENTER(init);
 	if (!mode || *mode > CU_STREAM_CAPTURE_MODE_RELAXED)
 		return CUDA_ERROR_INVALID_VALUE;
 	std::swap(*mode, thread_mode);

@@ -172,6 +172,8 @@ static CUresult describe(CUresult error, const char **out, bool by_name)
 		ERROR(CUDA_ERROR_NOT_FOUND, "no such symbol"),
 		ERROR(CUDA_ERROR_NOT_READY, "not ready"),
 		ERROR(CUDA_ERROR_ILLEGAL_ADDRESS, "illegal memory access"),
+		ERROR(CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES,
+		      "too many resources requested for launch"),
 		ERROR(CUDA_ERROR_CONTEXT_IS_DESTROYED, "the context is destroyed"),
 		ERROR(CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED, "memory is already registered"),
 		ERROR(CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED, "memory is not registered"),

@@ -55,6 +55,7 @@ static auto &busy = *new std::set<Stream>; /* with unfinished tasks, even if des
 static auto &events = *new std::map<CUevent, std::unique_ptr<CUevent_st>>;
 static Stream *const legacy = new Stream[MAX_DEVICES];
 static unsigned nwaiters;
+static bool copies_held;
 
 bool Mark::reached() const
 {
@@ -89,6 +90,7 @@ static void run_task(CUcontext context, const Task &task)
 	wait_for(task.after);
 	if (task.work.late)
 		d.changed.wait_until(d.lock, task.enqueued + LATE_BY, [] { return nwaiters > 0; });
+	d.changed.wait(d.lock, [&] { return !task.work.late || !copies_held; });
 	if (!task.work.run || context->fault)
 		return;
 	if (task.work.on_device)
@@ -261,6 +263,14 @@ using namespace simt;
 	SIMT_ENTER(init);                                                                          \
 	if (!events.count(event))                                                                  \
 	return CUDA_ERROR_INVALID_HANDLE
+
+void simt_hold_copies(bool hold)
+{
+	std::lock_guard<std::mutex> locked(driver().lock);
+
+	copies_held = hold;
+	driver().changed.notify_all();
+}
 
 CUresult cuStreamCreate(CUstream *handle, unsigned flags)
 {

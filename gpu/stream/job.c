@@ -43,7 +43,10 @@ static bool is_within_buffer(const struct stream_job *job, off_t buf_off, size_t
 	size_t whole_bytes = job->before_bytes + job->after_bytes;
 	size_t start = job->before_bytes + (size_t)buf_off;
 
-	return start <= whole_bytes && len_bytes <= whole_bytes - start;
+	if (start > whole_bytes || len_bytes > whole_bytes - start)
+		return false;
+	return !job->pageable ||
+	       cuda_pageable_is_mapped(job->buf + buf_off, len_bytes, !job->plan.writable);
 }
 
 static ssize_t pack(struct stream_job *job, struct gnv_transfer *transfer)

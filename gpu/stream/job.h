@@ -32,6 +32,7 @@ struct stream_job {
 	uint8_t *buf;        /* as kernels know it */
 	size_t before_bytes; /* of its allocation, on each side of it */
 	size_t after_bytes;
+	bool pageable;
 
 	struct view_route route;
 	struct buffer_set buffers;

@@ -31,23 +31,28 @@ static int check(const struct gnv_stream_io *io)
  * waiting during a capture spoils it. */
 static int check_stream(cuda_stream stream)
 {
-	cuda_context context;
-	int capturing = 0, err = cuda_current(&context);
+	int capturing = 0, err = CUDA(cuStreamIsCapturing, stream, &capturing);
 
-	err = err ?: CUDA(cuStreamIsCapturing, stream, &capturing);
 	if (!err && capturing)
 		return fail(-ENOTSUP,
 			    "the stream is being captured; launch kernels on a view instead");
 	return err;
 }
 
+/* A length or an offset that is read late may lead anywhere in the allocation. */
+static struct cuda_allocation locate(const struct stream_job *job)
+{
+	return cuda_locate(job->io.buf, job->io.buf_off ? SIZE_MAX : 0,
+			   job->io.n == &job->n ? job->n : SIZE_MAX);
+}
+
 static int locate_buffer(struct stream_job *job)
 {
-	struct cuda_allocation found = cuda_locate(job->io.buf);
+	struct cuda_allocation found = locate(job);
 	void *pinned;
 
-	if (!found.address && !gnv_mem_device_pointer(job->io.buf, &pinned))
-		found = cuda_locate(job->io.buf);
+	if ((!found.address || found.pageable) && !gnv_mem_device_pointer(job->io.buf, &pinned))
+		found = locate(job);
 	if (!found.address)
 		return fail(
 			-EINVAL,
@@ -55,6 +60,9 @@ static int locate_buffer(struct stream_job *job)
 	job->buf = found.address;
 	job->before_bytes = found.before_bytes;
 	job->after_bytes = found.after_bytes;
+	job->pageable = found.pageable;
+	if (found.pageable)
+		return 0;
 	return buffers_collect(job->route.channel, (uint8_t *)job->io.buf - found.before_bytes,
 			       found.before_bytes + found.after_bytes, &job->buffers);
 }
@@ -130,15 +138,12 @@ static int enqueue_steps(struct stream_job *job, size_t most_bytes, cuda_stream 
 	return err ?: CUDA(cuLaunchHostFunc, stream, stream_job_end, job);
 }
 
-/* Takes over a job that has only its arguments, and may be NULL. */
-static int start(struct stream_job *job, cuda_stream stream)
+/* Takes over a job that has only its arguments. Needs the stream's context current. */
+static int start_in_context(struct stream_job *job, cuda_stream stream)
 {
 	ssize_t most_bytes;
-	int err;
+	int err = check_stream(stream);
 
-	if (!job)
-		return fail_errno(-ENOMEM, "cannot enqueue a transfer");
-	err = check(&job->io) ?: check_stream(stream);
 	if (err) {
 		free(job);
 		return err;
@@ -152,8 +157,26 @@ static int start(struct stream_job *job, cuda_stream stream)
 	}
 	err = enqueue_steps(job, (size_t)most_bytes, stream);
 	if (err)
-		cuda_driver.cuStreamSynchronize(stream);
+		CUDA_RESULT(cuStreamSynchronize, stream);
 	stream_reaper_adopt(job, !err);
+	return err;
+}
+
+/* The job may be NULL. */
+static int start(struct stream_job *job, cuda_stream stream)
+{
+	cuda_context context;
+	int err;
+
+	if (!job)
+		return fail_errno(-ENOMEM, "cannot enqueue a transfer");
+	err = check(&job->io) ?: cuda_stream_context(stream, &context) ?: cuda_enter(context);
+	if (err) {
+		free(job);
+		return err;
+	}
+	err = start_in_context(job, stream);
+	cuda_leave();
 	return err;
 }
 

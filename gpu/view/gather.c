@@ -11,20 +11,17 @@
 
 /* A kernel that touches plain host memory would end the whole context, on most systems. One that
  * runs past an allocation would end it too, or spoil the next. */
-static int check_reach(const void *ptr, size_t len_bytes, const char *what)
+static int check_reach(const void *ptr, size_t len_bytes, bool written, const char *what)
 {
-	struct cuda_allocation found = cuda_locate(ptr);
-	int device, pageable = 0, err;
+	struct cuda_allocation found = cuda_locate(ptr, 0, len_bytes);
 
-	if (found.address && len_bytes > found.after_bytes)
+	if (!found.address)
+		return fail(-EFAULT, "the GPU cannot reach %s; use device memory, or gnv_gather()",
+			    what);
+	if (len_bytes > found.after_bytes ||
+	    (found.pageable && !cuda_pageable_is_mapped(ptr, len_bytes, written)))
 		return fail(-EFAULT, "the gather runs past the end of %s", what);
-	if (found.address)
-		return 0;
-	err = CUDA(cuCtxGetDevice, &device)
-		      ?: CUDA(cuDeviceGetAttribute, &pageable, CUDA_PAGEABLE_ACCESS, device);
-	if (err || pageable)
-		return err;
-	return fail(-EFAULT, "the GPU cannot reach %s; use device memory, or gnv_gather()", what);
+	return 0;
 }
 
 static int launch(gnv_view view, struct gnv_rows *rows, cuda_stream stream)
@@ -33,9 +30,10 @@ static int launch(gnv_view view, struct gnv_rows *rows, cuda_stream stream)
 	uint32_t nparts = (uint32_t)MIN(div_round_up(rows->row_bytes, PART_BYTES), UINT16_MAX);
 	uint64_t nblocks = div_round_up(rows->nindices * nparts, BLOCK_THREADS);
 	void *args[] = { &view.state, rows, &nparts };
-	int err = check_reach(rows->indices, rows->nindices * rows->index_bytes, "the indices")
-			  ?: check_reach(rows->dst, rows->nindices * rows->row_bytes,
-					 "the destination");
+	int err =
+		check_reach(rows->indices, rows->nindices * rows->index_bytes, false, "the indices")
+			?: check_reach(rows->dst, rows->nindices * rows->row_bytes, true,
+				       "the destination");
 
 	if (err)
 		return err;

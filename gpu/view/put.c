@@ -17,22 +17,23 @@ static int download(const struct gnv_view_owner *owner, size_t len_bytes, void *
 }
 
 /* Waits for the view's kernels and commands, and returns the first error. Whatever happens, no
- * command is out afterwards. */
+ * command is out afterwards; but -EBUSY means that a capture is in the way, and nothing was done.
+ */
 static int finish(struct gnv_view_owner *owner, cuda_stream stream, void **image)
 {
 	int drained = 0, err = view_enter(owner);
 
 	if (!err) {
-		err = CUDA(cuStreamSynchronize, stream);
+		err = cuda_wait(stream, now_ns() + owner->plan.timeout_ms * NS_PER_MS);
 		err = err ?: download(owner, view_results_bytes(&owner->plan), image);
 		drained = err ? 0 : view_tickets_drain(&owner->plan, *image);
 		cuda_leave();
 	}
-	if (err) {
+	if (!err)
+		return view_results_settle(&owner->plan, *image, owner->files[0]) ?: drained;
+	if (err != -EBUSY || *image)
 		channel_stop(owner->route.channel);
-		return err;
-	}
-	return view_results_settle(&owner->plan, *image, owner->files[0]) ?: drained;
+	return err;
 }
 
 static int end(gnv_view view, cuda_stream stream, bool publish)
@@ -44,6 +45,8 @@ static int end(gnv_view view, cuda_stream stream, bool publish)
 	if (err)
 		return err;
 	err = finish(owner, stream, &image);
+	if (err == -EBUSY && !image) /* the graph's kernels may yet use the view */
+		return fail(err, "%s; the view is still held", error_diag()->text);
 	if (!err && publish && owner->plan.writable && owner->leases[0] != &owner->nothing)
 		err = view_results_publish(&owner->plan, image, owner->files[0]);
 	free(image);

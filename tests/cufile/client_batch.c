@@ -1,4 +1,5 @@
 /* cuFile's batches. */
+#include "gpu/sim/include/simt.h"
 #include "tests/cufile/client.h"
 
 #define COUNT 32U
@@ -107,15 +108,14 @@ START_TEST(a_batch_that_is_held_up_can_be_polled_canceled_and_used_again)
 	char *buf = allocate(DEVICE, COUNT * EACH);
 	struct timespec timeout = { 0, 10 * NS_PER_MS };
 	struct job job = { 0 };
-	atomic_bool open;
 
 	ck_assert_int_eq(cuFileWrite(handle, buf, EACH, 0, 0), EACH);
-	close_gate(NULL, &open);
+	simt_hold_copies(true);
 	submit(&job, handle, CUFILE_WRITE, buf);
 	ck_assert_uint_eq(take(&job, 0, COUNT, NULL), 0);
 	ck_assert_uint_eq(take(&job, 1, COUNT, &timeout), 0);
 	CUFILE_OK(cuFileBatchIOCancel(job.batch));
-	open = true;
+	simt_hold_copies(false);
 	if (!_i) {
 		ck_assert_uint_eq(take(&job, COUNT, COUNT, NULL), COUNT);
 		ck_assert_uint_gt(count_events(&job, CUFILE_CANCELED, 0), 0);

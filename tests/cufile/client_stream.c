@@ -1,4 +1,6 @@
 /* cuFile's transfers in the order of a stream. */
+#include <pthread.h>
+
 #include "tests/cufile/client.h"
 
 #define SIZE 70001U
@@ -115,8 +117,97 @@ START_TEST(a_negative_offset_is_minus_one_whether_or_not_the_call_waits)
 }
 END_TEST
 
+START_TEST(a_plain_transfer_does_not_wait_for_the_default_stream)
+{
+	CUfileHandle_t handle = open_handle(unit_pattern_file("file", SIZE, 6), O_RDWR);
+	char *buf = allocate(DEVICE, SIZE);
+	atomic_bool open = false;
+
+	/* The first call of all may set the GPU up, and wait for its streams. */
+	ck_assert_int_eq(cuFileRead(handle, buf, 1, 0, 0), 1);
+	close_gate(NULL, &open);
+	ck_assert_int_eq(cuFileRead(handle, buf, SIZE, 0, 0), SIZE);
+	ck_assert_int_eq(cuFileWrite(handle, buf, SIZE, SIZE, 0), SIZE);
+	open = true;
+	expect_pattern(buf, SIZE, 0, 6);
+}
+END_TEST
+
+struct errand {
+	CUfileHandle_t handle;
+	char *buf;
+	CUstream stream;
+	struct arguments with;
+};
+
+/* For a thread that has no context. */
+static void *run_errand(void *arg)
+{
+	struct errand *errand = arg;
+
+	CUFILE_OK(cuFileStreamRegister(errand->stream, 0));
+	CUFILE_OK(ENQUEUE(cuFileReadAsync, errand->handle, errand->buf, errand->with,
+			  errand->stream));
+	return NULL;
+}
+
+START_TEST(a_captured_stream_is_refused_and_others_work_and_the_capture_survives)
+{
+	CUfileHandle_t handle = open_handle(unit_pattern_file("file", SIZE, 7), O_RDONLY);
+	char *buf = allocate(_i, SIZE);
+	struct errand errand = { handle, buf, make_stream(), { SIZE, 0, 0, 0 } };
+	CUstream captured = make_stream();
+	pthread_t thread;
+	CUgraph graph;
+
+	CUDA_OK(cuStreamBeginCapture(captured, CU_STREAM_CAPTURE_MODE_GLOBAL));
+	CUFILE_IS(ENQUEUE(cuFileReadAsync, handle, buf, errand.with, captured),
+		  CU_FILE_CUDA_DRIVER_ERROR);
+	ck_assert_int_eq(pthread_create(&thread, NULL, run_errand, &errand), 0);
+	pthread_join(thread, NULL);
+	CUDA_OK(cuStreamEndCapture(captured, &graph));
+	CUDA_OK(cuGraphDestroy(graph));
+	CUDA_OK(cuStreamSynchronize(errand.stream));
+	ck_assert_int_eq(errand.with.result, SIZE);
+	expect_pattern(buf, SIZE, 0, 7);
+}
+END_TEST
+
+START_TEST(a_buffer_may_span_the_chunks_of_a_reservation)
+{
+	const CUmemAllocationProp prop = { CU_MEM_ALLOCATION_TYPE_PINNED,
+					   .location.type = CU_MEM_LOCATION_TYPE_DEVICE };
+	CUfileHandle_t handle = open_handle(unit_pattern_file("file", SIZE, 8), O_RDONLY);
+	const size_t chunk = 2 * MIB;
+	struct arguments with = { SIZE, 0, (off_t)(2 * chunk - 9), 0 };
+	CUmemGenericAllocationHandle pages;
+	CUdeviceptr base;
+	char *buf;
+
+	allocate(DEVICE, 1); /* for the context */
+	CUDA_OK(cuMemAddressReserve(&base, 4 * chunk, 0, 0, 0));
+	for (size_t i = 0; i < 3; i++) {
+		CUDA_OK(cuMemCreate(&pages, chunk, &prop, 0));
+		CUDA_OK(cuMemMap(base + i * chunk, chunk, 0, pages, 0));
+	}
+	buf = (char *)base;
+	CUFILE_OK(cuFileBufRegister(buf, 3 * chunk, 0));
+	ck_assert_int_eq(cuFileRead(handle, buf, SIZE, 0, (off_t)(chunk - 9)), SIZE);
+	expect_pattern(buf + chunk - 9, SIZE, 0, 8);
+	CUFILE_OK(ENQUEUE(cuFileReadAsync, handle, buf, with, NULL));
+	expect_pattern(buf + with.buf_off, SIZE, 0, 8);
+	ck_assert_int_eq(cuFileRead(handle, buf, SIZE, 0, (off_t)(3 * chunk - 9)), -1);
+	ck_assert_int_eq(errno, EFAULT);
+}
+END_TEST
+
 void add_stream_tests(TCase *tests)
 {
+	tcase_add_test(tests, a_plain_transfer_does_not_wait_for_the_default_stream);
+	tcase_add_loop_test(tests,
+			    a_captured_stream_is_refused_and_others_work_and_the_capture_survives,
+			    0, NMEMORIES);
+	tcase_add_test(tests, a_buffer_may_span_the_chunks_of_a_reservation);
 	tcase_add_loop_test(tests, a_stream_copies_a_file_in_order, 0, NMEMORIES);
 	tcase_add_loop_test(tests, arguments_are_read_when_the_stream_gets_there, 0, NMEMORIES);
 	tcase_add_test(tests, arguments_that_were_declared_fixed_may_be_reused_at_once);

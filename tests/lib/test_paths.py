@@ -8,7 +8,7 @@ PEER = {"GNV_SIMT_BAR": "memfd"}
 ORDERED = PEER | {"GNV_SIMT_ATTRIBUTE_118": 100}
 
 PROGRAMS = ["host", "write", "batch", "stream", "kernel", "device"]
-UNSHRINKABLE = ["gather"]  # so it is left out of the variants that run small
+UNSHRINKABLE = ["gather", "cuda"]  # so they are left out of the variants that run small
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -58,6 +58,7 @@ def test_proxy_on_striped_members(program, make_volume):
         ("device", "direct", {}),
         ("device", "direct", PEER),
         ("device", "relay", ORDERED | {"GPUNVME_PATH": "relay"}),
+        ("cuda", "direct", PEER),
         ("stream", "direct", PEER),
         ("stream", "relay", {"GPUNVME_PATH": "relay"}),
         ("kernel", "direct", {}),

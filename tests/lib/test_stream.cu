@@ -147,14 +147,12 @@ START_TEST(bad_transfers_are_refused_with_their_cause)
 {
 	gnv_file *file = open_file(unit_pattern_file("refusing", MIB, 5));
 	uint8_t *buf = allocate(file, DEVICE, BLOCK);
-	Bytes pageable(BLOCK);
 	gnv_stream_io io = {};
 	ssize_t result = 0;
 
 	expect_refusal(gnv_stream_read(NULL, buf, 1, 0, &result, 0), -EBADF, "NULL");
 	expect_refusal(gnv_stream_read(file, buf, 1, 0, NULL, 0), -EFAULT, "result");
 	expect_refusal(gnv_stream_read(file, buf, 1, -1, &result, 0), -EINVAL, "negative");
-	expect_refusal(gnv_stream_read(file, pageable.data(), 1, 0, &result, 0), -EINVAL, "pinned");
 	expect_refusal(gnv_stream_write(file, buf, 1, 0, &result, 0), -EBADF,
 		       "not open for writing");
 	expect_refusal(gnv_stream_enqueue(&io, 0), -EINVAL, "sizeof");
@@ -209,7 +207,7 @@ START_TEST(a_write_that_cuda_refuses_changes_nothing_and_spares_other_views)
 		ncalls = std::min(ncalls, simt_get_counters().calls - before);
 	}
 	CUDA_OK(cudaMemsetAsync(buf, 0, BLOCK, stream));
-	const uint64_t launch = ncalls - (library_encrypts() ? 3 : 2);
+	const uint64_t launch = ncalls - (library_encrypts() ? 4 : 3); /* the last is a pop */
 
 	for (uint64_t nth = launch - 2; nth <= launch; nth++) {
 		CUDA_OK(cudaStreamSynchronize(stream));

@@ -4,6 +4,7 @@ so a call that does not follow that stream loses the race."""
 import ctypes
 import threading
 import types
+from concurrent.futures import ThreadPoolExecutor
 from ctypes import byref, c_size_t, c_uint64, c_void_p
 
 import gpunvme
@@ -92,7 +93,10 @@ def torch_tensor(memory, monkeypatch):
 
     def current_stream(device):
         assert device == OnDevice.device
-        return types.SimpleNamespace(synchronize=lambda: cuda("cuStreamSynchronize", memory.stream))
+        return types.SimpleNamespace(
+            cuda_stream=memory.stream.value,
+            synchronize=lambda: cuda("cuStreamSynchronize", memory.stream),
+        )
 
     monkeypatch.setattr(torch.cuda, "current_stream", current_stream)
     return torch.empty(memory.nbytes // 4).as_subclass(OnDevice)
@@ -114,6 +118,35 @@ def test_calls_follow_the_work_on_the_arrays_stream(folder, wrap, monkeypatch):
         memory.fill_late()
         assert file.write(array, offset=5) == 40_000
         assert file.read() == DATA[:5] + bytes([FILL]) * 40_000 + DATA[40_005:]
+
+
+@pytest.mark.parametrize("wrap", [cuda_array, torch_tensor])
+def test_a_loading_thread_spares_another_threads_capture(folder, wrap, monkeypatch):
+    memory, stream, graph = Allocation(40_000), Allocation(1).stream, c_void_p()
+    array = wrap(memory, monkeypatch)
+    with gpunvme.open(store(folder / "f", DATA)) as file, ThreadPoolExecutor(1) as loader:
+        cuda("cuStreamBeginCapture_v2", stream, 0)
+        try:
+            assert loader.submit(file.readinto, array).result() == 40_000
+        finally:
+            cuda("cuStreamEndCapture", stream, byref(graph))
+    cuda("cuGraphDestroy", graph)
+    assert memory.fetch() == DATA[:40_000]
+
+
+class Segment(Allocation):
+    """Chunks side by side in a longer reservation, as with expandable_segments."""
+
+    def __init__(self, nchunks):
+        chunk, handle = c_size_t(2 * MIB), c_uint64()
+        pinned_on_device_0 = (ctypes.c_int * 8)(1, 0, 1, 0)
+        self.nbytes, self.address, self.stream = nchunks * 2 * MIB, c_uint64(), c_void_p()
+        zero = c_size_t(0)
+        cuda("cuMemAddressReserve", byref(self.address), c_size_t(64 * MIB), zero, zero, zero)
+        for at in range(self.address.value, self.address.value + self.nbytes, chunk.value):
+            cuda("cuMemCreate", byref(handle), chunk, pinned_on_device_0, zero)
+            cuda("cuMemMap", c_uint64(at), chunk, zero, handle, zero)
+            cuda("cuMemRelease", handle)
 
 
 def test_a_thread_with_no_context_reads_into_an_array_of_the_default_stream(scratch):
@@ -163,8 +196,9 @@ def test_new_tensors_on_a_device_are_filled_after_their_stream(scratch, monkeypa
     assert memory.fetch() == DATA[:8000]
 
 
+@pytest.mark.parametrize("allocate", [lambda: Allocation(4 * MIB), lambda: Segment(2)])
 def test_the_ssd_writes_large_tensors_into_the_device_itself(
-    make_ssd, make_volume, monkeypatch, closing_stats
+    allocate, make_ssd, make_volume, monkeypatch, closing_stats
 ):
     monkeypatch.setenv("GNV_SIMT_BAR", "memfd")
     monkeypatch.setenv("GNV_SIMT_KERNELS", str(BUILD / "tests/python/libkernels.so"))
@@ -172,7 +206,7 @@ def test_the_ssd_writes_large_tensors_into_the_device_itself(
     volume = make_volume(devices=[make_ssd().address]).format(size=None).mount()
     arrays = {name: np.frombuffer(pattern(4 * MIB, ord(name)), "f4") for name in "abc"}
     safetensors.numpy.save_file(arrays, volume / "f")
-    memories = {name: Allocation(4 * MIB) for name in arrays}
+    memories = {name: allocate() for name in arrays}
     out = {name: cuda_array(memory) for name, memory in memories.items()}
     gpunvme.load_safetensors(volume / "f", out=out, require_direct=True)
     assert all(memories[name].fetch() == arrays[name].tobytes() for name in arrays)

@@ -15,6 +15,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 from . import _lib
+from ._cuda import beside_captures
 from ._errors import RowIndexError
 from ._indices import Indices, take_indices
 from ._lib import check, lib
@@ -43,7 +44,8 @@ def _in_range(name: str, value: int, least: int = 0, bits: int = 63) -> int:
 def _new_rows(indices: Any, shape: tuple[int, ...]) -> Any:
     if is_tensor(indices):
         torch = sys.modules["torch"]
-        return torch.empty(shape, dtype=torch.uint8, device=indices.device)
+        with beside_captures(indices.is_cuda):
+            return torch.empty(shape, dtype=torch.uint8, device=indices.device)
     if importlib.util.find_spec("numpy"):
         return importlib.import_module("numpy").empty(shape, "uint8")
     return bytearray(math.prod(shape))

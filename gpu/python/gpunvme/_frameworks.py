@@ -4,6 +4,8 @@ import importlib
 import importlib.util
 from typing import Any, Literal
 
+from ._cuda import beside_captures
+
 FrameworkName = Literal["numpy", "np", "torch", "pt"]
 
 
@@ -56,7 +58,8 @@ class Torch:
         return getattr(self.module, name)
 
     def empty(self, dtype: Any, shape: tuple[int, ...]) -> Any:
-        return self.module.empty(shape, dtype=dtype, device=self.device)
+        with beside_captures(self.on_device):
+            return self.module.empty(shape, dtype=dtype, device=self.device)
 
     def wrap(self, buffer: object, dtype: Any, shape: tuple[int, ...]) -> Any:
         return self.module.frombuffer(buffer, dtype=dtype).reshape(shape).detach()

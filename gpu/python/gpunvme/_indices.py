@@ -5,6 +5,7 @@ import errno
 import sys
 from typing import Any, NamedTuple
 
+from ._cuda import beside_captures
 from ._errors import RowIndexError
 from ._frameworks import NumPy
 from ._memory import Memory, borrow, is_ndarray, is_tensor
@@ -27,7 +28,8 @@ def _from_tensor(tensor: Any) -> Any:
     ):
         raise TypeError(f"indices must be integers, not {tensor.dtype}")
     dtype = torch.int32 if tensor.dtype == torch.int32 else torch.int64
-    return tensor.to("cpu", dtype).contiguous()
+    with beside_captures(tensor.is_cuda):
+        return tensor.to("cpu", dtype).contiguous()
 
 
 def _from_ndarray(values: Any) -> Any:

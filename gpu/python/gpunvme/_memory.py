@@ -1,18 +1,13 @@
 """Borrows the bytes of a buffer, an array or a tensor, for the length of a call."""
 
 import ctypes
-import errno
-import functools
 import math
 import re
 import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from . import _dlpack
-
-_CUDA_NO_CONTEXT = 201
-_CUDA_THREAD_STREAM = 2
+from . import _cuda, _dlpack
 
 
 class Memory(NamedTuple):
@@ -104,22 +99,13 @@ def _from_tensor(tensor: Any, writable: bool) -> Memory:
         raise TypeError("the tensor has no memory of its own; if it is sharded, gather it first")
     if tensor.device.type == "cuda":
         # The library follows only blocking streams, and PyTorch's own are not.
-        torch.cuda.current_stream(tensor.device).synchronize()
+        with _cuda.beside_captures(True):
+            stream = torch.cuda.current_stream(tensor.device)
+            if not _cuda.is_default(stream.cuda_stream):
+                stream.synchronize()
     if writable and not tensor.is_inference():
         torch.autograd.graph.increment_version(tensor)
     return Memory(address, nbytes, storage, tensor.device.type == "cuda")
-
-
-@functools.cache
-def _cuda() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
-
-
-def _wait_for(stream: int) -> None:
-    result = _cuda().cuStreamSynchronize(ctypes.c_void_p(stream))
-    # The library waits for the default streams itself, in the memory's own context.
-    if result and not (result == _CUDA_NO_CONTEXT and stream <= _CUDA_THREAD_STREAM):
-        raise OSError(errno.EIO, f"cannot wait for the array's stream: CUDA error {result}")
 
 
 def _from_cuda_array(array: object, interface: dict[str, Any], writable: bool) -> Memory:
@@ -131,7 +117,7 @@ def _from_cuda_array(array: object, interface: dict[str, Any], writable: bool) -
     itemsize = int(interface["typestr"][2:].partition("[")[0]) * (4 if kind == "U" else 1)
     _check(contiguous=_in_c_order(shape, interface.get("strides"), itemsize))
     if interface.get("stream") is not None:
-        _wait_for(interface["stream"])
+        _cuda.wait_for(interface["stream"])
     return Memory(address or 0, math.prod(shape) * itemsize, array, True)
 
 

@@ -7,6 +7,7 @@ import sys
 from typing import Any, NamedTuple
 
 from . import _bulk
+from ._cuda import beside_captures
 from ._errors import FormatError, brief, cut_off, lookalike
 from ._file import File, StrPath
 from ._frameworks import Framework, FrameworkName, NumPy, choose
@@ -95,7 +96,8 @@ def _to_native(tensor: Any, swap_bytes: int) -> Any:
     """NumPy has big-endian types, but PyTorch needs the bytes turned."""
     if swap_bytes > 1 and tensor.numel():
         words = tensor.view(-1).view(sys.modules["torch"].uint8).view(-1, swap_bytes)
-        words.copy_(words.flip(1))
+        with beside_captures(tensor.is_cuda):
+            words.copy_(words.flip(1))
     return tensor
 
 

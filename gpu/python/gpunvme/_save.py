@@ -12,6 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ._cuda import beside_captures
 from ._errors import brief
 from ._file import File, StrPath
 from ._header import CODES, DTYPES, METADATA, Dtype, build_header
@@ -46,7 +47,8 @@ def _describe(name: object, value: Any) -> _Item:
 def _dense(value: Any) -> Any:
     """`value` if its memory is as the file wants it, or else a copy that is."""
     if is_tensor(value) and value.layout == sys.modules["torch"].strided:
-        return value.resolve_conj().resolve_neg().contiguous()
+        with beside_captures(value.is_cuda):
+            return value.resolve_conj().resolve_neg().contiguous()
     if is_ndarray(value):
         return sys.modules["numpy"].require(value, value.dtype.newbyteorder("="), "C")
     return value

@@ -47,6 +47,9 @@ struct simt_counters simt_get_counters(void);
 /* Makes the nth driver call from now (1 is the next, 0 none) do nothing and return `error`. */
 void simt_fail_call(uint64_t nth, int error);
 
+/* While they are held, no copy or fill starts, on any stream. */
+void simt_hold_copies(bool hold);
+
 /* The clock of the kernel that this thread runs, in a lane or a hook; else CLOCK_MONOTONIC. */
 uint64_t simt_now_ns(void);
 
