@@ -18,7 +18,7 @@ BELOW = {
     "common/crypto": ["common"],
     "driver/proto": ["common", "include"],
     "driver/block": ["common", "driver/nvme/open.h"],
-    "driver/nvme": ["driver/block", "include"],
+    "driver/nvme": ["driver/block", "include", "common/crypto/crc32c.h"],
     "driver/soft": ["driver/block", "driver/proto"],
     "driver": ["driver/nvme", "driver/soft"],
     "fs/core": ["common/crypto", "driver/nvme"],

@@ -1,6 +1,7 @@
 /* The NVMe driver and the habits of real SSDs: retries, slow starts, limits and warnings. */
 #include <errno.h>
 #include <nvme/types.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "tests/ssd/rig.h"
@@ -165,14 +166,14 @@ static void expect_success(struct block_req *req)
 
 START_TEST(few_discards_are_in_flight_and_a_read_does_not_wait_behind_the_rest)
 {
-	static struct block_req reqs[201];
+	struct block_req *reqs = calloc(201, sizeof(*reqs));
 	struct block_queue *queue;
 
 	make();
 	rig_open(&rig);
 	rig.control->stall = 1;
 	ck_assert_int_eq(block_queue_create(&queue), 0);
-	for (uint64_t i = 0; i < ARRAY_SIZE(reqs); i++) {
+	for (uint64_t i = 0; i <= 200; i++) {
 		reqs[i] = (struct block_req){ .dev = rig.dev,
 					      .op = i < 200 ? BLOCK_DISCARD : BLOCK_READ,
 					      .off_bytes = i * BLOCK_BYTES,
@@ -187,6 +188,7 @@ START_TEST(few_discards_are_in_flight_and_a_read_does_not_wait_behind_the_rest)
 	ck_assert_uint_eq(rig.control->commands_held, 5);
 	rig.control->stall = 0;
 	block_queue_destroy(queue);
+	free(reqs);
 	ck_assert_uint_eq(rig.control->deallocations, 200);
 	rig_expect_pattern(buf, BLOCK_BYTES, 200 * BLOCK_BYTES, RIG_SALT);
 	rig_close(&rig);
