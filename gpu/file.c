@@ -130,14 +130,14 @@ static int check_descriptor(int fd)
 	return oflags;
 }
 
-static bool is_mounted_sync(int fd)
+static bool is_mounted_sync(const struct source *source)
 {
 	struct statfs fs;
 
-	return !fstatfs(fd, &fs) && fs.f_flags & ST_SYNCHRONOUS;
+	return !source_statfs(source, &fs) && fs.f_flags & ST_SYNCHRONOUS;
 }
 
-/* Takes source.fd over, whatever happens. */
+/* Takes `source` over, whatever happens. */
 static int adopt(struct source source, int oflags, unsigned flags, const struct settings *settings,
 		 gnv_file **out)
 {
@@ -150,14 +150,13 @@ static int adopt(struct source source, int oflags, unsigned flags, const struct 
 		file->flags = flags;
 		file->oflags = oflags;
 		file->source = source;
-		file->source.buffered_fd = -1;
 		file->source.verify = !(flags & GNV_NO_VERIFY);
 		file->settings = *settings;
-		file->source.sync = oflags & O_DSYNC || is_mounted_sync(source.fd);
+		file->source.sync = oflags & O_DSYNC || is_mounted_sync(&source);
 		err = join_session(file);
 	}
 	if (err) {
-		close(source.fd);
+		source_close(file ? &file->source : &source);
 		free(file);
 		return err;
 	}
@@ -170,7 +169,7 @@ static int truncate_opened(gnv_file **file)
 {
 	int err;
 
-	if (!gnv_size(*file) || !ftruncate((*file)->source.fd, 0))
+	if (!gnv_size(*file) || !ftruncate((*file)->source.own.fd, 0))
 		return 0;
 	err = -errno;
 	file_release(*file);
@@ -182,6 +181,7 @@ int gnv_open(const char *path, int oflags, unsigned flags, gnv_file **out)
 {
 	int put_off = (oflags & O_ACCMODE) == O_RDONLY ? 0 : oflags & O_TRUNC;
 	struct settings settings;
+	struct source source;
 	int fd, got_oflags, err = check_arguments(flags, out, &settings);
 
 	if (err)
@@ -198,7 +198,8 @@ int gnv_open(const char *path, int oflags, unsigned flags, gnv_file **out)
 		close(fd);
 	} else {
 		fcntl(fd, F_SETFL, oflags & ~(O_DIRECT | O_NONBLOCK));
-		err = adopt((struct source){ .fd = fd }, got_oflags, flags, &settings, out);
+		source_own(&source, fd);
+		err = adopt(source, got_oflags, flags, &settings, out);
 	}
 	if (!err && put_off)
 		err = truncate_opened(out);
@@ -210,7 +211,7 @@ int gnv_open(const char *path, int oflags, unsigned flags, gnv_file **out)
 int gnv_fdopen(int fd, unsigned flags, gnv_file **out)
 {
 	struct settings settings;
-	struct source source = { 0 };
+	struct source source;
 	int oflags, err = check_arguments(flags, out, &settings);
 
 	if (err)
@@ -218,14 +219,7 @@ int gnv_fdopen(int fd, unsigned flags, gnv_file **out)
 	oflags = check_descriptor(fd);
 	if (oflags < 0)
 		return fail(oflags, "descriptor %d: %s", fd, error_diag()->text);
-	/* A description of our own, so that O_DIRECT does not change the caller's. */
-	source.fd = source_reopen(fd, oflags & (O_ACCMODE | O_APPEND | O_SYNC));
-	source.shared_flags = source.fd < 0;
-	if (source.shared_flags)
-		source.fd = fcntl(fd, F_DUPFD_CLOEXEC, 0);
-	if (source.fd < 0)
-		return fail_errno(-errno, "cannot copy the descriptor");
-	return adopt(source, oflags, flags, &settings, out);
+	return source_borrow(&source, fd) ?: adopt(source, oflags, flags, &settings, out);
 }
 
 void file_release(gnv_file *file)
@@ -243,8 +237,12 @@ void file_release(gnv_file *file)
 int gnv_close(gnv_file *file)
 {
 	stream_reaper_catch_up(); /* or a transfer that has ended could keep the file open */
-	if (file)
-		file_release(file);
+	if (!file)
+		return 0;
+	/* The locks go now, and not when some view is put. */
+	if (file->nrefs > 1 && file->generation == session_generation())
+		source_hand_over(&file->source);
+	file_release(file);
 	return 0;
 }
 
@@ -277,5 +275,6 @@ off_t gnv_size(gnv_file *file)
 
 	if (err)
 		return err;
-	return fstat(file->source.fd, &st) ? fail_errno(-errno, "fstat") : st.st_size;
+	err = source_stat(&file->source, &st);
+	return err ? fail_errno(err, "fstat") : st.st_size;
 }

@@ -1,4 +1,7 @@
-/* The descriptors behind an open file. */
+/* The descriptors behind an open file, and the system calls on them.
+ *
+ * Only gnv_close() of a file that gnv_open() opened may drop the process's fcntl() locks. So that
+ * file alone has a descriptor in the process's table, and all others are in the annex. */
 #ifndef GPU_SOURCE_H
 #define GPU_SOURCE_H
 
@@ -6,24 +9,64 @@
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <sys/stat.h>
+#include <sys/vfs.h>
+
+/* The file, in one descriptor table. */
+struct source_fds {
+	atomic_int fd;          /* or -1 */
+	atomic_int buffered_fd; /* -1 until an `fd` with O_DIRECT has a ragged write to do */
+};
 
 struct source {
-	int fd;
-	atomic_int buffered_fd; /* -1 until an `fd` with O_DIRECT has a ragged write to do */
-	bool shared_flags;      /* fd is a dup() of the caller's, so its flags must be left alone */
+	struct source_fds own;   /* in the process's table */
+	_Atomic uint64_t nusers; /* of those, in the low half; the high half is the generation */
+	struct source_fds annexed;
+	atomic_uint annex_generation; /* in which they were opened; 0 before */
+
+	/* What the child of a fork opens a borrowed file from. */
+	int path_fd; /* O_PATH, whose closing drops no locks; negative without /proc */
+	int lent_fd; /* the caller's, which may be closed by now; or -1 */
+	dev_t dev;
+	ino_t ino;
+	int oflags;
+
+	bool shared_flags; /* the description is the caller's, so its flags must be left alone */
+	bool direct;       /* it has O_DIRECT; on `local` */
 	bool verify;
 	bool sync;              /* each write is to be durable when it returns */
-	uint32_t writers_index; /* from a attach */
+	uint32_t writers_index; /* from the attach ioctl */
 	uint32_t mem_align;     /* on `local` */
 };
 
-/* Opens the same file anew, with flags of its own. Returns as open(2) does. */
-int source_reopen(int fd, int oflags);
+/* Takes `fd` over. */
+void source_own(struct source *source, int fd);
+
+/* Opens the file of a descriptor that stays the caller's. Sets the message if it fails. */
+int source_borrow(struct source *source, int fd);
+
+/* Closes what is in the process's table now, for a file that others will go on using. */
+void source_hand_over(struct source *source);
+
+void source_close(struct source *source);
+
+/* The file's descriptor in the annex. Sets the message if it fails. */
+int source_annexed_fd(const struct source *source);
+
+/* Calls `run` on a thread that has the file as `fd`. It must set no message. */
+int source_run(const struct source *source, int (*run)(int fd, void *arg), void *arg);
+
+/* These return what their system calls do, but -errno for an error. */
+int source_stat(const struct source *source, struct stat *st);
+int source_statfs(const struct source *source, struct statfs *fs);
+int source_ioctl(const struct source *source, unsigned long command, void *arg);
+int source_fsync(const struct source *source);
+
+/* Has a FUSE file's dirty pages written to its daemon, and waits for that. It commits nothing. */
+int source_flush(const struct source *source);
 
 /* Writes host memory by pwrite(2), at any alignment. Adds what it wrote to *done_bytes. */
 int source_pwrite(const struct source *source, const void *data, size_t len_bytes,
 		  uint64_t off_bytes, size_t *done_bytes);
-
-void source_close(struct source *source);
 
 #endif

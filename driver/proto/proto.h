@@ -40,7 +40,8 @@ enum proto_op {
 	PROTO_LEASE_EXTENTS,   /* fetch -> shared transfer */
 	PROTO_LEASE_CHECKSUMS, /* fetch -> shared transfer */
 	PROTO_LEASE_RECORD,    /* record, and the shared transfer; on the SSDs' own queues only */
-	PROTO_LEASE_PUBLISH,   /* id, publish_flags, and the shared transfer */
+	PROTO_LEASE_OFFER,     /* id, publish_flags, and the shared transfer -> end_bytes */
+	PROTO_LEASE_OUTCOME,   /* id -> how its publishing ended; -EAGAIN if it has not begun */
 	PROTO_LEASE_PUT,       /* id */
 	PROTO_STATS,           /* -> stats */
 };
@@ -147,6 +148,7 @@ struct proto_reply {
 			uint64_t len_bytes;
 		} doorbells;
 		uint64_t iova;
+		uint64_t end_bytes; /* of what was written; with 0 there is nothing to publish */
 		struct proto_queue queue;
 		struct {
 			uint32_t id;

@@ -163,8 +163,9 @@ int clients_start(const struct clients_config *config, struct clients **out, str
 	TAILQ_INIT(&clients->queue_tallies);
 	TAILQ_INIT(&clients->lease_tallies);
 	pthread_mutex_init(&clients->lock, NULL);
-	clients->invalidate_lock = clients->guards_lock =
-		(pthread_rwlock_t)PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP;
+	TAILQ_INIT(&clients->offers);
+	pthread_cond_init(&clients->offer_ended, NULL);
+	guards_init(&clients->guards, config->fs);
 	clients->spare_fd = eventfd(0, EFD_CLOEXEC);
 	clients->pidfd = (int)syscall(SYS_pidfd_open, getpid(), 0);
 	clients->stop_fd = eventfd(0, EFD_CLOEXEC);

@@ -12,6 +12,8 @@
 
 struct clients;
 struct fs;
+struct guard;
+struct guards;
 
 struct clients_config {
 	struct fs *fs;
@@ -25,16 +27,13 @@ int clients_start(const struct clients_config *config, struct clients **out, str
 /* Drains every queue and returns every lease. Call it before closing the file system. */
 void clients_stop(struct clients *clients);
 
-/* Called when a client has written a range, before it is answered, with no lock of the file
- * system's held. */
-typedef void clients_invalidate_fn(void *ctx, uint64_t ino, uint64_t off_bytes, uint64_t len_bytes);
+struct guards *clients_guards(struct clients *clients);
 
-/* Waits for the calls in progress. `invalidate` may be NULL, as it is at first. */
-void clients_set_invalidate(struct clients *clients, clients_invalidate_fn *invalidate, void *ctx);
-
-/* Writes mapped pages that the kernel sends back. Returns `len_bytes` or -errno. */
-ssize_t clients_write_back(struct clients *clients, uint64_t ino, const char *buf, size_t len_bytes,
-			   uint64_t off_bytes);
+/* Publishes a write that a client has offered, and that ends at `end_bytes`. -EOPNOTSUPP if there
+ * is none. After a success, drop the kernel's pages of the guard's range, and make the second call.
+ */
+int clients_publish(struct clients *clients, uint64_t ino, uint64_t end_bytes, struct guard **out);
+void clients_end_publish(struct clients *clients, struct guard *guard);
 
 /* Answers ATTACH_IOCTL on a regular file. `oflags` are the ones saved when it was opened. */
 void clients_issue_token(struct clients *clients, uint64_t ino, int oflags,

@@ -222,8 +222,10 @@ static int dispatch(struct connection *conn, const struct proto_request *request
 		return conn->ssd ? writes_record(leases_find(conn, request->id),
 						 &conn->shared->transfer.record, request)
 				 : -EPERM;
-	case PROTO_LEASE_PUBLISH:
-		return writes_publish(leases_find(conn, request->id), request, &reply->text);
+	case PROTO_LEASE_OFFER:
+		return publish_offer(leases_find(conn, request->id), request->publish_flags, reply);
+	case PROTO_LEASE_OUTCOME:
+		return publish_outcome(leases_find(conn, request->id), &reply->text);
 	case PROTO_LEASE_PUT:
 		return leases_put(conn, request->id);
 	case PROTO_STATS:

@@ -1,13 +1,12 @@
 /* What the files behind clients.h share.
  *
  * Each connection has a thread that alone touches its mappings, queues
- * and leases. Lock order: invalidate_lock, guards_lock, the file system's locks, then a
+ * and leases. Lock order: the guards' lock, the file system's locks, then a
  * connection's stale_lock. clients.lock and tokens' lock are leaves. */
 #ifndef FS_CLIENTS_INTERNAL_H
 #define FS_CLIENTS_INTERNAL_H
 
 #include <pthread.h>
-#include <semaphore.h>
 #include <stdatomic.h>
 #include <sys/queue.h>
 
@@ -16,6 +15,7 @@
 #include "driver/soft/controller.h"
 #include "fs/clients/caller.h"
 #include "fs/clients/clients.h"
+#include "fs/clients/guard.h"
 #include "fs/core/data/lease.h"
 #include "gpunvme/span.h"
 
@@ -73,18 +73,22 @@ struct past_counts {
 	struct gnv_counters files[PAST_FILES];
 };
 
-struct byte_range {
-	uint64_t from, to;
+enum offer_state {
+	OFFER_NONE,
+	OFFER_WAITING,
+	OFFER_TAKEN, /* another thread uses the lease, and its connection's shared transfer */
+	OFFER_ENDED, /* its guard stands until the lease is put */
 };
 
-/* The ragged edges of a write, from before it is published until its lease is put. */
-struct edge_guard {
-	uint64_t ino; /* 0 unless it is listed */
-	struct byte_range edges[2];
-	sem_t settled; /* posted once `published` is known */
-	bool published;
-	atomic_bool spared; /* a mapped page was written without them */
-	LIST_ENTRY(edge_guard) link;
+/* A write lease whose client has finished with it. */
+struct offer {
+	struct client_lease *held; /* NULL until it is made */
+	uint32_t flags;
+	struct guard guard;
+	enum offer_state state; /* clients.lock */
+	int err;
+	struct diag why;
+	TAILQ_ENTRY(offer) link;
 };
 
 struct clients {
@@ -98,13 +102,7 @@ struct clients {
 	pthread_t thread;
 	struct dma_region writers;
 	struct tokens tokens;
-
-	pthread_rwlock_t invalidate_lock; /* guards the two below, and is held across calls */
-	clients_invalidate_fn *invalidate;
-	void *invalidate_ctx;
-
-	pthread_rwlock_t guards_lock; /* also held, shared, while mapped pages are written */
-	LIST_HEAD(, edge_guard) guards;
+	struct guards guards;
 
 	atomic_uint nleases;
 	atomic_uint nqueues;
@@ -116,6 +114,8 @@ struct clients {
 
 	pthread_mutex_t lock; /* guards the rest */
 	LIST_HEAD(, connection) connections;
+	TAILQ_HEAD(, offer) offers; /* that wait; the oldest first */
+	pthread_cond_t offer_ended;
 	struct tallies queue_tallies;
 	struct tallies lease_tallies;
 	struct past_counts past;
@@ -128,8 +128,8 @@ struct client_writes {
 	uint32_t *written; /* a bit for each whole block */
 	uint32_t *crcs;
 	uint64_t ncrashes[PROTO_MAX_MEMBERS];
-	bool published;
-	struct edge_guard guard;
+	atomic_uint *fresh; /* for the guard */
+	struct offer offer;
 };
 
 struct client_lease {
@@ -256,16 +256,13 @@ int writes_reserve(struct client_lease *held, uint64_t ino, const struct proto_r
 		   struct diag *diag);
 int writes_record(const struct client_lease *held, const struct proto_record *record,
 		  const struct proto_request *request);
-int writes_publish(struct client_lease *held, const struct proto_request *request,
-		   struct diag *diag);
+int writes_explain(int err, struct diag *diag);
 void writes_release(struct client_lease *held);
 
-/* writeback.c. A guard starts zeroed, and the publishing goes between the first two calls.
- * The last returns whether the kernel's pages may now differ from the file. */
-void edges_guard(struct clients *clients, struct edge_guard *guard, uint64_t ino,
-		 const struct gnv_span *span, uint32_t publish_flags);
-void edges_settle(struct edge_guard *guard, bool published);
-bool edges_unguard(struct clients *clients, struct edge_guard *guard);
+/* publish.c. `held` may be NULL. */
+int publish_offer(struct client_lease *held, uint32_t flags, struct proto_reply *reply);
+int publish_outcome(struct client_lease *held, struct diag *diag);
+void publish_release(struct offer *offer);
 
 /* proxy.c and ssd.c. Opening sets conn->route, fills in the hello and the shared
  * members, and returns the eventfd that wakes whoever watches the doorbells. */

@@ -138,12 +138,6 @@ static void announce_closing(const struct fs_devices *devices)
 		block_announce_closing(devices->devs[i]);
 }
 
-/* Drops the kernel's attributes too. It fails only if the kernel has no such inode cached. */
-static void drop_cached_pages(void *session, uint64_t ino, uint64_t off_bytes, uint64_t len_bytes)
-{
-	fuse_lowlevel_notify_inval_inode(session, ino, (off_t)off_bytes, (off_t)len_bytes);
-}
-
 /* Returns once the mount is gone. */
 static int serve(struct daemon *daemon, struct diag *diag)
 {
@@ -153,15 +147,13 @@ static int serve(struct daemon *daemon, struct diag *diag)
 
 	if (err)
 		return err;
-	clients_set_invalidate(daemon->server.clients, drop_cached_pages, daemon->mount.session);
 	mount_raise_read_ahead(&daemon->mount, WORKERS_IO_BYTES);
 	report_mounted(daemon);
 	signalled = workers_supervise(workers, daemon->signal_fd);
 	announce_closing(&daemon->devices);
 	if (signalled)
 		mount_write_back(&daemon->mount);
-	/* Dropping a page waits for its READ, which takes a worker. */
-	clients_set_invalidate(daemon->server.clients, NULL, NULL);
+	ops_finish_errands(&daemon->server);
 	workers_stop(workers);
 	return 0;
 }
@@ -175,6 +167,7 @@ static int mount_and_serve(struct daemon *daemon, struct diag *diag)
 	ops_add_names(&ops);
 	ops_add_attributes(&ops);
 	ops_add_files(&ops);
+	ops_add_fallocate(&ops);
 	ops_add_ioctl(&ops);
 	err = mount_start(&daemon->mount, &daemon->options, &ops, &daemon->server, diag);
 	if (err)

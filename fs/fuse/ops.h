@@ -15,7 +15,11 @@ void ops_add_connection(struct fuse_lowlevel_ops *ops);
 void ops_add_names(struct fuse_lowlevel_ops *ops);
 void ops_add_attributes(struct fuse_lowlevel_ops *ops);
 void ops_add_files(struct fuse_lowlevel_ops *ops);
+void ops_add_fallocate(struct fuse_lowlevel_ops *ops);
 void ops_add_ioctl(struct fuse_lowlevel_ops *ops);
+
+/* Waits for the requests that other threads are to answer, and refuses more. Those need workers. */
+void ops_finish_errands(struct server *server);
 
 /* Gives the kernel a handle on a regular file. Returns -ENOMEM or 0. */
 int ops_open_file(fuse_req_t req, uint64_t ino, struct fuse_file_info *fi);

@@ -6,6 +6,7 @@
 #include <errno.h>
 #include <unistd.h>
 
+#include "fs/clients/guard.h"
 #include "fs/fuse/ops.h"
 #include "fs/fuse/workers.h"
 
@@ -52,6 +53,14 @@ static void op_release(fuse_req_t req, fuse_ino_t ino, struct fuse_file_info *fi
 	fuse_reply_err(req, 0);
 }
 
+/* Only a request that bypasses the kernel's cache names a lock owner. */
+static void note_fill(struct server *server, uint64_t ino, const struct fuse_file_info *fi,
+		      off_t off, size_t len_bytes)
+{
+	if (!fi->lock_owner && !fi->writepage)
+		guards_note_fill(clients_guards(server->clients), ino, (uint64_t)off, len_bytes);
+}
+
 static void op_read(fuse_req_t req, fuse_ino_t ino, size_t len_bytes, off_t off,
 		    struct fuse_file_info *fi)
 {
@@ -59,6 +68,7 @@ static void op_read(fuse_req_t req, fuse_ino_t ino, size_t len_bytes, off_t off,
 	struct server *server = server_of(req);
 	struct block_queue *queue = workers_queue();
 
+	note_fill(server, ino, fi, off, len_bytes);
 	if (len_bytes > WORKERS_IO_BYTES)
 		fuse_reply_err(req, EINVAL);
 	else if (!queue ||
@@ -106,8 +116,10 @@ static void op_write(fuse_req_t req, fuse_ino_t ino, const char *buf, size_t len
 	struct server *server = server_of(req);
 	ssize_t count = handle_of(fi)->parallel && !fi->writepage ? drop_privileges(req, ino) : 0;
 
+	note_fill(server, ino, fi, off, len_bytes);
 	if (fi->writepage)
-		count = clients_write_back(server->clients, ino, buf, len_bytes, (uint64_t)off);
+		count = guards_write_back(clients_guards(server->clients), ino, buf, len_bytes,
+					  (uint64_t)off);
 	else if (!count && fi->flags & (O_DIRECT | O_DSYNC))
 		count = fs_write(server->fs, ino, buf, len_bytes, (uint64_t)off);
 	else if (!count)
@@ -122,15 +134,6 @@ static void op_fsync(fuse_req_t req, fuse_ino_t ino, int data_only, struct fuse_
 	(void)data_only;
 	(void)fi;
 	fuse_reply_err(req, -fs_fsync(server_of(req)->fs, ino));
-}
-
-static void op_fallocate(fuse_req_t req, fuse_ino_t ino, int mode, off_t off, off_t len,
-			 struct fuse_file_info *fi)
-{
-	struct server *server = server_of(req);
-	int err = fs_fallocate(server->fs, ino, mode, (uint64_t)off, (uint64_t)len);
-
-	fuse_reply_err(req, -server_settle(server, ino, handle_of(fi)->oflags, err));
 }
 
 static void op_lseek(fuse_req_t req, fuse_ino_t ino, off_t off, int whence,
@@ -213,7 +216,6 @@ void ops_add_files(struct fuse_lowlevel_ops *ops)
 	ops->write = op_write;
 	ops->fsync = op_fsync;
 	ops->fsyncdir = op_fsync;
-	ops->fallocate = op_fallocate;
 	ops->lseek = op_lseek;
 	ops->copy_file_range = op_copy_file_range;
 }

@@ -10,10 +10,11 @@
 #include "fs/core/volume/key.h"
 #include "fs/fuse/ops.h"
 
-static void reply_attach(fuse_req_t req, uint64_t ino, const struct handle *handle)
+static void reply_attach(fuse_req_t req, uint64_t ino, struct handle *handle)
 {
 	struct attach_reply attach;
 
+	handle->attached = true;
 	clients_issue_token(server_of(req)->clients, ino, handle->oflags, &attach);
 	fuse_reply_ioctl(req, 0, &attach, sizeof(attach));
 }

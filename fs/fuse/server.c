@@ -68,6 +68,7 @@ int server_open(struct server *server, const struct fs_devices *devices, const s
 		.options = options,
 		.sync = options->sync,
 		.lock = PTHREAD_MUTEX_INITIALIZER,
+		.errands_ended = PTHREAD_COND_INITIALIZER,
 	};
 	err = fs_open(devices->devs, devices->count, &fs_options, &server->fs, diag);
 	if (err)
@@ -129,6 +130,7 @@ struct handle *server_open_handle(struct server *server, uint64_t ino, int oflag
 	handle->ino = ino;
 	handle->oflags = oflags;
 	handle->parallel = false;
+	handle->attached = false;
 	readahead_open(&handle->scan);
 	if (is_writer(handle))
 		clients_count_writer(server->clients, ino, 1);

@@ -2,6 +2,7 @@
 #ifndef FS_FUSE_SERVER_H
 #define FS_FUSE_SERVER_H
 
+#include <stdatomic.h>
 #include <sys/queue.h>
 
 #include "fs/clients/clients.h"
@@ -13,7 +14,8 @@
 struct handle {
 	uint64_t ino;
 	int oflags;
-	bool parallel; /* the kernel lets its writes overlap, and leaves setuid to us */
+	bool parallel;        /* the kernel lets its writes overlap, and leaves setuid to us */
+	atomic_bool attached; /* the library uses it */
 	struct readahead_scan scan;
 	LIST_ENTRY(handle) link;
 };
@@ -32,6 +34,9 @@ struct server {
 	pthread_mutex_t lock;        /* guards the rest */
 	LIST_HEAD(, handle) handles; /* an unmount may drop the last RELEASEs */
 	unsigned nsync_handles;      /* those with O_DSYNC */
+	unsigned nerrands;           /* see ops_fallocate.c */
+	bool errands_refused;
+	pthread_cond_t errands_ended;
 };
 
 /* Opens the volume and starts the service to clients. A failure has changed nothing. */

@@ -3,7 +3,6 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/queue.h>
 #include <sys/stat.h>
 
 #include "gpu/cufile/dropin.h"
@@ -21,18 +20,12 @@ struct handle {
 	bool on_ssd;
 	bool prepared; /* for streams */
 	atomic_uint nrefs;
-	SLIST_ENTRY(handle) link; /* while it is parked */
 };
 
-SLIST_HEAD(handles, handle);
-
-/* Guards the four below. */
+/* Guards the three below. */
 DROPIN_LOCK(lock)
 static void *by_name, *by_identity; /* for tsearch(); the second has the newest of each */
 static uintptr_t last_name;
-
-/* Deregistered, but not closed: that would drop the fcntl() locks that the program has taken. */
-static struct handles parked;
 
 static int compare_names(const void *left, const void *right)
 {
@@ -54,16 +47,6 @@ static struct handle *find_name(const void *name)
 	struct handle **found = tfind(&key, &by_name, compare_names);
 
 	return found ? *found : NULL;
-}
-
-static bool is_locked(const struct identity *identity)
-{
-	struct flock probe = { .l_type = F_WRLCK };
-	struct stat st;
-
-	return !fcntl((int)identity->fd, F_OFD_GETLK, &probe) && probe.l_type != F_UNLCK &&
-	       !fstat((int)identity->fd, &st) && st.st_dev == identity->dev &&
-	       st.st_ino == identity->ino;
 }
 
 struct handle *handle_get(const void *name, const void *buf)
@@ -119,32 +102,6 @@ void handle_put(struct handle *handle)
 	gnv_close(handle->file);
 	free(handle);
 	errno = saved;
-}
-
-/* Closes the parked handles whose locks have gone, and gives the one for `wanted`, if any. */
-static struct handle *sweep_parked(const struct identity *wanted)
-{
-	struct handles unlocked = SLIST_HEAD_INITIALIZER(unlocked);
-	struct handle *handle, *found = NULL;
-
-	lock_take();
-	for (struct handle **at = &SLIST_FIRST(&parked); (handle = *at);) {
-		if (!found && wanted && !memcmp(&handle->identity, wanted, sizeof(*wanted))) {
-			*at = SLIST_NEXT(handle, link);
-			found = handle;
-		} else if (!is_locked(&handle->identity)) {
-			*at = SLIST_NEXT(handle, link);
-			SLIST_INSERT_HEAD(&unlocked, handle, link);
-		} else {
-			at = &SLIST_NEXT(handle, link);
-		}
-	}
-	lock_drop();
-	while ((handle = SLIST_FIRST(&unlocked))) {
-		SLIST_REMOVE_HEAD(&unlocked, link);
-		handle_put(handle);
-	}
-	return found;
 }
 
 static struct dropin_status refuse(int code, int err, const char *why)
@@ -228,7 +185,7 @@ static void *list(struct handle *handle)
 struct dropin_status cuFileHandleRegister(void **name, struct dropin_descriptor *descriptor)
 {
 	struct dropin_status status;
-	struct handle key, *handle;
+	struct handle key, *handle = NULL;
 
 	if (!name || !descriptor || descriptor->type != DROPIN_TYPE_FD)
 		return refuse(DROPIN_BAD_VALUE, EINVAL,
@@ -238,9 +195,7 @@ struct dropin_status cuFileHandleRegister(void **name, struct dropin_descriptor 
 		return status;
 	if (is_registered(&key))
 		return refuse(DROPIN_HANDLE_EXISTS, EEXIST, "the descriptor is registered already");
-	handle = sweep_parked(&key.identity);
-	if (!handle)
-		status = open_handle(&key.identity, &handle);
+	status = open_handle(&key.identity, &handle);
 	if (!handle)
 		return status;
 	*name = list(handle);
@@ -262,9 +217,8 @@ void cuFileHandleDeregister(void *name)
 		newest = tfind(handle, &by_identity, compare_identities);
 		if (newest && *newest == handle)
 			tdelete(handle, &by_identity, compare_identities);
-		SLIST_INSERT_HEAD(&parked, handle, link);
 	}
 	lock_drop();
-	sweep_parked(NULL);
+	handle_put(handle);
 	errno = saved;
 }

@@ -1,6 +1,5 @@
 /* gnv_pwrite(), gnv_pwritev() and gnv_fsync(): the choice of a way, the lease, and retries. */
 #include <stdlib.h>
-#include <unistd.h>
 
 #include "gpu/error.h"
 #include "gpu/host/calls.h"
@@ -154,5 +153,6 @@ int gnv_fsync(gnv_file *file)
 
 	if (err)
 		return err;
-	return TEMP_FAILURE_RETRY(fsync(file->source.fd)) ? fail_errno(-errno, "fsync") : 0;
+	err = source_fsync(&file->source);
+	return err ? fail_errno(err, "fsync") : 0;
 }

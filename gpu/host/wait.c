@@ -5,7 +5,6 @@
 #include "gpu/error.h"
 #include "gpu/host/call.h"
 
-#define CHECK_NS (10 * NS_PER_MS) /* the longest sleep */
 #define LOST_AFTER                                                                                 \
 	(GNV_LOST_LAPS * GNV_MAX_DEPTH) /* later completions, however busy the queues are */
 
@@ -83,7 +82,7 @@ static int check_hope(struct host_call *call, struct host_wait *wait)
 		if (gnv_load_relaxed(&channel->queues[i].failed))
 			return fail(-EIO, "the controller completed a command that was never sent");
 	}
-	if (wait->watchdog.progress_ns && call->ncommands)
+	if (wait->watchdog.checked_ns && call->ncommands)
 		wait->novertaken = (uint32_t)MIN((uint64_t)wait->novertaken + (heads - wait->heads),
 						 LOST_AFTER);
 	err = watchdog_check(&wait->watchdog, channel,
@@ -103,7 +102,7 @@ int host_wait(struct host_call *call, struct host_wait *wait)
 
 	if (!wait->since_ns)
 		wait->since_ns = wait->checked_ns = time_ns;
-	if (time_ns - wait->checked_ns >= CHECK_NS) {
+	if (time_ns - wait->checked_ns >= WATCHDOG_CHECK_NS) {
 		wait->checked_ns = time_ns;
 		return check_hope(call, wait);
 	}
@@ -111,7 +110,7 @@ int host_wait(struct host_call *call, struct host_wait *wait)
 	if (waited_ns < POLL_BEFORE_SLEEP_NS && call->channel->nusers == 1)
 		sched_yield();
 	else if (is_woken)
-		sleep_for_commands(call, time_ns + CHECK_NS);
+		sleep_for_commands(call, time_ns + WATCHDOG_CHECK_NS);
 	else /* for a slot, or for an SSD, which has no way to wake us */
 		sleep_ns(MIN(waited_ns / 8 + 1, NS_PER_MS));
 	return 0;

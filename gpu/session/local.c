@@ -1,4 +1,6 @@
-/* The `local` path. A lease is the file at a certain size, and pins and reserves nothing. */
+/* The `local` path. A lease is the file at a certain size, and pins and reserves nothing.
+ *
+ * The controller is made in the annex, so that its threads can use the descriptors there. */
 #include "gpu/session/local.h"
 
 #include <errno.h>
@@ -8,6 +10,7 @@
 #include "common/util.h"
 #include "driver/block/file.h"
 #include "driver/soft/controller.h"
+#include "gpu/annex.h"
 #include "gpu/error.h"
 #include "gpu/session/lease.h"
 
@@ -63,9 +66,18 @@ static void queue_delete(struct session *session, uint32_t id)
 	soft_queue_delete(controller(session), id);
 }
 
+static int start_polling(void *ctl)
+{
+	soft_set_polling(ctl, true);
+	return 0;
+}
+
 static void set_polling(struct session *session, bool polling)
 {
-	soft_set_polling(controller(session), polling);
+	if (polling) /* which wakes it by a descriptor */
+		annex_call(start_polling, controller(session));
+	else
+		soft_set_polling(controller(session), false);
 }
 
 static void locate(struct soft_namespace *ns, struct soft_run *run)
@@ -74,44 +86,51 @@ static void locate(struct soft_namespace *ns, struct soft_run *run)
 	run->off_bytes = run->block * BLOCK_BYTES;
 }
 
-bool local_go_direct(struct source *source)
+static int go_direct(int fd, void *arg)
 {
-	struct block_dev dev = { .fd = source->fd, .mem_align = BLOCK_BYTES };
+	struct block_dev dev = { .fd = fd, .mem_align = BLOCK_BYTES };
+	struct source *source = arg;
 
 	if (!source->shared_flags)
 		block_file_go_direct(&dev);
 	source->mem_align = dev.mem_align;
-	return fcntl(source->fd, F_GETFL) & O_DIRECT;
+	source->direct = fcntl(fd, F_GETFL) & O_DIRECT;
+	return 0;
 }
 
-static struct local_lease *lease_create(struct session *session, const struct source *source,
-					uint64_t size_bytes)
+bool local_go_direct(struct source *source)
 {
-	struct local_lease *local = malloc(sizeof(*local));
+	source_run(source, go_direct, source);
+	return source->direct;
+}
 
+/* `span` is NULL for a read lease. */
+static int add_lease(struct session *session, const struct source *source, uint64_t size_bytes,
+		     const struct gnv_span *span, struct lease **out)
+{
+	int nsid, fd = source_annexed_fd(source);
+	struct local_lease *local;
+
+	if (fd < 0)
+		return fd;
+	local = malloc(sizeof(*local));
 	if (!local)
-		return NULL;
+		return fail_errno(-ENOMEM, "cannot take a lease");
 	lease_init(&local->lease, session, size_bytes);
 	local->lease.map.dma_align = MAX(source->mem_align, sizeof(uint32_t));
 	local->ns = (struct soft_namespace){ .size_bytes = size_bytes, .locate = locate };
 	local->dev = (struct block_dev){
-		.fd = source->fd,
+		.fd = fd,
 		.mem_align = source->mem_align,
 		.writable = true,
 		.is_file = true,
-		.buffered = !(fcntl(source->fd, F_GETFL) & O_DIRECT),
+		.buffered = !source->direct,
 	};
-	return local;
-}
-
-/* Takes `local` over, which may be NULL. */
-static int add_lease(struct local_lease *local, struct lease **out)
-{
-	int nsid;
-
-	if (!local)
-		return fail_errno(-ENOMEM, "cannot take a lease");
-	nsid = soft_attach(controller(local->lease.session), &local->ns);
+	if (span) {
+		lease_set_span(&local->lease, span->off_bytes, span->end_bytes - span->off_bytes);
+		soft_namespace_for_writes(&local->ns, &local->lease.span);
+	}
+	nsid = soft_attach(controller(session), &local->ns);
 	if (nsid < 0) {
 		free(local);
 		return fail(nsid, "a process may hold %u files and views; release some",
@@ -126,23 +145,19 @@ static int lease_take(struct session *session, const struct source *source, bool
 		      struct lease **out)
 {
 	struct stat st;
+	int err = source_stat(source, &st);
 
 	(void)snapshot;
-	if (fstat(source->fd, &st))
-		return fail_errno(-errno, "fstat");
-	return add_lease(lease_create(session, source, (uint64_t)st.st_size), out);
+	return err ? fail_errno(err, "fstat")
+		   : add_lease(session, source, (uint64_t)st.st_size, NULL, out);
 }
 
 static int lease_reserve(struct session *session, const struct source *source, uint64_t off_bytes,
 			 uint64_t len_bytes, struct lease **out)
 {
-	struct local_lease *local = lease_create(session, source, off_bytes + len_bytes);
+	struct gnv_span span = gnv_span_of(off_bytes, len_bytes);
 
-	if (local) {
-		lease_set_span(&local->lease, off_bytes, len_bytes);
-		soft_namespace_for_writes(&local->ns, &local->lease.span);
-	}
-	return add_lease(local, out);
+	return add_lease(session, source, span.end_bytes, &span, out);
 }
 
 static int write_edge(const struct source *source, const void *data, size_t len_bytes,
@@ -168,7 +183,7 @@ static bool lease_enter(struct lease *lease, const struct source *source)
 {
 	struct stat st;
 
-	return !fstat(source->fd, &st) && (uint64_t)st.st_size == lease->map.size_bytes;
+	return !source_stat(source, &st) && (uint64_t)st.st_size == lease->map.size_bytes;
 }
 
 static bool lease_leave(struct lease *lease)
@@ -194,10 +209,35 @@ static void abandon(struct session *session)
 	(void)session;
 }
 
+static int create_controller(void *ctl)
+{
+	return soft_create(SOFT_OWN_PROCESS, ctl);
+}
+
+static int destroy_controller(void *ctl)
+{
+	soft_destroy(ctl);
+	return 0;
+}
+
 static void close_session(struct session *session)
 {
-	soft_destroy(controller(session));
+	close_if_open(session->wake_fd);
+	annex_call(destroy_controller, controller(session));
 	free(container_of(session, struct local, session));
+}
+
+static int start_controller(struct local *local)
+{
+	int err = annex_call(create_controller, &local->ctl);
+
+	if (err)
+		return err;
+	local->session.wake_fd = annex_copy_out(soft_wake_fd(local->ctl));
+	if (local->session.wake_fd >= 0)
+		return 0;
+	annex_call(destroy_controller, local->ctl);
+	return local->session.wake_fd;
 }
 
 int local_open(const struct settings *settings, struct session **out)
@@ -219,9 +259,13 @@ int local_open(const struct settings *settings, struct session **out)
 		.abandon = abandon,
 		.close = close_session,
 	};
-	struct local *local = calloc(1, sizeof(*local));
-	int err = local ? soft_create(SOFT_OWN_PROCESS, &local->ctl) : -ENOMEM;
+	struct local *local;
+	int err = annex_start();
 
+	if (err)
+		return err;
+	local = calloc(1, sizeof(*local));
+	err = local ? start_controller(local) : -ENOMEM;
 	if (err) {
 		free(local);
 		return fail_errno(err, "cannot start the software controller");
@@ -232,6 +276,5 @@ int local_open(const struct settings *settings, struct session **out)
 	local->session.hello.nmembers = 1;
 	local->session.hello.no_uring = !soft_has_uring(local->ctl);
 	local->session.members[0] = PROTO_SOFT_MEMBER;
-	local->session.wake_fd = soft_wake_fd(local->ctl);
 	return 0;
 }

@@ -247,7 +247,7 @@ static int accept_hello(struct remote *remote, const struct proto_reply *reply,
 	return 0;
 }
 
-static int greet(struct remote *remote, int fd)
+static int greet(struct remote *remote, const struct source *source)
 {
 	struct proto_request request = { .op = PROTO_HELLO, .hello.version = PROTO_VERSION };
 	struct proto_reply reply;
@@ -260,7 +260,7 @@ static int greet(struct remote *remote, int fd)
 		close_if_open(remote->sock);
 		close_if_open(remote->pidfd);
 		remote->sock = remote->pidfd = -1;
-		err = remote_connect(remote, fd, &request.hello.token)
+		err = remote_connect(remote, source, &request.hello.token)
 			      ?: call(remote, &request, -1, &reply, &fds);
 	}
 	if (err)
@@ -299,7 +299,7 @@ int remote_open(const struct source *source, const char *socket, const struct se
 	pthread_mutex_init(&remote->lock, NULL);
 	remote->sock = remote->pidfd = remote->session.wake_fd = -1;
 	snprintf(remote->session.socket, sizeof(remote->session.socket), "%s", socket);
-	err = greet(remote, source->fd);
+	err = greet(remote, source);
 	if (err)
 		close_session(&remote->session);
 	else

@@ -38,8 +38,8 @@ static inline struct remote_lease *remote_lease_of(struct lease *lease)
 /* From remote_connect.c. Attaching gives -EPROTONOSUPPORT if the daemon is of another version,
  * and fails on a file of any other file system. Connecting sets remote->sock, and gives the token
  * for the hello. */
-int remote_attach(int fd, struct attach_reply *attach);
-int remote_connect(struct remote *remote, int fd, struct attach_token *token);
+int remote_attach(const struct source *source, struct attach_reply *attach);
+int remote_connect(struct remote *remote, const struct source *source, struct attach_token *token);
 
 /* The session is `proxy`, or has hello.is_ssd and a route that is yet to be proved. */
 int remote_open(const struct source *source, const char *socket, const struct settings *settings,
@@ -64,9 +64,6 @@ bool remote_lease_leave(struct lease *lease);
 void remote_lease_put(struct lease *lease);
 int remote_lease_reserve(struct session *session, const struct source *source, uint64_t off_bytes,
 			 uint64_t len_bytes, struct lease **out);
-
-/* Has the kernel send the daemon what has been stored through mappings of the file. */
-void remote_deliver_mapped_pages(struct session *session, const struct source *source);
 
 /* From remote_publish.c. */
 int remote_lease_publish(struct lease *lease, const struct source *source,

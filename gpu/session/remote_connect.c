@@ -6,11 +6,14 @@
 #include "gpu/error.h"
 #include "gpu/session/remote.h"
 
-int remote_attach(int fd, struct attach_reply *attach)
+int remote_attach(const struct source *source, struct attach_reply *attach)
 {
+	int err;
+
 	*attach = (struct attach_reply){ 0 };
-	if (TEMP_FAILURE_RETRY(ioctl(fd, ATTACH_IOCTL, attach)))
-		return fail_errno(-errno, "cannot reach the volume's daemon");
+	err = source_ioctl(source, ATTACH_IOCTL, attach);
+	if (err)
+		return fail_errno(err, "cannot reach the volume's daemon");
 	attach->socket[sizeof(attach->socket) - 1] = '\0';
 	if (attach->magic != ATTACH_MAGIC || !*attach->socket)
 		return fail(-ENOTTY, "the file is not on a gpunvme volume");
@@ -20,10 +23,12 @@ int remote_attach(int fd, struct attach_reply *attach)
 	return -EPROTONOSUPPORT;
 }
 
-static int introduce(int fd, struct connect_call *call)
+static int introduce(const struct source *source, struct connect_call *call)
 {
-	if (TEMP_FAILURE_RETRY(ioctl(fd, CONNECT_IOCTL, call)))
-		return fail_errno(-errno, "cannot reach the volume's daemon");
+	int err = source_ioctl(source, CONNECT_IOCTL, call);
+
+	if (err)
+		return fail_errno(err, "cannot reach the volume's daemon");
 	return call->err < 0 ? remote_refused(call->err, &call->text) : 0;
 }
 
@@ -48,7 +53,8 @@ static bool connect_by_name(struct remote *remote, uid_t daemon_uid)
 }
 
 /* Whoever can take a descriptor from this process could read its memory anyway. */
-static int offer_socket(struct remote *remote, int fd, struct connect_call *call)
+static int offer_socket(struct remote *remote, const struct source *source,
+			struct connect_call *call)
 {
 	socklen_t len = sizeof(call->cookie);
 	int ends[2], err;
@@ -60,18 +66,18 @@ static int offer_socket(struct remote *remote, int fd, struct connect_call *call
 	if (getsockopt(ends[1], SOL_SOCKET, SO_COOKIE, &call->cookie, &len))
 		err = fail_errno(-errno, "cannot make a socket");
 	else
-		err = introduce(fd, call);
+		err = introduce(source, call);
 	close(ends[1]);
 	return err;
 }
 
-int remote_connect(struct remote *remote, int fd, struct attach_token *token)
+int remote_connect(struct remote *remote, const struct source *source, struct attach_token *token)
 {
 	struct connect_call call = { .fd = -1 };
-	int err = introduce(fd, &call);
+	int err = introduce(source, &call);
 
 	if (!err && !connect_by_name(remote, call.daemon_uid))
-		err = offer_socket(remote, fd, &call);
+		err = offer_socket(remote, source, &call);
 	*token = call.token;
 	return err;
 }

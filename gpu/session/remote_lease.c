@@ -1,7 +1,6 @@
 /* Leases from a daemon: taking them, keeping them current, and fetching their second stage. */
 #include <errno.h>
 #include <stdlib.h>
-#include <unistd.h>
 
 #include "common/crypto/secret.h"
 #include "gpu/error.h"
@@ -16,23 +15,13 @@ static struct proto_lease_state *state_of(struct lease *lease)
 	return &remote_of(lease->session)->shared->leases[remote_lease_of(lease)->id];
 }
 
-/* Stores through a shared mapping wait in the page cache, where the daemon cannot see them.
- * Closing any descriptor of the file sends them, but also drops the process's fcntl() locks on
- * it. So where the file has locks, take the slower way that commits too. */
-void remote_deliver_mapped_pages(struct session *session, const struct source *source)
+/* Stores through a shared mapping wait in the page cache, where the daemon cannot see them. */
+static int deliver_mapped_pages(struct session *session, const struct source *source)
 {
 	const uint32_t *writers = (const uint32_t *)remote_of(session)->writers_region.ptr;
-	struct flock lock = { .l_type = F_WRLCK };
-	int copy = -1;
+	int err = gnv_load_acquire(&writers[source->writers_index]) ? source_flush(source) : 0;
 
-	if (!gnv_load_acquire(&writers[source->writers_index]))
-		return;
-	if (!fcntl(source->fd, F_OFD_GETLK, &lock) && lock.l_type == F_UNLCK)
-		copy = fcntl(source->fd, F_DUPFD_CLOEXEC, 0);
-	if (copy >= 0)
-		close(copy);
-	else
-		fdatasync(source->fd);
+	return err ? fail_errno(err, "cannot have the file's mapped pages written") : 0;
 }
 
 static int fetch_extents(struct remote *remote, struct remote_lease *held, uint64_t nextents)
@@ -160,8 +149,9 @@ static int call_for_lease(struct remote *remote, const struct proto_request *req
 	return err;
 }
 
-static int ask_for_lease(struct session *session, int fd, struct proto_request request,
-			 struct proto_reply *reply, struct cipher_key *key)
+static int ask_for_lease(struct session *session, const struct source *source,
+			 struct proto_request request, struct proto_reply *reply,
+			 struct cipher_key *key)
 {
 	int err = -ESTALE;
 
@@ -169,7 +159,7 @@ static int ask_for_lease(struct session *session, int fd, struct proto_request r
 	for (int i = 0; i < TOKEN_TRIES && err == -ESTALE; i++) {
 		struct attach_reply attach;
 
-		err = remote_attach(fd, &attach);
+		err = remote_attach(source, &attach);
 		request.lease.token = attach.token;
 		if (!err)
 			err = call_for_lease(remote_of(session), &request, reply, key);
@@ -179,8 +169,8 @@ static int ask_for_lease(struct session *session, int fd, struct proto_request r
 	return err;
 }
 
-static int take(struct session *session, int fd, const struct proto_request *request,
-		struct lease **out)
+static int take(struct session *session, const struct source *source,
+		const struct proto_request *request, struct lease **out)
 {
 	bool verify = !(request->lease.flags & (PROTO_LEASE_NO_VERIFY | PROTO_LEASE_WRITE));
 	struct remote_lease *held = calloc(1, sizeof(*held));
@@ -193,7 +183,7 @@ static int take(struct session *session, int fd, const struct proto_request *req
 	if (session->hello.sends_keys && !(key = secret_alloc(sizeof(*key))))
 		err = secret_explain(error_diag());
 	else
-		err = ask_for_lease(session, fd, *request, &reply, key);
+		err = ask_for_lease(session, source, *request, &reply, key);
 	if (err) {
 		secret_free(key);
 		free(held);
@@ -219,8 +209,7 @@ int remote_lease_take(struct session *session, const struct source *source, bool
 
 	request.lease.flags = (snapshot ? PROTO_LEASE_SNAPSHOT : 0) |
 			      (source->verify ? 0 : PROTO_LEASE_NO_VERIFY);
-	remote_deliver_mapped_pages(session, source);
-	return take(session, source->fd, &request, out);
+	return deliver_mapped_pages(session, source) ?: take(session, source, &request, out);
 }
 
 /* The daemon's extents have room for the ragged edges too, which it writes itself. */
@@ -252,7 +241,7 @@ int remote_lease_reserve(struct session *session, const struct source *source, u
 			   .off_bytes = off_bytes,
 			   .len_bytes = len_bytes },
 	};
-	int err = take(session, source->fd, &request, out);
+	int err = take(session, source, &request, out);
 
 	if (err)
 		return err;
@@ -266,7 +255,8 @@ bool remote_lease_enter(struct lease *lease, const struct source *source)
 {
 	struct proto_lease_state *state = state_of(lease);
 
-	remote_deliver_mapped_pages(lease->session, source);
+	if (deliver_mapped_pages(lease->session, source))
+		return false;
 	__atomic_fetch_add(&state->nusers, 1, __ATOMIC_SEQ_CST);
 	if (!__atomic_load_n(&state->stale, __ATOMIC_SEQ_CST))
 		return true;

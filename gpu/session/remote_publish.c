@@ -1,6 +1,6 @@
 /* Has the daemon make what a write lease holds a part of its file. */
 #include <errno.h>
-#include <sys/stat.h>
+#include <fcntl.h>
 #include <unistd.h>
 
 #include "gpu/error.h"
@@ -44,12 +44,13 @@ static int record(struct remote *remote, struct remote_lease *held,
 }
 
 /* Needs the connection's lock. */
-static int publish(struct remote *remote, struct remote_lease *held,
-		   const struct lease_writes *writes)
+static int offer(struct remote *remote, struct remote_lease *held,
+		 const struct lease_writes *writes, uint64_t *end_bytes)
 {
-	struct proto_request request = { .op = PROTO_LEASE_PUBLISH, .id = held->id };
+	struct proto_request request = { .op = PROTO_LEASE_OFFER, .id = held->id };
 	const struct gnv_span *span = &held->lease.span;
-	struct proto_reply reply;
+	struct proto_reply reply = { 0 };
+	int err;
 
 	if (writes->head && span->head_bytes) {
 		memcpy(remote->shared->transfer.edges.head, writes->head, span->head_bytes);
@@ -59,47 +60,52 @@ static int publish(struct remote *remote, struct remote_lease *held,
 		memcpy(remote->shared->transfer.edges.tail, writes->tail, span->tail_bytes);
 		request.publish_flags |= PROTO_PUBLISH_TAIL;
 	}
-	return remote_call_locked(remote, &request, -1, &reply, NULL);
+	err = remote_call_locked(remote, &request, -1, &reply, NULL);
+	*end_bytes = reply.end_bytes;
+	return err;
 }
 
-/* Page faults and appends go by the size that the kernel last asked for, and it ignores an answer
- * that raced with any write. A seek from the end asks with write(2) locked out; this one then
- * fails, and so leaves the offset alone. Returns 0, or -1 and errno. */
-static int raise_kernels_size(int fd, uint64_t end_bytes)
+static int allocate_last_byte(int fd, void *end_bytes)
 {
-	struct statx cached;
-	struct stat st;
+	off_t last = (off_t)(*(uint64_t *)end_bytes - 1);
 
-	while (!statx(fd, "", AT_EMPTY_PATH | AT_STATX_DONT_SYNC, STATX_SIZE, &cached)) {
-		if (cached.stx_size >= end_bytes)
-			return 0;
-		lseek(fd, INT64_MIN, SEEK_END);
-		if (fstat(fd, &st))
-			return -1;
-		end_bytes = MIN(end_bytes, (uint64_t)st.st_size); /* it may have been cut since */
-	}
-	return fstat(fd, &st);
+	return TEMP_FAILURE_RETRY(fallocate(fd, 0, last, 1)) ? -errno : 0;
+}
+
+/* The daemon publishes an offer within a fallocate(2) of its last byte: see fs/clients/publish.c.
+ * That call may meet another process's offer first. Needs the connection's lock. */
+static int publish(struct remote *remote, struct remote_lease *held, const struct source *source,
+		   uint64_t end_bytes)
+{
+	const struct proto_request request = { .op = PROTO_LEASE_OUTCOME, .id = held->id };
+	struct proto_reply reply;
+	int refused, err;
+
+	do {
+		refused = source_run(source, allocate_last_byte, &end_bytes);
+		err = remote_call_locked(remote, &request, -1, &reply, NULL);
+	} while (err == -EAGAIN && !refused);
+	return err == -EAGAIN ? fail_errno(refused, "cannot publish the write, by fallocate") : err;
 }
 
 int remote_lease_publish(struct lease *lease, const struct source *source,
 			 const struct lease_writes *writes)
 {
 	struct remote *remote = remote_of(lease->session);
+	struct remote_lease *held = remote_lease_of(lease);
+	uint64_t end_bytes = 0;
 	int err;
 
-	/* An earlier store through a mapping must not land on top of this write. */
-	remote_deliver_mapped_pages(lease->session, source);
 	pthread_mutex_lock(&remote->lock);
-	err = lease->session->hello.is_ssd ? record(remote, remote_lease_of(lease), writes) : 0;
-	err = err ?: publish(remote, remote_lease_of(lease), writes);
+	err = lease->session->hello.is_ssd ? record(remote, held, writes) : 0;
+	err = err ?: offer(remote, held, writes, &end_bytes);
+	if (!err && end_bytes)
+		err = publish(remote, held, source, end_bytes);
 	pthread_mutex_unlock(&remote->lock);
 	if (err)
 		return err;
-	/* Until the lease is put, the daemon keeps old pages in flight off the edges. */
-	if (lease->span.head_bytes || lease->span.tail_bytes)
-		remote_deliver_mapped_pages(lease->session, source);
-	if (raise_kernels_size(source->fd, lease->span.end_bytes) ||
-	    (source->sync && fsync(source->fd)))
-		return fail_errno(-errno, "cannot finish the write");
-	return 0;
+	/* Before 6.16, Linux drops a page without waiting for its writeback. The daemon guards the
+	 * range until the lease is put, so those writes must arrive first. */
+	err = source_flush(source) ?: (source->sync ? source_fsync(source) : 0);
+	return err ? fail_errno(err, "cannot finish the write") : 0;
 }

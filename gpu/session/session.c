@@ -140,9 +140,9 @@ static int find_daemon(struct source *source, struct attach_reply *attach)
 	struct statfs fs;
 	int err;
 
-	if (fstatfs(source->fd, &fs) || fs.f_type != FUSE_SUPER_MAGIC)
+	if (source_statfs(source, &fs) || fs.f_type != FUSE_SUPER_MAGIC)
 		return -ENOTTY;
-	err = remote_attach(source->fd, attach);
+	err = remote_attach(source, attach);
 	if (err == -EPERM || err == -EACCES)
 		return fail(err,
 			    "cannot ask whether the file is on a gpunvme volume (%s); let this "

@@ -7,26 +7,35 @@
 #include "gpu/error.h"
 #include "gpu/session/channel.h"
 
+#define WATCHDOG_CHECK_NS (10 * NS_PER_MS) /* check at least this often */
+
 /* Zeroed, it starts at its first check. */
 struct watchdog {
-	uint64_t progress_ns;
+	uint64_t checked_ns;
+	uint64_t waited_ns; /* since the last progress */
 };
 
 /* Returns an error once there is no point in waiting longer. */
 static inline int watchdog_check(struct watchdog *dog, const struct channel *channel,
 				 bool progressed, uint32_t timeout_ms)
 {
-	uint64_t time_ns = now_ns();
+	uint64_t time_ns = now_ns(), timeout_ns = timeout_ms * NS_PER_MS;
 
-	if (progressed || !dog->progress_ns)
-		dog->progress_ns = time_ns;
+	/* A long gap between checks means that the process was stopped, and on `local` the
+	 * controller with it. So no gap counts for more than a small part of the timeout. */
+	if (progressed || !dog->checked_ns)
+		dog->waited_ns = 0;
+	else
+		dog->waited_ns +=
+			MIN(time_ns - dog->checked_ns, MIN(4 * WATCHDOG_CHECK_NS, timeout_ns / 8));
+	dog->checked_ns = time_ns;
 	if (channel_was_reset(channel))
 		return fail(-ECONNRESET, "the SSD was reset");
 	if (!channel->session->ops->is_alive(channel->session))
 		return fail(-ENOTCONN, "the volume's daemon has gone");
 	if (channel->failed)
 		return fail(-ECONNRESET, "another call gave up on the queue");
-	if (time_ns - dog->progress_ns > timeout_ms * NS_PER_MS)
+	if (dog->waited_ns > timeout_ns)
 		return fail(-ETIMEDOUT, "the controller answered nothing for %u ms", timeout_ms);
 	return 0;
 }

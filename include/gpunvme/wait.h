@@ -7,6 +7,7 @@
 
 #include "view.h"
 
+#define GNV_TIMEOUT_PARTS 16U
 #define GNV_NAP_MIN_NS 128U
 #define GNV_NAP_COMMAND_NS 2048U /* the longest between polls, with a command out */
 #define GNV_NAP_SLOT_NS 32768U   /* and in line for a slot, where thousands of warps may be */
@@ -47,10 +48,10 @@ GNV_INLINE void gnv_count_latency(struct gnv_port *port, uint32_t start_ticks, u
 
 /* The leader's own. The deadline measures time in which the queue completed nothing. */
 struct gnv_wait {
-	uint64_t deadline_ns;
+	uint64_t deadline_ns; /* of the present part of the timeout */
 	uint32_t head;
 	uint32_t credit; /* completions that may still renew the deadline */
-	uint32_t overdue;
+	uint32_t nparts; /* that have passed */
 };
 
 GNV_INLINE struct gnv_wait gnv_wait_begin(struct gnv_queue *q, uint32_t credit)
@@ -60,12 +61,12 @@ GNV_INLINE struct gnv_wait gnv_wait_begin(struct gnv_queue *q, uint32_t credit)
 	return wait;
 }
 
-/* The clock runs on while a kernel is paused, by a debugger for one. So a deadline that has passed
- * is followed by a short second one, in which to reap what came meanwhile. */
+/* The clock runs on while a kernel is paused, by a debugger for one. So the timeout passes in
+ * parts, each of which starts when the last is seen to be over: a pause costs only one. */
 GNV_INLINE bool gnv_wait_again(struct gnv_wait *wait, uint64_t timeout_ns)
 {
-	wait->deadline_ns = gnv_now_ns() + timeout_ns / 16;
-	return !wait->overdue++;
+	wait->deadline_ns = gnv_now_ns() + timeout_ns / GNV_TIMEOUT_PARTS;
+	return wait->nparts++ < GNV_TIMEOUT_PARTS;
 }
 
 GNV_INLINE uint32_t gnv_nap_ns(uint32_t nnaps, uint32_t most_ns)
@@ -86,7 +87,8 @@ GNV_INLINE uint32_t gnv_wait_watch(struct gnv_port *port, struct gnv_wait *wait)
 
 	wait->head += moved;
 	if (!wait->deadline_ns || (moved && moved <= wait->credit))
-		*wait = { gnv_now_ns() + port->timeout_ns, wait->head, wait->credit, 0 };
+		*wait = { gnv_now_ns() + port->timeout_ns / GNV_TIMEOUT_PARTS, wait->head,
+			  wait->credit, 0 };
 	else if (gnv_now_ns() > wait->deadline_ns && !gnv_wait_again(wait, port->timeout_ns))
 		gnv_store_relaxed(&port->queue->failed, 1);
 	return moved;

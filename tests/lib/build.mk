@@ -36,7 +36,7 @@ $(B)/obj/tests/lib/mutants.simt.o: tests/lib/test_queue.cu tests/lib/mutants.py 
 $(MUTANTS): $(B)/obj/tests/lib/mutants.simt.o $(UNIT_LIB) $(DRIVER_LIB) $(SIMT_LIB) $(GPU_LIB)
 	$(call link,$(GPU_LDFLAGS) $(SIMT_LDFLAGS) $(DRIVER_LIBS) $(call pkg_libs,check))
 
-.PHONY: test-xts test-queue test-lib
+.PHONY: test-xts test-queue test-lib test-coherence
 test-xts: $(B)/tests/lib/test_xts ## compare the device's cipher, under the simulator, with OpenSSL
 	@$<
 
@@ -45,3 +45,8 @@ test-queue: $(B)/tests/lib/test_queue ## run the queue protocol under the simula
 
 test-lib: test-programs ## test the library, the command and the demo on every path
 	@GPUNVME_BUILD=$(B) NVCC=$(NVCC) $(PYTHON) -m pytest -q tests/lib
+
+test-coherence: all $(B)/tests/lib/coherence ## run the model of the library beside POSIX (OPERATIONS=, SEED=)
+	@GPUNVME_BUILD=$(B) COHERENCE_OPERATIONS=$(or $(OPERATIONS),1000000) \
+		COHERENCE_SEED=$(or $(SEED),1) $(PYTHON) -m pytest -q -s tests/lib/test_beside_posix.py \
+		-k 'model and pages'

@@ -189,12 +189,13 @@ START_TEST(a_write_lease_needs_a_descriptor_that_may_write_and_a_sane_range)
 	expect_eq(reserve(O_WRONLY, 0, GIB), -ENOSPC);
 	expect_ok(call(raw_lease(&raw, mine, O_RDWR)));
 	expect_eq(run_command(GNV_OP_WRITE, raw.reply.lease.nsid, 0), NVME_SC_NS_WRITE_PROTECTED);
-	expect_eq(call_with_id(PROTO_LEASE_PUBLISH, raw.reply.lease.id), -EINVAL);
+	expect_eq(call_with_id(PROTO_LEASE_OFFER, raw.reply.lease.id), -EINVAL);
 }
 END_TEST
 
 START_TEST(a_client_publishes_only_what_it_wrote_and_reads_nothing_that_it_reserved)
 {
+	struct guard *guard;
 	uint32_t nsid, id;
 
 	expect_ok(raw_set_up(&raw, mine));
@@ -207,9 +208,14 @@ START_TEST(a_client_publishes_only_what_it_wrote_and_reads_nothing_that_it_reser
 	expect_eq(run_command(GNV_OP_WRITE, nsid, 0), NVME_SC_LBA_RANGE);
 	expect_eq(run_command(GNV_OP_WRITE, nsid, 6), NVME_SC_LBA_RANGE);
 	expect_eq(call_with_id(PROTO_LEASE_RECORD, id), -EPERM);
-	expect_ok(call_with_id(PROTO_LEASE_PUBLISH, id));
-	expect_eq(call_with_id(PROTO_LEASE_PUBLISH, id), -EINVAL);
+	expect_ok(call_with_id(PROTO_LEASE_OFFER, id));
+	expect_eq(call_with_id(PROTO_LEASE_OFFER, id), -EINVAL);
 	expect_eq(run_command(GNV_OP_WRITE, nsid, 4), NVME_SC_INVALID_NS);
+	expect_eq(clients_publish(clients, mine, 6 * BLOCK_BYTES, &guard), -EOPNOTSUPP);
+	expect_eq(call_with_id(PROTO_LEASE_OUTCOME, id), -EAGAIN);
+	expect_ok(clients_publish(clients, mine, 5 * BLOCK_BYTES, &guard));
+	clients_end_publish(clients, guard);
+	expect_ok(call_with_id(PROTO_LEASE_OUTCOME, id));
 	expect_eq(bed_stat(bed, mine).st_size, 5 * BLOCK_BYTES);
 	bed_expect(bed, mine, 0, 3 * BLOCK_BYTES, 1);
 	bed_expect(bed, mine, 3 * BLOCK_BYTES, BLOCK_BYTES, BED_ZEROS);

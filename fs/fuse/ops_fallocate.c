@@ -1,0 +1,171 @@
+/* fallocate, which is also how the library publishes a write (see fs/clients/publish.c).
+ *
+ * Zeroing and publishing both change bytes that the kernel may have cached. Their pages are dropped
+ * before the reply, while the kernel still holds the inode's lock: otherwise a READ could overtake
+ * a WRITE to a page just dropped, and cache old bytes. Dropping a page waits for its READ or WRITE,
+ * which needs a worker, so an errand, on a thread of its own, does that and replies. */
+#include <errno.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "common/thread.h"
+#include "common/util.h"
+#include "fs/clients/guard.h"
+#include "fs/fuse/ops.h"
+
+struct errand {
+	struct server *server;
+	fuse_req_t req;      /* NULL once answered */
+	int err;             /* for the reply */
+	struct guard *guard; /* `zeroing`, or an offer's */
+	struct guard zeroing;
+	bool grows_within_a_page;
+};
+
+static bool count_errand(struct server *server)
+{
+	bool allowed;
+
+	pthread_mutex_lock(&server->lock);
+	allowed = !server->errands_refused;
+	server->nerrands += allowed;
+	pthread_mutex_unlock(&server->lock);
+	return allowed;
+}
+
+static void end_errand(struct errand *errand)
+{
+	struct server *server = errand->server;
+
+	if (errand->req)
+		fuse_reply_err(errand->req, -errand->err);
+	free(errand);
+	pthread_mutex_lock(&server->lock);
+	if (!--server->nerrands)
+		pthread_cond_broadcast(&server->errands_ended);
+	pthread_mutex_unlock(&server->lock);
+}
+
+void ops_finish_errands(struct server *server)
+{
+	pthread_mutex_lock(&server->lock);
+	server->errands_refused = true;
+	while (server->nerrands)
+		pthread_cond_wait(&server->errands_ended, &server->lock);
+	pthread_mutex_unlock(&server->lock);
+}
+
+/* When fallocate grows a file, Linux zeroes the rest of its old last page, which by then may have
+ * been read again. Storing the new last byte in the cache gives it the size beforehand. */
+static void announce_size(struct server *server, uint64_t ino, uint64_t size_bytes)
+{
+	char byte;
+	struct fuse_bufvec data = FUSE_BUFVEC_INIT(1);
+	ssize_t count = fs_read(server->fs, ino, &byte, 1, size_bytes - 1);
+
+	data.buf->mem = &byte;
+	if (count == 1)
+		fuse_lowlevel_notify_store(server->session, ino, (off_t)size_bytes - 1, &data, 0);
+}
+
+static void *run_errand(void *arg)
+{
+	struct errand *errand = arg;
+	struct server *server = errand->server;
+	struct guard *guard = errand->guard;
+
+	/* Drops the attributes too. It fails only if the kernel has forgotten the inode. */
+	fuse_lowlevel_notify_inval_inode(server->session, guard->ino, (off_t)guard->off_bytes,
+					 (off_t)(guard->end_bytes - guard->off_bytes));
+	if (errand->grows_within_a_page && errand->req)
+		announce_size(server, guard->ino, guard->end_bytes);
+	if (guard == &errand->zeroing)
+		guard_lower(clients_guards(server->clients), guard);
+	else
+		clients_end_publish(server->clients, guard);
+	end_errand(errand);
+	return NULL;
+}
+
+static void start_errand(struct errand *errand)
+{
+	pthread_t thread;
+
+	/* A ring's own thread must reply, and must not wait for the requests behind this one. */
+	if (rings_buffer(errand->req)) {
+		fuse_reply_err(errand->req, -errand->err);
+		errand->req = NULL;
+	}
+	if (thread_start(&thread, "gpunvme-errand", run_errand, errand))
+		run_errand(errand);
+	else
+		pthread_detach(thread);
+}
+
+static void publish(struct errand *errand, uint64_t ino, uint64_t end_bytes)
+{
+	struct server *server = errand->server;
+	struct stat st;
+
+	errand->err = fs_getattr(server->fs, ino, &st)
+			      ?: clients_publish(server->clients, ino, end_bytes, &errand->guard);
+	if (errand->err) {
+		end_errand(errand);
+		return;
+	}
+	errand->grows_within_a_page =
+		(uint64_t)st.st_size < end_bytes && st.st_size % getpagesize();
+	start_errand(errand);
+}
+
+static void zero(struct errand *errand, const struct handle *handle, int mode, uint64_t off_bytes,
+		 uint64_t len_bytes)
+{
+	struct server *server = errand->server;
+	int err;
+
+	errand->guard = &errand->zeroing;
+	errand->zeroing.ino = handle->ino;
+	errand->zeroing.off_bytes = off_bytes;
+	errand->zeroing.end_bytes = off_bytes + len_bytes;
+	guard_raise(clients_guards(server->clients), errand->guard);
+	err = fs_fallocate(server->fs, handle->ino, mode, off_bytes, len_bytes);
+	guard_settle(errand->guard, !err);
+	errand->err = server_settle(server, handle->ino, handle->oflags, err);
+	start_errand(errand);
+}
+
+static void op_fallocate(fuse_req_t req, fuse_ino_t ino, int mode, off_t off, off_t len,
+			 struct fuse_file_info *fi)
+{
+	struct server *server = server_of(req);
+	const struct handle *handle = handle_of(fi);
+	/* The library has no other use for it, so one whose offer is gone must not grow the file.
+	 */
+	bool publishes = handle->attached && !mode && len == 1;
+	struct errand *errand;
+
+	if (!publishes && !(mode & (FALLOC_FL_PUNCH_HOLE | FALLOC_FL_ZERO_RANGE))) {
+		int err = fs_fallocate(server->fs, ino, mode, (uint64_t)off, (uint64_t)len);
+
+		fuse_reply_err(req, -server_settle(server, ino, handle->oflags, err));
+		return;
+	}
+	errand = calloc(1, sizeof(*errand));
+	if (!errand || !count_errand(server)) {
+		fuse_reply_err(req, errand ? ENOTCONN : ENOMEM);
+		free(errand);
+		return;
+	}
+	errand->server = server;
+	errand->req = req;
+	if (publishes)
+		publish(errand, ino, (uint64_t)off + 1);
+	else
+		zero(errand, handle, mode, (uint64_t)off, (uint64_t)len);
+}
+
+void ops_add_fallocate(struct fuse_lowlevel_ops *ops)
+{
+	ops->fallocate = op_fallocate;
+}

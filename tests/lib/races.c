@@ -1,0 +1,286 @@
+/* races FOLDER NAME ROUNDS: one race between the library and POSIX calls, as tight as it can be.
+ * Prints how many times it went wrong. coherence.c mixes them all. */
+#include <err.h>
+#include <errno.h>
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "common/util.h"
+#include "gpunvme.h"
+
+#define WRITE_BYTES (128 * KIB)
+#define FILE_BYTES (2 * MIB)
+
+static char path[4096];
+static int fd;
+static gnv_file *file;
+static uint8_t data[FILE_BYTES], got[FILE_BYTES]; /* no byte of `data` is 0 */
+static atomic_uint nwrong;
+static atomic_bool stopping;
+static struct {
+	pthread_t thread;
+	void (*step)(void);
+} loops[3];
+static unsigned nloops;
+
+static void must(bool ok, const char *what)
+{
+	if (!ok)
+		errx(2, "%s failed: %s; %s", what, strerror(errno), gnv_last_error());
+}
+
+/* A thread that wakes preempts another, so races happen on one core too. */
+static void nap(void)
+{
+	sleep_ns(NS_PER_US);
+}
+
+static void *repeat(void *step)
+{
+	while (!stopping)
+		(*(void (**)(void))step)();
+	return NULL;
+}
+
+static void start_loop(void (*step)(void))
+{
+	loops[nloops].step = step;
+	must(!pthread_create(&loops[nloops].thread, NULL, repeat, &loops[nloops].step), "a thread");
+	nloops++;
+}
+
+static void stop_loops(void)
+{
+	stopping = true;
+	while (nloops)
+		pthread_join(loops[--nloops].thread, NULL);
+	stopping = false;
+}
+
+static void write_by_library(const uint8_t *buf, size_t n, off_t off)
+{
+	must(gnv_pwrite(file, buf, n, off) == (ssize_t)n, "gnv_pwrite");
+}
+
+static void expect(const uint8_t *buf, size_t n, off_t off)
+{
+	nwrong += pread(fd, got, n, off) != (ssize_t)n || memcmp(got, buf, n);
+}
+
+static void write_and_read_back(void)
+{
+	static unsigned count;
+	const uint8_t *buf = data + count++ % 1000;
+
+	must(pwrite(fd, buf, 64, 0) == 64, "pwrite");
+	expect(buf, 64, 0);
+}
+
+static void read_beside(void)
+{
+	must(pread(fd, &(char){ 0 }, 1, 1000) >= 0, "pread");
+	nap();
+}
+
+static void neighbours(unsigned nrounds)
+{
+	start_loop(write_and_read_back);
+	start_loop(read_beside);
+	for (unsigned i = 0; i < nrounds; i++)
+		write_by_library(data, WRITE_BYTES, 2048);
+}
+
+/* Returns whether it met a zero. */
+static bool read_the_end(void)
+{
+	uint8_t buf[3 * 4096];
+	ssize_t count = pread(fd, buf, sizeof(buf), MAX(lseek(fd, 0, SEEK_END) - 100, 0));
+
+	nap();
+	return count > 0 && memchr(buf, 0, (size_t)count);
+}
+
+static void follow(void)
+{
+	struct stat st;
+
+	fstat(fd, &st);
+	read_the_end();
+}
+
+static void batch(unsigned nrounds)
+{
+	start_loop(follow);
+	for (unsigned i = 0; i < nrounds; i++) {
+		gnv_batch *entries;
+
+		must(!ftruncate(fd, 0) && !gnv_batch_create(&entries), "a new batch");
+		for (size_t off = 0, n; off < FILE_BYTES; off += n) {
+			n = 100 + (size_t)lrand48() % (lrand48() % 2 ? 100000 : 3000);
+			n = MIN(n, FILE_BYTES - off);
+			must(!gnv_batch_submit(entries,
+					       &(struct gnv_io){ file, data + off, n, (off_t)off,
+								 NULL, GNV_WRITE, 0 },
+					       1),
+			     "gnv_batch_submit");
+		}
+		must(!gnv_batch_finish(entries), "gnv_batch_finish");
+		expect(data, FILE_BYTES, 0);
+	}
+}
+
+static void follow_without_zeros(void)
+{
+	nwrong += read_the_end();
+}
+
+static void appends(unsigned nrounds)
+{
+	for (unsigned i = 0; i < nrounds; i++) {
+		must(!ftruncate(fd, 0), "ftruncate");
+		start_loop(follow_without_zeros);
+		for (size_t off = 0; off + 70000 <= FILE_BYTES; off += 70000)
+			write_by_library(data + off, 70000, (off_t)off);
+		stop_loops();
+		expect(data, FILE_BYTES / 70000 * 70000, 0);
+	}
+}
+
+static void grow_a_little(void)
+{
+	must(!fallocate(fd, 0, 0, MIN(lseek(fd, 0, SEEK_END) + 1, 4000)), "fallocate");
+	nap();
+}
+
+static void allocation(unsigned nrounds)
+{
+	start_loop(grow_a_little);
+	start_loop(read_beside);
+	for (unsigned i = 0; i < nrounds; i++) {
+		must(!ftruncate(fd, 1500), "ftruncate");
+		write_by_library(data + i % 1000, WRITE_BYTES, 0);
+		expect(data + i % 1000, 4096, 0);
+	}
+}
+
+/* Two processes share a handle, and a range. */
+static void twins(unsigned nrounds)
+{
+	pid_t child = fork();
+	int status = 0;
+
+	for (unsigned i = 0; i < nrounds; i++) {
+		write_by_library(data + !child, WRITE_BYTES, 100);
+		must(gnv_pread(file, got, WRITE_BYTES, 100) == WRITE_BYTES, "gnv_pread");
+		nwrong += memcmp(got, data, WRITE_BYTES) && memcmp(got, data + 1, WRITE_BYTES);
+	}
+	if (!child)
+		_exit(nwrong > 0);
+	waitpid(child, &status, 0);
+	nwrong += status != 0;
+}
+
+static void set_lock(short type)
+{
+	must(!fcntl(fd, F_SETLK, &(struct flock){ .l_type = type }), "F_SETLK");
+}
+
+static void expect_lock(void)
+{
+	struct flock lock = { .l_type = F_WRLCK };
+
+	nwrong += fcntl(fd, F_OFD_GETLK, &lock) || lock.l_type == F_UNLCK;
+	set_lock(F_UNLCK);
+}
+
+static void read_by_library(void)
+{
+	must(gnv_pread(file, &(char){ 0 }, 1, FILE_BYTES) == 0, "gnv_pread");
+}
+
+static void locks(unsigned nrounds)
+{
+	start_loop(read_by_library);
+	start_loop(read_by_library);
+	for (unsigned i = 0; i < nrounds; i++) {
+		nap();
+		set_lock(F_WRLCK);
+		nap();
+		expect_lock();
+	}
+}
+
+/* A lock is taken after gnv_close(), while a batch still holds the file. */
+static void late_close(unsigned nrounds)
+{
+	struct gnv_io ios[200];
+	gnv_batch *entries;
+
+	for (unsigned i = 0; i < nrounds; i++) {
+		must(!gnv_batch_create(&entries), "gnv_batch_create");
+		for (size_t j = 0; j < ARRAY_SIZE(ios); j++)
+			ios[j] = (struct gnv_io){ file, data + i + j * 5000, 5000, (off_t)j * 5000,
+						  NULL, GNV_WRITE,           0 };
+		must(!gnv_batch_submit(entries, ios, ARRAY_SIZE(ios)), "gnv_batch_submit");
+		gnv_close(file);
+		set_lock(F_WRLCK);
+		must(!gnv_batch_finish(entries) && !gnv_open(path, O_RDWR, 0, &file), "reopening");
+		expect_lock();
+		expect(data + i, ARRAY_SIZE(ios) * 5000, 0);
+	}
+}
+
+/* Each child uses, and closes, a handle whose descriptor its parent has closed. */
+static void inherited(unsigned nrounds)
+{
+	int lent = dup(fd), status = 0;
+
+	must(!gnv_fdopen(lent, 0, &file) && !close(lent), "gnv_fdopen");
+	for (unsigned i = 0; i < nrounds; i++) {
+		if (!fork()) {
+			set_lock(F_WRLCK);
+			write_by_library(data + i, WRITE_BYTES, 10);
+			gnv_close(file);
+			expect_lock();
+			_exit(nwrong > 0);
+		}
+		wait(&status);
+		nwrong += status != 0;
+		expect(data + i, WRITE_BYTES, 10);
+	}
+}
+
+int main(int argc, char **argv)
+{
+	static const struct {
+		const char *name;
+		void (*run)(unsigned nrounds);
+	} races[] = {
+		{ "neighbours", neighbours }, { "batch", batch },         { "appends", appends },
+		{ "allocation", allocation }, { "twins", twins },         { "locks", locks },
+		{ "late_close", late_close }, { "inherited", inherited },
+	};
+
+	for (size_t i = 0; i < sizeof(data); i++)
+		data[i] = (uint8_t)(1 + lrand48() % 255);
+	for (size_t i = 0; argc == 4 && i < ARRAY_SIZE(races); i++) {
+		if (strcmp(argv[2], races[i].name))
+			continue;
+		snprintf(path, sizeof(path), "%s/%s", argv[1], argv[2]);
+		fd = open(path, O_RDWR | O_CREAT | O_TRUNC, 0600);
+		must(fd >= 0 && !gnv_open(path, O_RDWR, 0, &file), path);
+		races[i].run((unsigned)strtoul(argv[3], NULL, 0));
+		stop_loops();
+		printf("%s: %u wrong\n", gnv_path_name(file), nwrong);
+		return nwrong > 0;
+	}
+	errx(2, "usage: races FOLDER NAME ROUNDS");
+}

@@ -1,0 +1,60 @@
+"""The library beside POSIX calls on the same files: the model, single races, and stopped time."""
+
+import os
+import signal
+import time
+
+import pytest
+from probes import store
+from volume import BUILD, MIB, run
+
+COHERENCE = BUILD / "tests/lib/coherence"
+RACES = BUILD / "tests/lib/races"
+# `make test-coherence` sets these.
+OPERATIONS = int(os.environ.get("COHERENCE_OPERATIONS", "15000"))
+SEED = int(os.environ.get("COHERENCE_SEED", "1"))
+PATIENCE_S = 600 + OPERATIONS // 200
+
+LOCK_RACES = {"locks": 300, "late_close": 3, "inherited": 3}
+PAGE_RACES = {"neighbours": 200, "batch": 10, "appends": 4, "allocation": 200, "twins": 50}
+
+
+@pytest.mark.timeout(PATIENCE_S)
+@pytest.mark.parametrize("page_bytes, percent", [(0, 70), (65536, 30)], ids=["pages", "64K-pages"])
+def test_the_model_finds_no_fault(page_bytes, percent, volume):
+    count = OPERATIONS * percent // 100
+    output = run(COHERENCE, volume.path, SEED, count, page_bytes, timeout=PATIENCE_S).stdout
+    print(output, end="")
+    assert output.startswith("proxy:") and output.endswith(" 0 faults\n")
+
+
+@pytest.mark.parametrize("path", ["direct"], indirect=True)
+def test_the_model_finds_no_fault_on_an_ssd(path, mounted):
+    output = run(COHERENCE, mounted.path, SEED, 3000).stdout
+    assert output.startswith("direct:") and output.endswith(" 0 faults\n")
+
+
+@pytest.mark.parametrize("race, rounds", (PAGE_RACES | LOCK_RACES).items())
+def test_a_race_on_a_volume(race, rounds, volume):
+    assert run(RACES, volume.path, race, rounds).stdout == "proxy: 0 wrong\n"
+
+
+@pytest.mark.parametrize("race, rounds", LOCK_RACES.items())
+def test_a_race_on_local(race, rounds, scratch):
+    assert run(RACES, scratch, race, rounds).stdout == "local: 0 wrong\n"
+
+
+def test_time_in_which_a_reader_was_stopped_is_no_timeout(scratch, start):
+    store(scratch / "file", 4 * MIB)
+    readers = []
+    for kind in ["host", "host", "host", "kernel"]:
+        readers.append(start(scratch / "file", scratch / "file", GPUNVME_TIMEOUT_MS=2000))
+        assert (readers[-1].path, readers[-1]("loop", kind)) == ("local", ["looping"])
+    for _ in range(3):
+        for reader in readers:
+            reader.process.send_signal(signal.SIGSTOP)
+        time.sleep(2.2)
+        for reader in readers:
+            reader.process.send_signal(signal.SIGCONT)
+        time.sleep(0.05)
+    assert [reader("")[1] for reader in readers] == [0] * len(readers)
