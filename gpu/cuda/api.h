@@ -15,6 +15,8 @@ typedef unsigned long long cuda_address;
 #define CUDA_CONSTANTS(X)                                                                          \
 	X(CUDA_OUT_OF_MEMORY, CUDA_ERROR_OUT_OF_MEMORY, 2)                                         \
 	X(CUDA_INVALID_VALUE, CUDA_ERROR_INVALID_VALUE, 1)                                         \
+	X(CUDA_INVALID_CONTEXT, CUDA_ERROR_INVALID_CONTEXT, 201)                                   \
+	X(CUDA_CONTEXT_DESTROYED, CUDA_ERROR_CONTEXT_IS_DESTROYED, 709)                            \
 	X(CUDA_NOT_READY, CUDA_ERROR_NOT_READY, 600)                                               \
 	X(CUDA_ALREADY_REGISTERED, CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED, 712)                 \
 	X(CUDA_CAPTURE_FIRST_ERROR, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, 900)                    \
@@ -60,6 +62,7 @@ enum {
 	X(cuDevicePrimaryCtxRelease_v2, (int))                                                     \
 	X(cuCtxGetCurrent, (cuda_context *))                                                       \
 	X(cuCtxSetCurrent, (cuda_context))                                                         \
+	X(cuCtxGetApiVersion, (cuda_context, unsigned *))                                          \
 	X(cuCtxGetDevice, (int *))                                                                 \
 	X(cuCtxPushCurrent_v2, (cuda_context))                                                     \
 	X(cuCtxPopCurrent_v2, (cuda_context *))                                                    \

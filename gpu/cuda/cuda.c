@@ -77,12 +77,26 @@ static int start_driver(void)
 	return 0;
 }
 
+/* After cudaDeviceReset() the primary context is still current, but refuses every call until it is
+ * retained again. The runtime does that at its next call, which may come after ours. */
+static int revive(cuda_context *context)
+{
+	unsigned version;
+	int device, result = cuda_driver.cuCtxGetApiVersion(*context, &version);
+
+	if (result != CUDA_INVALID_CONTEXT && result != CUDA_CONTEXT_DESTROYED)
+		return 0;
+	return CUDA(cuCtxGetDevice, &device)
+		       ?: CUDA(cuDevicePrimaryCtxRetain, context, device)
+		       ?: CUDA(cuCtxSetCurrent, *context);
+}
+
 int cuda_current(cuda_context *context)
 {
 	int err = start_driver() ?: CUDA(cuCtxGetCurrent, context);
 
 	if (err || *context)
-		return err;
+		return err ?: revive(context);
 	err = cuda_primary_context(0, context);
 	return err ? err : CUDA(cuCtxSetCurrent, *context);
 }

@@ -84,7 +84,7 @@ static void gpu_destroy(struct gpu *gpu)
 		scratch_destroy(scratch);
 	}
 	if (gpu->crc_table.ptr && memory_is_intact(&gpu->crc_table) &&
-	    !cuda_driver.cuCtxPushCurrent_v2(gpu->crc_table.device.context)) {
+	    !cuda_driver.cuCtxPushCurrent_v2(gpu->context)) {
 		if (gpu->module)
 			CUDA_RESULT(cuModuleUnload, gpu->module);
 		if (gpu->stream)
@@ -100,8 +100,7 @@ bool gpu_has_failed(const struct gpu *gpu)
 {
 	int result;
 
-	if (!memory_is_intact(&gpu->crc_table) ||
-	    cuda_driver.cuCtxPushCurrent_v2(gpu->crc_table.device.context))
+	if (!memory_is_intact(&gpu->crc_table) || cuda_driver.cuCtxPushCurrent_v2(gpu->context))
 		return true;
 	result = CUDA_RESULT(cuStreamQuery, gpu->stream);
 	cuda_leave();
@@ -179,7 +178,7 @@ static void explore_ssd_routes(struct gpu *gpu)
 	gpu->ordered = ordering >= CUDA_ORDERED_FOR_OWNER;
 }
 
-static int gpu_create(struct session *session, struct gpu **out)
+static int gpu_create(struct session *session, cuda_context context, struct gpu **out)
 {
 	struct gpu *gpu = calloc(1, sizeof(*gpu));
 	uint32_t table[GNV_CRC_TABLE_WORDS];
@@ -188,6 +187,7 @@ static int gpu_create(struct session *session, struct gpu **out)
 	if (!gpu)
 		return fail_errno(-ENOMEM, "cannot set the GPU up");
 	gpu->session = session;
+	gpu->context = context;
 	gpu->path = session->path;
 	gnv_crc_table_init(table);
 	err = memory_device_create(&gpu->crc_table, sizeof(table), false);
@@ -213,7 +213,7 @@ int gpu_get(struct session *session, cuda_context context, struct gpu **out)
 	struct gpu *gpu;
 
 	LIST_FOREACH(gpu, &session->gpus, link) {
-		if (gpu->crc_table.device.context != context)
+		if (gpu->context != context)
 			continue;
 		if (memory_is_intact(&gpu->crc_table)) {
 			*out = gpu;
@@ -222,5 +222,5 @@ int gpu_get(struct session *session, cuda_context context, struct gpu **out)
 		/* The context was reset, but a buffer may still point here. */
 		gpu_drop_idle_channels(gpu);
 	}
-	return gpu_create(session, out);
+	return gpu_create(session, context, out);
 }

@@ -8,6 +8,7 @@
 
 struct gpu {
 	struct session *session;
+	cuda_context context; /* a green context's memory may name another */
 	LIST_ENTRY(gpu) link;
 	struct memory crc_table; /* also tells whether the context has been reset */
 	cuda_stream stream;      /* ours, so that setting a view up waits for no kernel */

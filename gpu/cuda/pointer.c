@@ -18,7 +18,8 @@ struct span {
 /* Zeroed beforehand: the driver leaves out what doesn't apply, and some values are narrower. */
 struct facts {
 	cuda_context context;
-	unsigned type, managed, mapped;
+	unsigned type, managed;
+	uint64_t mapped;
 	int ordinal;
 	unsigned long long id;
 	struct span range; /* for a chunk, its whole reservation */
@@ -69,7 +70,7 @@ static bool is_unmapped(const struct facts *facts, const void *ptr)
 static bool find_chunk(cuda_address at, struct span *chunk)
 {
 	int names[] = { CUDA_POINTER_MAPPED, CUDA_POINTER_CHUNK_START, CUDA_POINTER_CHUNK_SIZE };
-	unsigned mapped = 0;
+	uint64_t mapped = 0;
 	void *values[] = { &mapped, &chunk->start, &chunk->len_bytes };
 
 	*chunk = (struct span){ 0 };

@@ -59,6 +59,11 @@ CUcontext current_context()
 	return stack.depth ? stack.entries[stack.depth - 1] : nullptr;
 }
 
+static bool is_active(CUcontext context)
+{
+	return context->retains && !context->dormant;
+}
+
 static void check_caller(const char *name)
 {
 	char thread[16] = "";
@@ -91,7 +96,7 @@ CUresult admit(const char *name, Needs needs)
 		return CUDA_SUCCESS;
 	if (!context)
 		return CUDA_ERROR_INVALID_CONTEXT;
-	return context->retains ? context->fault : CUDA_ERROR_CONTEXT_IS_DESTROYED;
+	return is_active(context) ? context->fault : CUDA_ERROR_CONTEXT_IS_DESTROYED;
 }
 
 /* Returns -1 for a number that names no attribute. */
@@ -147,6 +152,14 @@ static CUresult push_context(CUcontext context)
 		die("%u contexts pushed and not popped", stack.depth);
 	stack.entries[stack.depth++] = context;
 	return CUDA_SUCCESS;
+}
+
+static void empty_context(CUcontext context)
+{
+	drop_streams(context);
+	drop_modules(context);
+	drop_memory(context);
+	context->fault = CUDA_SUCCESS;
 }
 
 static CUresult describe(CUresult error, const char **out, bool by_name)
@@ -323,6 +336,7 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device)
 	ENTER_DEVICE(device);
 	if (context) {
 		driver().contexts[device].retains++;
+		driver().contexts[device].dormant = false;
 		driver().counters.retains++;
 	}
 	return put(context, &driver().contexts[device]);
@@ -338,12 +352,20 @@ CUresult cuDevicePrimaryCtxRelease_v2(CUdevice device)
 	if (!context->retains)
 		return CUDA_ERROR_INVALID_CONTEXT;
 	driver().counters.retains--;
-	if (--context->retains == 0) {
-		drop_streams(context);
-		drop_modules(context);
-		drop_memory(context);
-		context->fault = CUDA_SUCCESS;
-	}
+	if (--context->retains == 0)
+		empty_context(context);
+	return CUDA_SUCCESS;
+}
+
+/* The context stays current wherever it was, but is of no use until it is retained again. */
+CUresult cuDevicePrimaryCtxReset_v2(CUdevice device)
+{
+	ENTER_DEVICE(device);
+	CUcontext context = &driver().contexts[device];
+
+	synchronize(context);
+	empty_context(context);
+	context->dormant = true;
 	return CUDA_SUCCESS;
 }
 
@@ -352,7 +374,7 @@ CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned *flags, int *activ
 	ENTER_DEVICE(device);
 	if (CUresult error = put(flags, 0))
 		return error;
-	return put(active, driver().contexts[device].retains != 0);
+	return put(active, is_active(&driver().contexts[device]));
 }
 
 CUresult cuCtxGetCurrent(CUcontext *context)
@@ -391,8 +413,21 @@ CUresult cuCtxPopCurrent_v2(CUcontext *context)
 
 CUresult cuCtxGetDevice(CUdevice *device)
 {
-	SIMT_ENTER(context);
-	return put(device, current_context()->device);
+	SIMT_ENTER(init);
+	CUcontext context = current_context();
+
+	if (!context)
+		return CUDA_ERROR_INVALID_CONTEXT;
+	if (!context->retains)
+		return CUDA_ERROR_CONTEXT_IS_DESTROYED;
+	return context->fault ?: put(device, context->device);
+}
+
+CUresult cuCtxGetApiVersion(CUcontext context, unsigned *version)
+{
+	SIMT_ENTER(init);
+	context = context ?: current_context();
+	return context && is_active(context) ? put(version, 3020) : CUDA_ERROR_INVALID_CONTEXT;
 }
 
 CUresult cuCtxSynchronize(void)

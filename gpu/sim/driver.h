@@ -17,7 +17,8 @@
 struct CUctx_st {
 	int device;
 	unsigned retains;
-	CUresult fault; /* a kernel's, which every later call returns */
+	CUresult fault;       /* a kernel's, which every later call returns */
+	bool dormant = false; /* reset, and not retained since */
 };
 
 namespace simt

@@ -497,6 +497,24 @@ START_TEST(a_stream_call_uses_its_streams_context_and_leaves_the_threads_alone)
 }
 END_TEST
 
+/* That is what cudaDeviceReset() does on a GPU. The next call of the runtime's would revive it. */
+START_TEST(the_library_may_be_the_first_to_use_a_context_after_its_reset)
+{
+	gnv_file *file = open_file(unit_pattern_file("file", BLOCK, 9));
+
+	for (int i = 0; i < 2; i++) {
+		uint8_t *buf = allocate(file, DEVICE_BUFFER, BLOCK);
+		ssize_t result;
+
+		GNV_OK(gnv_stream_read(file, buf, BLOCK, 0, &result, NULL));
+		expect_bytes(fetch(buf, BLOCK), pattern(BLOCK, 9));
+		GNV_OK(gnv_mem_free(buf));
+		DRIVER_OK(cuDevicePrimaryCtxReset, 0);
+	}
+	gnv_close(file);
+}
+END_TEST
+
 static bool is_pinned(void *ptr)
 {
 	CUpointer_attribute name = CU_POINTER_ATTRIBUTE_MEMORY_TYPE;
@@ -575,6 +593,7 @@ void unit_add_tests(TCase *tests)
 			    1 + nfaults);
 	tcase_add_test(tests, a_call_waits_out_the_capture_of_a_blocking_stream_or_says_why_not);
 	tcase_add_test(tests, a_view_that_is_put_on_a_captured_stream_stays_held_and_usable);
+	tcase_add_test(tests, the_library_may_be_the_first_to_use_a_context_after_its_reset);
 	tcase_add_test(tests, a_stream_call_uses_its_streams_context_and_leaves_the_threads_alone);
 	tcase_add_loop_test(tests, pageable_memory_is_used_by_kernels_just_where_they_can_reach_it,
 			    0, nmachines);
