@@ -316,3 +316,15 @@ def test_a_users_own_mount_gives_it_the_ssd_in_a_rootless_container_too(
     env = os.environ | {"LD_LIBRARY_PATH": str(scratch)}
     result = run(*OWN_NAMESPACES, "sh", "-ec", script, cwd=scratch, env=env)
     assert [json.loads(line)["path"] for line in result.stdout.splitlines()] == ["direct"] * 2
+
+
+@pytest.mark.parametrize(
+    "wrapper, mode",
+    [([], 0o4755), (["setpriv", "--bounding-set=-fsetid", "--inh-caps=-fsetid"], 0o755)],
+)
+def test_roots_write_keeps_setuid_only_with_cap_fsetid(wrapper, mode, volume, start, needs_root):
+    store(volume / "file", SIZE)
+    (volume / "file").chmod(0o4755)
+    client = start(volume / "file", wrapper=wrapper, **WRITING)
+    assert client("stream_write", 0, SIZE) == [SIZE]
+    assert (volume / "file").stat().st_mode & 0o7777 == mode
