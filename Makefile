@@ -50,7 +50,14 @@ $(call say,AR,$@)
 $(Q)rm -f $@ && $(AR) rcs $@ $^
 endef
 
-# `make setup GOAL` finishes the set-up before it starts on GOAL, even in a parallel build.
+# $(eval $(call stamp,FILE,TEXT)): what depends on FILE is built again whenever TEXT changes.
+define stamp
+$(1): $(if $(subst |$(strip $(2))|,,|$(strip $(file <$(1)))|),FORCE)
+	@mkdir -p $$(@D) && echo '$(strip $(2))' >$$@
+endef
+.PHONY: FORCE
+
+# `make setup GOAL` installs what GOAL needs before it starts on GOAL, even in a parallel build.
 ifneq ($(and $(filter setup,$(MAKECMDGOALS)),$(filter-out setup,$(MAKECMDGOALS))),)
 $(filter-out setup,$(MAKECMDGOALS)) &: setup
 	@$(MAKE) $(filter-out setup,$(MAKECMDGOALS))
@@ -62,7 +69,7 @@ TEST_SUITES :=   # the targets that `make test` runs
 
 include $(wildcard $(addsuffix /build.mk,driver fs/core fs/fuse mkfs gpu gpu/cufile tools \
 	gpu/sim tests/simt examples tests/unit tests/ssd tests/mount tests/lib tests/crash tests/model tests/data \
-	tests/fuzz tests/gpu tests/cufile tests/vm tests/bench gpu/python packaging tests/python \
+	tests/fuzz tests/cufile tests/gpu tests/vm tests/bench gpu/python packaging tests/python \
 	tests/install tests/encrypted))
 
 $(B)/obj/%.o: %.c
@@ -101,5 +108,5 @@ help: ## list the targets
 endif
 
 .PHONY: setup
-setup: ## install what the build and the tests need (Debian, Ubuntu)
-	@scripts/setup
+setup: ## install what the goals beside it need, or with none, everything (Debian, Ubuntu)
+	@scripts/setup $(filter-out setup,$(MAKECMDGOALS))

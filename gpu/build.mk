@@ -6,9 +6,21 @@ PRODUCTS += $(GPU_LIB)
 
 NVCC ?= $(firstword $(shell command -v nvcc) $(wildcard /usr/local/cuda/bin/nvcc \
 	.venv/lib/python*/site-packages/nvidia/cu*/bin/nvcc))
-# Machine code for each of these that nvcc knows. PTX serves the GPUs after them and before them.
-NVCC_KNOWS = $(shell $(NVCC) --list-gpu-arch | sed s/compute_//)
+NVCC_KNOWS := $(if $(NVCC),$(shell $(NVCC) --list-gpu-arch | sed s/compute_//))
+# This machine's GPUs, such as 90.
+FOUND_GPUS := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | \
+	sed -n 's/^\([0-9]*\)\.\([0-9]\)$$/\1\2/p')
+FOUND_ARCH := $(firstword $(filter $(NVCC_KNOWS),$(FOUND_GPUS)))
+
+# Machine code for each of CUDA_ARCHS. PTX serves the GPUs after them and before them. A first run
+# keeps the kernels that are built, or builds one architecture; any other goal builds them all.
+ARCHS_STAMP := $(B)/obj/gpu/cuda-archs
+ifeq ($(filter-out demo own-program,$(or $(MAKECMDGOALS),all)),)
+CUDA_ARCHS ?= $(or $(file <$(ARCHS_STAMP)),$(FOUND_ARCH),80)
+else
 CUDA_ARCHS ?= $(filter $(NVCC_KNOWS),80 90 100 120)
+endif
+$(eval $(call stamp,$(ARCHS_STAMP),$(CUDA_ARCHS)))
 PTX_ARCHS = $(sort $(firstword $(filter $(NVCC_KNOWS),70 75)) $(lastword $(CUDA_ARCHS)))
 NVCC_FLAGS = -std=c++17 -O2 -Iinclude $(if $(WERROR),-Werror all-warnings) \
 	$(foreach arch,$(CUDA_ARCHS),-gencode arch=compute_$(arch),code=sm_$(arch)) \
@@ -20,7 +32,7 @@ DEVICE_HEADERS := $(wildcard include/*.*h include/gpunvme/*.h)
 ifneq ($(NVCC),)
 GPU_KERNELS := $(B)/obj/gpu/kernels.fatbin
 
-$(GPU_KERNELS): gpu/cuda/kernels.cu $(DEVICE_HEADERS)
+$(GPU_KERNELS): gpu/cuda/kernels.cu $(DEVICE_HEADERS) $(ARCHS_STAMP)
 	$(call say,NVCC,$<)
 	@mkdir -p $(@D)
 	$(Q)$(NVCC) $(NVCC_FLAGS) --fatbin -o $@ $<

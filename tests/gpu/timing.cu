@@ -1,10 +1,12 @@
-/* timing FOLDER [MIB]: times each way to move a file to and from GPU memory, and checks the bytes.
+/* timing FOLDER [MIB [LIBCUFILE]]: times each way to move a file to and from GPU memory, or else
+ * that cuFile library, and checks the bytes.
  * Every read starts with the page cache dropped, and every write ends with an fsync. */
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
 #include <dlfcn.h>
 #include <functional>
+#include <memory>
 #include <string>
 #include <unistd.h>
 #include <vector>
@@ -55,7 +57,7 @@ struct Bench {
 	    : size(size_bytes), contents(size / 8), seen(size / 8), path(folder + "/timing.XXXXXX"),
 	      fd(mkstemp(path.data())), direct_fd(open(path.c_str(), O_RDWR | O_DIRECT))
 	{
-		require(fd >= 0 && !unlink(path.c_str()), path.c_str());
+		require(fd >= 0, path.c_str());
 		if (direct_fd < 0)
 			direct_fd = fd;
 		for (size_t i = 0; i < contents.size(); i++)
@@ -87,8 +89,8 @@ struct Bench {
 			errx(1, "%s: the bytes are wrong", name);
 	}
 
-	/* The first way in each direction is the baseline. `move` returns false to give up. */
-	void time(const char *name, bool write, const std::function<bool()> &move)
+	/* The first way in each direction is the baseline. */
+	void time(const char *name, bool write, const std::function<void()> &move)
 	{
 		double best = 0;
 
@@ -96,10 +98,7 @@ struct Bench {
 			prepare(write);
 			const uint64_t start_ns = now_ns();
 
-			if (!move()) {
-				printf("%-36s failed\n", name);
-				return;
-			}
+			move();
 			require(!write || !fsync(fd), "fsync");
 			best = std::max(best, 1e3 * (double)size / (double)(now_ns() - start_ns));
 			verify(name, write);
@@ -109,7 +108,7 @@ struct Bench {
 		printf("%-36s %8.0f MB/s %6.2f\n", name, best, best / baselines[write]);
 	}
 
-	bool by_posix(bool write) const
+	void by_posix(bool write) const
 	{
 		for (size_t off = 0; off < size; off += CHUNK_BYTES) {
 			const ssize_t n = (ssize_t)std::min(CHUNK_BYTES, size - off);
@@ -122,16 +121,14 @@ struct Bench {
 				check(cudaMemcpy(buf + off, pinned, n, cudaMemcpyHostToDevice));
 			}
 		}
-		return true;
 	}
 
-	bool by_host_call(bool write) const
+	void by_host_call(bool write) const
 	{
 		check(write ? gnv_pwrite(file, buf, size, 0) : gnv_pread(file, buf, size, 0));
-		return true;
 	}
 
-	bool by_stream(bool write) const
+	void by_stream(bool write) const
 	{
 		ssize_t result = 0;
 
@@ -140,10 +137,9 @@ struct Bench {
 		check(cudaDeviceSynchronize());
 		if (result < 0)
 			errx(1, "on a stream: %s", strerror((int)-result));
-		return true;
 	}
 
-	bool by_kernel(bool write, bool in_rows = false) const
+	void by_kernel(bool write, bool in_rows = false) const
 	{
 		gnv_view view;
 
@@ -155,79 +151,98 @@ struct Bench {
 			move_tiles<<<(unsigned)(size / TILE_BYTES), 256>>>(view, buf, write);
 		check(cudaGetLastError());
 		check(gnv_view_put(view, NULL));
-		return true;
 	}
 };
 
-/* Whichever libcufile the loader finds. Its failures are reported, and are not ours. */
+/* NVIDIA's library or ours. It gets a process to itself, since it may hang or crash. */
 struct Cufile {
 #define CUFILE_MEMBER(result, symbol, parameters)                                                  \
 	result(*symbol) parameters = (result(*) parameters)find(#symbol); /* NOLINT(bugprone-*) */
-	void *library = dlopen("libcufile.so.0", RTLD_NOW);
+	void *library;
 	DROPIN_FUNCTIONS(CUFILE_MEMBER)
 	void *handle = nullptr;
 	std::string owner = find("gnv_version") ? "gpunvme's " : "NVIDIA's ";
 
 	void *find(const char *symbol) const
 	{
-		return library ? dlsym(library, symbol) : nullptr;
+		return dlsym(library, symbol);
 	}
 
-	explicit Cufile(const Bench &bench)
+	static void *load(const char *path)
+	{
+		void *loaded = dlopen(path, RTLD_NOW);
+
+		if (!loaded)
+			errx(1, "%s", dlerror());
+		return loaded;
+	}
+
+	Cufile(const char *path, const Bench &bench) : library(load(path))
 	{
 		dropin_descriptor descriptor = {};
 		int code;
 
 		descriptor.type = DROPIN_TYPE_FD;
 		descriptor.fd = bench.direct_fd;
-		if (!library)
-			printf("cuFile is left out: there is no libcufile.so.0\n");
-		else if ((code = cuFileHandleRegister(&handle, &descriptor).code))
-			printf("cuFile is left out: it refuses the file with error %d\n", code);
-		else if ((code = cuFileBufRegister(bench.buf, bench.size, 0).code))
+		if ((code = cuFileHandleRegister(&handle, &descriptor).code))
+			errx(1, "%scuFile refuses the file with error %d", owner.c_str(), code);
+		if ((code = cuFileBufRegister(bench.buf, bench.size, 0).code))
 			printf("cuFile's buffer is not registered: error %d\n", code);
 	}
 
 	void time(Bench &bench, bool write) const
 	{
-		if (!handle)
-			return;
-		bench.time((owner + (write ? "cuFileWrite" : "cuFileRead")).c_str(), write, [&] {
-			return (write ? cuFileWrite(handle, bench.buf, bench.size, 0, 0)
-				      : cuFileRead(handle, bench.buf, bench.size, 0, 0)) ==
-			       (ssize_t)bench.size;
+		const std::string name = owner + (write ? "cuFileWrite" : "cuFileRead");
+
+		bench.time(name.c_str(), write, [&] {
+			const ssize_t n = write ? cuFileWrite(handle, bench.buf, bench.size, 0, 0)
+						: cuFileRead(handle, bench.buf, bench.size, 0, 0);
+
+			if (n != (ssize_t)bench.size)
+				err(1, "%s gave %zd", name.c_str(), n);
 		});
 	}
 };
 
+static void time_library(Bench &bench, bool write)
+{
+	bench.time(write ? "gnv_pwrite" : "gnv_pread", write, [&] { bench.by_host_call(write); });
+	bench.time(write ? "gnv_stream_write" : "gnv_stream_read", write,
+		   [&] { bench.by_stream(write); });
+	bench.time(write ? "gnv_write_block, 1 MiB each" : "gnv_read_block, 1 MiB each", write,
+		   [&] { bench.by_kernel(write); });
+	if (!write)
+		bench.time("gnv_gather_warp, 4 KiB scattered", false,
+			   [&] { bench.by_kernel(false, true); });
+}
+
 int main(int argc, char **argv)
 {
-	const size_t size_mib = argc == 3 ? strtoul(argv[2], NULL, 10) : 512;
+	const size_t size_mib = argc >= 3 ? strtoul(argv[2], NULL, 10) : 512;
+	std::unique_ptr<Cufile> cufile;
 
-	if (argc < 2 || argc > 3 || !size_mib || size_mib > 2000)
-		errx(2, "usage: timing FOLDER [MIB, up to 2000]");
+	if (argc < 2 || argc > 4 || !size_mib || size_mib > 2000)
+		errx(2, "usage: timing FOLDER [MIB, up to 2000 [LIBCUFILE]]");
 	setlinebuf(stdout);
 	find_gpu();
 #ifdef GNV_SIMULATED
 	printf("simulated: these figures say nothing about a GPU\n");
 #endif
 	Bench bench(argv[1], size_mib * MIB);
-	const Cufile cufile(bench);
 
+	if (argc == 4)
+		cufile = std::make_unique<Cufile>(argv[3], bench);
+	require(!unlink(bench.path.c_str()), bench.path.c_str());
 	printf("%zu MiB on the %s path; the best of %d, and its ratio to %s POSIX calls\n",
 	       size_mib, gnv_path_name(bench.file), NTRIES,
 	       bench.direct_fd == bench.fd ? "buffered" : "O_DIRECT");
-	bench.time("pread + cudaMemcpy", false, [&] { return bench.by_posix(false); });
-	bench.time("gnv_pread", false, [&] { return bench.by_host_call(false); });
-	bench.time("gnv_stream_read", false, [&] { return bench.by_stream(false); });
-	bench.time("gnv_read_block, 1 MiB each", false, [&] { return bench.by_kernel(false); });
-	bench.time("gnv_gather_warp, 4 KiB scattered", false,
-		   [&] { return bench.by_kernel(false, true); });
-	cufile.time(bench, false);
-	bench.time("cudaMemcpy + pwrite", true, [&] { return bench.by_posix(true); });
-	bench.time("gnv_pwrite", true, [&] { return bench.by_host_call(true); });
-	bench.time("gnv_stream_write", true, [&] { return bench.by_stream(true); });
-	bench.time("gnv_write_block, 1 MiB each", true, [&] { return bench.by_kernel(true); });
-	cufile.time(bench, true);
+	for (const bool write : { false, true }) {
+		bench.time(write ? "cudaMemcpy + pwrite" : "pread + cudaMemcpy", write,
+			   [&] { bench.by_posix(write); });
+		if (cufile)
+			cufile->time(bench, write);
+		else
+			time_library(bench, write);
+	}
 	printf("all bytes were verified\n");
 }
