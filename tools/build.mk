@@ -1,6 +1,9 @@
 TOOL_OBJECTS := $(call objects,$(wildcard tools/*.c))
 TOOL_LIBS = $(DRIVER_LIBS) $(call pkg_libs,jansson)
-PRODUCTS += $(B)/bin/gpunvme
+PRODUCTS += $(B)/bin/gpunvme $(B)/bin/umount.gpunvme
 
 $(B)/bin/gpunvme: $(TOOL_OBJECTS) $(DRIVER_LIB) $(GPU_LIB)
 	$(call link,$(GPU_LDFLAGS) $(TOOL_LIBS))
+
+$(B)/bin/umount.gpunvme: | $(B)/bin/gpunvme
+	$(Q)ln -sf gpunvme $@

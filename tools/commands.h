@@ -15,6 +15,7 @@ int command_bench(int argc, char **argv);
 int command_scrub(int argc, char **argv);
 int command_doctor(int argc, char **argv);
 int command_key(int argc, char **argv);
+int command_umount(int argc, char **argv);
 int command_bind(int argc, char **argv);
 int command_unbind(int argc, char **argv);
 

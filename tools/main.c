@@ -12,6 +12,8 @@
 #include "gpunvme.h"
 #include "tools/commands.h"
 
+#define UMOUNT_FAILED 32
+
 static const struct command {
 	const char *name;
 	int (*run)(int argc, char **argv);
@@ -31,6 +33,8 @@ static const struct command {
 	  "time the library on a scratch file in FOLDER, or on FILE, which is only read if it exists" },
 	{ "scrub", command_scrub, "[--json] MOUNT|FILE",
 	  "check every checksum of a mounted volume, or of one file, and name what is damaged" },
+	{ "umount", command_umount, "[--lazy] [--force] MOUNT",
+	  "unmount a volume, wait for its last commit, and say if that failed" },
 	{ "doctor", command_doctor, "[--json] [PATH]",
 	  "check what the direct path needs, and verify a read of PATH, a file or a folder" },
 	{ "key", command_key, "change [--key-file OLD] [--new-key-file NEW] DEV...",
@@ -146,8 +150,16 @@ static int run(int argc, char **argv)
 
 int main(int argc, char **argv)
 {
-	int status = run(argc - 1, argv + 1);
+	int status;
 
+	/* Under the name umount.TYPE, this is umount(8)'s helper, and has its exit statuses. */
+	if (argc && !strncmp(basename(*argv), "umount.", strlen("umount."))) {
+		*argv = "umount";
+		status = run(argc, argv);
+		status = status == EXIT_FAILURE ? UMOUNT_FAILED : !!status;
+	} else {
+		status = run(argc - 1, argv + 1);
+	}
 	if (fflush(stdout) || ferror(stdout))
 		return command_fail(status ? status : EXIT_FAILURE, "standard output: %m");
 	return status;

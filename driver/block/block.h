@@ -85,6 +85,10 @@ int block_read(struct block_dev *dev, void *buf, uint64_t len_bytes, uint64_t of
 int block_write(struct block_dev *dev, const void *buf, uint64_t len_bytes, uint64_t off_bytes);
 int block_flush(struct block_dev *dev);
 
+/* Has the file system that holds an image allocate a range of it, so that writes there find room.
+ * Returns -ENOSPC, or 0, which it also does where there is no way or no need to. */
+int block_reserve(struct block_dev *dev, uint64_t off_bytes, uint64_t len_bytes);
+
 /* A queue runs asynchronous requests, on any number of devices, for one thread at a time. It uses
  * io_uring, or threads where that is forbidden. */
 int block_queue_create(struct block_queue **out);

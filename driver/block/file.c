@@ -69,6 +69,14 @@ static int discard(const struct block_req *req)
 	return failed ? -errno : 0;
 }
 
+int block_reserve(struct block_dev *dev, uint64_t off_bytes, uint64_t len_bytes)
+{
+	if (!dev->is_file || !TEMP_FAILURE_RETRY(fallocate(dev->fd, FALLOC_FL_KEEP_SIZE,
+							   (off_t)off_bytes, (off_t)len_bytes)))
+		return 0;
+	return errno == ENOSPC || errno == EDQUOT || errno == ENOMEM ? -ENOSPC : 0;
+}
+
 static int execute(struct block_req *req)
 {
 	if (req->op == BLOCK_FLUSH)

@@ -4,6 +4,7 @@
 
 #include "fs/core/commit.h"
 #include "fs/core/names/orphan.h"
+#include "fs/core/space/backing.h"
 #include "fs/core/space/release.h"
 #include "fs/core/txn.h"
 
@@ -187,8 +188,11 @@ void *commit_worker(void *arg)
 	struct fs *fs = arg;
 
 	fs_lock(fs);
+	if (!fs->options.no_discard && backing_has_excess(fs))
+		fs->untrimmed = (struct run){ 0, fs->vol.end_block };
 	while (!fs->stopping)
 		worker_step(fs);
+	txn_give_back(fs);
 	fs_unlock(fs);
 	return NULL;
 }

@@ -102,6 +102,9 @@ typedef void fs_log_fn(void *ctx, const char *line);
 struct fs_options {
 	bool read_only;  /* nothing is ever written; changes get -EROFS */
 	bool no_discard; /* don't discard freed space */
+	/* Take an image's blocks from its host before a change is acknowledged, or fail with
+	 * -ENOSPC. */
+	bool back_images;
 	/* Bounds nodes, checksums, bitmaps and buffered writes. */
 	uint64_t cache_bytes;
 	uint32_t commit_ms;       /* how long a change may wait for its commit */
@@ -130,6 +133,10 @@ int fs_sync(struct fs *fs);
 /* The same for one inode, at once if it has not changed. A device error that loses a buffered write
  * counts as a failed commit, so this reports it. */
 int fs_fsync(struct fs *fs, uint64_t ino);
+
+/* Discards the free runs of at least `min_bytes` in a range of the volume, even with `no_discard`.
+ * Returns how many bytes they had. */
+int64_t fs_trim(struct fs *fs, uint64_t off_bytes, uint64_t len_bytes, uint64_t min_bytes);
 
 /* ---- Inodes ---- */
 

@@ -62,6 +62,10 @@ struct fs {
 	struct run_list discards; /* freed and committed, and waiting for a discard */
 	bool pins_dropped;        /* some of `pinned` may have come loose */
 	unsigned ndiscarding;
+	struct run untrimmed; /* where free blocks are still to be discarded, in the background */
+
+	uint64_t ntables_backed; /* groups; see backing.h */
+	bool host_was_full;
 
 	uint64_t orphan_cursor; /* the first orphan that may need work, or 0 */
 

@@ -4,6 +4,7 @@
 
 #include "fs/core/commit.h"
 #include "fs/core/names/orphan.h"
+#include "fs/core/space/backing.h"
 #include "fs/core/space/placement.h"
 #include "fs/core/space/release.h"
 #include "fs/core/txn.h"
@@ -14,6 +15,8 @@
 #define MAX_RESERVE_BLOCKS 16384
 #define DATA_RESERVE_BLOCKS 16 /* for the copy of a last block, when the metadata is elsewhere */
 #define INODE_COST_BYTES 256   /* an estimate, with its name, for statfs */
+
+#define EXTRA_SPARE_BLOCKS 128 /* so that few steps have to add any */
 
 #define LEAF_EXTENTS 32 /* the fewest in a leaf, with a margin for the nodes above it */
 
@@ -58,6 +61,45 @@ uint64_t txn_data_room(struct fs *fs, enum txn_kind kind)
 	return above(fs->space.data->nfree, data_floor(fs, kind));
 }
 
+/* The part of a zone's floor that an image must have taken from its host. */
+static uint64_t spare_floor(const struct fs *fs, const struct zone *zone, enum txn_kind kind)
+{
+	if (zone != fs->space.meta)
+		return data_floor(fs, kind);
+	return MIN(meta_floor(fs, kind), 3 * STEP_LEAVES * btree_path_blocks(&fs->tree));
+}
+
+uint64_t txn_spare_room(struct fs *fs, enum txn_kind kind)
+{
+	return above(fs->space.data->nspare, spare_floor(fs, fs->space.data, kind));
+}
+
+static uint64_t spares_for(const struct fs *fs, const struct zone *zone, struct need need)
+{
+	bool for_data = zone == fs->space.data && need.ndata;
+
+	if (zone != fs->space.meta)
+		return for_data ? spare_floor(fs, zone, need.kind) + 1 : 0;
+	return spare_floor(fs, zone, need.kind) + need.nmeta + for_data;
+}
+
+static bool has_spares(const struct fs *fs, struct need need)
+{
+	const struct zone *meta = fs->space.meta, *data = fs->space.data;
+
+	return !backing_is_needed(fs) || (meta->nspare >= spares_for(fs, meta, need) &&
+					  data->nspare >= spares_for(fs, data, need));
+}
+
+static int add_spares(struct fs *fs, struct need need)
+{
+	struct zone *meta = fs->space.meta, *data = fs->space.data;
+	const struct need most = { TXN_GROW, 1, need.nmeta };
+	int err = backing_add_spares(fs, meta, spares_for(fs, meta, most) + EXTRA_SPARE_BLOCKS);
+
+	return txn_check(fs, err ?: backing_add_spares(fs, data, spares_for(fs, data, most)));
+}
+
 static bool fits(const struct fs *fs, struct need need, bool with_pending)
 {
 	const struct zone *meta = fs->space.meta, *data = fs->space.data;
@@ -76,7 +118,8 @@ static bool too_dirty(const struct fs *fs)
 
 static bool is_ready(const struct fs *fs, struct need need)
 {
-	return !fs->options.read_only && !fs->failed && !too_dirty(fs) && fits(fs, need, false);
+	return !fs->options.read_only && !fs->failed && !too_dirty(fs) && fits(fs, need, false) &&
+	       has_spares(fs, need);
 }
 
 bool txn_ready(struct fs *fs, enum txn_kind kind, uint64_t ndata)
@@ -101,13 +144,21 @@ static int await_forget(struct fs *fs, uint64_t *deadline_ns)
 /* Does the cheapest thing that could free blocks. -ENOSPC when nothing can. */
 static int find_space(struct fs *fs, struct need need, uint64_t *deadline_ns)
 {
+	bool has_pending = fs->space.meta->npending || fs->space.data->npending;
+
+	if (fits(fs, need, false)) {
+		int err = add_spares(fs, need);
+
+		if (err || has_spares(fs, need))
+			return err;
+	}
 	if (fs->nwindow_blocks) {
 		placement_drop_windows(fs);
 	} else if (release_work(fs)) {
 		return 0;
 	} else if (fs->ndiscarding) {
 		pthread_cond_wait(&fs->progress, &fs->lock);
-	} else if (fits(fs, need, true)) {
+	} else if (has_pending && fits(fs, need, true)) {
 		return commit_any(fs);
 	} else if (need.kind == TXN_SHRINK) {
 		return -ENOSPC;
@@ -145,6 +196,13 @@ int txn_begin(struct fs *fs, enum txn_kind kind, uint64_t ndata)
 int txn_begin_wide(struct fs *fs, uint64_t nitems)
 {
 	return begin(fs, (struct need){ TXN_ADJUST, 0, nitems / LEAF_EXTENTS * NODE_BLOCKS });
+}
+
+/* The next mount finds the kept blocks first, and so can delete files even if the host is full. */
+void txn_give_back(struct fs *fs)
+{
+	placement_drop_windows(fs);
+	backing_drop_spares(fs, fs->space.meta, spare_floor(fs, fs->space.meta, TXN_SHRINK));
 }
 
 int txn_check(struct fs *fs, int err)

@@ -23,6 +23,9 @@ int txn_begin_wide(struct fs *fs, uint64_t nitems);
 bool txn_ready(struct fs *fs, enum txn_kind kind, uint64_t ndata);
 uint64_t txn_data_room(struct fs *fs, enum txn_kind kind);
 
+/* How much of that room is spare blocks: at least one, after a txn_begin() for data on an image. */
+uint64_t txn_spare_room(struct fs *fs, enum txn_kind kind);
+
 /* May wait. Begins a step with no data, and does its first `lookups` as fetching() would. */
 #define txn_begin_fetching(fs, kind, lookups)                                                      \
 	__extension__({                                                                            \
@@ -32,6 +35,9 @@ uint64_t txn_data_room(struct fs *fs, enum txn_kind kind);
 		while (!err_ && !txn_ready(fs, kind, 0));                                          \
 		err_;                                                                              \
 	})
+
+/* Before closing: releases what was set aside for steps to come, so that an image shrinks. */
+void txn_give_back(struct fs *fs);
 
 /* If `err` is not 0, a step can't be finished or a commit has failed: stops all later commits, and
  * returns -EIO. txn_put() and txn_delete() do that themselves. */

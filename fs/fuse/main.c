@@ -1,15 +1,18 @@
 /* mount.gpunvme: the life of the daemon, from the command line to the last commit. */
 #include <errno.h>
 #include <malloc.h>
+#include <poll.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/epoll.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/signalfd.h>
 #include <unistd.h>
 
+#include "common/mount_table.h"
 #include "common/util.h"
 #include "driver/nvme/ssd.h"
 #include "fs/core/volume/key.h"
@@ -17,6 +20,7 @@
 #include "fs/fuse/log.h"
 #include "fs/fuse/mount.h"
 #include "fs/fuse/ops.h"
+#include "fs/fuse/remount.h"
 #include "fs/fuse/workers.h"
 #include "gpunvme.h"
 
@@ -36,6 +40,9 @@ struct daemon {
 	struct server server;
 	int parent_fd; /* -1 in the foreground */
 	int signal_fd;
+	struct unmounters unmounters;
+	int event_fd;    /* readable while a signal or an unmounter waits */
+	int last_commit; /* its result */
 };
 
 /* Otherwise a device could become descriptor 2, and a message would be written into it. */
@@ -115,6 +122,18 @@ static int catch_signals(struct daemon *daemon, struct diag *diag)
 	return daemon->signal_fd < 0 ? diag_set(diag, -errno, "cannot catch signals: %m") : 0;
 }
 
+static int watch_for_events(struct daemon *daemon, struct diag *diag)
+{
+	struct epoll_event readable = { .events = EPOLLIN };
+
+	daemon->event_fd = epoll_create1(EPOLL_CLOEXEC);
+	if (daemon->event_fd < 0 || unmounters_init(&daemon->unmounters) ||
+	    epoll_ctl(daemon->event_fd, EPOLL_CTL_ADD, daemon->signal_fd, &readable) ||
+	    epoll_ctl(daemon->event_fd, EPOLL_CTL_ADD, daemon->unmounters.epoll_fd, &readable))
+		return diag_set(diag, -errno, "cannot wait for events: %m");
+	return 0;
+}
+
 static void report_mounted(struct daemon *daemon)
 {
 	if (daemon->options.verbose)
@@ -125,6 +144,9 @@ static void report_mounted(struct daemon *daemon)
 		log_to_syslog(daemon->mount.path);
 		background_detach(daemon->parent_fd);
 	}
+	if (*daemon->mount.unheard.text && !daemon->options.read_only)
+		log_line(LOG_NOTICE, "sync and syncfs will not commit (%s); use fsync",
+			 daemon->mount.unheard.text);
 	for (unsigned i = 0; i < daemon->devices.count; i++)
 		if (daemon->devices.devs[i]->buffered)
 			log_line(LOG_NOTICE,
@@ -138,6 +160,24 @@ static void announce_closing(const struct fs_devices *devices)
 		block_announce_closing(devices->devs[i]);
 }
 
+/* Returns once the mount is gone (false), or a signal has come (true). */
+static bool await_end(struct daemon *daemon, struct workers *workers)
+{
+	struct pollfd signals = { daemon->signal_fd, POLLIN, 0 };
+
+	while (workers_supervise(workers, daemon->event_fd) && !mount_is_gone(&daemon->mount)) {
+		int fd;
+
+		if (poll(&signals, 1, 0) > 0)
+			return true;
+		/* It has taken away one of several mounts, or none. */
+		fd = unmounters_take(&daemon->unmounters);
+		if (fd >= 0)
+			unmounters_answer(fd, fs_sync(daemon->server.fs));
+	}
+	return false;
+}
+
 /* Returns once the mount is gone. */
 static int serve(struct daemon *daemon, struct diag *diag)
 {
@@ -149,7 +189,7 @@ static int serve(struct daemon *daemon, struct diag *diag)
 		return err;
 	mount_raise_read_ahead(&daemon->mount, WORKERS_IO_BYTES);
 	report_mounted(daemon);
-	signalled = workers_supervise(workers, daemon->signal_fd);
+	signalled = await_end(daemon, workers);
 	announce_closing(&daemon->devices);
 	if (signalled)
 		mount_write_back(&daemon->mount);
@@ -173,6 +213,7 @@ static int mount_and_serve(struct daemon *daemon, struct diag *diag)
 	if (err)
 		return err;
 	daemon->server.session = daemon->mount.session;
+	daemon->server.unmounters = &daemon->unmounters;
 	err = serve(daemon, diag);
 	mount_end(&daemon->mount);
 	return err;
@@ -180,20 +221,20 @@ static int mount_and_serve(struct daemon *daemon, struct diag *diag)
 
 static int run_on_devices(struct daemon *daemon, struct diag *diag)
 {
-	int close_err, err = server_open(&daemon->server, &daemon->devices, daemon->key,
-					 &daemon->options, diag);
+	int err =
+		server_open(&daemon->server, &daemon->devices, daemon->key, &daemon->options, diag);
 
 	if (err)
 		return err;
 	if (!daemon->options.fake)
 		err = mount_and_serve(daemon, diag);
-	close_err = server_close(&daemon->server);
-	mount_free(&daemon->mount);
-	if (close_err && !err)
+	daemon->last_commit = server_close(&daemon->server);
+	daemon->server.fs = NULL;
+	if (daemon->last_commit && !err)
 		return diag_set(
-			diag, close_err,
+			diag, daemon->last_commit,
 			"the last commit failed (%s), so changes since the one before are lost",
-			strerror(-close_err));
+			strerror(-daemon->last_commit));
 	return err;
 }
 
@@ -226,7 +267,7 @@ static int run(struct daemon *daemon, struct diag *diag)
 			return daemon->parent_fd;
 	}
 	prepare_process();
-	err = catch_signals(daemon, diag);
+	err = catch_signals(daemon, diag) ?: watch_for_events(daemon, diag);
 	if (!err)
 		err = fs_devices_open(options->devices, options->ndevices,
 				      options->read_only ? 0 : BLOCK_OPEN_WRITE, &daemon->devices,
@@ -237,7 +278,18 @@ static int run(struct daemon *daemon, struct diag *diag)
 	err = obtain_key(daemon, diag) ?: run_on_devices(daemon, diag);
 	key_free(daemon->key);
 	fs_devices_close(&daemon->devices);
+	/* Only now may an umount return, since its caller may copy or unplug the devices. */
+	unmounters_finish(&daemon->unmounters, daemon->last_commit);
+	mount_free(&daemon->mount);
 	return err;
+}
+
+static int mount_or_remount(struct daemon *daemon, struct diag *diag)
+{
+	const struct options *options = &daemon->options;
+	int err = options->namespace ? mount_namespace_enter(options->namespace, diag) : 0;
+
+	return err ?: options->remount ? remount(options, diag) : run(daemon, diag);
 }
 
 int main(int argc, char **argv)
@@ -255,7 +307,7 @@ int main(int argc, char **argv)
 		      stdout);
 		return 0;
 	}
-	if (run(&daemon, &diag) < 0) {
+	if (mount_or_remount(&daemon, &diag) < 0) {
 		log_line(LOG_ERR, "%s", diag.text);
 		return EXIT_MOUNT_FAILED;
 	}

@@ -1,37 +1,31 @@
-/* Mounts and unmounts, through libfuse, and says in one line why it could not. */
+/* Mounts and unmounts, and says in one line why it could not. */
 #include "fs/fuse/mount.h"
 
 #include <errno.h>
 #include <inttypes.h>
-#include <mntent.h>
+#include <poll.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/mount.h>
+#include <sys/sysmacros.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "common/mount_table.h"
 #include "common/util.h"
+#include "fs/fuse/fuseblk.h"
 #include "fs/fuse/rings.h"
 
-#define SUBTYPE "gpunvme"
-
-static int check_not_in_use(const char *name, const char *path, struct diag *diag)
+static int check_not_in_use(const char *name, struct diag *diag)
 {
-	FILE *table = setmntent("/proc/self/mounts", "re");
-	const struct mntent *entry;
-	int err = 0;
+	struct mount_entry entry;
 
-	if (!table)
+	if (mount_table_find(name, &entry, NULL))
 		return 0;
-	while (!err && (entry = getmntent(table)))
-		if (strcmp(entry->mnt_dir, path) == 0 &&
-		    strcmp(entry->mnt_type, "fuse." SUBTYPE) == 0)
-			err = diag_set(diag, -EBUSY,
-				       "%s: %s is already mounted there; unmount it first", name,
-				       entry->mnt_fsname);
-	endmntent(table);
-	return err;
+	return diag_set(diag, -EBUSY, "%s: %s is already mounted there; unmount it first", name,
+			entry.source);
 }
 
 static int resolve_mount_point(const char *name, char *path, struct diag *diag)
@@ -53,10 +47,11 @@ static int resolve_mount_point(const char *name, char *path, struct diag *diag)
 	}
 	if (!S_ISDIR(st.st_mode))
 		return diag_set(diag, -ENOTDIR, "%s: the mount point is not a directory", name);
-	return check_not_in_use(name, path, diag);
+	return check_not_in_use(name, diag);
 }
 
-/* Lists the devices, by absolute paths where they have them, for as long as they fit. */
+/* Lists the devices, by absolute paths where they have them, for as long as they fit: in the
+ * whole, and between two slashes, since fuseblk_mount() makes a path of it. */
 static void describe_source(const struct options *options, char *source, size_t source_bytes)
 {
 	size_t used = 0;
@@ -64,8 +59,9 @@ static void describe_source(const struct options *options, char *source, size_t 
 	for (size_t i = 0; i < options->nsource_devices; i++) {
 		char path[PATH_MAX];
 		const char *name = realpath(options->devices[i], path) ? path : options->devices[i];
+		size_t part = i ? strlen(strrchr(source, '/') ?: source) + strcspn(name, "/") : 0;
 
-		if (i > 0 && used + 1 + strlen(name) >= source_bytes)
+		if (i > 0 && (used + 1 + strlen(name) >= source_bytes || part >= NAME_MAX))
 			break;
 		snprintf(source + used, source_bytes - used, "%s%s", i ? "," : "", name);
 		used = strlen(source);
@@ -87,42 +83,106 @@ int mount_prepare(struct mount *mount, const struct options *options, struct dia
 	return 0;
 }
 
-static int build_arguments(const struct mount *mount, const struct options *options,
-			   struct fuse_args *args)
+unsigned long mount_flags(const struct options *options)
+{
+	return MS_NOATIME | (options->read_only ? MS_RDONLY : 0) | (options->suid ? 0 : MS_NOSUID) |
+	       (options->dev ? 0 : MS_NODEV) | (options->no_exec ? MS_NOEXEC : 0) |
+	       (options->sync ? MS_SYNCHRONOUS : 0) | (options->dirsync ? MS_DIRSYNC : 0) |
+	       (options->no_symfollow ? MS_NOSYMFOLLOW : 0);
+}
+
+/* For the kernel's FUSE, as mount(2) takes them. `out` has a page, the most that it reads. */
+static void describe_connection(const struct options *options, int fuse_fd, char *out,
+				size_t out_bytes)
+{
+	snprintf(out, out_bytes, "fd=%d,rootmode=%o,user_id=%u,group_id=%u,default_permissions%s",
+		 fuse_fd, S_IFDIR, getuid(), getgid(), options->allow_other ? ",allow_other" : "");
+	for (size_t i = 0; i < ARRAY_SIZE(options->contexts); i++)
+		if (options->contexts[i])
+			snprintf(out + strlen(out), out_bytes - strlen(out), ",%s",
+				 options->contexts[i]);
+}
+
+/* If a killed daemon were the last process in its mount namespace, its exit would unmount before it
+ * closed /dev/fuse, and wait for ever for its own answer; so would every later `sync`. The
+ * namespace's descriptor, which we never close, puts that unmount after the close of all
+ * descriptors. */
+static int mount_as_fuseblk(struct mount *mount, unsigned long flags, const char *data)
+{
+	int err, namespace_fd = mount_namespace_open();
+
+	if (namespace_fd < 0)
+		return diag_set(&mount->unheard, namespace_fd, "no /proc");
+	err = fuseblk_mount(mount->source, mount->path, flags, data, &mount->unheard);
+	if (err)
+		close(namespace_fd);
+	return err;
+}
+
+/* Returns the descriptor of the connection, or -errno: -EPERM for an ordinary user. */
+static int mount_directly(struct mount *self, const struct options *options)
+{
+	int err, fd = open("/dev/fuse", O_RDWR | O_CLOEXEC);
+	unsigned long flags = mount_flags(options);
+	char data[4096];
+
+	if (fd < 0)
+		return -errno;
+	describe_connection(options, fd, data, sizeof(data));
+	if (!mount_as_fuseblk(self, flags, data) ||
+	    !mount(self->source, self->path, "fuse." MOUNT_SUBTYPE, flags, data))
+		return fd;
+	err = -errno;
+	self->unheard.text[0] = '\0';
+	close(fd);
+	return err;
+}
+
+static int add_fusermount_options(const struct mount *mount, const struct options *options,
+				  char **list)
 {
 	char fsname[sizeof("fsname=") + sizeof(mount->source)];
 	const char *const wanted[] = {
-		"subtype=" SUBTYPE, /* NOLINT(bugprone-suspicious-missing-comma) */
+		"subtype=" MOUNT_SUBTYPE, /* NOLINT(bugprone-suspicious-missing-comma) */
 		"default_permissions",
 		"noatime",
 		fsname,
 		options->read_only ? "ro" : NULL,
 		options->allow_other ? "allow_other" : NULL,
-		options->suid ? "suid" : NULL,
-		options->dev ? "dev" : NULL,
 		options->no_exec ? "noexec" : NULL,
+		options->no_symfollow ? "nosymfollow" : NULL,
 		options->sync ? "sync" : NULL,
 		options->dirsync ? "dirsync" : NULL,
-		options->io_uring && RINGS_CAPABILITY ? "io_uring" : NULL,
-		options->debug ? "debug" : NULL,
 	};
-	char *list = NULL;
 	bool failed = false;
 
 	snprintf(fsname, sizeof(fsname), "fsname=%s", mount->source);
 	for (size_t i = 0; i < ARRAY_SIZE(wanted); i++)
-		failed |= wanted[i] && fuse_opt_add_opt_escaped(&list, wanted[i]);
+		failed |= wanted[i] && fuse_opt_add_opt_escaped(list, wanted[i]);
 	for (size_t i = 0; i < ARRAY_SIZE(options->contexts); i++)
 		failed |= options->contexts[i] &&
-			  fuse_opt_add_opt_escaped(&list, options->contexts[i]);
-	failed = failed || fuse_opt_add_arg(args, "mount.gpunvme") ||
-		 fuse_opt_add_arg(args, "-o") || fuse_opt_add_arg(args, list);
+			  fuse_opt_add_opt_escaped(list, options->contexts[i]);
+	return failed ? -ENOMEM : 0;
+}
+
+static int build_arguments(const struct mount *mount, const struct options *options,
+			   struct fuse_args *args)
+{
+	char *list = NULL;
+	bool failed =
+		fuse_opt_add_arg(args, "mount.gpunvme") ||
+		(options->debug && fuse_opt_add_arg(args, "-odebug")) ||
+		(options->io_uring && RINGS_CAPABILITY && fuse_opt_add_arg(args, "-oio_uring"));
+
+	if (mount->by_libfuse)
+		failed = failed || add_fusermount_options(mount, options, &list) ||
+			 fuse_opt_add_arg(args, "-o") || fuse_opt_add_arg(args, list);
 	free(list);
 	return failed ? -ENOMEM : 0;
 }
 
 /* libfuse and fusermount3 give their reasons only on standard error, so listen there. */
-static int mount_session(struct mount *mount, const char *name, struct diag *diag)
+static int mount_by_libfuse(struct mount *mount, const char *name, struct diag *diag)
 {
 	int heard = memfd_create("stderr", MFD_CLOEXEC);
 	int saved = fcntl(STDERR_FILENO, F_DUPFD_CLOEXEC, 0);
@@ -151,8 +211,18 @@ __attribute__((format(printf, 2, 0))) static void log_for_libfuse(enum fuse_log_
 		vfprintf(stderr, format, args);
 }
 
-int mount_start(struct mount *mount, const struct options *options,
-		const struct fuse_lowlevel_ops *ops, void *userdata, struct diag *diag)
+/* Of whatever is on top there. With these flags the kernel sends no request. */
+static dev_t device_at(const char *path)
+{
+	struct statx st;
+
+	return statx(AT_FDCWD, path, AT_STATX_DONT_SYNC, 0, &st)
+		       ? 0
+		       : makedev(st.stx_dev_major, st.stx_dev_minor);
+}
+
+static int start_session(struct mount *mount, const struct options *options,
+			 const struct fuse_lowlevel_ops *ops, void *userdata, struct diag *diag)
 {
 	struct fuse_args args = FUSE_ARGS_INIT(0, NULL);
 
@@ -160,22 +230,52 @@ int mount_start(struct mount *mount, const struct options *options,
 	if (build_arguments(mount, options, &args) == 0)
 		mount->session = fuse_session_new(&args, ops, sizeof(*ops), userdata);
 	fuse_opt_free_args(&args);
-	if (!mount->session)
-		return diag_set(diag, -ENOMEM, "cannot make a FUSE session");
-	return mount_session(mount, options->mount_point, diag);
+	if (mount->session)
+		return 0;
+	if (mount->by_libfuse && options->no_symfollow)
+		return diag_set(diag, -EPERM, "nosymfollow: this libfuse lacks it; mount as root");
+	return diag_set(diag, -ENOMEM, "cannot make a FUSE session");
+}
+
+/* MNT_FORCE ends the connection first, or the unmount could wait for our own answer. */
+static void unmount_directly(const struct mount *mount)
+{
+	if (device_at(mount->path) == mount->dev)
+		umount2(mount->path, MNT_FORCE | MNT_DETACH);
+}
+
+int mount_start(struct mount *mount, const struct options *options,
+		const struct fuse_lowlevel_ops *ops, void *userdata, struct diag *diag)
+{
+	int err, fd = mount_directly(mount, options);
+	char fd_path[32];
+
+	mount->by_libfuse = fd == -EPERM;
+	if (fd < 0 && !mount->by_libfuse)
+		return diag_set(diag, fd, "%s: cannot mount: %s", options->mount_point,
+				strerror(-fd));
+	err = start_session(mount, options, ops, userdata, diag);
+	if (!err && mount->by_libfuse)
+		err = mount_by_libfuse(mount, options->mount_point, diag);
+	mount->dev = device_at(mount->path);
+	if (mount->by_libfuse)
+		return err;
+	snprintf(fd_path, sizeof(fd_path), "/dev/fd/%d",
+		 fd); /* libfuse's name for a mount of ours */
+	if (!err && fuse_session_mount(mount->session, fd_path))
+		err = diag_set(diag, -EIO, "libfuse does not take over the mount");
+	if (err)
+		unmount_directly(mount);
+	return err;
 }
 
 void mount_raise_read_ahead(const struct mount *mount, uint64_t len_bytes)
 {
 	char path[64];
-	struct statx st;
 	int fd;
 
-	/* With these flags the kernel sends no request. */
-	if (statx(AT_FDCWD, mount->path, AT_STATX_DONT_SYNC, 0, &st) < 0)
-		return;
-	snprintf(path, sizeof(path), "/sys/class/bdi/%u:%u/read_ahead_kb", st.stx_dev_major,
-		 st.stx_dev_minor);
+	snprintf(path, sizeof(path), "/sys/class/bdi/%u:%u%s/read_ahead_kb", major(mount->dev),
+		 minor(mount->dev), major(mount->dev) ? "-fuseblk" : "");
 	fd = open(path, O_WRONLY | O_CLOEXEC);
 	if (fd < 0)
 		return;
@@ -198,9 +298,19 @@ void mount_write_back(const struct mount *mount)
 		waitpid(child, NULL, 0);
 }
 
+bool mount_is_gone(const struct mount *mount)
+{
+	struct pollfd connection = { fuse_session_fd(mount->session), 0, 0 };
+
+	return poll(&connection, 1, 0) > 0;
+}
+
 void mount_end(struct mount *mount)
 {
-	fuse_session_unmount(mount->session);
+	if (mount->by_libfuse)
+		fuse_session_unmount(mount->session);
+	else if (!mount_is_gone(mount))
+		unmount_directly(mount);
 }
 
 void mount_free(struct mount *mount)

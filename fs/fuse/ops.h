@@ -21,6 +21,13 @@ void ops_add_ioctl(struct fuse_lowlevel_ops *ops);
 /* Waits for the requests that other threads are to answer, and refuses more. Those need workers. */
 void ops_finish_errands(struct server *server);
 
+/* Returns 0 if the caller is root, or whoever mounted. */
+int ops_check_owner(fuse_req_t req);
+
+/* Answer COMMIT_IOCTL and FITRIM. */
+void ops_reply_commit(fuse_req_t req, const void *in);
+void ops_reply_trim(fuse_req_t req, const void *in);
+
 /* Gives the kernel a handle on a regular file. Returns -ENOMEM or 0. */
 int ops_open_file(fuse_req_t req, uint64_t ino, struct fuse_file_info *fi);
 

@@ -131,9 +131,11 @@ static void op_write(fuse_req_t req, fuse_ino_t ino, const char *buf, size_t len
 
 static void op_fsync(fuse_req_t req, fuse_ino_t ino, int data_only, struct fuse_file_info *fi)
 {
+	struct fs *fs = server_of(req)->fs;
+
 	(void)data_only;
 	(void)fi;
-	fuse_reply_err(req, -fs_fsync(server_of(req)->fs, ino));
+	fuse_reply_err(req, ino == WORKERS_WHOLE_VOLUME ? -fs_sync(fs) : -fs_fsync(fs, ino));
 }
 
 static void op_lseek(fuse_req_t req, fuse_ino_t ino, off_t off, int whence,

@@ -1,11 +1,12 @@
 /* The ioctls: a token or a connection for the library, a step of a scrub, and statistics. */
 #include <errno.h>
+#include <linux/fs.h>
 #include <stdio.h>
 #include <string.h>
 
 #include "common/util.h"
+#include "driver/proto/commit_ioctl.h"
 #include "driver/proto/scrub_ioctl.h"
-#include "fs/clients/caller.h"
 #include "fs/core/data/lease.h"
 #include "fs/core/volume/key.h"
 #include "fs/fuse/ops.h"
@@ -30,23 +31,13 @@ static void reply_connect(fuse_req_t req, uint64_t ino, const void *in)
 	fuse_reply_ioctl(req, 0, &call, sizeof(call));
 }
 
-/* A scrub reads everyone's files, and gives their names. */
-static int check_may_scrub(fuse_req_t req)
-{
-	const struct fuse_ctx *ctx = fuse_req_ctx(req);
-	struct caller caller;
-
-	return caller_identify(ctx->pid, ctx->uid, &caller)
-		       ?: (caller_owns_volume(&caller) ? 0 : -EPERM);
-}
-
 /* `only_ino` is 0 for the whole volume. */
 static void reply_scrub(fuse_req_t req, uint64_t only_ino, const struct scrub_step *last)
 {
 	struct fs *fs = server_of(req)->fs;
 	struct scrub_step step = { 0 };
 	struct fs_scrub scrub;
-	int result = check_may_scrub(req);
+	int result = ops_check_owner(req); /* it reads everyone's files, and gives their names */
 
 	_Static_assert(sizeof(scrub) <= sizeof(step.state), "the state fits");
 	if (result) {
@@ -145,6 +136,11 @@ static void op_ioctl(fuse_req_t req, fuse_ino_t ino, unsigned command, void *arg
 	else if (command == STATS_EXTENTS_IOCTL && !is_directory &&
 		 out_bytes >= sizeof(struct stats_extents))
 		reply_extents(req, ino);
+	else if (command == COMMIT_IOCTL &&
+		 MIN(in_bytes, out_bytes) >= sizeof(struct commit_request))
+		ops_reply_commit(req, in);
+	else if (command == FITRIM && MIN(in_bytes, out_bytes) >= sizeof(struct fstrim_range))
+		ops_reply_trim(req, in);
 	else
 		fuse_reply_err(req, ENOTTY);
 }

@@ -13,6 +13,7 @@
 
 #define MAX_COMMIT_S 86400
 #define MAX_OPTION_LISTS 64
+#define FIELD(name) offsetof(struct options, name)
 
 const char options_help[] =
 	"usage: mount.gpunvme DEV[,DEV...] DIR [--foreground] [-o OPTIONS]\n"
@@ -23,6 +24,7 @@ const char options_help[] =
 	"  --foreground        stay until unmounted, and log to standard error, not syslog\n"
 	"  -r, -w              the same as -o ro, -o rw\n"
 	"  -f                  check the arguments and the volume, but do not mount\n"
+	"  -N NAMESPACE        mount in the mount namespace of that process ID or file\n"
 	"  -s                  pass over unknown mount options\n"
 	"  -v                  say what was mounted\n"
 	"  -h, --help          print this\n"
@@ -41,27 +43,36 @@ const char options_help[] =
 	"  nodiscard           do not discard freed space\n"
 	"  io_uring            take requests by io_uring, where libfuse and the kernel can\n"
 	"  debug               log every FUSE request\n"
-	"  suid, dev, noexec, sync, dirsync and their opposites, as in mount(8)\n";
+	"  allow_suid          the same as suid, which mount(8) does not pass on\n"
+	"  allow_dev           the same as dev, likewise\n"
+	"  remount             change ro, sync or the kernel's other flags on a mount\n"
+	"  suid, dev, noexec, nosymfollow, sync, dirsync and their opposites, as in mount(8)\n";
 
 static const struct {
 	const char *on;
 	const char *off;
 	size_t offset;
+	size_t given_offset; /* or 0 */
 } switches[] = {
-	{ "ro", "rw", offsetof(struct options, read_only) },
-	{ "allow_other", NULL, offsetof(struct options, allow_other) },
-	{ "nodirect", NULL, offsetof(struct options, no_direct) },
-	{ "nodiscard", "discard", offsetof(struct options, no_discard) },
-	{ "suid", "nosuid", offsetof(struct options, suid) },
-	{ "dev", "nodev", offsetof(struct options, dev) },
-	{ "noexec", "exec", offsetof(struct options, no_exec) },
-	{ "sync", "async", offsetof(struct options, sync) },
-	{ "dirsync", NULL, offsetof(struct options, dirsync) },
-	{ "io_uring", "noio_uring", offsetof(struct options, io_uring) },
-	{ "debug", NULL, offsetof(struct options, debug) },
+	{ "remount", NULL, FIELD(remount), 0 },
+	{ "ro", "rw", FIELD(read_only), 0 },
+	{ "allow_other", NULL, FIELD(allow_other), 0 },
+	{ "nodirect", NULL, FIELD(no_direct), 0 },
+	{ "nodiscard", "discard", FIELD(no_discard), FIELD(discard_given) },
+	{ "suid", "nosuid", FIELD(suid), FIELD(suid_given) },
+	{ "allow_suid", NULL, FIELD(suid), FIELD(suid_given) },
+	{ "dev", "nodev", FIELD(dev), FIELD(dev_given) },
+	{ "allow_dev", NULL, FIELD(dev), FIELD(dev_given) },
+	{ "noexec", "exec", FIELD(no_exec), 0 },
+	{ "nosymfollow", "symfollow", FIELD(no_symfollow), 0 },
+	{ "sync", "async", FIELD(sync), 0 },
+	{ "dirsync", NULL, FIELD(dirsync), 0 },
+	{ "io_uring", "noio_uring", FIELD(io_uring), 0 },
+	{ "debug", NULL, FIELD(debug), 0 },
 };
 
-/* Meant for mount(8) or systemd, or without effect because reads never update atime. */
+/* Meant for mount(8) or systemd; without effect, as reads never update atime; or what the mount
+ * table shows, and a remount hands back. */
 static const char *const ignored[] = {
 	"defaults",    "auto",
 	"noauto",      "user",
@@ -76,7 +87,13 @@ static const char *const ignored[] = {
 	"strictatime", "nostrictatime",
 	"lazytime",    "nolazytime",
 	"iversion",    "noiversion",
-	"nomand",
+	"nomand",      "mand",
+	"nousers",     "noowner",
+	"nogroup",     "helper",
+	"uhelper",     "user_id",
+	"group_id",    "blksize",
+	"max_read",    "seclabel",
+	"idmapped",
 };
 
 static const char *const contexts[] = { "context", "fscontext", "defcontext", "rootcontext" };
@@ -96,6 +113,8 @@ static bool parse_switch(const char *option, struct options *out)
 
 		if (on || (switches[i].off && strcmp(option, switches[i].off) == 0)) {
 			*(bool *)((char *)out + switches[i].offset) = on;
+			if (switches[i].given_offset)
+				*(bool *)((char *)out + switches[i].given_offset) = true;
 			return true;
 		}
 	}
@@ -127,6 +146,7 @@ static int parse_cache(const char *text, struct options *out, struct diag *diag)
 {
 	int err = units_parse_size("cache", text, &out->cache_bytes, diag);
 
+	out->cache_given = true;
 	if (!err && out->cache_bytes < FS_MIN_CACHE_BYTES)
 		return diag_set(diag, -EINVAL, "cache=%s: too small; give at least %s", text,
 				units_size(FS_MIN_CACHE_BYTES).text);
@@ -202,10 +222,6 @@ static int parse_option(char *option, struct options *out, struct diag *diag)
 			return 0;
 		}
 	}
-	if (strcmp(option, "remount") == 0)
-		return diag_set(
-			diag, -EINVAL,
-			"remount: a mount's options cannot change; unmount it and mount it again");
 	if (out->sloppy)
 		return 0;
 	return diag_set(diag, -EINVAL, "%s: unknown mount option; --help lists them", option);
@@ -262,11 +278,13 @@ static int parse_flags(int argc, char **argv, struct options *out, char **lists,
 	};
 	int flag, nlists = 0;
 
-	while ((flag = option_next(argc, argv, ":o:t:rwfsnvhV", names, diag)) > 0) {
+	while ((flag = option_next(argc, argv, ":o:t:N:rwfsnvhV", names, diag)) > 0) {
 		if (nlists == MAX_OPTION_LISTS)
 			return diag_set(diag, -EINVAL, "too many -o flags; join them with commas");
 		if (strchr("orw", flag))
 			lists[nlists++] = flag == 'o' ? optarg : flag == 'r' ? ro : rw;
+		if (flag == 'N')
+			out->namespace = optarg;
 		out->foreground |= flag == 'F';
 		out->fake |= flag == 'f';
 		out->sloppy |= flag == 's';

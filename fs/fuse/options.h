@@ -16,7 +16,9 @@ struct options {
 	bool fake;   /* check everything, and mount nothing */
 	bool sloppy; /* pass over unknown mount options */
 	bool verbose;
+	const char *namespace; /* to mount in; or NULL */
 
+	bool remount;
 	bool read_only;
 	bool allow_other;
 	bool no_direct;
@@ -24,14 +26,15 @@ struct options {
 	bool suid;
 	bool dev;
 	bool no_exec;
+	bool no_symfollow;
 	bool sync;
 	bool dirsync;
 	bool debug;
 	bool io_uring;
 	uint32_t commit_ms;
-	bool commit_given;
 	uint64_t cache_bytes;
-	const char *key_file;    /* or NULL */
+	bool commit_given, cache_given, discard_given, suid_given, dev_given; /* either way */
+	const char *key_file;                                                 /* or NULL */
 	gid_t direct_group;      /* (gid_t)-1 for none */
 	const char *contexts[4]; /* SELinux's options, whole, for the kernel; each may be NULL */
 };

@@ -9,6 +9,7 @@
 #include "fs/fuse/options.h"
 #include "fs/fuse/readahead.h"
 #include "fs/fuse/rings.h"
+#include "fs/fuse/unmounters.h"
 
 /* An open regular file. */
 struct handle {
@@ -22,13 +23,14 @@ struct handle {
 
 struct server {
 	const struct options *options;
-	struct fs *fs;
+	struct fs *fs; /* NULL once it is closed */
 	struct clients *clients;
 	struct reads *reads;
 	struct readahead *readahead;
 	void *read_memory;
 	atomic_bool sync; /* every change is durable before its reply; a remount may alter it */
 	struct fuse_session *session;
+	struct unmounters *unmounters;
 	bool maps_direct_files; /* the kernel can map a file that bypasses its cache */
 
 	pthread_mutex_t lock;        /* guards the rest */

@@ -151,7 +151,9 @@ static bool receive(struct worker *worker)
 	ssize_t len =
 		read(pool->fuse_fd, request_of(worker), WRITE_HEADER_BYTES + WORKERS_IO_BYTES);
 
-	if (len > 0) {
+	/* umount waits for the answer to DESTROY, or for us to close /dev/fuse. We do that only
+	 * once the devices are closed. */
+	if (len > 0 && request_of(worker)->opcode != FUSE_DESTROY) {
 		worker->request_bytes = (size_t)len;
 		return true;
 	}
@@ -174,6 +176,7 @@ static bool is_slow(const struct fuse_in_header *request)
 		return write->flags & O_DSYNC || request->len >= LARGE_BYTES;
 	case FUSE_FSYNC:
 	case FUSE_FSYNCDIR:
+	case FUSE_SYNCFS:
 	case FUSE_FALLOCATE:
 	case FUSE_COPY_FILE_RANGE:
 		return true;
@@ -200,6 +203,17 @@ static bool note_caller(struct workers *pool, uint32_t pid)
 	return now < pool->crowded_until;
 }
 
+/* libfuse has no handler for it. */
+static void recast_syncfs(struct fuse_in_header *request, struct fuse_buf *buf)
+{
+	struct fuse_fsync_in *fsync = (void *)(request + 1);
+
+	*fsync = (struct fuse_fsync_in){ 0 };
+	request->opcode = FUSE_FSYNCDIR;
+	request->nodeid = WORKERS_WHOLE_VOLUME;
+	buf->size = request->len = sizeof(*request) + sizeof(*fsync);
+}
+
 static void serve(struct worker *worker)
 {
 	struct fuse_in_header *request = request_of(worker);
@@ -215,6 +229,8 @@ static void serve(struct worker *worker)
 	 * kernel then uses GETATTR. */
 	if (request->opcode == OPCODE_STATX)
 		request->opcode = UINT32_MAX;
+	if (request->opcode == FUSE_SYNCFS)
+		recast_syncfs(request, &buf);
 	fuse_session_process_buf(worker->pool->session, &buf);
 }
 

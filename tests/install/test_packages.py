@@ -118,7 +118,8 @@ $PWD/b.img $PWD/pair fuse.gpunvme allow_other,nofail,cache=8M,device=$PWD/a.img 
 $PWD/own.img $PWD/own gpunvme user,noauto 0 0
 $PWD/locked.img $PWD/locked gpunvme ro,key_file=$PWD/key 0 2
 END
-        mounted() { findmnt --noheadings --list --types fuse.gpunvme -o TARGET | grep -F "$PWD/"; }
+        types=fuse.gpunvme,fuseblk.gpunvme
+        mounted() { findmnt --noheadings --list --types $types -o TARGET | grep -F "$PWD/"; }
         fsck -A -a -s -T </dev/null
         mount --all
         mount --all

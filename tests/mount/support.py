@@ -175,6 +175,16 @@ def loop_device(image, size, sector_bytes=512):
         run("losetup", "--detach", device)
 
 
+def in_private_dev(scratch, script, *arguments):
+    """Runs a script with a /dev of its own, where anyone may use FUSE and /dev/log is ours."""
+    prelude = f"""
+        mkdir {scratch}/dev; mount -t tmpfs -o mode=755 none {scratch}/dev; cd {scratch}/dev
+        mknod -m 666 fuse c 10 229; mknod -m 666 null c 1 3; mknod -m 666 urandom c 1 9
+        ln -s {scratch}/log log; cd {scratch}; mount --move dev /dev
+    """
+    return run("unshare", "--mount", "sh", "-ec", prelude + script, "sh", *arguments)
+
+
 def run_model(volume, seed, count, remount_every):
     command = [MODEL, volume.path, str(seed), str(count), str(remount_every)]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

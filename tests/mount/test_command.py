@@ -7,7 +7,15 @@ import signal
 import socket
 
 import pytest
-from support import NOBODY, assert_refused, daemons_with, digest, fails_with, pattern
+from support import (
+    NOBODY,
+    assert_refused,
+    daemons_with,
+    digest,
+    fails_with,
+    in_private_dev,
+    pattern,
+)
 from volume import MIB, MKFS, MOUNT, as_stored, mount_entry, run, wait_until
 
 
@@ -42,7 +50,8 @@ BAD_ARGUMENTS = [
     ("member0.img mnt -o cache=1K", "at least 4 MiB"),
     ("member0.img mnt -o direct_group=no-such-group", "no such group"),
     ("member0.img mnt -o direct_group=4294967296", "no such group"),
-    ("member0.img mnt -o remount,ro", "unmount it and mount it again"),
+    ("member0.img mnt -o remount,ro", "mnt: no gpunvme volume is mounted there"),
+    ("member0.img mnt -N missing", "cannot enter that mount namespace"),
     ("member0.img mnt --frobnicate", "--frobnicate: unknown option"),
     ("--foreground -xf member0.img mnt", "-x: unknown option"),
     ("member0.img mnt -o", "-o needs a value"),
@@ -78,7 +87,8 @@ def test_a_dead_mount_is_named_with_its_fix(small):
 
 def test_it_returns_once_mounted_and_takes_relative_paths(small):
     run(MOUNT, "member0.img", "./mnt", cwd=small.folder)
-    assert mount_entry(small.path)[:2] == (small.source, "fuse.gpunvme")
+    kind = "fuse.gpunvme" if os.geteuid() else "fuseblk.gpunvme"
+    assert mount_entry(small.path)[:2] == (small.source, kind)
     (small / "file").write_bytes(pattern(MIB))
     run("fusermount3", "-u", small.path)
     run(MOUNT, small.source, small.path)  # at once: it waits for the last commit
@@ -145,16 +155,6 @@ def test_read_only_mounts_share_a_volume_and_never_write(small, make_volume):
     small.unmount()
     twin.unmount()
     assert digest(small.source) == before
-
-
-def in_private_dev(scratch, script, *arguments):
-    """Runs a script with a /dev of its own, where anyone may use FUSE and /dev/log is ours."""
-    prelude = f"""
-        mkdir {scratch}/dev; mount -t tmpfs -o mode=755 none {scratch}/dev; cd {scratch}/dev
-        mknod -m 666 fuse c 10 229; mknod -m 666 null c 1 3; mknod -m 666 urandom c 1 9
-        ln -s {scratch}/log log; cd {scratch}; mount --move dev /dev
-    """
-    return run("unshare", "--mount", "sh", "-ec", prelude + script, "sh", *arguments)
 
 
 def test_an_ordinary_user_formats_mounts_and_unmounts(scratch, needs_root):

@@ -114,27 +114,3 @@ def test_a_store_through_a_mapping_reports_a_full_volume(make_volume):
         with mmap.mmap(fd, 0) as mapping, fails_with(errno.ENOSPC):
             mapping[:] = pattern(20 * MIB)
             mapping.flush()
-
-
-def test_an_image_whose_host_fills_up_keeps_its_last_commit(scratch, make_volume, needs_root):
-    host = scratch / "host"
-    host.mkdir()
-    run("mount", "-t", "tmpfs", "-o", "size=8M", "none", host)
-    try:
-        volume = make_volume(devices=[host / "vol.img"], fsck=False).format().mount()
-        (volume / "old").write_bytes(pattern(MIB))
-        sync(volume / "old")
-        with pytest.raises(OSError), opened(volume / "new") as fd:
-            for _ in range(400):
-                os.write(fd, pattern(64 * KIB))
-            os.fsync(fd)
-        with fails_with(errno.EROFS):
-            (volume / "later").touch()
-        run("fusermount3", "-u", volume.path)
-        volume.wait(status=32)
-        assert "No space left on device" in volume.log and "last commit failed" in volume.log
-        volume.check()
-        assert (volume.mount("ro") / "old").read_bytes() == pattern(MIB)
-        volume.unmount()
-    finally:
-        run("umount", "--lazy", host)

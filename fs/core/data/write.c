@@ -3,6 +3,7 @@
 
 #include "fs/core/data/data_write.h"
 #include "fs/core/data/read.h"
+#include "fs/core/space/backing.h"
 #include "fs/core/space/placement.h"
 
 #define BUFFER_STEP_BLOCKS 64 /* the most that is copied in one hold of the lock */
@@ -19,7 +20,14 @@ static int begin_piece(struct fs *fs, const struct extent *piece, enum txn_kind 
 static int place_piece(struct file_op *op, const struct inode *inode, enum txn_kind kind,
 		       struct extent *piece)
 {
-	return piece->unwritten ? 0 : placement_claim(op, inode, kind, piece);
+	uint64_t in_group = GROUP_BLOCKS - piece->block % GROUP_BLOCKS;
+	struct run run = { piece->block, MIN(piece->nblocks, in_group) };
+
+	if (!piece->unwritten)
+		return placement_claim(op, inode, kind, piece);
+	/* fallocate backed it, but a copy of the image has a hole there. */
+	piece->nblocks = backing_take(op->fs, run, 0);
+	return piece->nblocks ? 0 : -ENOSPC;
 }
 
 static int map_written(struct fs *fs, struct inode *inode, struct extent piece)

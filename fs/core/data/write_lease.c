@@ -58,8 +58,7 @@ static int claim_next(struct file_op *op, struct write_lease *held, struct exten
 static void unclaim_all(struct fs *fs, const struct write_lease *held)
 {
 	for (uint64_t i = 0; i < held->lease.nextents; i++)
-		space_unclaim(&fs->space,
-			      (struct run){ held->extents[i].block, held->extents[i].nblocks });
+		release_claim(fs, (struct run){ held->extents[i].block, held->extents[i].nblocks });
 }
 
 static int take(struct fs *fs, struct write_lease *held)
@@ -236,7 +235,7 @@ static int map_parts(struct fs *fs, struct write_lease *held, const struct parts
 	for (const struct extent *part = parts->list; part < parts->list + parts->count && !err;
 	     part++) {
 		if (part->unwritten) {
-			space_unclaim(&fs->space, (struct run){ part->block, part->nblocks });
+			release_claim(fs, (struct run){ part->block, part->nblocks });
 			continue;
 		}
 		err = map_part(fs, &inode, *part);

@@ -90,12 +90,18 @@ void orphan_release(struct fs *fs, uint64_t ino)
 	pthread_cond_signal(&fs->wake);
 }
 
+static bool find_next(struct fs *fs, struct item *item)
+{
+	return fs->orphan_cursor && !btree_seek(&fs->tree, orphan_key(fs->orphan_cursor), item) &&
+	       !item->key.ino;
+}
+
+/* It looks first, since beginning a step takes room from an image's host. */
 void orphan_work(struct fs *fs)
 {
 	struct item item;
 
-	if (txn_begin(fs, TXN_SHRINK, 0) || !fs->orphan_cursor ||
-	    btree_seek(&fs->tree, orphan_key(fs->orphan_cursor), &item) || item.key.ino)
+	if (!find_next(fs, &item) || txn_begin(fs, TXN_SHRINK, 0) || !find_next(fs, &item))
 		fs->orphan_cursor = 0;
 	else
 		fs->orphan_cursor = item.key.offset + !orphan_batch(fs, item.key.offset);

@@ -166,6 +166,8 @@ void space_destroy(struct space *space)
 		next = TAILQ_NEXT(bitmap, link);
 		unload(space, bitmap);
 	}
+	for (size_t i = 0; i < ARRAY_SIZE(space->zones); i++)
+		run_list_free(&space->zones[i].spares);
 	run_list_free(&space->freed);
 	free(space->snapshots);
 	free(space->summary);

@@ -2,9 +2,13 @@
  * three times all that it has had, so that files written side by side do not interleave. */
 #include "fs/core/space/placement.h"
 
+#include "fs/core/space/backing.h"
+#include "fs/core/space/release.h"
+
 #define SMALL_FILE_BLOCKS 64
 #define LARGE_RUN_BLOCKS 256
 #define MAX_WINDOW_BLOCKS (GROUP_BLOCKS / 2)
+#define MAX_AHEAD_BLOCKS (64 * MIB / BLOCK_BYTES)
 
 static struct placement *find(struct fs *fs, uint64_t ino)
 {
@@ -15,10 +19,23 @@ static struct placement *find(struct fs *fs, uint64_t ino)
 	return NULL;
 }
 
+/* How much of its window an image takes from its host before the file gets there. Each taking waits
+ * for the image's writes in flight, so they must be few. */
+static uint64_t blocks_ahead(const struct placement *placement)
+{
+	return MIN(placement->ntaken / 4, MAX_AHEAD_BLOCKS);
+}
+
 static void drop_window(struct fs *fs, struct placement *placement)
 {
-	if (placement->window.nblocks)
-		space_unclaim(&fs->space, placement->window);
+	struct run window = placement->window;
+	uint64_t nahead = MIN(blocks_ahead(placement), window.nblocks);
+
+	if (nahead)
+		release_claim(fs, (struct run){ window.block, nahead });
+	if (nahead < window.nblocks)
+		space_unclaim(&fs->space,
+			      (struct run){ window.block + nahead, window.nblocks - nahead });
 	fs->nwindow_blocks -= placement->window.nblocks;
 	placement->window.nblocks = 0;
 }
@@ -82,18 +99,30 @@ static int refill(struct fs *fs, struct placement *placement, uint64_t need, uin
 	return 0;
 }
 
-/* Gives `piece` the start of `run`, and leaves the rest there. */
-static void take(struct run *run, struct extent *piece)
+/* Gives `piece` the start of `run`, and leaves the rest there. If an image's host has no room for
+ * that, the piece gets spare blocks, and the next step finds out whether more can be had. With none
+ * to spare, `run` has just come from them. */
+static void take(struct fs *fs, enum txn_kind kind, struct run *run, uint64_t nahead,
+		 struct extent *piece)
 {
-	piece->block = run->block;
-	piece->nblocks = MIN(piece->nblocks, run->nblocks);
+	struct run got = { run->block, MIN(piece->nblocks, run->nblocks) };
+	uint64_t nbacked = backing_take(fs, got, MIN(nahead, run->nblocks - got.nblocks));
+
+	if (!nbacked && txn_spare_room(fs, kind)) {
+		got = space_take_spare(fs->space.data, MIN(got.nblocks, txn_spare_room(fs, kind)));
+	} else {
+		got.nblocks = nbacked ?: got.nblocks;
+		run->block += got.nblocks;
+		run->nblocks -= got.nblocks;
+	}
+	piece->block = got.block;
+	piece->nblocks = got.nblocks;
 	piece->unwritten = false;
-	run->block += piece->nblocks;
-	run->nblocks -= piece->nblocks;
 }
 
 /* Small files are packed with no window, until another file gets in the way. Returns 1 if so. */
-static int claim_packed(struct fs *fs, uint64_t goal, uint64_t need, struct extent *piece)
+static int claim_packed(struct fs *fs, enum txn_kind kind, uint64_t goal, uint64_t need,
+			struct extent *piece)
 {
 	struct run run;
 	int found = goal ? space_claim_at(&fs->space, goal, need, &run)
@@ -101,7 +130,7 @@ static int claim_packed(struct fs *fs, uint64_t goal, uint64_t need, struct exte
 
 	if (found <= 0)
 		return found;
-	take(&run, piece);
+	take(fs, kind, &run, 0, piece);
 	if (run.nblocks)
 		space_unclaim(&fs->space, run);
 	return 1;
@@ -120,7 +149,7 @@ int placement_claim(const struct file_op *op, const struct inode *inode, enum tx
 		uint64_t goal = find_goal(fs, op->ino, piece->file_block);
 
 		if (piece->file_block + need <= SMALL_FILE_BLOCKS)
-			err = claim_packed(fs, goal, need, piece);
+			err = claim_packed(fs, kind, goal, need, piece);
 		if (err)
 			return txn_check(fs, MIN(err, 0));
 		placement = recycle_oldest(fs);
@@ -135,8 +164,9 @@ int placement_claim(const struct file_op *op, const struct inode *inode, enum tx
 		err = refill(fs, placement, need, room);
 	if (err)
 		return txn_check(fs, err);
-	take(&placement->window, piece);
+	fs->nwindow_blocks -= placement->window.nblocks;
+	take(fs, kind, &placement->window, blocks_ahead(placement), piece);
+	fs->nwindow_blocks += placement->window.nblocks;
 	placement->ntaken += piece->nblocks;
-	fs->nwindow_blocks -= piece->nblocks;
 	return 0;
 }

@@ -1,6 +1,7 @@
 /* The way from freed to free: past the pins of readers, and through a discard. */
 #include <string.h>
 
+#include "fs/core/space/backing.h"
 #include "fs/core/space/release.h"
 
 #define MIN_DISCARD_BLOCKS 32 /* shorter runs are mostly nodes, which are soon written again */
@@ -88,6 +89,18 @@ static void release_loose(struct fs *fs, struct run run)
 		make_free(fs, run);
 }
 
+void release_claim(struct fs *fs, struct run run)
+{
+	if (!backing_is_needed(fs)) {
+		space_unclaim(&fs->space, run);
+		return;
+	}
+	space_zone(&fs->space, run.block)->npending += run.nblocks;
+	release_loose(fs, run);
+	if (fs->discards.count)
+		pthread_cond_signal(&fs->wake);
+}
+
 /* With no memory to list them, the blocks stay held until the volume is next opened. */
 static void keep_pinned(struct fs *fs, struct run run)
 {
@@ -147,15 +160,11 @@ void release_unpinned(struct fs *fs)
 	release_runs(fs, &runs);
 }
 
-/* The blocks stay held meanwhile, or a discard could overtake their next write. */
-static void discard_batch(struct fs *fs)
+/* May wait. The blocks stay held meanwhile, or a discard could overtake their next write. */
+static void discard(struct fs *fs, const struct run *runs, size_t count)
 {
-	size_t count = MIN(fs->discards.count, DISCARD_BATCH);
-	struct run runs[DISCARD_BATCH];
 	struct io_batch batch;
 
-	fs->discards.count -= count;
-	memcpy(runs, fs->discards.runs + fs->discards.count, count * sizeof(*runs));
 	fs->ndiscarding++;
 	fs_unlock(fs);
 	io_init(&batch, &fs->vol);
@@ -163,10 +172,60 @@ static void discard_batch(struct fs *fs)
 		io_add(&batch, BLOCK_DISCARD, runs[i], NULL);
 	io_run(&batch);
 	fs_lock(fs);
-	for (size_t i = 0; i < count; i++)
+	for (size_t i = 0; i < count; i++) {
+		backing_forget(fs, runs[i]);
 		make_free(fs, runs[i]);
+	}
 	fs->ndiscarding--;
 	pthread_cond_broadcast(&fs->progress);
+}
+
+static void discard_batch(struct fs *fs)
+{
+	size_t count = MIN(fs->discards.count, DISCARD_BATCH);
+	struct run runs[DISCARD_BATCH];
+
+	fs->discards.count -= count;
+	memcpy(runs, fs->discards.runs + fs->discards.count, count * sizeof(*runs));
+	discard(fs, runs, count);
+}
+
+/* May wait. Discards the first free runs of `range`, in one group, and cuts the range to what
+ * follows them. Returns how many blocks they had. */
+static int64_t trim_batch(struct fs *fs, struct run *range, uint64_t min_blocks)
+{
+	uint64_t end = MIN(run_end(*range), round_up(range->block + 1, GROUP_BLOCKS));
+	uint64_t at = range->block, nblocks = 0;
+	struct run runs[DISCARD_BATCH];
+	size_t count = 0;
+	int found = 1;
+
+	while (found > 0 && at < end && count < DISCARD_BATCH) {
+		found = space_claim_within(&fs->space, (struct run){ at, end - at }, min_blocks,
+					   &runs[count]);
+		at = found > 0 ? run_end(runs[count]) : end;
+		nblocks += found > 0 ? runs[count++].nblocks : 0;
+	}
+	space_zone(&fs->space, range->block)->npending += nblocks;
+	*range = (struct run){ at, run_end(*range) - at };
+	discard(fs, runs, count);
+	return found < 0 ? found : (int64_t)nblocks;
+}
+
+int64_t fs_trim(struct fs *fs, uint64_t off_bytes, uint64_t len_bytes, uint64_t min_bytes)
+{
+	uint64_t first = MIN(off_bytes / BLOCK_BYTES, fs->vol.end_block);
+	uint64_t min_blocks = MAX(div_round_up(MIN(min_bytes, GIB), BLOCK_BYTES), 1);
+	struct run range = { first, MIN(len_bytes / BLOCK_BYTES, fs->vol.end_block - first) };
+	int64_t nblocks = 0, total = 0;
+
+	if (fs->options.read_only)
+		return -EROFS;
+	fs_lock(fs);
+	for (; range.nblocks && nblocks >= 0; total += nblocks)
+		nblocks = fs->failed ? -EROFS : trim_batch(fs, &range, min_blocks);
+	fs_unlock(fs);
+	return nblocks < 0 ? nblocks : total * BLOCK_BYTES;
 }
 
 bool release_work(struct fs *fs)
@@ -175,6 +234,8 @@ bool release_work(struct fs *fs)
 		release_unpinned(fs);
 	else if (fs->discards.count && !fs->failed)
 		discard_batch(fs);
+	else if (fs->untrimmed.nblocks && !fs->failed)
+		trim_batch(fs, &fs->untrimmed, 1);
 	else
 		return false;
 	return true;

@@ -27,6 +27,9 @@ void pin_note_changed(struct fs *fs, uint64_t ino);
 void release_runs(struct fs *fs, struct run_list *runs);
 void release_unpinned(struct fs *fs);
 
+/* As space_unclaim(), for blocks that an image may have taken from its host. */
+void release_claim(struct fs *fs, struct run run);
+
 /* May wait. Does one batch of what is left to do, and returns false if there was nothing. */
 bool release_work(struct fs *fs);
 

@@ -105,7 +105,7 @@ static int claim_from(struct space *space, const struct zone *zone, uint64_t sta
 	return found;
 }
 
-int space_claim(struct space *space, enum space_kind kind, uint64_t want, struct run *out)
+int space_claim_fresh(struct space *space, enum space_kind kind, uint64_t want, struct run *out)
 {
 	const struct zone *zone = kind == SPACE_NODE ? space->meta : space->data;
 	uint64_t *rotor = &space->rotors[kind];
@@ -120,6 +120,70 @@ int space_claim(struct space *space, enum space_kind kind, uint64_t want, struct
 			*rotor = run_end(*out);
 	}
 	return found ? MIN(found, 0) : -ENOSPC;
+}
+
+int space_claim(struct space *space, enum space_kind kind, uint64_t want, struct run *out)
+{
+	struct zone *zone = kind == SPACE_NODE ? space->meta : space->data;
+	int err = kind == SPACE_NODE && zone->nspare ? -ENOSPC
+						     : space_claim_fresh(space, kind, want, out);
+
+	if (err != -ENOSPC || !zone->nspare)
+		return err;
+	*out = space_take_spare(zone, want);
+	return 0;
+}
+
+int space_claim_within(struct space *space, struct run range, uint64_t min_blocks, struct run *out)
+{
+	uint64_t first = range.block % GROUP_BLOCKS, end = first + range.nblocks;
+	struct bitmap *bitmap;
+	struct run bits;
+	int err;
+
+	if (space->groups[range.block / GROUP_BLOCKS].longest < min_blocks)
+		return 0;
+	err = space_bitmap(space, range.block / GROUP_BLOCKS, &bitmap);
+	if (err)
+		return err;
+	bits = bits_find_clear(bitmap->busy, first, end, min_blocks);
+	if (bits.nblocks < min_blocks)
+		return 0;
+	bits.nblocks = bits_find(bitmap->busy, bits.block, end, true) - bits.block;
+	*out = hold(space, bitmap, bits);
+	return 1;
+}
+
+/* Joins it to the last run, if they touch within one group. */
+static int append_run(struct run_list *list, struct run run)
+{
+	if (!list->count || run_end(list->runs[list->count - 1]) != run.block ||
+	    run.block % GROUP_BLOCKS == 0)
+		return run_list_add(list, run);
+	list->runs[list->count - 1].nblocks += run.nblocks;
+	return 0;
+}
+
+int space_add_spare(struct zone *zone, struct run run)
+{
+	int err = append_run(&zone->spares, run);
+
+	zone->nspare += err ? 0 : run.nblocks;
+	zone->nfree += err ? 0 : run.nblocks;
+	return err;
+}
+
+struct run space_take_spare(struct zone *zone, uint64_t want)
+{
+	struct run *last = &zone->spares.runs[zone->spares.count - 1];
+	struct run run = { last->block, MIN(last->nblocks, want) };
+
+	last->block += run.nblocks;
+	last->nblocks -= run.nblocks;
+	zone->spares.count -= !last->nblocks;
+	zone->nspare -= run.nblocks;
+	zone->nfree -= run.nblocks;
+	return run;
 }
 
 void space_unclaim(struct space *space, struct run run)
@@ -155,17 +219,6 @@ void space_use(struct space *space, struct run run)
 	set_used(space, space->groups[run.block / GROUP_BLOCKS].bitmap, run, true);
 }
 
-static int add_freed(struct space *space, struct run run)
-{
-	struct run_list *freed = &space->freed;
-
-	if (!freed->count || run_end(freed->runs[freed->count - 1]) != run.block ||
-	    run.block % GROUP_BLOCKS == 0)
-		return run_list_add(freed, run);
-	freed->runs[freed->count - 1].nblocks += run.nblocks;
-	return 0;
-}
-
 static int free_in_group(struct space *space, struct run run, bool now)
 {
 	uint64_t first = run.block % GROUP_BLOCKS, end = first + run.nblocks;
@@ -178,7 +231,7 @@ static int free_in_group(struct space *space, struct run run, bool now)
 		volume_log(space->vol, "blocks in use near %" PRIu64 " are marked free", run.block);
 		return -EIO;
 	}
-	err = now ? 0 : add_freed(space, run);
+	err = now ? 0 : append_run(&space->freed, run);
 	if (err)
 		return err;
 	set_used(space, bitmap, run, false);

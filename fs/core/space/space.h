@@ -22,10 +22,13 @@ struct zone {
 	uint64_t nusable; /* all but the tables */
 	uint64_t nused;
 	uint64_t nfree;
-	uint64_t npending; /* will be free after a commit and a discard */
+	uint64_t npending;      /* will be free after a commit and a discard */
+	struct run_list spares; /* held, but counted in `nfree`; see backing.h */
+	uint64_t nspare;
 };
 
 #define BITMAP_WORDS (GROUP_BLOCKS / 64)
+#define BACKING_CHUNK_BLOCKS 64
 
 struct bitmap {
 	TAILQ_ENTRY(bitmap) link; /* in space->loaded */
@@ -35,6 +38,9 @@ struct bitmap {
 	bool dirty;
 	bool frozen;
 	uint8_t in_slot[2]; /* a bit for each block of `used` that the slot is known to have */
+	bool table_backed;
+	uint64_t backed[BITMAP_WORDS /
+			BACKING_CHUNK_BLOCKS]; /* chunks that an image is known to have */
 	uint64_t used[BITMAP_WORDS];
 	uint64_t busy[BITMAP_WORDS]; /* used, held, a table, or outside the zone */
 };
@@ -97,7 +103,18 @@ void space_rewind(struct space *space);
 
 /* Free to held: claims 1 to `want` adjacent blocks of one group. They are the first run that is
  * long enough, or else the longest. */
+int space_claim_fresh(struct space *space, enum space_kind kind, uint64_t want, struct run *out);
+
+/* The same, but a node takes the zone's spare blocks first, and data takes them last. */
 int space_claim(struct space *space, enum space_kind kind, uint64_t want, struct run *out);
+
+/* Held to spare, and back. The zone must have a spare block to take. */
+int space_add_spare(struct zone *zone, struct run run);
+struct run space_take_spare(struct zone *zone, uint64_t want);
+
+/* Claims the first free run in `range` that has `min_blocks`, and returns 1; or returns 0. `range`
+ * is within one group. */
+int space_claim_within(struct space *space, struct run range, uint64_t min_blocks, struct run *out);
 
 /* The same for data blocks that start at `goal`. Returns 1, or 0 if that block is not free. */
 int space_claim_at(struct space *space, uint64_t goal, uint64_t want, struct run *out);

@@ -1,0 +1,36 @@
+/* Finding a volume's mount from outside its daemon, as unmounting and remounting must. */
+#ifndef COMMON_MOUNT_TABLE_H
+#define COMMON_MOUNT_TABLE_H
+
+#include <limits.h>
+#include <stdbool.h>
+#include <sys/types.h>
+
+#include "common/diag.h"
+
+#define MOUNT_SUBTYPE "gpunvme"
+
+struct mount_entry {
+	char path[PATH_MAX];
+	char source[PATH_MAX];
+	uid_t uid; /* of whoever mounted */
+	gid_t gid;
+	bool allow_other, suid, dev, dirsync;
+};
+
+/* Finds the volume that is on top at `name`, with no request to its daemon. -ENODEV if there is
+ * none. */
+int mount_table_find(const char *name, struct mount_entry *out, struct diag *diag);
+
+/* An ioctl on the mount's root. It is sent as the mount's owner, since FUSE admits not even root.
+ */
+int mount_table_ioctl(const struct mount_entry *entry, unsigned long command, void *arg);
+
+/* Returns a descriptor of the caller's mount namespace, or -errno. */
+int mount_namespace_open(void);
+
+/* `name` is a process ID or a namespace's file, as for mount -N. Call it before any thread starts.
+ */
+int mount_namespace_enter(const char *name, struct diag *diag);
+
+#endif

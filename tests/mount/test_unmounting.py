@@ -1,0 +1,284 @@
+"""sync, umount and remount: each commits and waits, by root and by an ordinary user."""
+
+import errno
+import mmap
+import os
+import select
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+from support import (
+    NOBODY,
+    assert_refused,
+    daemons_with,
+    digest,
+    fails_with,
+    in_private_dev,
+    opened,
+    pattern,
+)
+from volume import BUILD, MIB, MKFS, MOUNT, mount_entry, run, wait_until
+
+GPUNVME = BUILD / "bin/gpunvme"
+DATA = pattern(8 * MIB)
+
+
+@pytest.fixture
+def written(make_volume, needs_root):
+    """Mounted by root, with a file that no commit has seen."""
+    volume = make_volume().format(size="32M").mount("commit=3600")
+    (volume / "f").write_bytes(DATA)
+    return volume
+
+
+def is_bound(loop):
+    """Another mount may take the device at once, so `loop` names the file that backed it."""
+    device, inode = loop
+    losetup = run("losetup", "--list", "--noheadings", "--output=MAJ:MIN,BACK-INO").stdout
+    return [device, inode] in [line.split() for line in losetup.splitlines()]
+
+
+def loop_of(path):
+    number = os.stat(path).st_dev
+    device = f"{os.major(number)}:{os.minor(number)}"
+    losetup = run("losetup", "--list", "--noheadings", "--output=MAJ:MIN,BACK-INO").stdout
+    return device, dict(line.split() for line in losetup.splitlines())[device]
+
+
+def test_syncfs_commits_what_was_written_and_what_is_mapped(written):
+    with opened(written / "f") as fd, mmap.mmap(fd, 0) as mapping:
+        mapping[:5] = b"dirty"
+        run("sync", "--file-system", written.path)
+        written.kill()
+    assert (written.mount() / "f").read_bytes() == b"dirty" + DATA[5:]
+
+
+def test_sync_commits(written):
+    run("sync")
+    written.kill()
+    assert (written.mount() / "f").read_bytes() == DATA
+
+
+UNMOUNTS = {
+    "umount": ["umount", "-i"],
+    "fusermount3": ["fusermount3", "-u"],
+    "gpunvme": [GPUNVME, "umount"],
+}
+
+
+@pytest.mark.parametrize("way", UNMOUNTS)
+def test_an_unmount_by_root_returns_once_the_image_is_final(written, make_volume, way):
+    loop = loop_of(written.path)
+    run(*UNMOUNTS[way], written.path)
+    copy = make_volume()
+    shutil.copy(written.members[0], copy.members[0])
+    written.wait()
+    assert digest(copy.members[0]) == digest(written.members[0])
+    assert (copy.mount() / "f").read_bytes() == DATA
+    wait_until(lambda: not is_bound(loop), "its loop device is free")
+
+
+def test_an_unmount_by_root_waits_for_a_daemon_that_is_held_up(written):
+    written.daemon.send_signal(signal.SIGSTOP)
+    with subprocess.Popen(["umount", "-i", "--no-canonicalize", written.path]) as umount:
+        try:
+            wait_until(lambda: not mount_entry(written.path), "the mount has left the table")
+            with pytest.raises(subprocess.TimeoutExpired):
+                umount.wait(0.2)
+        finally:
+            written.daemon.send_signal(signal.SIGCONT)
+    assert umount.returncode == 0
+    written.wait()
+
+
+def test_a_killed_daemon_holds_up_no_sync_and_leaves_no_loop_device(written):
+    loop = loop_of(written.path)
+    with opened(written.path, os.O_RDONLY) as fd:
+        written.daemon.kill()
+        written.wait(-signal.SIGKILL)
+        syncfs = "import ctypes; exit(-ctypes.CDLL(None).syncfs(0))"
+        assert run("python3", "-c", syncfs, stdin=fd, check=False).returncode == 1
+    assert "had died" in run(GPUNVME, "umount", f"{written.path}/").stderr
+    assert not mount_entry(written.path)
+    wait_until(lambda: not is_bound(loop), "its loop device is free")
+
+
+def test_a_daemon_that_is_killed_alone_in_its_mount_namespace_ends(make_volume, needs_root):
+    """Its exit unmounts, and must not wait for its own answer."""
+    volume = make_volume().format(size="16M")
+    run("unshare", "--mount", MOUNT, volume.source, volume.path)
+    [pid] = daemons_with(volume.path)
+    loop = loop_of(f"/proc/{pid}/root{volume.path}")
+    pidfd = os.pidfd_open(pid)
+    os.kill(pid, signal.SIGKILL)
+    ended = select.select([pidfd], [], [], 30)[0]
+    os.close(pidfd)
+    if not ended:  # or every later sync on this machine would hang
+        major, minor = map(int, loop[0].split(":"))
+        abort = f"mount -t fusectl none /mnt; echo 1 >/mnt/{major << 20 | minor}/abort"
+        run("unshare", "--mount", "sh", "-ec", abort)
+    assert ended
+    wait_until(lambda: not is_bound(loop), "its loop device is free")
+
+
+def test_unmounting_one_of_two_mounts_commits_and_returns(written, scratch):
+    (scratch / "bound").mkdir()
+    run("mount", "--bind", written.path, scratch / "bound")
+    run(GPUNVME, "umount", scratch / "bound")
+    written.kill()
+    assert (written.mount() / "f").read_bytes() == DATA
+
+
+def test_a_busy_mount_and_a_plain_folder_are_refused(volume):
+    with opened(volume / "f"):
+        result = run(GPUNVME, "umount", volume.path, check=False)
+        assert (result.returncode, "busy" in result.stderr) == (1, True)
+        assert run(BUILD / "bin/umount.gpunvme", volume.path, check=False).returncode == 32
+    assert_refused([GPUNVME, "umount", volume.folder], "no gpunvme volume", volume.folder)
+    assert mount_entry(volume.path)
+
+
+def test_a_root_with_no_loop_devices_mounts_plainly_and_says_so(scratch, make_volume, needs_root):
+    volume = make_volume().format(size="16M")
+    script = """
+        "$1" --foreground -o commit=3600,nosymfollow "$3" "$4" &
+        trap 'kill $! 2>&- || :' EXIT
+        until findmnt -no FSTYPE,SOURCE "$4"; do kill -0 $!; sleep 0.01; done
+        echo kept >"$4/f"; "$2" umount "$4"; cp "$3" copy.img; wait $!
+    """
+    result = in_private_dev(scratch, script, MOUNT, GPUNVME, volume.source, volume.path)
+    assert result.stdout.split() == ["fuse.gpunvme", volume.source]
+    assert "will not commit (no loop device" in result.stderr
+    assert (make_volume(devices=[scratch / "copy.img"]).mount() / "f").read_text() == "kept\n"
+
+
+# Runs a script as root, with our helpers in /sbin and `as_user` for an ordinary user's commands.
+PRELUDE = f"""
+    as_user() {{ setpriv --reuid {NOBODY} --regid {NOBODY} --clear-groups "$@"; }}
+    mknod /dev/loop-control c 10 237
+    for n in $(seq 0 31); do mknod /dev/loop$n b 7 $n; done
+    export PATH=$PWD/bin:$PATH
+    mount -t tmpfs none /sbin
+    for type in gpunvme fuse.gpunvme fuseblk.gpunvme; do
+        ln -s $PWD/bin/mount.gpunvme /sbin/mount.$type
+        ln -s $PWD/bin/gpunvme /sbin/umount.$type
+    done
+    cd home
+    trap 'umount -ifl mnt 2>&- || :' EXIT
+    as_user mkdir mnt
+    as_user mkfs.gpunvme -q --size 32M vol.img
+    shown() {{ findmnt -no VFS-OPTIONS mnt; }}
+"""
+
+
+@pytest.fixture
+def installed(scratch, needs_root):
+    for folder in ("bin", "lib", "home"):
+        (scratch / folder).mkdir()
+    os.chown(scratch / "home", NOBODY, NOBODY)
+    for program in (MKFS, MOUNT, GPUNVME):
+        shutil.copy(program, scratch / "bin")
+    shutil.copy(BUILD / "lib/libgpunvme.so.0", scratch / "lib")
+    return lambda script: in_private_dev(scratch, PRELUDE + script)
+
+
+@pytest.mark.parametrize("command", ["as_user umount", "as_user gpunvme umount", "umount"])
+def test_unmounting_a_users_mount_waits(installed, scratch, make_volume, command):
+    (scratch / "home/data").write_bytes(DATA)
+    result = installed(f"""
+        as_user mount.gpunvme -o commit=3600 vol.img mnt
+        as_user cp data mnt/f
+        {command} mnt
+        cp vol.img copy.img
+    """)
+    assert result.stderr == ""
+    wait_until(lambda: not daemons_with(b"vol.img"), "the daemon exits")
+    assert digest(scratch / "home/copy.img") == digest(scratch / "home/vol.img")
+    assert (make_volume(devices=[scratch / "home/copy.img"]).mount() / "f").read_bytes() == DATA
+
+
+@pytest.mark.parametrize("who", ["as_user", ""], ids=["user", "root"])
+def test_umount_reports_a_failed_commit(installed, who):
+    """The daemon may not write past the first MiB of a file."""
+    result = installed(f"""
+        {who} prlimit --fsize={MIB} mount.gpunvme -o commit=3600 vol.img mnt
+        {who} touch mnt/f
+        {who} umount mnt || echo $?
+        shown || echo unmounted
+    """)
+    assert result.stdout.split() == ["32", "unmounted"]
+    assert "the last commit failed" in result.stderr
+
+
+@pytest.mark.parametrize("listed", [False, True], ids=["by hand", "in fstab"])
+def test_remounting_read_only_commits_and_can_be_undone(installed, listed):
+    options = "allow_suid,allow_dev,nosymfollow,commit=3600,cache=8M"
+    result = installed(f"""
+        echo "$PWD/vol.img $PWD/mnt gpunvme {options} 0 0" >fstab
+        mount --fstab fstab --all; shown
+        {"" if listed else ": >fstab"}
+        echo kept >mnt/f; ln -s f mnt/link
+        cat mnt/link || echo not followed
+        mount --fstab fstab -o remount,ro mnt; shown
+        cp vol.img copy.img
+        touch mnt/g || echo refused
+        mount --fstab fstab -o remount,rw,noexec mnt; shown
+        touch mnt/g
+        umount mnt
+        mount -t gpunvme copy.img mnt; shown; cat mnt/f
+    """)
+    assert result.stdout.splitlines() == [
+        "rw,noatime,nosymfollow",
+        "not followed",
+        "ro,noatime,nosymfollow",
+        "refused",
+        "rw,noexec,noatime,nosymfollow",
+        "rw,nosuid,nodev,noatime",
+        "kept",
+    ]
+
+
+def test_remounting_with_sync_reaches_the_daemon(written):
+    run(MOUNT, written.source, written.path, "-o", "remount,sync")
+    os.truncate(written / "f", 5)
+    written.kill()
+    assert (written.mount() / "f").read_bytes() == DATA[:5]
+
+
+def test_a_remount_refuses_what_it_cannot_change(written):
+    def refusal(options):
+        result = run(MOUNT, written.source, written.path, "-o", f"remount,{options}", check=False)
+        assert result.returncode == 32
+        return result.stderr
+
+    for option in ("commit=1", "cache=8M", "nodiscard", "nodirect", "allow_other", "dirsync"):
+        assert f"{option.split('=')[0]}" in refusal(option)
+    with opened(written / "f"):
+        assert "open for writing" in refusal("ro")
+    written.remount("ro")
+    assert "unmount it and mount it again" in refusal("rw")
+    with fails_with(errno.EROFS):
+        (written / "g").touch()
+
+
+def test_mount_and_umount_work_in_another_namespace(installed):
+    result = installed("""
+        mkfifo ready
+        unshare --mount sh -c 'echo >ready; exec sleep 100' &
+        trap 'kill $!' EXIT
+        read -r _ <ready
+        mount -N $! -t gpunvme -o commit=3600 "$PWD/vol.img" "$PWD/mnt"
+        shown || echo not here
+        echo kept >/proc/$!/root$PWD/mnt/f
+        umount -N $! "$PWD/mnt"
+        mount -t gpunvme vol.img mnt; cat mnt/f; umount mnt
+    """)
+    assert (result.stdout, result.stderr) == ("not here\nkept\n", "")
+
+
+def test_the_kernel_reads_ahead_in_whole_requests(written):
+    device = loop_of(written.path)[0]
+    assert Path(f"/sys/class/bdi/{device}-fuseblk/read_ahead_kb").read_text() == "1024\n"
