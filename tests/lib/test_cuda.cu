@@ -54,7 +54,7 @@ static int gather_all(gnv_file *file, uint8_t *buf, size_t n, size_t row_bytes)
 	return gnv_gather(file, &rows);
 }
 
-static int batch_all(gnv_file *file, uint8_t *buf, size_t n, gnv_direction direction)
+static int batch_all(gnv_file *file, uint8_t *buf, size_t n, uint32_t direction)
 {
 	const size_t each = 64 * KIB;
 	std::vector<gnv_io> ios(n / each);
