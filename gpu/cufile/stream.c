@@ -68,14 +68,21 @@ static bool cuda_is_current(void)
 	return cuda.call_host && !cuda.get_context(&context) && context;
 }
 
-/* Returns CUDA's result. It spoils no capture, on this stream or in another thread. */
+/* CUDA's error if using the stream would spoil a capture, or else 0. */
+static int check_capture(cuda_stream stream)
+{
+	int captured = 0, result = cuda.call_host ? cuda.is_capturing(stream, &captured) : 0;
+
+	if (result)
+		return result == CUDA_CAPTURE_BLOCKS_LEGACY ? result : 0;
+	return captured ? CUDA_CAPTURE_FIRST_ERROR : 0;
+}
+
+/* Returns CUDA's result. It spoils no capture on another stream. */
 static int wait_for(cuda_stream stream)
 {
-	int mode = CUDA_CAPTURE_RELAXED, captured = 0, err = cuda.is_capturing(stream, &captured);
+	int mode = CUDA_CAPTURE_RELAXED, err = cuda.exchange_capture_mode(&mode);
 
-	if (!err && captured)
-		return CUDA_CAPTURE_FIRST_ERROR;
-	err = err ?: cuda.exchange_capture_mode(&mode);
 	if (err)
 		return err;
 	err = cuda.synchronize(stream);
@@ -271,8 +278,11 @@ static struct dropin_status start(const char *call, const void *name, struct gnv
 		return dropin_refuse(call, DROPIN_NO_HANDLE, EBADF, "no such handle");
 	io->file = handle_file(handle);
 	pthread_once(&load_once, load_cuda);
-	op = gpu_can_reach(io->buf) ? enqueue(call, io, stream) : NULL;
+	err = check_capture(stream);
+	op = !err && gpu_can_reach(io->buf) ? enqueue(call, io, stream) : NULL;
 	handle_put(handle);
+	if (err)
+		return refuse_for_cuda(call, err);
 	if (!op)
 		return run_now(call, name, io, stream);
 	/* After a failure here the transfer may still run, so `op` has to stay. */

@@ -420,7 +420,7 @@ CUresult cuCtxGetDevice(CUdevice *device)
 		return CUDA_ERROR_INVALID_CONTEXT;
 	if (!context->retains)
 		return CUDA_ERROR_CONTEXT_IS_DESTROYED;
-	return context->fault ?: put(device, context->device);
+	return context->fault ? context->fault : put(device, context->device);
 }
 
 CUresult cuCtxGetApiVersion(CUcontext context, unsigned *version)
