@@ -10,7 +10,7 @@
 
 /* A driver call, looked up so that the program links without libcuda. */
 #define TEXT(name) #name
-#define DRIVER(name) ((decltype(&name))dlsym(dlopen("libcuda.so.1", RTLD_NOW), TEXT(name)))
+#define DRIVER(name) ((decltype(&(name)))dlsym(dlopen("libcuda.so.1", RTLD_NOW), TEXT(name)))
 #define DRIVER_OK(name, ...) ck_assert_int_eq(DRIVER(name)(__VA_ARGS__), CUDA_SUCCESS)
 
 static cudaStream_t make_stream(unsigned flags = cudaStreamNonBlocking)
