@@ -37,10 +37,9 @@ struct call {
 	int err;
 };
 
-/* Each of these returns a descriptor, or -errno. */
-static int open_private_tmpfs(void)
+int fuseblk_private_mount(const char *type)
 {
-	int fd = -1, context = (int)syscall(SYS_fsopen, "tmpfs", FSOPEN_CLOEXEC);
+	int fd = -1, context = (int)syscall(SYS_fsopen, type, FSOPEN_CLOEXEC);
 
 	if (context >= 0 && !syscall(SYS_fsconfig, context, FSCONFIG_CMD_CREATE, NULL, NULL, 0))
 		fd = (int)syscall(SYS_fsmount, context, FSMOUNT_CLOEXEC, 0);
@@ -49,6 +48,7 @@ static int open_private_tmpfs(void)
 	return fd;
 }
 
+/* Each of these two returns a descriptor, or -errno. */
 static int configure_free_loop(int control_fd, const struct loop_config *config)
 {
 	int fd, err, number = ioctl(control_fd, LOOP_CTL_GET_FREE);
@@ -132,7 +132,7 @@ static int mount_on_loop(struct call *call, const char *target, int loop_fd)
 int fuseblk_mount(const char *source, const char *target, unsigned long flags, const char *data,
 		  struct diag *diag)
 {
-	struct call call = { source, flags, data, -1, open_private_tmpfs(), 0 };
+	struct call call = { source, flags, data, -1, fuseblk_private_mount("tmpfs"), 0 };
 	int loop_fd, err;
 
 	if (call.tmpfs_fd < 0)

@@ -9,4 +9,7 @@
 int fuseblk_mount(const char *source, const char *target, unsigned long flags, const char *data,
 		  struct diag *diag);
 
+/* Mounts a file system that has no device, where only the descriptor returned reaches it. */
+int fuseblk_private_mount(const char *type);
+
 #endif

@@ -15,6 +15,7 @@
 
 #include "common/mount_table.h"
 #include "common/util.h"
+#include "fs/fuse/aborter.h"
 #include "fs/fuse/fuseblk.h"
 #include "fs/fuse/rings.h"
 
@@ -244,28 +245,34 @@ static void unmount_directly(const struct mount *mount)
 		umount2(mount->path, MNT_FORCE | MNT_DETACH);
 }
 
+static int hand_to_libfuse(struct mount *mount, int fuse_fd, struct diag *diag)
+{
+	char name[32];
+
+	snprintf(name, sizeof(name), "/dev/fd/%d", fuse_fd);
+	return fuse_session_mount(mount->session, name)
+		       ? diag_set(diag, -EIO, "libfuse does not take over the mount")
+		       : 0;
+}
+
 int mount_start(struct mount *mount, const struct options *options,
 		const struct fuse_lowlevel_ops *ops, void *userdata, struct diag *diag)
 {
 	int err, fd = mount_directly(mount, options);
-	char fd_path[32];
 
 	mount->by_libfuse = fd == -EPERM;
 	if (fd < 0 && !mount->by_libfuse)
 		return diag_set(diag, fd, "%s: cannot mount: %s", options->mount_point,
 				strerror(-fd));
 	err = start_session(mount, options, ops, userdata, diag);
-	if (!err && mount->by_libfuse)
-		err = mount_by_libfuse(mount, options->mount_point, diag);
+	if (!err)
+		err = mount->by_libfuse ? mount_by_libfuse(mount, options->mount_point, diag)
+					: hand_to_libfuse(mount, fd, diag);
 	mount->dev = device_at(mount->path);
-	if (mount->by_libfuse)
-		return err;
-	snprintf(fd_path, sizeof(fd_path), "/dev/fd/%d",
-		 fd); /* libfuse's name for a mount of ours */
-	if (!err && fuse_session_mount(mount->session, fd_path))
-		err = diag_set(diag, -EIO, "libfuse does not take over the mount");
-	if (err)
+	if (err && !mount->by_libfuse)
 		unmount_directly(mount);
+	if (!err)
+		aborter_start(mount->dev); /* without one, umount -f does its work */
 	return err;
 }
 

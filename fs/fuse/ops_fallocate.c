@@ -113,6 +113,7 @@ static void publish(struct errand *errand, uint64_t ino, uint64_t end_bytes)
 		end_errand(errand);
 		return;
 	}
+	errand->err = server_settle(server, ino, 0, 0); /* the library knows of no remount */
 	errand->grows_within_a_page =
 		(uint64_t)st.st_size < end_bytes && st.st_size % getpagesize();
 	start_errand(errand);

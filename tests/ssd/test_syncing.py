@@ -1,0 +1,63 @@
+"""sync and umount on a volume that is named by PCI addresses."""
+
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+from ssd.ssd import OWN
+from volume import MIB, mount_entry, run, wait_until
+
+DATA = bytes(range(256)) * (MIB // 256)
+
+
+@pytest.mark.parametrize("count", [1, 21])
+def test_syncfs_and_umount_reach_the_medium(make_ssd, make_volume, needs_root, count):
+    """Twenty-one addresses are longer than a file's name can be."""
+    addresses = [make_ssd(size=16 * MIB).address for _ in range(count)]
+    volume = make_volume(devices=addresses).format(size=None).mount("commit=3600")
+    assert mount_entry(volume.path)[:2] == (",".join(addresses[:19]), "fuseblk.gpunvme")
+    (volume / "synced").write_bytes(DATA)
+    run("sync", "--file-system", volume.path)
+    volume.kill()
+    (volume.mount("commit=3600") / "unmounted").write_bytes(DATA)
+    run("umount", "-i", volume.path)
+    volume.daemon.kill()
+    volume.daemon.wait()
+    volume.daemon = None
+    assert {path.name: path.read_bytes() for path in volume.mount().path.iterdir()} == {
+        "synced": DATA,
+        "unmounted": DATA,
+    }
+
+
+def is_dropping_pages(pid):
+    for status in Path(f"/proc/{pid}/task").glob("*/stat"):
+        if "(gpunvme-errand) D" in status.read_text():
+            return True
+    return False
+
+
+def test_a_daemon_that_is_killed_while_it_drops_pages_ends(make_ssd, make_volume, needs_root):
+    """Or its mount would hold up every later sync on the machine."""
+    ssd = make_ssd()
+    volume = make_volume(devices=[ssd.address]).format(size=None).mount()
+    (volume / "f").write_bytes(DATA)
+    volume.remount("commit=3600")
+    punch = ["fallocate", "--punch-hole", "--length=64K", volume / "f"]
+    run(*punch, "--offset=512K")
+    with open(volume / "f", "r+b") as file:
+        os.pread(file.fileno(), 1, MIB - 1)  # after these two, only data is left to read
+        ssd.faulty_queues, ssd.stall = OWN, 1
+        os.posix_fadvise(file.fileno(), 0, 65536, os.POSIX_FADV_WILLNEED)
+        wait_until(lambda: ssd.commands_held, "the SSD holds the read")
+        with subprocess.Popen(punch):
+            try:
+                wait_until(lambda: is_dropping_pages(volume.pid), "the daemon waits for the pages")
+                volume.daemon.kill()
+                assert volume.daemon.wait(20) == -signal.SIGKILL
+            finally:
+                run("umount", "-i", "--force", "--lazy", volume.path)
+                ssd.stall = 0
+    volume.wait(-signal.SIGKILL)
