@@ -1,5 +1,6 @@
 /* gnv_pwrite(), gnv_pwritev() and gnv_fsync(): the choice of a way, the lease, and retries. */
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "gpu/error.h"
 #include "gpu/host/calls.h"
@@ -75,9 +76,25 @@ static int write_under_lease(gnv_file *file, struct feed *feed, uint64_t off_byt
 static bool is_worth_a_lease(const gnv_file *file, const struct feed *feed, uint64_t off_bytes,
 			     size_t len_bytes)
 {
+	if (file->session->path == PATH_LOCAL)
+		return len_bytes >= (size_t)getpagesize(); /* and so is whole pages */
 	if (!gnv_span_of(off_bytes, len_bytes).nblocks)
 		return false;
-	return len_bytes >= SMALL_BYTES || file->session->path == PATH_LOCAL || feed->targets->gpu;
+	return len_bytes >= SMALL_BYTES || feed->targets->gpu;
+}
+
+/* On `local` a lease writes by O_DIRECT, which a store beside it in the same page would undo. So
+ * the parts of pages at each end are steps of their own. */
+static size_t step_bytes(const gnv_file *file, uint64_t off_bytes, size_t left_bytes)
+{
+	size_t page_bytes = (size_t)getpagesize();
+
+	if (file->session->path != PATH_LOCAL)
+		return left_bytes > STEP_BYTES ? STEP_BYTES - off_bytes % GNV_BLOCK_BYTES
+					       : left_bytes;
+	if (off_bytes % page_bytes || left_bytes < page_bytes)
+		return MIN(left_bytes, page_bytes - off_bytes % page_bytes);
+	return MIN(round_down(left_bytes, page_bytes), STEP_BYTES);
 }
 
 /* `from` has no context entered. */
@@ -108,10 +125,8 @@ static ssize_t write_in_steps(gnv_file *file, struct feed *feed, uint64_t off_by
 
 	while (!err && done < total_bytes) {
 		uint64_t at = off_bytes + done;
-		size_t len_bytes = total_bytes - done;
+		size_t len_bytes = step_bytes(file, at, total_bytes - done);
 
-		if (len_bytes > STEP_BYTES)
-			len_bytes = STEP_BYTES - at % GNV_BLOCK_BYTES;
 		err = write_step(file, feed, at, len_bytes, &done);
 		feed_skip(feed, len_bytes);
 	}

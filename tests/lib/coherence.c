@@ -32,6 +32,7 @@
 #define MAX_SLOT_BYTES (2 * LEASED_BYTES)
 #define NOISE_BYTES MIB
 #define OPERATIONS_PER_KILL 1500
+#define OPERATIONS_PER_PLACE 500
 #define FAULTS_SHOWN 20
 
 /* The bytes of `noise` from `start`, and then zeros. */
@@ -375,19 +376,21 @@ static const struct {
 	{ 4, stir_cache }, { 4, check_size },  { 4, under_a_lock },
 };
 
-/* In a file that is cut, it works mostly about the end. */
+/* Threads crowd about one place, which moves on now and then; in a file that is cut, its end. */
 static bool take_some_slot(struct actor *a)
 {
-	uint32_t index = pick(a, NFILES), end = 0;
+	unsigned long turn = model->noperations / OPERATIONS_PER_PLACE;
+	uint32_t index = pick(a, 8) ? turn % NFILES : pick(a, NFILES);
+	uint32_t place = turn / NFILES % NSLOTS;
 
 	a->file = &files[index];
 	a->gnv = a->file->gnv;
 	a->slots = model->slots[index];
-	for (uint32_t i = 0; i < NSLOTS; i++)
-		if (__atomic_load_n(&a->slots[i].least_bytes, __ATOMIC_RELAXED))
-			end = i;
-	a->slot = a->slots + (index && pick(a, 4) ? (end + pick(a, 4) + NSLOTS - 1) % NSLOTS
-						  : pick(a, NSLOTS));
+	for (uint32_t i = 0; i < NSLOTS && index; i++)
+		if (!i || __atomic_load_n(&a->slots[i].least_bytes, __ATOMIC_RELAXED))
+			place = i;
+	a->slot = a->slots +
+		  (pick(a, 8) ? place + NSLOTS - 3 + pick(a, 7) : pick(a, NSLOTS)) % NSLOTS;
 	return take(a->slot);
 }
 
@@ -404,6 +407,14 @@ static struct actor actor_of(unsigned seed, unsigned serial)
 	return actor;
 }
 
+/* At a slot that another thread has, so that its pages are read in the middle of a change. */
+static void glance(struct actor *a)
+{
+	if (pread(a->file->fd, a->buf, 1, a->slot->off) < 0 && errno != EINTR)
+		err(2, "pread");
+	sleep_ns(100 * NS_PER_US);
+}
+
 static void *act(void *arg)
 {
 	struct actor *a = arg;
@@ -414,7 +425,7 @@ static void *act(void *arg)
 		unsigned i = 0;
 
 		if (!take_some_slot(a)) {
-			sched_yield();
+			glance(a);
 			continue;
 		}
 		for (uint32_t dice = pick(a, 100); dice >= operations[i].percent; i++)
@@ -557,14 +568,14 @@ static unsigned harass(struct actor *a, unsigned seed)
 	return nkills;
 }
 
-/* A third are large, and some of those start or end with a block. */
+/* A quarter are large, and some of those start or end with a block. */
 static void lay_out(struct actor *a, struct slot *slots)
 {
 	uint64_t off = 0;
 
 	for (struct slot *slot = slots; slot < slots + NSLOTS; slot++) {
-		uint64_t end = off + (pick(a, 3) ? 1 + pick(a, pick(a, 2) ? 200 : 6000)
-						 : LEASED_BYTES + pick(a, LEASED_BYTES / 2));
+		uint64_t end = off + (pick(a, 4) ? 1 + pick(a, pick(a, 3) ? 200 : 6000)
+						 : LEASED_BYTES + pick(a, LEASED_BYTES / 8));
 
 		end = pick(a, 5) ? end : round_up(end, 4096);
 		*slot = (struct slot){ .off = (off_t)off,

@@ -238,14 +238,16 @@ static void late_close(unsigned nrounds)
 	}
 }
 
-/* Each child uses, and closes, a handle whose descriptor its parent has closed. */
+/* Each child uses, and closes, a handle from gnv_fdopen(). It has either lost the descriptor, or as
+ * another user may not open the file. */
 static void inherited(unsigned nrounds)
 {
 	int lent = dup(fd), status = 0;
 
-	must(!gnv_fdopen(lent, 0, &file) && !close(lent), "gnv_fdopen");
+	must(!gnv_fdopen(lent, 0, &file), "gnv_fdopen");
 	for (unsigned i = 0; i < nrounds; i++) {
 		if (!fork()) {
+			must(!(i % 2 && !getuid() ? setuid(65534) : close(lent)), "setting up");
 			set_lock(F_WRLCK);
 			write_by_library(data + i, WRITE_BYTES, 10);
 			gnv_close(file);

@@ -34,8 +34,14 @@ def test_the_model_finds_no_fault_on_an_ssd(path, mounted):
     assert output.startswith("direct:") and output.endswith(" 0 faults\n")
 
 
+def test_the_model_finds_no_fault_on_local(scratch):
+    output = run(COHERENCE, scratch, SEED, 15000, 65536).stdout
+    assert output.startswith("local:") and output.endswith(" 0 faults\n")
+
+
 @pytest.mark.parametrize("race, rounds", (PAGE_RACES | LOCK_RACES).items())
-def test_a_race_on_a_volume(race, rounds, volume):
+def test_a_race_on_a_volume(race, rounds, make_volume):
+    volume = make_volume().format().mount(*([] if os.geteuid() else ["allow_other"]))
     assert run(RACES, volume.path, race, rounds).stdout == "proxy: 0 wrong\n"
 
 

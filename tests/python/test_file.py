@@ -4,6 +4,7 @@ import array
 import copy
 import ctypes
 import errno
+import fcntl
 import io
 import mmap
 import os
@@ -11,6 +12,7 @@ import pickle
 import re
 import shutil
 import signal
+import struct
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -321,3 +323,14 @@ def test_a_wheels_library_keeps_to_itself_under_gpunvme_run(volume, scratch):
         rf"binding file {re.escape(ours)} \[0\] to (.*) \[0\]: .*`gnv_", result.stderr
     )
     assert set(bound) == {ours}
+
+
+def test_a_file_opened_by_descriptor_leaves_the_callers_lock(scratch):
+    with open(scratch / "locked", "w+b") as ours:
+        fcntl.lockf(ours, fcntl.LOCK_EX)
+        with gpunvme.open(ours.fileno(), "r+") as file:
+            assert file.write(bytes(10000)) == 10000
+        asked = struct.pack("hhqqi4x", fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
+        assert struct.unpack_from("h", fcntl.fcntl(ours, fcntl.F_OFD_GETLK, asked)) == (
+            fcntl.F_WRLCK,
+        )

@@ -5,6 +5,7 @@
 #include <sys/eventfd.h>
 #include <sys/mman.h>
 
+#include "fs/clients/guard.h"
 #include "tests/unit/fs_bed.h"
 #include "tests/unit/raw_client.h"
 
@@ -326,6 +327,63 @@ START_TEST(a_client_cannot_jam_the_daemon_through_its_eventfd)
 }
 END_TEST
 
+/* As one page of 64 KiB would be. */
+static void write_back(uint64_t salt)
+{
+	static char page[16 * BLOCK_BYTES];
+
+	unit_pattern(page, sizeof(page), 0, salt);
+	expect_eq(guards_write_back(clients_guards(clients), mine, page, sizeof(page), 0),
+		  sizeof(page));
+}
+
+START_TEST(writeback_spares_what_was_published_until_the_kernel_has_read_it_again)
+{
+	struct guard *guard;
+	uint32_t id;
+
+	expect_ok(raw_set_up(&raw, mine));
+	expect_ok(reserve(O_WRONLY, 10, 6 * BLOCK_BYTES));
+	id = raw.reply.lease.id;
+	for (uint32_t block = 2; block <= 4; block += 2) {
+		unit_pattern(raw.memory->data, BLOCK_BYTES, block * BLOCK_BYTES, 3);
+		expect_ok(run_command(GNV_OP_WRITE, raw.reply.lease.nsid, block));
+	}
+	expect_ok(call_with_id(PROTO_LEASE_OFFER, id));
+	expect_ok(clients_publish(clients, mine, 5 * BLOCK_BYTES, &guard));
+	clients_end_publish(clients, guard);
+
+	write_back(4);
+	for (uint64_t block = 0; block < 16; block++)
+		bed_expect(bed, mine, block * BLOCK_BYTES, BLOCK_BYTES,
+			   block == 2 || block == 4 ? 3 : 4);
+	guards_note_fill(clients_guards(clients), mine, 2 * BLOCK_BYTES, 3 * BLOCK_BYTES - 1);
+	write_back(5);
+	bed_expect(bed, mine, 0, 4 * BLOCK_BYTES, 5);
+	bed_expect(bed, mine, 4 * BLOCK_BYTES, BLOCK_BYTES, 3);
+	expect_ok(call_with_id(PROTO_LEASE_PUT, id));
+	write_back(6);
+	bed_expect(bed, mine, 0, 16 * BLOCK_BYTES, 6);
+}
+END_TEST
+
+START_TEST(an_offer_goes_with_its_lease)
+{
+	struct guard *guard;
+	uint32_t id;
+
+	expect_ok(raw_set_up(&raw, mine));
+	expect_ok(reserve(O_WRONLY, 4 * BLOCK_BYTES, BLOCK_BYTES));
+	id = raw.reply.lease.id;
+	expect_ok(run_command(GNV_OP_WRITE, raw.reply.lease.nsid, 4));
+	expect_eq(call_with_id(PROTO_LEASE_OUTCOME, id), -EINVAL);
+	expect_ok(call_with_id(PROTO_LEASE_OFFER, id));
+	expect_ok(call_with_id(PROTO_LEASE_PUT, id));
+	expect_eq(clients_publish(clients, mine, 5 * BLOCK_BYTES, &guard), -EOPNOTSUPP);
+	expect_eq(bed_stat(bed, mine).st_size, 3 * BLOCK_BYTES);
+}
+END_TEST
+
 const char unit_name[] = "clients";
 
 void unit_add_tests(TCase *tests)
@@ -339,6 +397,9 @@ void unit_add_tests(TCase *tests)
 	tcase_add_test(tests, a_write_lease_needs_a_descriptor_that_may_write_and_a_sane_range);
 	tcase_add_test(tests,
 		       a_client_publishes_only_what_it_wrote_and_reads_nothing_that_it_reserved);
+	tcase_add_test(tests,
+		       writeback_spares_what_was_published_until_the_kernel_has_read_it_again);
+	tcase_add_test(tests, an_offer_goes_with_its_lease);
 	tcase_add_test(tests, a_client_that_spoils_its_own_buffer_does_not_blame_the_disk);
 	tcase_add_test(tests, memory_that_could_fault_is_refused);
 	tcase_add_test(tests, a_client_is_held_to_its_limits_and_others_are_served);
