@@ -48,6 +48,7 @@ void source_own(struct source *source, int fd)
 		.annexed = { -1, -1 },
 		.path_fd = -1,
 		.lent_fd = -1,
+		.oflags = fd < 0 ? 0 : fcntl(fd, F_GETFL) & KEPT_FLAGS,
 	};
 }
 

@@ -29,8 +29,8 @@ struct source {
 	int lent_fd; /* the caller's, which may be closed by now; or -1 */
 	dev_t dev;
 	ino_t ino;
-	int oflags;
 
+	int oflags;        /* the access mode, O_APPEND and O_SYNC */
 	bool shared_flags; /* the description is the caller's, so its flags must be left alone */
 	bool direct;       /* it has O_DIRECT; on `local` */
 	bool verify;

@@ -179,8 +179,9 @@ static_assert(PROTO_HELLO == 0 && offsetof(struct proto_request, op) == 0 &&
 /* A caller adds itself to nusers, then looks at stale. The daemon sets stale, then looks at
  * nusers, and takes the blocks back if that is 0. Both use sequentially consistent accesses. */
 struct proto_lease_state {
-	uint32_t stale;  /* the daemon's */
-	uint32_t nusers; /* the client's, but it starts at 1 */
+	uint32_t stale;     /* the daemon's */
+	uint32_t nusers;    /* the client's, but it starts at 1 */
+	uint32_t published; /* the daemon's; set when an offer has succeeded, to spare a request */
 };
 
 /* One for each connection. The daemon bases nothing on it but this client's own safety. */

@@ -25,6 +25,11 @@ static uint64_t written_end(const struct client_writes *writes, uint32_t flags)
 							      : 0;
 }
 
+static void set_published(const struct client_lease *held, bool published)
+{
+	gnv_store_release(&held->conn->shared->leases[held->id].published, published);
+}
+
 int publish_offer(struct client_lease *held, uint32_t flags, struct proto_reply *reply)
 {
 	struct client_writes *writes = held ? held->writes : NULL;
@@ -34,6 +39,7 @@ int publish_offer(struct client_lease *held, uint32_t flags, struct proto_reply 
 	if (!writes || writes->offer.held)
 		return -EINVAL;
 	route_detach(held);
+	set_published(held, false);
 	clients = held->conn->clients;
 	offer = &writes->offer;
 	offer->held = held;
@@ -125,8 +131,11 @@ int clients_publish(struct clients *clients, uint64_t ino, uint64_t end_bytes, s
 
 void clients_end_publish(struct clients *clients, struct guard *guard)
 {
+	struct offer *offer = container_of(guard, struct offer, guard);
+
+	set_published(offer->held, !offer->err);
 	pthread_mutex_lock(&clients->lock);
-	container_of(guard, struct offer, guard)->state = OFFER_ENDED;
+	offer->state = OFFER_ENDED;
 	pthread_cond_broadcast(&clients->offer_ended);
 	pthread_mutex_unlock(&clients->lock);
 }

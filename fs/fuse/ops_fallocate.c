@@ -3,7 +3,7 @@
  * Zeroing and publishing both change bytes that the kernel may have cached. Their pages are dropped
  * before the reply, while the kernel still holds the inode's lock: otherwise a READ could overtake
  * a WRITE to a page just dropped, and cache old bytes. Dropping a page waits for its READ or WRITE,
- * which needs a worker, so an errand, on a thread of its own, does that and replies. */
+ * which needs a worker, so that errand gets a thread of its own when none can be spared. */
 #include <errno.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -12,6 +12,7 @@
 #include "common/util.h"
 #include "fs/clients/guard.h"
 #include "fs/fuse/ops.h"
+#include "fs/fuse/workers.h"
 
 struct errand {
 	struct server *server;
@@ -91,6 +92,11 @@ static void start_errand(struct errand *errand)
 {
 	pthread_t thread;
 
+	if (workers_begin_wait()) {
+		run_errand(errand);
+		workers_end_wait();
+		return;
+	}
 	/* A ring's own thread must reply, and must not wait for the requests behind this one. */
 	if (rings_buffer(errand->req)) {
 		fuse_reply_err(errand->req, -errand->err);

@@ -56,6 +56,7 @@ struct workers {
 	atomic_bool gone;         /* the kernel has closed the connection */
 	_Atomic uint64_t stop_ns; /* when to end even if requests still come; 0 until the stop */
 	_Atomic uint64_t nrequests;
+	atomic_uint nwaiting; /* workers that wait for others */
 	_Atomic uint32_t last_pid;
 	_Atomic uint64_t crowded_until; /* in nrequests */
 
@@ -135,6 +136,23 @@ static void call_for_help(struct workers *pool, unsigned max_awake)
 	}
 out:
 	pthread_mutex_unlock(&pool->lock);
+}
+
+bool workers_begin_wait(void)
+{
+	if (!self)
+		return false;
+	if (++self->pool->nwaiting > MAX_WORKERS / 2) {
+		workers_end_wait();
+		return false;
+	}
+	call_for_help(self->pool, MAX_WORKERS);
+	return true;
+}
+
+void workers_end_wait(void)
+{
+	self->pool->nwaiting--;
 }
 
 static void report_for_work(struct workers *pool)

@@ -27,6 +27,11 @@ void workers_stop(struct workers *workers);
  * of a ring. */
 struct block_queue *workers_queue(void);
 
+/* For slow handlers: whether this thread may wait for other requests to be served. If so, another
+ * worker now listens, and the second call must follow the wait. */
+bool workers_begin_wait(void);
+void workers_end_wait(void);
+
 /* For handlers: WORKERS_IO_BYTES, aligned to a block, until the handler returns. A long request's
  * names and data lie here too. */
 void *workers_scratch(fuse_req_t req);

@@ -65,6 +65,9 @@ void remote_lease_put(struct lease *lease);
 int remote_lease_reserve(struct session *session, const struct source *source, uint64_t off_bytes,
 			 uint64_t len_bytes, struct lease **out);
 
+/* Has the kernel send the daemon what has been stored through mappings of the file. */
+int remote_deliver_mapped_pages(struct session *session, const struct source *source);
+
 /* From remote_publish.c. */
 int remote_lease_publish(struct lease *lease, const struct source *source,
 			 const struct lease_writes *writes);

@@ -15,11 +15,14 @@ static struct proto_lease_state *state_of(struct lease *lease)
 	return &remote_of(lease->session)->shared->leases[remote_lease_of(lease)->id];
 }
 
-/* Stores through a shared mapping wait in the page cache, where the daemon cannot see them. */
-static int deliver_mapped_pages(struct session *session, const struct source *source)
+/* Stores through a shared mapping wait in the page cache, where the daemon cannot see them.
+ * They need a description that is open for writing, and nobody maps one that is ours alone. */
+int remote_deliver_mapped_pages(struct session *session, const struct source *source)
 {
 	const uint32_t *writers = (const uint32_t *)remote_of(session)->writers_region.ptr;
-	int err = gnv_load_acquire(&writers[source->writers_index]) ? source_flush(source) : 0;
+	uint32_t nours = (source->oflags & O_ACCMODE) != O_RDONLY && !source->shared_flags;
+	int err = gnv_load_acquire(&writers[source->writers_index]) > nours ? source_flush(source)
+									    : 0;
 
 	return err ? fail_errno(err, "cannot have the file's mapped pages written") : 0;
 }
@@ -209,7 +212,7 @@ int remote_lease_take(struct session *session, const struct source *source, bool
 
 	request.lease.flags = (snapshot ? PROTO_LEASE_SNAPSHOT : 0) |
 			      (source->verify ? 0 : PROTO_LEASE_NO_VERIFY);
-	return deliver_mapped_pages(session, source) ?: take(session, source, &request, out);
+	return remote_deliver_mapped_pages(session, source) ?: take(session, source, &request, out);
 }
 
 /* The daemon's extents have room for the ragged edges too, which it writes itself. */
@@ -255,7 +258,7 @@ bool remote_lease_enter(struct lease *lease, const struct source *source)
 {
 	struct proto_lease_state *state = state_of(lease);
 
-	if (deliver_mapped_pages(lease->session, source))
+	if (remote_deliver_mapped_pages(lease->session, source))
 		return false;
 	__atomic_fetch_add(&state->nusers, 1, __ATOMIC_SEQ_CST);
 	if (!__atomic_load_n(&state->stale, __ATOMIC_SEQ_CST))

@@ -83,6 +83,8 @@ static int publish(struct remote *remote, struct remote_lease *held, const struc
 
 	do {
 		refused = source_run(source, allocate_last_byte, &end_bytes);
+		if (gnv_load_acquire(&remote->shared->leases[held->id].published))
+			return 0;
 		err = remote_call_locked(remote, &request, -1, &reply, NULL);
 	} while (err == -EAGAIN && !refused);
 	return err == -EAGAIN ? fail_errno(refused, "cannot publish the write, by fallocate") : err;
@@ -106,6 +108,9 @@ int remote_lease_publish(struct lease *lease, const struct source *source,
 		return err;
 	/* Before 6.16, Linux drops a page without waiting for its writeback. The daemon guards the
 	 * range until the lease is put, so those writes must arrive first. */
-	err = source_flush(source) ?: (source->sync ? source_fsync(source) : 0);
+	err = remote_deliver_mapped_pages(lease->session, source);
+	if (err || !source->sync)
+		return err;
+	err = source_fsync(source);
 	return err ? fail_errno(err, "cannot finish the write") : 0;
 }
