@@ -5,6 +5,10 @@
 #include "gpu/host/calls.h"
 #include "gpu/host/read.h"
 
+/* On `local`, each cut of the file under a read undoes it. Only a file whose size is a lie should
+ * ever run out of tries. */
+#define SHRINK_TRIES 1000
+
 /* Gives a reference to an entered lease that shows the latest data. */
 static int enter_lease(gnv_file *file, struct lease **out)
 {
@@ -93,7 +97,7 @@ int host_pread_ranges(gnv_file *file, struct gnv_range *ranges, size_t nranges, 
 	call.job.counters = &file->counters;
 	do
 		err = read_under_one_lease(file, &call);
-	while (change_results(&call, -ESTALE, HOST_READ_PENDING) && ++ntries < FILE_MAX_TRIES);
+	while (change_results(&call, -ESTALE, HOST_READ_PENDING) && ++ntries < SHRINK_TRIES);
 	change_results(&call, HOST_READ_PENDING, err ? err : -EIO);
 	for (size_t i = 0; i < nranges; i++)
 		if (ranges[i].result < 0)

@@ -171,6 +171,40 @@ static void allocation(unsigned nrounds)
 	}
 }
 
+static void grow_and_cut(void)
+{
+	must(!ftruncate(fd, 4000) && !ftruncate(fd, 3000), "ftruncate");
+}
+
+/* The bytes that are read stay, but the rest of their block comes and goes. */
+static void cuts(unsigned nrounds)
+{
+	write_by_library(data, 3000, 0);
+	start_loop(grow_and_cut);
+	for (unsigned i = 0; i < nrounds; i++)
+		nwrong += gnv_pread(file, got, 100, 0) != 100 || memcmp(got, data, 100);
+}
+
+static void store_beside(void)
+{
+	static volatile uint8_t *map;
+
+	map = map ?: mmap(NULL, 4096, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+	must(map != MAP_FAILED, "mmap");
+	read_beside();
+	map[1000]++;
+}
+
+static void stores(unsigned nrounds)
+{
+	write_by_library(data, FILE_BYTES, 0);
+	start_loop(store_beside);
+	for (unsigned i = 0; i < nrounds; i++) {
+		write_by_library(data + i % 1000, WRITE_BYTES, 2048);
+		expect(data + i % 1000, WRITE_BYTES, 2048);
+	}
+}
+
 /* Two processes share a handle, and a range. */
 static void twins(unsigned nrounds)
 {
@@ -268,7 +302,8 @@ int main(int argc, char **argv)
 	} races[] = {
 		{ "neighbours", neighbours }, { "batch", batch },         { "appends", appends },
 		{ "allocation", allocation }, { "twins", twins },         { "locks", locks },
-		{ "late_close", late_close }, { "inherited", inherited },
+		{ "late_close", late_close }, { "inherited", inherited }, { "cuts", cuts },
+		{ "stores", stores },
 	};
 
 	for (size_t i = 0; i < sizeof(data); i++)

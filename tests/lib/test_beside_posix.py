@@ -16,7 +16,14 @@ SEED = int(os.environ.get("COHERENCE_SEED", "1"))
 PATIENCE_S = 600 + OPERATIONS // 200
 
 LOCK_RACES = {"locks": 300, "late_close": 3, "inherited": 3}
-PAGE_RACES = {"neighbours": 200, "batch": 10, "appends": 4, "allocation": 200, "twins": 50}
+PAGE_RACES = {
+    "neighbours": 200,
+    "batch": 10,
+    "appends": 4,
+    "allocation": 200,
+    "twins": 50,
+    "stores": 100,
+}
 
 
 @pytest.mark.timeout(PATIENCE_S)
@@ -45,7 +52,7 @@ def test_a_race_on_a_volume(race, rounds, make_volume):
     assert run(RACES, volume.path, race, rounds).stdout == "proxy: 0 wrong\n"
 
 
-@pytest.mark.parametrize("race, rounds", LOCK_RACES.items())
+@pytest.mark.parametrize("race, rounds", (LOCK_RACES | {"cuts": 2000}).items())
 def test_a_race_on_local(race, rounds, scratch):
     assert run(RACES, scratch, race, rounds).stdout == "local: 0 wrong\n"
 
