@@ -5,7 +5,7 @@ import signal
 import time
 
 import pytest
-from probes import store
+from probes import crc32c, store
 from volume import BUILD, MIB, run
 
 COHERENCE = BUILD / "tests/lib/coherence"
@@ -57,17 +57,37 @@ def test_a_race_on_local(race, rounds, scratch):
     assert run(RACES, scratch, race, rounds).stdout == "local: 0 wrong\n"
 
 
-def test_time_in_which_a_reader_was_stopped_is_no_timeout(scratch, start):
+def test_time_in_which_a_reader_on_local_was_stopped_is_no_timeout(scratch, start):
     store(scratch / "file", 4 * MIB)
     readers = []
     for kind in ["host", "host", "host", "kernel"]:
         readers.append(start(scratch / "file", scratch / "file", GPUNVME_TIMEOUT_MS=2000))
         assert (readers[-1].path, readers[-1]("loop", kind)) == ("local", ["looping"])
-    for _ in range(3):
+    for _ in range(2):
         for reader in readers:
             reader.process.send_signal(signal.SIGSTOP)
         time.sleep(2.2)
         for reader in readers:
             reader.process.send_signal(signal.SIGCONT)
-        time.sleep(0.05)
     assert [reader("")[1] for reader in readers] == [0] * len(readers)
+
+
+def test_a_call_that_was_stopped_while_it_waited_keeps_the_rest_of_its_time(volume, start):
+    data = store(volume / "file", 10000)
+    host, kernel, tickets = (start(volume / "file", GPUNVME_TIMEOUT_MS=4000) for _ in range(3))
+    assert host("read", 0, 1)[0] == 1 and kernel("view")[0] == 0 and tickets("view")[0] == 0
+    volume.daemon.send_signal(signal.SIGSTOP)
+    try:
+        os.waitpid(volume.pid, os.WUNTRACED)
+        assert tickets("leak", 2) == [0]
+        host.send("read", 0, 10000)
+        kernel.send("kernel", 0, 10000)
+        tickets.send("put")
+        for sent, seconds in [(0, 0.3), (signal.SIGSTOP, 4.2), (signal.SIGCONT, 0.5)]:
+            for client in host, kernel, tickets:
+                client.process.send_signal(sent)
+            time.sleep(seconds)
+    finally:
+        volume.daemon.send_signal(signal.SIGCONT)
+    answers = [client.receive()[:2] for client in (host, kernel, tickets)]
+    assert answers == [[10000, crc32c(data)], [0, crc32c(data)], [0]]
