@@ -1,6 +1,7 @@
 """Fixtures that every pytest suite shares, and the rule that nothing skips in CI."""
 
 import contextlib
+import ctypes
 import gc
 import os
 import shutil
@@ -8,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from volume import Volume
+from volume import Volume, run
 
 
 def forbid_skip_in_ci(report):
@@ -45,6 +46,19 @@ def scratch():
 def needs_root():
     if os.geteuid() != 0:
         pytest.skip("needs root")
+
+
+@pytest.fixture
+def own_mounts(needs_root):
+    """A mount namespace for the test. Outside it, a suite that runs beside this one may copy a mount
+    into its own, and umount would then not be the end of it. Name it before make_volume."""
+    libc, clone_newns, folder = ctypes.CDLL(None), 0x20000, os.getcwd()
+    with open("/proc/self/ns/mnt") as original:
+        assert libc.unshare(clone_newns) == 0
+        run("mount", "--make-rprivate", "/")
+        yield
+        assert libc.unshare(clone_newns) == libc.setns(original.fileno(), clone_newns) == 0
+    os.chdir(folder)
 
 
 def timeout_of(request):

@@ -8,7 +8,7 @@ $(MOUNT_MODEL): $(call objects,tests/mount/model.c tests/unit/pattern.c)
 	$(call link)
 
 .PHONY: test-mount
-test-mount: $(MOUNT_PROGRAMS) $(if $(SANITIZE),,$(B)/bin/gpunvme) ## test mkfs and the daemon through real mounts
+test-mount: $(MOUNT_PROGRAMS) $(if $(SANITIZE),,$(B)/bin/gpunvme $(B)/bin/umount.gpunvme) ## test mkfs and the daemon through real mounts
 	@$(MOUNT_PYTEST) tests/mount $(MOUNT_TESTS)
 
 .PHONY: test-mount-tsan

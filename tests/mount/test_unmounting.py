@@ -27,7 +27,7 @@ DATA = pattern(8 * MIB)
 
 
 @pytest.fixture
-def written(make_volume, needs_root):
+def written(own_mounts, make_volume):
     """Mounted by root, with a file that no commit has seen."""
     volume = make_volume().format(size="32M").mount("commit=3600")
     (volume / "f").write_bytes(DATA)
@@ -49,17 +49,12 @@ def loop_of(path):
 
 
 def test_syncfs_commits_what_was_written_and_what_is_mapped(written):
+    """sync(2) sends the same request, but would commit every other test's volume too."""
     with opened(written / "f") as fd, mmap.mmap(fd, 0) as mapping:
         mapping[:5] = b"dirty"
         run("sync", "--file-system", written.path)
         written.kill()
     assert (written.mount() / "f").read_bytes() == b"dirty" + DATA[5:]
-
-
-def test_sync_commits(written):
-    run("sync")
-    written.kill()
-    assert (written.mount() / "f").read_bytes() == DATA
 
 
 UNMOUNTS = {
@@ -189,13 +184,13 @@ def installed(scratch, needs_root):
 def test_unmounting_a_users_mount_waits(installed, scratch, make_volume, command):
     (scratch / "home/data").write_bytes(DATA)
     result = installed(f"""
-        as_user mount.gpunvme -o commit=3600 vol.img mnt
+        as_user mount.gpunvme -o commit=3600 vol.img "$PWD/mnt"
         as_user cp data mnt/f
         {command} mnt
         cp vol.img copy.img
     """)
     assert result.stderr == ""
-    wait_until(lambda: not daemons_with(b"vol.img"), "the daemon exits")
+    wait_until(lambda: not daemons_with(scratch / "home/mnt"), "the daemon exits")
     assert digest(scratch / "home/copy.img") == digest(scratch / "home/vol.img")
     assert (make_volume(devices=[scratch / "home/copy.img"]).mount() / "f").read_bytes() == DATA
 

@@ -13,7 +13,7 @@ DATA = bytes(range(256)) * (MIB // 256)
 
 
 @pytest.mark.parametrize("count", [1, 21])
-def test_syncfs_and_umount_reach_the_medium(make_ssd, make_volume, needs_root, count):
+def test_syncfs_and_umount_reach_the_medium(own_mounts, make_ssd, make_volume, count):
     """Twenty-one addresses are longer than a file's name can be."""
     addresses = [make_ssd(size=16 * MIB).address for _ in range(count)]
     volume = make_volume(devices=addresses).format(size=None).mount("commit=3600")
