@@ -20,7 +20,7 @@
 extern "C" {
 #endif
 
-#define GNV_VERSION_STRING "0.1.0"
+#define GNV_VERSION_STRING "0.2.0"
 
 /* The version of the library that is loaded. */
 const char *gnv_version(void);
@@ -254,7 +254,9 @@ int gnv_view_gather(gnv_view view, const struct gnv_rows *rows, struct CUstream_
 
 /* Waits for `stream`, then releases the view. Kernels on other streams must have finished with it.
  * Returns the first error that any thread met. If there was none, all that was written through the
- * view becomes part of the file, on a volume in one step. */
+ * view becomes part of the file, on a volume in one step. -EIO, too, if CUDA has refused a launch
+ * by this thread and that error is still pending; it stays so. -EPROTO: the kernels need
+ * rebuilding. */
 int gnv_view_put(gnv_view view, struct CUstream_st *stream);
 
 /* The same, but on a volume what was written is dropped. Both keep the view, and return -EBUSY, if

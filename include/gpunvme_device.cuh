@@ -12,6 +12,8 @@
  *   still reach a gnv_mem_*() buffer that a call named.
  * - The _warp and _block calls must be made by every thread of the warp or block, and their buffer
  *   must be in global or shared memory. They synchronize those threads before and after.
+ * - The calls are compiled into the caller. With a library of another device ABI they return
+ *   -EPROTO, and gnv_view_put() says to rebuild.
  * - Needs sm_70 or later. */
 #ifndef GPUNVME_DEVICE_CUH
 #define GPUNVME_DEVICE_CUH
@@ -19,6 +21,7 @@
 #include "gpunvme.h"
 #include "gpunvme/async.h"
 #include "gpunvme/call.h"
+#include "gpunvme/runtime.h"
 
 /* Reads */
 
@@ -59,8 +62,13 @@ GNV_INLINE gnv_ticket gnv_read_async(gnv_view view, void *dst, size_t n, off_t o
 {
 	uint32_t warp = __activemask();
 	gnv_ticket ticket = {};
-	uint32_t fault = gnv_read_begin(view.state, dst, n, off, &ticket.request);
+	uint32_t fault;
 
+	if (!gnv_view_enter(view.state->view)) {
+		ticket.result = -EPROTO;
+		return ticket;
+	}
+	fault = gnv_read_begin(view.state, dst, n, off, &ticket.request);
 	ticket.result =
 		fault ? gnv_view_fail(view.state->view, fault) : (int64_t)ticket.request.len_bytes;
 	gnv_compiler_barrier();
@@ -108,7 +116,7 @@ GNV_INLINE ssize_t gnv_write_block(gnv_view view, const void *src, size_t n, off
 
 GNV_INLINE size_t gnv_view_nfiles(gnv_view view)
 {
-	return view.state->view->nfiles;
+	return gnv_view_enter(view.state->view) ? view.state->view->nfiles : 0;
 }
 
 /* A view of file `index`, with that file's size. Past the last file the view fails with -ERANGE,
@@ -117,6 +125,8 @@ GNV_INLINE gnv_view gnv_view_file(gnv_view view, size_t index)
 {
 	struct gnv_view_state *all = view.state->view;
 
+	if (!gnv_view_enter(all))
+		return view;
 	if (index >= all->nfiles)
 		gnv_view_fail(all, GNV_FAULT_NO_FILE);
 	view.state = &all->files[gnv_min(index, all->nfiles)];
@@ -151,7 +161,9 @@ public:
 	__device__ int read(uint64_t index, uint64_t count, T *dst) const
 	{
 		if (index > size_ || count > size_ - index)
-			return gnv_view_fail(view_.state->view, GNV_FAULT_NO_ROW);
+			return gnv_view_enter(view_.state->view)
+				       ? gnv_view_fail(view_.state->view, GNV_FAULT_NO_ROW)
+				       : -EPROTO;
 		ssize_t result = gnv_read(view_, dst, count * sizeof(T),
 					  (off_t)(first_off_ + index * sizeof(T)));
 

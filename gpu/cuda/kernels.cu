@@ -59,7 +59,7 @@ GNV_INLINE struct gnv_request gather_request(const struct gnv_file_state *file,
 					       : ((const int64_t *)rows->indices)[position];
 	struct gnv_request request = { file, (uint8_t *)rows->dst + position * rows->row_bytes,
 				       rows->first_off + (uint64_t)index * rows->stride_bytes,
-				       rows->row_bytes };
+				       rows->row_bytes, 0 };
 
 	if ((uint64_t)index < rows->nrows) {
 		gnv_request_share(&request, part, nparts);
@@ -78,7 +78,7 @@ extern "C" __global__ void gnv_kernel_gather(const struct gnv_file_state *file,
 
 	for (uint64_t item = (uint64_t)blockIdx.x * blockDim.x + threadIdx.x;
 	     item - gnv_lane() < nitems; item += nthreads) {
-		struct gnv_request request = { file, NULL, 0, 0 };
+		struct gnv_request request = { file, NULL, 0, 0, 0 };
 
 		if (item < nitems)
 			request = gather_request(file, &rows, item / nparts,

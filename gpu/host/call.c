@@ -94,7 +94,7 @@ struct host_command *host_take(struct host_call *call, const struct gnv_piece *p
 }
 
 static void write_entry(const struct host_call *call, const struct host_command *command,
-			uint8_t opcode, uint32_t position)
+			uint32_t position)
 {
 	struct gnv_queue *q = command->queue;
 	uint64_t iova = command->piece.kind == GNV_PIECE_STAGED
@@ -102,7 +102,7 @@ static void write_entry(const struct host_call *call, const struct host_command 
 				: command->iova;
 	struct gnv_sqe sqe = gnv_piece_command(&call->map, q, &command->piece, command->slot, iova);
 
-	sqe.opcode = opcode;
+	sqe.opcode = call->opcode;
 	gnv_sq_write(q, position, &sqe);
 }
 
@@ -111,6 +111,7 @@ void host_send(struct host_call *call, unsigned first, uint8_t opcode)
 {
 	uint64_t time_ns = now_ns();
 
+	call->opcode = opcode;
 	for (unsigned count; first < call->ncommands; first += count) {
 		struct host_command *run = &call->commands[first];
 		uint32_t position;
@@ -119,13 +120,55 @@ void host_send(struct host_call *call, unsigned first, uint8_t opcode)
 			count++;
 		position = gnv_sq_take_positions(run->queue, count);
 		for (unsigned i = 0; i < count; i++) {
-			write_entry(call, &run[i], opcode, position + i);
+			write_entry(call, &run[i], position + i);
 			run[i].sent_ns = time_ns;
 		}
 		gnv_sq_mark_ready(run->queue, position, count);
 		host_count(call, run->queue, GNV_COMMANDS, count);
 	}
 	host_publish(call);
+}
+
+bool host_has_ended(struct host_call *call, struct host_command *command)
+{
+	uint32_t status = gnv_slot_status(command->queue, command->slot), delay_ms;
+
+	if (!status || status == GNV_DONE)
+		return status;
+	delay_ms = gnv_retry_delay_ms(status,
+				      call->channel->session->members[command->piece.member].crdt,
+				      call->job.timeout_ms, &command->retries);
+	if (delay_ms == GNV_NO_RETRY)
+		return true;
+	gnv_store_relaxed(&command->queue->status[command->slot], 0); /* as if it were still out */
+	command->resend_ns = now_ns() + delay_ms * NS_PER_MS;
+	call->nresends++;
+	return false;
+}
+
+/* Sends the retries that are due, and returns whether there was one. */
+static bool resend(struct host_call *call)
+{
+	unsigned before = call->nresends;
+
+	for (unsigned i = 0; call->nresends && i < call->ncommands; i++) {
+		struct host_command *command = &call->commands[i];
+		uint32_t position;
+
+		if (!command->resend_ns || now_ns() < command->resend_ns)
+			continue;
+		position = gnv_sq_take_positions(command->queue, 1);
+		write_entry(call, command, position);
+		gnv_sq_mark_ready(command->queue, position, 1);
+		host_count(call, command->queue, GNV_COMMANDS, 1);
+		command->sent_ns = now_ns();
+		command->resend_ns = 0;
+		call->nresends--;
+	}
+	if (call->nresends == before)
+		return false;
+	host_publish(call);
+	return true;
 }
 
 void host_finish(struct host_call *call, const struct host_command *command, int err,
@@ -183,10 +226,12 @@ int host_run(struct host_call *call, const struct host_steps *steps)
 	struct host_wait wait = { 0 };
 
 	while (steps->issue(call) || call->ncommands) {
+		unsigned nresends = call->nresends;
 		int err;
 
 		host_reap(call);
-		if (steps->collect(call)) {
+		/* A failure that will be retried is an answer too, and so starts the wait anew. */
+		if (steps->collect(call) || call->nresends > nresends || resend(call)) {
 			wait = (struct host_wait){ 0 };
 			continue;
 		}

@@ -24,6 +24,8 @@ struct host_command {
 	uint32_t slot;
 	uint32_t buffer;
 	uint64_t sent_ns;
+	uint64_t resend_ns; /* if not 0, it has failed, and is to be sent again then */
+	uint32_t retries;   /* see gnv_retry_delay_ms() */
 
 	/* The reader's or the writer's. */
 	struct gnv_range *range;
@@ -57,6 +59,8 @@ struct host_call {
 	struct gnv_map map;
 	unsigned nbuffers;
 	unsigned ncommands;
+	unsigned nresends; /* of those commands, the ones with a resend_ns */
+	uint8_t opcode;
 	bool in_line; /* for a slot or a buffer, and counted so */
 	struct host_key key;
 	const struct visit *visit; /* the reader's or the feed's, for commands on a device */
@@ -80,6 +84,10 @@ struct host_command *host_take(struct host_call *call, const struct gnv_piece *p
 
 /* Sends the window's commands from `first` on, and rings for them. */
 void host_send(struct host_call *call, unsigned first, uint8_t opcode);
+
+/* Whether a command has completed for good. One that is to be retried stays in the window, with all
+ * that it has, and host_run() sends it again. */
+bool host_has_ended(struct host_call *call, struct host_command *command);
 
 /* Counts a command that has completed or was never sent, and frees what it has. The caller takes it
  * out of the window. */

@@ -110,7 +110,7 @@ bool host_deliver(struct host_call *call)
 		struct host_command *command = &call->commands[i];
 
 		if (staged_bytes >= BATCH_BYTES || ncopies == BATCH_COPIES ||
-		    !gnv_slot_status(command->queue, command->slot)) {
+		    !host_has_ended(call, command)) {
 			if (nkept++ != i)
 				call->commands[nkept - 1] = *command;
 			continue;

@@ -213,14 +213,14 @@ static bool collect(struct host_call *call)
 	unsigned nkept = 0, before = call->ncommands;
 
 	for (unsigned i = 0; i < before; i++) {
-		const struct host_command *command = &call->commands[i];
-		uint32_t status = gnv_slot_status(command->queue, command->slot);
+		struct host_command *command = &call->commands[i];
+		uint32_t status;
 
-		if (!status) {
+		if (!host_has_ended(call, command)) {
 			call->commands[nkept++] = *command;
 			continue;
 		}
-		status &= GNV_STATUS_MASK;
+		status = gnv_slot_status(command->queue, command->slot) & GNV_STATUS_MASK;
 		if (status && !writer->err)
 			writer->err = explain(call, command, status);
 		host_count(call, command->queue, GNV_BYTES_WRITTEN,

@@ -18,7 +18,7 @@ struct CUmod_st {
 
 namespace simt
 {
-constexpr unsigned MAX_GRID_YZ = 65535, MAX_BLOCK_Z = 64;
+constexpr unsigned MAX_GRID_YZ = 65535, MAX_BLOCK_Z = 64, BLOCK_REGISTERS = 65536;
 
 /* Filled by constructors, before a test has had the chance to set the driver's environment. */
 static std::mutex kernels_lock;
@@ -48,6 +48,16 @@ bool valid_config(const Config &config)
 	       config.shared_bytes <= MAX_SHARED_BYTES;
 }
 
+/* Each thread gets a multiple of 8 registers, and a block gets them for 4 warps at a time. */
+static bool has_registers(const dim3 &block)
+{
+	const char *given = getenv("GNV_SIMT_REGISTERS");
+	uint64_t each = given && *given ? (uint32_t)strtoul(given, nullptr, 10) : 64;
+
+	return (each + 7) / 8 * 8 * ((block.x * block.y * block.z + 127) / 128 * 128) <=
+	       BLOCK_REGISTERS;
+}
+
 static CUresult run_kernel(const Launch &launch)
 {
 	Grid grid(launch);
@@ -69,6 +79,8 @@ static CUresult enqueue_kernel(const char *name, const Config &config,
 
 	if (!call || !valid_config(config))
 		return CUDA_ERROR_INVALID_VALUE;
+	if (!has_registers(config.block))
+		return CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES;
 	if (stream_context(config.stream, &context) || context != current_context())
 		return CUDA_ERROR_INVALID_HANDLE;
 	launch.options.seed += driver().launches_since_options++ << 32;

@@ -47,6 +47,8 @@ static int end(gnv_view view, cuda_stream stream, bool publish)
 	err = finish(owner, stream, &image);
 	if (err == -EBUSY && !image) /* the graph's kernels may yet use the view */
 		return fail(err, "%s; the view is still held", error_diag()->text);
+	if (!err && publish)
+		err = launch_watch_check(&owner->launches, ((struct gnv_view_state *)image)->used);
 	if (!err && publish && owner->plan.writable && owner->leases[0] != &owner->nothing)
 		err = view_results_publish(&owner->plan, image, owner->files[0]);
 	free(image);

@@ -33,6 +33,12 @@ static int describe(const struct view_plan *plan, const struct gnv_view_state *s
 {
 	uint32_t fault = state->fault;
 
+	if (state->abi.refused)
+		return fail(
+			-EPROTO,
+			"a kernel was built for device ABI %u, and libgpunvme " GNV_VERSION_STRING
+			" has ABI %u; rebuild the program with this library's headers",
+			state->abi.refused, GNV_ABI);
 	if (channel_was_reset(plan->channel) &&
 	    (fault == GNV_FAULT_TIMEOUT || (plan->writable && !fault)))
 		return fail_by_reset();

@@ -168,6 +168,7 @@ static void pack_shared(const struct view_plan *plan, struct gnv_view_state *sta
 {
 	const struct channel *channel = plan->channel;
 
+	state->abi.library = GNV_ABI;
 	state->files = view_state_part(plan, base, VIEW_FILES);
 	state->nfiles = plan->nleases;
 	state->ports = view_state_part(plan, base, VIEW_PORTS);
@@ -203,6 +204,8 @@ void view_state_pack(const struct view_plan *plan, void *image, uint8_t *base)
 		ports[i].queue = gpu_queue(channel, i);
 		ports[i].timeout_ns = plan->timeout_ms * NS_PER_MS;
 		ports[i].flush_iova = channel->flush_iova;
+		memcpy(ports[i].crdt, channel->session->members[i / channel->shape.nqueues].crdt,
+		       sizeof(ports[i].crdt));
 	}
 	while (done.nfiles < plan->nleases)
 		pack_file(plan, image, base, &done);

@@ -211,6 +211,7 @@ static int take(struct wish *wish, const struct gnv_view_options *options, gnv_v
 		view_destroy(owner);
 		return err;
 	}
+	launch_watch_start(&owner->launches);
 	*out = (gnv_view){ owner->leases[0]->map.size_bytes,
 			   view_state_part(&owner->plan, owner->state->memory.ptr, VIEW_FILES),
 			   owner };

@@ -3,6 +3,7 @@
 #define GPU_VIEW_VIEW_H
 
 #include "gpu/memory/buffers.h"
+#include "gpu/view/launches.h"
 #include "gpu/view/route.h"
 #include "gpu/view/state.h"
 
@@ -17,6 +18,7 @@ struct gnv_view_owner {
 	struct gpu_scratch *state;
 	struct gpu_scratch *cache_lines;
 	struct gpu_scratch *keys;
+	struct launch_watch launches;
 };
 
 /* -EINVAL unless this process took the view. */

@@ -18,6 +18,13 @@
 #include "arch_host.h"
 #endif
 
+/* Before a loop that would take more registers if it were unrolled. */
+#ifdef __CUDA_ARCH__
+#define GNV_ROLLED _Pragma("unroll 1")
+#else
+#define GNV_ROLLED
+#endif
+
 GNV_INLINE uint64_t gnv_min(uint64_t a, uint64_t b)
 {
 	return a < b ? a : b;

@@ -60,7 +60,7 @@ GNV_INLINE uint32_t gnv_ticket_collect(uint32_t warp, struct gnv_ticket *ticket)
 				  ticket->first_crc, &ticket->request);
 	if (fault != GNV_FAULT_TIMEOUT && !gnv_group_rank(round.group))
 		gnv_atomic_add(&port->queue->async_room, gnv_popcount(round.group));
-	return fault;
+	return gnv_request_pause(&ticket->request, fault);
 }
 
 GNV_INLINE int64_t gnv_ticket_finish(uint32_t warp, struct gnv_ticket *ticket)

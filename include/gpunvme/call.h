@@ -63,10 +63,15 @@ GNV_INLINE int64_t gnv_call(enum gnv_callers callers, bool is_write,
 	bool together = callers != GNV_BY_THREAD;
 	uint32_t warp = together ? gnv_whole_warp() : __activemask();
 	struct gnv_request request;
-	uint32_t fault = is_write ? gnv_write_begin(file, buf, len_bytes, off_bytes, &request)
-				  : gnv_read_begin(file, buf, len_bytes, off_bytes, &request);
-	int64_t result = fault ? gnv_view_fail(file->view, fault) : (int64_t)request.len_bytes;
+	uint32_t fault;
+	int64_t result;
 
+	if (!gnv_view_enter(file->view))
+		return -EPROTO;
+	fault = is_write ? gnv_write_begin(file, buf, len_bytes, off_bytes, &request)
+			 : gnv_read_begin(file, buf, len_bytes, off_bytes, &request);
+	result = fault ? gnv_view_fail(file->view, fault) : (int64_t)request.len_bytes;
+	gnv_keep_in_memory(&result);
 	gnv_callers_share(callers, &request);
 	gnv_callers_sync(callers);
 	fault = is_write ? gnv_write_request(warp, together, request)

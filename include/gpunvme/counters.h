@@ -19,7 +19,7 @@ enum gnv_counter {
 	GNV_RESETS,
 	GNV_CACHE_HITS,
 	GNV_CACHE_MISSES,
-	GNV_NCOUNTERS = 16,
+	GNV_NCOUNTERS,
 };
 
 /* Four to each doubling, from 1 us up; the last holds all from 30 s on. */

@@ -58,7 +58,7 @@ GNV_INLINE uint32_t gnv_fetch_await_flush(struct gnv_port *port, const struct gn
 	return status;
 }
 
-/* Waits until each lane's read can be seen, and returns its fault. */
+/* Waits until each lane's read can be seen, and returns its fault, with the status. */
 GNV_INLINE uint32_t gnv_fetch_wait(uint32_t group, struct gnv_port *port,
 				   const struct gnv_file_state *file, uint32_t command,
 				   uint32_t start_ticks)
@@ -74,17 +74,20 @@ GNV_INLINE uint32_t gnv_fetch_wait(uint32_t group, struct gnv_port *port,
 	}
 	if (!status || !flushed)
 		return GNV_FAULT_TIMEOUT;
-	return (status | flushed) == GNV_DONE ? 0 : GNV_FAULT_READ;
+	status = status == GNV_DONE ? flushed : status;
+	return status == GNV_DONE ? 0 : gnv_fault_with_status(GNV_FAULT_READ, status);
 }
 
 /* Hands each lane its part of a command that has ended with `fault`, and frees the commands.
- * A lane has none, has its own, or shares one that another `owns`. Returns the lane's fault. */
+ * A lane has none, has its own, or shares one that another `owns`. Returns the lane's fault,
+ * or GNV_AGAIN. */
 GNV_INLINE uint32_t gnv_fetch_deliver(uint32_t group, bool together, struct gnv_port *port,
 				      uint32_t command, bool owns, uint32_t fault,
 				      uint64_t first_crc, struct gnv_request *request)
 {
 	struct gnv_job job = gnv_command_job(port, fault ? 0 : command, request);
 
+	fault = gnv_request_judge(request, port, fault);
 	job.crcs = request->file->map.crcs ? request->file->map.crcs + first_crc : NULL;
 	fault |= gnv_group_stage(group, together, GNV_STAGE_READ, job);
 	gnv_request_advance(request, job.len_bytes);
@@ -128,17 +131,21 @@ GNV_INLINE uint32_t gnv_fetch_round(const struct gnv_round *round, bool together
 	}
 	command = gnv_group_read(round->group, owner, command);
 	fault = gnv_group_read(round->group, owner, fault);
-	return gnv_fetch_deliver(round->group, together, round->port, command, owns, fault,
-				 piece->first_crc, request);
+	fault = gnv_fetch_deliver(round->group, together, round->port, command, owns, fault,
+				  piece->first_crc, request);
+	return gnv_request_pause(request, fault);
 }
 
 /* Reads each lane's request, which lies within a file of the same view. Returns its fault. */
 GNV_INLINE uint32_t gnv_fetch(uint32_t warp, bool together, struct gnv_request request)
 {
+	gnv_keep_in_memory(&request);
 	for (uint32_t fault = 0;;) {
 		struct gnv_piece piece = { 0, 0, 0, 0, 0, 0, GNV_PIECE_HOLE };
 		struct gnv_round round = { NULL, 0, false };
 
+		gnv_keep_in_memory(&piece);
+		gnv_keep_in_memory(&round);
 		fault = gnv_request_check(&request, fault);
 		if (!gnv_round_form(&warp, together, gnv_fetch_plan(&request, &piece), &round))
 			return fault;

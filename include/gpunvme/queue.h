@@ -40,7 +40,6 @@ struct gnv_queue { /* NOLINT(clang-analyzer-optin.performance.Padding): a line f
 	struct gnv_dma buffers;   /* larger staging, which the slots share */
 	uint32_t buffer_blocks;
 	uint32_t depth; /* a power of two */
-	uint64_t reserved[5];
 
 	__attribute__((aligned(128))) uint32_t nfree; /* signed; slots that nobody has reserved */
 	uint32_t next_position;
@@ -203,6 +202,7 @@ GNV_INLINE void gnv_sqe_set_data(struct gnv_queue *q, struct gnv_sqe *sqe, uint6
 		return;
 	}
 	sqe->prp2 = q->prp_lists.iova + list_off;
+	GNV_ROLLED
 	for (uint64_t page = second; page < end; page += GNV_PAGE_BYTES)
 		*list++ = page;
 }

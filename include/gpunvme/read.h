@@ -12,7 +12,7 @@ GNV_INLINE uint32_t gnv_read_begin(const struct gnv_file_state *file, void *dst,
 	uint32_t fault = off_bytes < 0 ? (uint32_t)GNV_FAULT_NEGATIVE : file->read_fault;
 
 	len_bytes = fault ? 0 : gnv_map_clamp(&file->map, (uint64_t)off_bytes, len_bytes);
-	*request = { file, (uint8_t *)dst, (uint64_t)off_bytes, len_bytes };
+	*request = { file, (uint8_t *)dst, (uint64_t)off_bytes, len_bytes, 0 };
 	return fault;
 }
 
@@ -78,11 +78,15 @@ GNV_INLINE uint32_t gnv_read_request(uint32_t warp, bool together, struct gnv_re
 {
 	uint32_t fault = 0;
 
+	gnv_keep_in_memory(&request);
+	gnv_keep_in_memory(&warp);
+	gnv_keep_in_memory(&fault);
 	warp = gnv_group_match(warp, (uintptr_t)request.file->view);
 	for (;;) {
 		struct gnv_request fetch = request;
 		uint32_t line = GNV_NONE, fetched;
 
+		gnv_keep_in_memory(&line);
 		if (request.file->view->cache.nsets) {
 			fault = gnv_request_check(&request, fault);
 			if (!gnv_group_ballot(warp, request.len_bytes != 0))

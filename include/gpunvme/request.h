@@ -14,7 +14,27 @@ struct gnv_request {
 	uint8_t *buf;
 	uint64_t off_bytes;
 	uint64_t len_bytes;
+	uint32_t retries; /* of its front; see gnv_retry_delay_ms() */
 };
+
+/* Within a round, a fault may carry the status of the command that failed. Or it may be no fault
+ * yet, but GNV_AGAIN and the milliseconds to wait. */
+#define GNV_FAULT_STATUS_SHIFT 8
+#define GNV_AGAIN (1U << 31)
+#define GNV_NS_PER_MS UINT64_C(1000000)
+#define GNV_NAP_RETRY_NS 100000U
+
+/* Every call starts here. If it is false, nothing else in the view's state can be understood. */
+GNV_INLINE bool gnv_view_enter(struct gnv_view_state *view)
+{
+	if (view->abi.library != GNV_ABI) {
+		gnv_store_relaxed(&view->abi.refused, GNV_ABI);
+		return false;
+	}
+	if (!gnv_load_relaxed(&view->used))
+		gnv_store_relaxed(&view->used, 1);
+	return true;
+}
 
 GNV_INLINE int gnv_fault_errno(uint32_t fault)
 {
@@ -53,8 +73,21 @@ GNV_INLINE void gnv_compiler_barrier(void)
 	asm volatile("" ::: "memory");
 }
 
+/* Moves a variable to the thread's local memory, from where each step of a round loads what it
+ * needs. A block of 1,024 threads has 64 registers for each, and the caller needs some of those. */
+GNV_INLINE void gnv_keep_in_memory(const void *variable)
+{
+#ifdef __CUDA_ARCH__
+	asm volatile("" ::"l"(variable) : "memory");
+#else
+	(void)variable;
+#endif
+}
+
 GNV_INLINE void gnv_request_advance(struct gnv_request *request, uint64_t len_bytes)
 {
+	if (len_bytes)
+		request->retries = 0;
 	request->buf += len_bytes;
 	request->off_bytes += len_bytes;
 	request->len_bytes -= len_bytes;
@@ -119,6 +152,40 @@ GNV_INLINE uint32_t gnv_request_check(struct gnv_request *request, uint32_t faul
 	if (fault)
 		request->len_bytes = 0;
 	return fault;
+}
+
+GNV_INLINE uint32_t gnv_fault_with_status(uint32_t fault, uint32_t status)
+{
+	return fault | (status & ~GNV_DONE) << GNV_FAULT_STATUS_SHIFT;
+}
+
+/* Turns a fault that carries a status into a plain one, or into GNV_AGAIN and a delay. */
+GNV_INLINE uint32_t gnv_request_judge(struct gnv_request *request, const struct gnv_port *port,
+				      uint32_t fault)
+{
+	uint32_t status = fault >> GNV_FAULT_STATUS_SHIFT, delay_ms;
+
+	if (!status)
+		return fault;
+	delay_ms =
+		gnv_retry_delay_ms(status, port->crdt, (uint32_t)(port->timeout_ns / GNV_NS_PER_MS),
+				   &request->retries);
+	return delay_ms == GNV_NO_RETRY ? fault % (1U << GNV_FAULT_STATUS_SHIFT)
+					: GNV_AGAIN | delay_ms;
+}
+
+/* Ends a round, and returns its plain fault. A retry is only another round for the same bytes, so
+ * the lane waits out its delay here, where it holds no slot and no lock. */
+GNV_INLINE uint32_t gnv_request_pause(const struct gnv_request *request, uint32_t fault)
+{
+	uint64_t until_ns;
+
+	if (!(fault & GNV_AGAIN))
+		return fault;
+	until_ns = gnv_now_ns() + (fault & ~GNV_AGAIN) * GNV_NS_PER_MS;
+	while (gnv_now_ns() < until_ns && !gnv_load_relaxed(&request->file->view->timed_out))
+		__nanosleep(GNV_NAP_RETRY_NS);
+	return 0;
 }
 
 /* The lanes that act together on one queue in a round. */

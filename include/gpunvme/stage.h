@@ -29,6 +29,7 @@ GNV_INLINE bool gnv_stage_cipher(bool wide, enum gnv_cipher_mode mode, struct gn
 	const struct gnv_cipher_job cipher = { &job.file->key,   job.buf,       job.blocks,
 					       (uint32_t *)crcs, job.off_bytes, job.len_bytes };
 
+	gnv_keep_in_memory(&cipher);
 	return gnv_cipher_pass(wide, mode, &cipher);
 }
 
@@ -105,6 +106,8 @@ GNV_INLINE uint32_t gnv_group_stage(uint32_t group, bool together, enum gnv_stag
 	uint32_t left = wide ? gnv_group_ballot(group, own.len_bytes != 0) : own.len_bytes != 0;
 	uint32_t own_fault = 0;
 
+	if (together)
+		gnv_keep_in_memory(&own);
 	gnv_group_sync(group); /* one lane's claim on the blocks before another's accesses */
 	for (; left; left &= left - 1) {
 		struct gnv_job job = wide ? gnv_job_borrow(left, own) : own;

@@ -1,11 +1,8 @@
-/* What the library leaves in device memory for a view's kernels.
- *
- * Kernels are compiled against this layout and the queue's, so both belong to the symbol version
- * of gnv_view_get(): a change to either needs a new version, with the old one kept. Reserved words
- * and padding are zero, and may be given a meaning that older kernels can ignore. */
+/* What the library leaves in device memory for a view's kernels. abi.h guards this layout. */
 #ifndef GPUNVME_VIEW_H
 #define GPUNVME_VIEW_H
 
+#include "abi.h"
 #include "counters.h"
 #include "map.h"
 #include "span.h"
@@ -25,7 +22,7 @@ struct gnv_port { /* NOLINT(clang-analyzer-optin.performance.Padding): a line th
 	struct gnv_queue *queue;
 	uint64_t timeout_ns;
 	uint64_t flush_iova; /* if not 0, a block to read into before trusting peer DMA */
-	uint64_t reserved[13];
+	uint16_t crdt[3];    /* see gnv_retry_delay_ms() */
 
 	__attribute__((aligned(128)))
 	uint32_t unawaited[GNV_MAX_DEPTH / 32]; /* a bit for each slot */
@@ -33,20 +30,18 @@ struct gnv_port { /* NOLINT(clang-analyzer-optin.performance.Padding): a line th
 };
 
 /* The lines in which a block may be cached. See cache.h. */
-struct gnv_cache_set {
+struct __attribute__((aligned(32))) gnv_cache_set {
 	uint64_t tags[GNV_CACHE_WAYS]; /* the block's number in the view, plus 1; or 0 */
 	uint32_t states[GNV_CACHE_WAYS];
 	uint32_t uses[GNV_CACHE_WAYS];
 	uint32_t lock; /* held to give a line a new tag */
 	uint32_t hand; /* lock */
-	uint32_t reserved[6];
 };
 
 struct gnv_cache {
 	struct gnv_cache_set *sets;
 	uint8_t *lines; /* a block for each way of each set */
 	uint32_t nsets; /* 0 if there is no cache */
-	uint32_t reserved;
 };
 
 /* What a write view has written. Bits and checksums count from the range's first whole block. */
@@ -80,6 +75,7 @@ enum gnv_fault {
 };
 
 struct gnv_view_state { /* NOLINT(clang-analyzer-optin.performance.Padding): as in a port */
+	struct gnv_abi abi;
 	const struct gnv_file_state *files; /* and after the last, one that refuses everything */
 	uint64_t nfiles;
 	struct gnv_port *ports; /* member by member */
@@ -89,12 +85,12 @@ struct gnv_view_state { /* NOLINT(clang-analyzer-optin.performance.Padding): as 
 	const uint32_t *crc_table;
 	struct gnv_cache cache;
 	struct gnv_writes writes;
-	uint64_t reserved[14];
 
 	/* Written by kernels. */
 	__attribute__((aligned(128))) uint32_t fault; /* the first */
 	uint32_t error;                               /* and its errno */
 	uint32_t timed_out;
+	uint32_t used; /* some kernel has made a call */
 	uint32_t edges_written[2];
 };
 
@@ -106,8 +102,11 @@ struct gnv_file_state {
 	const struct gnv_xts_key *key; /* what its blocks are encrypted with, or NULL */
 	uint32_t read_fault;           /* if not 0, why it cannot be read */
 	uint32_t write_fault;
-	uint64_t reserved[4];
 };
+
+static_assert(offsetof(struct gnv_file_state, view) == 0 &&
+		      offsetof(struct gnv_view_state, abi) == 0,
+	      "kernels of every version look here");
 
 /* What gnv_kernel_transfer() moves: into `buf`, or through a write view out of it. */
 struct gnv_transfer {

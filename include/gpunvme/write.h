@@ -31,7 +31,7 @@ GNV_INLINE uint32_t gnv_write_begin(const struct gnv_file_state *file, const voi
 {
 	uint32_t fault = gnv_write_check(file, len_bytes, off_bytes);
 
-	*request = { file, (uint8_t *)src, (uint64_t)off_bytes, fault ? 0 : len_bytes };
+	*request = { file, (uint8_t *)src, (uint64_t)off_bytes, fault ? 0 : len_bytes, 0 };
 	return fault;
 }
 
@@ -90,25 +90,26 @@ GNV_INLINE void gnv_blocks_unlock(const struct gnv_writes *writes, uint64_t inde
 	gnv_atomic_and(&writes->locked[index / 32], ~bits);
 }
 
-/* Runs a command for each lane, whose blocks are staged. Returns its fault. */
+/* Runs a command for each lane, whose blocks are staged. Returns its fault, or GNV_AGAIN. */
 GNV_INLINE uint32_t gnv_write_execute(uint32_t group, struct gnv_port *port, uint32_t command,
-				      const struct gnv_request *request,
-				      const struct gnv_piece *piece)
+				      struct gnv_request *request, const struct gnv_piece *piece)
 {
-	uint32_t status, len_bytes = gnv_command_blocks(command) * GNV_BLOCK_BYTES;
+	uint32_t status, fault = 0, len_bytes = gnv_command_blocks(command) * GNV_BLOCK_BYTES;
 
 	gnv_command_submit(group, port, command, GNV_OP_WRITE, request, piece);
 	status = gnv_wait_for_commands(group, port, gnv_command_slot(command), gnv_now_ticks());
 	if (!status)
 		return GNV_FAULT_TIMEOUT;
+	if (status != GNV_DONE) {
+		fault = (status & GNV_STATUS_MASK) == GNV_STATUS_NO_SPACE ? GNV_FAULT_NO_SPACE
+									  : GNV_FAULT_WRITE;
+		fault = gnv_request_judge(request, port, gnv_fault_with_status(fault, status));
+	}
 	gnv_count(port, GNV_BYTES_WRITTEN,
-		  gnv_group_count_bytes(group, port, command, status == GNV_DONE ? len_bytes : 0));
-	gnv_group_count(group, port, GNV_ERRORS, status != GNV_DONE);
+		  gnv_group_count_bytes(group, port, command, fault ? 0 : len_bytes));
+	gnv_group_count(group, port, GNV_ERRORS, fault && !(fault & GNV_AGAIN));
 	gnv_group_release(group, port, command);
-	if (status == GNV_DONE)
-		return 0;
-	return (status & GNV_STATUS_MASK) == GNV_STATUS_NO_SPACE ? GNV_FAULT_NO_SPACE
-								 : GNV_FAULT_WRITE;
+	return fault;
 }
 
 /* One round on one queue. A lane that gets no lock or no slot tries in the next. */
@@ -132,16 +133,16 @@ GNV_INLINE uint32_t gnv_write_round(const struct gnv_round *round, bool together
 	}
 	gnv_group_stage(round->group, together, GNV_STAGE_WRITE,
 			gnv_command_job(round->port, command, request));
-	if (command) {
+	if (command)
 		fault = gnv_write_execute(writers, round->port, command, request, piece);
+	if (command && !fault) {
 		gnv_request_advance(request, gnv_command_blocks(command) * GNV_BLOCK_BYTES);
-	}
-	if (command && !fault)
 		gnv_atomic_or(&writes->written[index / 32],
 			      gnv_block_bits(index, gnv_command_blocks(command)));
+	}
 	if (locked)
 		gnv_blocks_unlock(writes, index, locked);
-	return fault;
+	return gnv_request_pause(request, fault);
 }
 
 /* Writes each lane's request, and returns its fault. */
@@ -149,12 +150,15 @@ GNV_INLINE uint32_t gnv_write_request(uint32_t warp, bool together, struct gnv_r
 {
 	uint32_t fault = gnv_request_check(&request, 0);
 
+	gnv_keep_in_memory(&request);
 	gnv_write_edges(&request);
 	for (;;) {
 		struct gnv_piece piece = { 0, 0, 0, 0, 0, 0, GNV_PIECE_HOLE };
 		struct gnv_port *port;
 		struct gnv_round round = { NULL, 0, false };
 
+		gnv_keep_in_memory(&piece);
+		gnv_keep_in_memory(&round);
 		fault = gnv_request_check(&request, fault);
 		port = request.len_bytes ? gnv_request_plan(&request, &piece) : NULL;
 		if (request.len_bytes && !port)

@@ -18,11 +18,10 @@
 #define GNV_AES_ALIGN_BYTES 256U
 
 /* One AES key, for one direction. */
-struct gnv_aes {
+struct __attribute__((aligned(16))) gnv_aes {
 	uint32_t keys[GNV_AES_MAX_ROUNDS + 1][4];
 	const uint32_t *table;
 	uint32_t first; /* of the round keys; a shorter key has none at the front */
-	uint32_t reserved;
 };
 
 struct gnv_xts_key {
@@ -43,12 +42,6 @@ struct gnv_cipher_job {
 };
 
 #if defined(__CUDACC__) || defined(GNV_ARCH_PRIMITIVES)
-
-#ifdef __CUDA_ARCH__
-#define GNV_ROLLED _Pragma("unroll 1")
-#else
-#define GNV_ROLLED
-#endif
 
 GNV_INLINE const uint32_t *gnv_xts_crc_table(const struct gnv_xts_key *key)
 {

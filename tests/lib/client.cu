@@ -8,6 +8,8 @@
  *   batch N LEN [OFF]           the same in a batch:               RESULT RESULT... MESSAGE
  *   view [DEPTH]                gnv_view_get():                    RESULT PATH REASON
  *   kernel OFF N                gnv_read() of 4 KiB rows:          FIRST-ERROR CRC32C
+ *   tickets OFF N               the same by gnv_read_async() and gnv_await()
+ *   gather OFF N                gnv_view_gather() of 4 KiB rows:   RESULT CRC32C
  *   leak N                      gnv_read_async() of N blocks, never awaited:  0
  *   writable OFF N              gnv_view_get_writable():           RESULT PATH REASON
  *   store OFF N                 gnv_write() of Ws:                 RESULT
@@ -24,6 +26,7 @@
 #include <iostream>
 #include <isa-l/crc.h>
 #include <iterator>
+#include <numeric>
 #include <poll.h>
 #include <sstream>
 
@@ -40,6 +43,18 @@ static __global__ void read_rows(gnv_view view, uint8_t *out, size_t off, size_t
 	size_t at = ((size_t)blockIdx.x * blockDim.x + threadIdx.x) * BLOCK;
 	ssize_t result =
 		at < n ? gnv_read(view, out + at, n - at < BLOCK ? n - at : BLOCK, off + at) : 0;
+
+	if (result < 0)
+		atomicCAS(error, 0U, (unsigned)-result);
+}
+
+static __global__ void await_rows(gnv_view view, uint8_t *out, size_t off, size_t n,
+				  unsigned *error)
+{
+	size_t at = ((size_t)blockIdx.x * blockDim.x + threadIdx.x) * BLOCK;
+	gnv_ticket ticket = gnv_read_async(view, out + at, at < n ? gnv_min(n - at, BLOCK) : 0,
+					   (off_t)(off + at));
+	ssize_t result = gnv_await(&ticket);
 
 	if (result < 0)
 		atomicCAS(error, 0U, (unsigned)-result);
@@ -120,6 +135,22 @@ struct Client {
 		return err ? err : result;
 	}
 
+	int gather(size_t off, size_t n)
+	{
+		gnv_rows rows = { sizeof(rows), 0, nullptr,    n / BLOCK, buffer(GNV_MEMORY_DEVICE),
+				  BLOCK,        0, (off_t)off, 0 };
+		int64_t *indices;
+
+		cudaMallocManaged(&indices, rows.nindices * sizeof(*indices));
+		std::iota(indices, indices + rows.nindices, 0);
+		rows.indices = indices;
+		int err = gnv_view_gather(view, &rows, NULL);
+
+		cudaMemcpy(got.data(), rows.dst, n, cudaMemcpyDefault);
+		cudaFree(indices);
+		return err;
+	}
+
 	int take_view(uint32_t depth)
 	{
 		const gnv_view_options options = { sizeof(options), 1, depth, 0, 0 };
@@ -128,13 +159,13 @@ struct Client {
 		return gnv_view_get(file, &options, &view);
 	}
 
-	int kernel(size_t off, size_t n)
+	int kernel(size_t off, size_t n, decltype(read_rows) *rows = read_rows)
 	{
 		if (!error)
 			cudaMallocManaged(&error, sizeof(*error));
 		*error = 0;
-		read_rows<<<(unsigned)(n / BLOCK / 64 + 1), 64>>>(view, buffer(GNV_MEMORY_DEVICE),
-								  off, n, error);
+		rows<<<(unsigned)(n / BLOCK / 64 + 1), 64>>>(view, buffer(GNV_MEMORY_DEVICE), off,
+							     n, error);
 		cudaMemcpy(got.data(), buffer(GNV_MEMORY_DEVICE), n, cudaMemcpyDefault);
 		return -(int)*error;
 	}
@@ -252,8 +283,11 @@ struct Client {
 			std::cout << result << ' ' << (result ? "none" : gnv_view_path_name(view))
 				  << ' '
 				  << (result ? gnv_last_error() : gnv_view_path_reason(view));
-		} else if (verb == "kernel") {
-			result = kernel(first, second);
+		} else if (verb == "kernel" || verb == "tickets") {
+			result = kernel(first, second, verb == "kernel" ? read_rows : await_rows);
+			std::cout << result << ' ' << crc32c(got.data(), second);
+		} else if (verb == "gather") {
+			result = gather(first, second);
 			std::cout << result << ' ' << crc32c(got.data(), second);
 		} else if (verb == "leak") {
 			start_rows<<<1, (unsigned)first>>>(view, buffer(GNV_MEMORY_DEVICE));

@@ -137,6 +137,7 @@ START_TEST(racing_writes_leave_each_block_with_its_own_checksum)
 	Jobs jobs;
 
 	set_schedule(30);
+	rig.fail_every = _i < 8 ? 0 : 23;
 	rig.make_writable();
 	for (uint64_t i = 0; i < 64; i++) {
 		uint64_t first = i % extent.nblocks;
@@ -179,6 +180,28 @@ START_TEST(a_round_waits_for_a_flush_where_one_is_needed_and_shares_it)
 }
 END_TEST
 
+/* With and without a cache and a flush, on the shortest queues. */
+START_TEST(retries_neither_deadlock_nor_lose_a_byte)
+{
+	const How how = How(_i % NHOWS);
+	const int round = _i / NHOWS;
+	Rig rig({ round % 2 ? 2U : 8U, 1, 2, round == 2, 0 }, _i);
+	Jobs jobs;
+
+	set_schedule(20);
+	rig.fail_every = 23;
+	if (round % 3 == 0)
+		rig.add_cache(1);
+	jobs.add_ragged(how == BY_WARP || how == BY_BLOCK ? 2 : 250, rig.contents.size(), _i);
+	for (int i = 0; i < 2; i++)
+		jobs.add(i * 100 * BLOCK, 100 * BLOCK, 4, i);
+	jobs.check(rig.run(jobs, how), rig.contents);
+	ck_assert_uint_gt(rig.nrequests, 2 * rig.fail_every);
+	ck_assert(!rig.state->error && !rig.count(GNV_ERRORS));
+	rig.expect_all_returned();
+}
+END_TEST
+
 START_TEST(waits_for_slots_and_for_buffers_are_counted)
 {
 	Rig rig({ _i ? 8U : 256U, 1, 0, false, 0 }, 3);
@@ -208,8 +231,9 @@ static void add_hazard_tests(TCase *tests)
 		{ a_full_cache_fetches_a_block_once_at_a_time, 8 },
 		{ warps_that_miss_together_fetch_once, 4 },
 		{ a_failed_fetch_wakes_those_that_wait_for_its_block, 2 },
-		{ racing_writes_leave_each_block_with_its_own_checksum, 8 },
+		{ racing_writes_leave_each_block_with_its_own_checksum, 12 },
 		{ a_round_waits_for_a_flush_where_one_is_needed_and_shares_it, 3 },
+		{ retries_neither_deadlock_nor_lose_a_byte, 4 * NHOWS },
 		{ waits_for_slots_and_for_buffers_are_counted, 2 },
 	};
 

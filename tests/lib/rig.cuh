@@ -58,6 +58,7 @@ struct Rig {
 	uint64_t nrepeated = 0; /* requests that began while one at the same place was held */
 	uint64_t fail_request = 0, drop_request = 0; /* counted from 1 */
 	block_req *dropped = nullptr;
+	uint64_t fail_every = 0; /* so many requests, with a status that asks for a later retry */
 
 	Rig(RigShape given, uint64_t given_seed) : shape(given), seed(given_seed)
 	{
@@ -120,7 +121,8 @@ struct Rig {
 				other->dev == req->dev && other->off_bytes == req->off_bytes;
 		if (++rig->nrequests == rig->drop_request)
 			rig->dropped = req;
-		else if (rig->nrequests == rig->fail_request)
+		else if (rig->nrequests == rig->fail_request ||
+			 (rig->fail_every && rig->nrequests % rig->fail_every == 0))
 			block_complete(req, -EIO);
 		else
 			rig->held.push_back(req);
@@ -147,6 +149,20 @@ struct Rig {
 			block_complete(req, 0);
 		}
 		soft_step(ctl);
+		if (fail_every)
+			ask_for_retries();
+	}
+
+	/* The software controller sets DNR on a disk's failures. This makes that a CRD. */
+	void ask_for_retries()
+	{
+		const uint32_t dnr = GNV_STATUS_DNR << GNV_CQE_STATUS_SHIFT;
+		const uint32_t crd = 1U << GNV_STATUS_CRD_SHIFT << GNV_CQE_STATUS_SHIFT;
+
+		for (gnv_queue *q = queues; q < queues + nall_queues(); q++)
+			for (gnv_cqe *cqe = q->cq; cqe < q->cq + q->depth; cqe++)
+				if (cqe->outcome & dnr)
+					cqe->outcome ^= dnr | crd;
 	}
 
 	static void locate(soft_namespace *ns, soft_run *run)
@@ -254,6 +270,7 @@ struct Rig {
 		gnv_crc_table_init(table);
 		whole->nblocks = FILE_BLOCKS;
 		state = make<gnv_view_state>(1);
+		state->abi.library = GNV_ABI;
 		state->files = file = make<gnv_file_state>(1);
 		state->nfiles = 1;
 		file->view = state;
@@ -268,6 +285,7 @@ struct Rig {
 		for (uint32_t i = 0; i < nall_queues(); i++) {
 			state->ports[i].queue = &queues[i];
 			state->ports[i].timeout_ns = NS_PER_S;
+			state->ports[i].crdt[0] = 1;
 			state->ports[i].flush_iova = shape.flush ? make_dma(BLOCK).iova : 0;
 		}
 	}
@@ -275,7 +293,7 @@ struct Rig {
 	void add_cache(uint32_t nsets)
 	{
 		state->cache = { make<gnv_cache_set>(nsets),
-				 make<uint8_t>(nsets * GNV_CACHE_WAYS * BLOCK), nsets, 0 };
+				 make<uint8_t>(nsets * GNV_CACHE_WAYS * BLOCK), nsets };
 	}
 
 	/* Makes it a write view of the whole file, but only its extents may be written. */

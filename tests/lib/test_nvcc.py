@@ -9,6 +9,7 @@ from probes import NVCC
 from volume import BUILD, ROOT, run
 
 ARCHS = [80, 90, 100, 120]
+MOST_REGISTERS = 65536 // 1024  # a block's, among its threads
 
 pytestmark = pytest.mark.skipif(not NVCC, reason="needs nvcc")
 
@@ -23,28 +24,54 @@ def compile_kernel(folder, body, *flags):
     return run(NVCC, "-O2", f"-I{ROOT}/include", source, "-o", folder / "out", *flags)
 
 
-def test_the_librarys_kernels_are_built_for_each_gpu_and_as_ptx():
+def library_images():
+    """What the library's fatbin holds, by kind and architecture."""
     fatbin = (BUILD / "obj/gpu/kernels.fatbin").read_bytes()
     assert fatbin in (BUILD / "lib/libgpunvme.so").read_bytes()
-    entries, at = set(), struct.unpack_from("<H", fatbin, 6)[0]
+    images, at = {}, struct.unpack_from("<H", fatbin, 6)[0]
     while at < len(fatbin):
         kind, _, header_bytes, payload_bytes = struct.unpack_from("<HHIQ", fatbin, at)
-        entries.add(({1: "ptx", 2: "elf"}[kind], struct.unpack_from("<I", fatbin, at + 28)[0]))
+        arch = struct.unpack_from("<I", fatbin, at + 28)[0]
         at += header_bytes + payload_bytes
+        images[{1: "ptx", 2: "elf"}[kind], arch] = fatbin[at - payload_bytes : at]
+    return images
+
+
+def test_the_librarys_kernels_are_built_for_each_gpu_and_as_ptx():
+    entries = set(library_images())
     if "compute_120" not in run(NVCC, "--list-gpu-arch").stdout:
         pytest.skip("this nvcc is older than sm_120")
     oldest = 70 if "compute_70" in run(NVCC, "--list-gpu-arch").stdout else 75
     assert entries == {("elf", arch) for arch in ARCHS} | {("ptx", oldest), ("ptx", 120)}
 
 
+def test_the_librarys_kernels_launch_with_1024_threads():
+    nkernels = (ROOT / "gpu/cuda/kernels.cu").read_text().count("__global__")
+    cubins = {arch: image for (kind, arch), image in library_images().items() if kind == "elf"}
+    assert cubins
+    for arch, cubin in cubins.items():
+        # The REGCOUNT records of .nv.info: a tag, a length, a symbol and the count.
+        counts = re.findall(rb"\x04\x2f\x08\x00(.{4})(.)\0\0\0", cubin, re.S)
+        assert len(set(counts)) >= nkernels, arch
+        assert max(ord(count) for _, count in counts) <= MOST_REGISTERS, arch
+
+
 @pytest.mark.parametrize("arch", ARCHS)
-def test_a_read_needs_few_registers_and_no_spill(arch, tmp_path):
+def test_every_call_launches_with_1024_threads_in_a_plain_kernel(arch, tmp_path):
     if f"compute_{arch}" not in run(NVCC, "--list-gpu-arch").stdout:
         pytest.skip(f"this nvcc is older than sm_{arch}")
-    body = "gnv_read(view, out + threadIdx.x * n, n, threadIdx.x * n)"
-    report = compile_kernel(tmp_path, body, f"-arch=sm_{arch}", "--cubin", "-Xptxas", "-v").stderr
-    assert "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in report
-    assert int(re.search(r"Used (\d+) registers", report)[1]) <= 64
+    source = ROOT / "tests/lib/plain_kernels.cu"
+    flags = "-O2", f"-I{ROOT}/include", f"-arch=sm_{arch}", "--cubin", "-Xptxas", "-v"
+    kernels = re.findall(
+        r"entry function '(\w+)'.*?(\d+) bytes stack frame, (\d+) bytes spill stores, "
+        r"(\d+) bytes spill loads.*?Used (\d+) registers",
+        run(NVCC, *flags, source, "-o", tmp_path / "out").stderr,
+        re.S,
+    )
+    assert len(kernels) == source.read_text().count("__global__")
+    for name, stack, stores, loads, registers in kernels:
+        assert int(registers) <= MOST_REGISTERS and (stores, loads) == ("0", "0"), name
+        assert int(stack) <= 320, name  # what gnv_keep_in_memory() puts there
 
 
 def test_nothing_is_read_through_the_cache_that_dma_does_not_update(tmp_path):

@@ -75,7 +75,8 @@ def test_stat_keeps_any_name_as_text(volume):
 def test_the_library_exports_its_header_and_needs_no_cuda():
     library = BUILD / "lib/libgpunvme.so"
     exported = set(re.findall(r" T (\S+)", run("nm", "-D", library).stdout))
-    header = re.sub(r"/\*.*?\*/", "", (ROOT / "include/gpunvme.h").read_text(), flags=re.S)
+    header = "".join((ROOT / "include" / h).read_text() for h in ("gpunvme.h", "gpunvme/abi.h"))
+    header = re.sub(r"/\*.*?\*/", "", header, flags=re.S)
     assert {name.split("@@")[0] for name in exported} == set(re.findall(r"(gnv_\w+)\(", header))
     assert all("@@GPUNVME_" in name for name in exported)
     for program in (library, BUILD / "bin/mount.gpunvme"):

@@ -126,6 +126,22 @@ START_TEST(a_bad_configuration_is_refused)
 }
 END_TEST
 
+START_TEST(a_block_that_needs_too_many_registers_is_refused)
+{
+	int *sum = managed_zeros<int>();
+
+	setenv("GNV_SIMT_REGISTERS", "65", 1); /* which is 72 */
+	inner::add<int><<<1, 897>>>(sum, 1);
+	ck_assert_int_eq(cudaGetLastError(), cudaErrorLaunchOutOfResources);
+	inner::add<int><<<1, 896>>>(sum, 1);
+	unsetenv("GNV_SIMT_REGISTERS");
+	inner::add<int><<<1, 1024>>>(sum, 1);
+	OK(cudaGetLastError());
+	OK(cudaDeviceSynchronize());
+	ck_assert_uint_eq(simt_get_counters().launches, 2);
+}
+END_TEST
+
 void unit_add_tests(TCase *tests)
 {
 	tcase_add_test(tests, launches_take_every_form);
@@ -133,4 +149,5 @@ void unit_add_tests(TCase *tests)
 	tcase_add_test(tests, each_block_has_its_own_shared_memory);
 	tcase_add_test(tests, kernels_with_c_linkage_launch_by_name);
 	tcase_add_test(tests, a_bad_configuration_is_refused);
+	tcase_add_test(tests, a_block_that_needs_too_many_registers_is_refused);
 }

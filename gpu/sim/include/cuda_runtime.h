@@ -25,6 +25,7 @@ enum cudaError_t : int {
 	cudaErrorInvalidDevice = 101,
 	cudaErrorInvalidResourceHandle = 400,
 	cudaErrorNotReady = 600,
+	cudaErrorLaunchOutOfResources = 701,
 	cudaErrorLaunchFailure = 719,
 };
 
