@@ -50,7 +50,7 @@ def needs_root():
 
 @pytest.fixture
 def own_mounts(needs_root):
-    """A mount namespace for the test. Outside it, a suite that runs beside this one may copy a mount
+    """A mount namespace for the test. Outside it, a suite that runs alongside may copy a mount
     into its own, and umount would then not be the end of it. Name it before make_volume."""
     libc, clone_newns, folder = ctypes.CDLL(None), 0x20000, os.getcwd()
     with open("/proc/self/ns/mnt") as original:

@@ -7,7 +7,7 @@ import os
 
 import pytest
 from support import assert_refused, fails_with, loop_device, opened, pattern, run_model, sync
-from volume import GIB, KIB, MIB, MOUNT, run, wait_until
+from volume import GIB, KIB, MIB, MOUNT, wait_until
 
 
 def allocated(path):

@@ -6,8 +6,9 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from ssd.ssd import OWN
 from volume import MIB, mount_entry, run, wait_until
+
+from ssd.ssd import OWN
 
 DATA = bytes(range(256)) * (MIB // 256)
 
