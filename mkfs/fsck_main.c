@@ -12,6 +12,7 @@
 #include "gpunvme.h"
 #include "mkfs/device_names.h"
 #include "mkfs/fsck/fsck.h"
+#include "mkfs/mkfs_signatures.h"
 
 /* As in fsck(8). */
 enum {
@@ -33,6 +34,8 @@ static const char help[] =
 	"  -y                         repair; what may be incomplete goes to /lost+found\n"
 	"      --data                 also read all file data, and name the files that are damaged\n"
 	"      --recompute-checksums  with -y: accept data that fails its checksum as it is\n"
+	"      --take-over            with -y: declare a writer that cannot be asked to be dead\n"
+	"      --accept-members       go on with an older copy of a member; -y adopts it\n"
 	"      --key-file FILE        the key of an encrypted volume; without it, fsck asks\n"
 	"  -a, -p                     for fsck(8): pass over a volume whose key is not given\n"
 	"  -f                         accepted for fsck(8), and ignored\n"
@@ -70,6 +73,12 @@ static void take_option(struct command *command, int option)
 	case 'd':
 		command->options.data = true;
 		break;
+	case 't':
+		command->options.take_over = true;
+		break;
+	case 'm':
+		command->options.accept_members = true;
+		break;
 	case 'k':
 		command->key_file = optarg;
 		break;
@@ -89,6 +98,8 @@ static int parse(int argc, char **argv, struct command *command, struct diag *di
 	static const struct option names[] = {
 		{ "data", no_argument, NULL, 'd' },
 		{ "recompute-checksums", no_argument, NULL, 'c' },
+		{ "take-over", no_argument, NULL, 't' },
+		{ "accept-members", no_argument, NULL, 'm' },
 		{ "key-file", required_argument, NULL, 'k' },
 		{ "help", no_argument, NULL, 'h' },
 		{ "version", no_argument, NULL, 'V' },
@@ -104,6 +115,8 @@ static int parse(int argc, char **argv, struct command *command, struct diag *di
 		return diag_set(diag, -EINVAL, "-n and -y contradict each other; give one");
 	if (command->options.recompute_checksums && !command->options.repair)
 		return diag_set(diag, -EINVAL, "--recompute-checksums changes the volume; add -y");
+	if (command->options.take_over && !command->options.repair)
+		return diag_set(diag, -EINVAL, "--take-over changes the volume; add -y");
 	return device_names_parse(argv + optind, argc - optind, &command->devices, diag);
 }
 
@@ -157,12 +170,27 @@ static void cancel(int signal_number)
 	_exit(EXIT_CANCELLED);
 }
 
+/* Whatever was formatted over a volume may have left its tail, and a repair would ruin that. */
+static int check_not_replaced(const struct fs_devices *devices, struct diag *diag)
+{
+	char kind[64];
+
+	for (unsigned i = 0; i < devices->count; i++)
+		if (fs_probe(devices->devs[i], NULL) == -EUCLEAN &&
+		    signatures_find(devices->devs[i], kind, sizeof(kind)) > 0)
+			return diag_set(diag, -EMEDIUMTYPE,
+					"%s: now holds %s, over what was a gpunvme volume; to give "
+					"that up and repair the volume, run wipefs -a first",
+					devices->devs[i]->name, kind);
+	return 0;
+}
+
 static int run(struct command *command, struct fsck_result *result, struct diag *diag)
 {
 	struct fsck_options options = command->options;
 	struct progress progress = { 0 };
 	struct fs_devices devices;
-	struct fs_key *key;
+	struct fs_key *key = NULL;
 	int err = fs_devices_open(command->devices.names, command->devices.count,
 				  options.repair ? BLOCK_OPEN_WRITE : 0, &devices, diag);
 
@@ -171,7 +199,8 @@ static int run(struct command *command, struct fsck_result *result, struct diag 
 	options.say = show_line;
 	options.progress = show_progress;
 	options.ctx = &progress;
-	err = key_obtain(&devices, command->key_file, "--key-file", &key, diag);
+	err = check_not_replaced(&devices, diag)
+		      ?: key_obtain(&devices, command->key_file, "--key-file", &key, diag);
 	options.key = key;
 	err = err ?: fsck_run(devices.devs, devices.count, &options, result, diag);
 	key_free(key);

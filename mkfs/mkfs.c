@@ -179,8 +179,10 @@ static int grow_images(const struct job *job, struct diag *diag)
 static int clear_device(const struct job *job, size_t index, struct diag *diag)
 {
 	struct block_dev *dev = job->devices.devs[index];
-	int err = job->request->force ? signatures_wipe(dev) : 0;
+	int err = fs_erase_tails(dev); /* while its size is the old one */
 
+	if (!err && job->request->force)
+		err = signatures_wipe(dev);
 	if (err)
 		return diag_set(diag, err, "%s: cannot erase its signatures: %s", dev->name,
 				strerror(-err));
@@ -221,8 +223,9 @@ static int make_on_devices(struct job *job, struct fs_info *info, struct diag *d
 		err = choose_size(job, i, diag);
 	if (!err)
 		err = rehearse(job, diag);
-	for (size_t i = 0; i < job->count && !err && !job->request->force; i++)
-		err = check_unused(job->devices.devs[i], diag);
+	for (size_t i = 0; i < job->count && !err; i++)
+		err = (job->request->force ? fs_check_unowned : check_unused)(job->devices.devs[i],
+									      diag);
 	if (!err && job->request->get_key)
 		err = job->request->get_key(job->request->ctx, &job->key, diag);
 	if (!err)

@@ -12,8 +12,8 @@ HELPERDIR ?= $(if $(filter /usr /usr/ /usr/local /usr/local/,$(PREFIX)),/sbin)
 PYTHONDIR ?=
 
 install uninstall deb: export GPUNVME_BUILD = $(B)
-install deb: export LINK_COMMAND = $(CC) $(ALL_LDFLAGS) $(TOOL_OBJECTS) $(DRIVER_LIB) \
-	-L$(B)/lib -lgpunvme $(TOOL_LIBS)
+install deb: export LINK_COMMAND = $(CC) $(ALL_LDFLAGS) $(TOOL_OBJECTS) $(CORE_LIB) \
+	$(DRIVER_LIB) -L$(B)/lib -lgpunvme $(TOOL_LIBS)
 $(foreach name,DESTDIR PREFIX BINDIR LIBDIR INCLUDEDIR DATADIR MANDIR HELPERDIR PYTHONDIR, \
 	$(eval install uninstall: export $(name) := $$($(name))))
 

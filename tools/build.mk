@@ -1,8 +1,8 @@
 TOOL_OBJECTS := $(call objects,$(wildcard tools/*.c))
-TOOL_LIBS = $(DRIVER_LIBS) $(call pkg_libs,jansson)
+TOOL_LIBS = $(CORE_LIBS) $(DRIVER_LIBS) $(call pkg_libs,jansson)
 PRODUCTS += $(B)/bin/gpunvme $(B)/bin/umount.gpunvme
 
-$(B)/bin/gpunvme: $(TOOL_OBJECTS) $(DRIVER_LIB) $(GPU_LIB)
+$(B)/bin/gpunvme: $(TOOL_OBJECTS) $(CORE_LIB) $(DRIVER_LIB) $(GPU_LIB)
 	$(call link,$(GPU_LDFLAGS) $(TOOL_LIBS))
 
 $(B)/bin/umount.gpunvme: | $(B)/bin/gpunvme

@@ -22,7 +22,7 @@ static const struct command {
 } commands[] = {
 	{ "cat", command_cat, "[--offset N] [--length N] FILE",
 	  "read a file through a queue pair, to standard output" },
-	{ "stat", command_stat, "[--json] FILE|MOUNT",
+	{ "stat", command_stat, "[--json] FILE|MOUNT|DEV",
 	  "show a file's path and extents, the settings in force, and what clients have done" },
 	{ "top", command_top, "[--interval SECONDS] [--count N] [--json] FILE|MOUNT",
 	  "show what clients are doing, for each device and queue" },

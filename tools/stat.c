@@ -7,9 +7,11 @@
 #include <unistd.h>
 
 #include "common/util.h"
+#include "driver/nvme/pci.h"
 #include "tools/commands.h"
 #include "tools/json.h"
 #include "tools/sample.h"
+#include "tools/stat_device.h"
 
 #define EXTENTS_SHOWN 16 /* to people */
 
@@ -110,6 +112,10 @@ static int report_on(json_t *report, const char *path, int fd, bool as_json)
 	int status = 0, err = sample_take(fd, &sample);
 
 	json_object_set_new(report, is_file ? "file" : "mount", json_text(path));
+	if (err && stat_device(path, fd, as_json, &status)) {
+		sample_free(&sample);
+		return status;
+	}
 	if (err && (err != -ENOTTY || !is_file))
 		status = sample_fail(path, err);
 	else if (is_file)
@@ -131,6 +137,8 @@ int command_stat(int argc, char **argv)
 
 	if (!path)
 		return status;
+	if (pci_parse_address(path, &(struct pci_address){ 0 }))
+		return stat_controller(path, as_json);
 	fd = command_open(path);
 	if (fd < 0)
 		return EXIT_FAILURE;

@@ -129,6 +129,7 @@ static int bring_up(struct ssd *ssd, struct diag *diag)
 	if (!err)
 		err = nvme_io_probe(ssd, diag);
 	ssd->dev.size_bytes = ssd->id.size_bytes;
+	ssd->dev.shared = ssd->id.is_shared;
 	if (!err)
 		err = nvme_service_start(ssd, diag);
 	return err ? err : nvme_monitor_start(ssd, diag);

@@ -125,7 +125,7 @@ static int seal(struct soft_namespace *ns, const struct soft_run *run, void *dat
 
 	for (uint64_t i = 0; i < run->nblocks; i++)
 		crcs[i] = crc32c_block(data, i, run->nblocks);
-	return 0;
+	return lease_may_write(fs_of(ns));
 }
 
 static void wrote(struct soft_namespace *ns, const struct soft_run *run, bool succeeded)
@@ -142,7 +142,7 @@ static int encrypt(struct soft_namespace *ns, const struct soft_run *run, void *
 			      held->writes->crcs + (run->block - held->writes->span.first_block));
 
 	cipher_put(cipher);
-	return err;
+	return err ?: lease_may_write(fs_of(ns));
 }
 
 static int add_lease(struct connection *conn, struct client_lease *held)

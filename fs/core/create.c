@@ -8,16 +8,17 @@
 #include "fs/core/commit.h"
 #include "fs/core/names/inode.h"
 #include "fs/core/open.h"
+#include "fs/core/volume/owner.h"
 
-static uint64_t blocks_past_header(const struct block_dev *dev)
+static uint64_t blocks_between_headers(const struct block_dev *dev)
 {
-	return dev->size_bytes / BLOCK_BYTES - HEADER_BLOCKS;
+	return MAX(last_tail_block(dev), HEADER_BLOCKS) - HEADER_BLOCKS;
 }
 
 uint64_t create_fit_members(const struct volume *vol, uint64_t limit_blocks)
 {
 	for (unsigned i = 0; i < vol->label.nmembers; i++)
-		limit_blocks = MIN(limit_blocks, blocks_past_header(vol->devs[i]));
+		limit_blocks = MIN(limit_blocks, blocks_between_headers(vol->devs[i]));
 	return round_down(limit_blocks, vol->label.nmembers > 1 ? vol->label.stripe_blocks : 1);
 }
 
@@ -43,6 +44,7 @@ static int add_device(struct volume *vol, struct block_dev *dev, struct diag *di
 		return diag_set(diag, -ENOSPC, "%s: %s is too small; a device needs at least %s",
 				dev->name, units_size(dev->size_bytes).text,
 				units_size(FS_MIN_DEVICE_BYTES).text);
+	vol->tails[vol->ndevs] = last_tail_block(dev);
 	vol->devs[vol->ndevs++] = dev;
 	return 0;
 }
@@ -76,7 +78,7 @@ static int plan_label(struct volume *vol, struct block_dev *const *members, size
 		.sequence = 1,
 		.nmembers = nmembers,
 		.stripe_blocks = stripe_bytes / BLOCK_BYTES,
-		.meta_blocks = options->meta ? blocks_past_header(options->meta) : 0,
+		.meta_blocks = options->meta ? blocks_between_headers(options->meta) : 0,
 	};
 	memcpy(vol->label.name, name, strlen(name));
 	uuid_generate_random(vol->label.uuid);
@@ -100,12 +102,13 @@ static int plan_record(struct volume *vol, struct diag *diag)
 			units_size((uint64_t)vol->label.stripe_blocks * BLOCK_BYTES).text);
 	need_blocks = ngroups * TABLE_BLOCKS + MIN_NODE_ROOM_BLOCKS;
 	if (vol->label.meta_blocks && vol->label.meta_blocks < need_blocks)
-		return diag_set(
-			diag, -ENOSPC,
-			"%s: is too small for this volume's metadata; it needs at least %s",
-			volume_primary(vol)->name,
-			units_size(round_up((HEADER_BLOCKS + need_blocks) * BLOCK_BYTES, MIB))
-				.text);
+		return diag_set(diag, -ENOSPC,
+				"%s: is too small for this volume's metadata; it needs at least %s",
+				volume_primary(vol)->name,
+				units_size(round_up((HEADER_BLOCKS + need_blocks + TAIL_BLOCKS) *
+							    BLOCK_BYTES,
+						    MIB))
+					.text);
 	memcpy(record->uuid, vol->label.uuid, sizeof(record->uuid));
 	record->nsummaries = div_round_up(ngroups, GROUPS_PER_SUMMARY);
 	record->member_blocks = member_blocks;
@@ -123,10 +126,14 @@ static int wipe_device(struct block_dev *dev, const void *zeros, bool discard)
 		.dev = dev,
 		.op = BLOCK_DISCARD,
 		.off_bytes = (uint64_t)HEADER_BLOCKS * BLOCK_BYTES,
-		.len_bytes = blocks_past_header(dev) * BLOCK_BYTES,
+		.len_bytes = blocks_between_headers(dev) * BLOCK_BYTES,
 	};
-	int err = block_write(dev, zeros, req.off_bytes, 0) ?: block_flush(dev);
+	int err = fs_erase_tails(dev) ?: block_write(dev, zeros, req.off_bytes, 0);
 
+	err = err
+		      ?: block_write(dev, zeros, (size_t)TAIL_BLOCKS * BLOCK_BYTES,
+				     last_tail_block(dev) * BLOCK_BYTES);
+	err = err ?: block_flush(dev);
 	if (!err && discard)
 		block_run(&req, 1);
 	return err;
@@ -171,6 +178,7 @@ static int commit_root(struct fs *fs, const struct fs_format_options *options, s
 	fs_lock(fs);
 	err = err ?: space_load(&fs->space) ?: btree_create(&fs->tree);
 	err = err ?: inode_touch(fs, &root) ?: commit_all(fs);
+	err = err ?: owner_create(&fs->vol);
 	fs_unlock(fs);
 	return err ? create_cannot_write(volume_primary(&fs->vol), err, diag) : 0;
 }
@@ -183,6 +191,7 @@ static int write_labels(struct volume *vol, struct diag *diag)
 		int err;
 
 		label.index = i < label.nmembers ? i : LABEL_META_INDEX;
+		label.tail_block = vol->tails[i];
 		if (vol->devs[i] != volume_primary(vol))
 			label.key_wrap = (struct disk_key_wrap){ 0 };
 		err = label_write(vol->devs[i], &label);

@@ -1,4 +1,4 @@
-/* The on-disk format, version 1. docs/format.md describes it. */
+/* The on-disk format, version 2. docs/format.md describes it. */
 #ifndef FS_CORE_FORMAT_H
 #define FS_CORE_FORMAT_H
 
@@ -12,7 +12,8 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__,
 #define DISK_STRUCT __attribute__((packed))
 #define DISK_SIZE(name, bytes) _Static_assert(sizeof(struct name) == (bytes), #name)
 
-#define FORMAT_VERSION 1
+#define FORMAT_VERSION 2
+#define OLDEST_VERSION 1 /* which is version 2 with zeros in all that has been added */
 
 /* ---- The header of each device, which is outside the volume's address space ---- */
 
@@ -20,6 +21,13 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__,
 #define HEADER_COPIES 2U
 #define HEADER_COPY_BLOCKS 128U /* a label, and at RECORD_BLOCKS and twice that, the records */
 #define RECORD_BLOCKS 16U
+#define CLAIM_BLOCK 1U /* this and the next are in the first copy alone */
+#define OWNER_BLOCK 2U
+#define STAMP_BLOCK 3U
+
+/* A third copy, the tail, is at the device's end. */
+#define TAIL_COPY HEADER_COPIES
+#define TAIL_BLOCKS 64U
 
 #define SECTOR_BYTES 512U /* a power cut may tear a write at any multiple of it */
 
@@ -32,10 +40,10 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__,
 #define INCOMPAT_SUPPORTED INCOMPAT_ENCRYPTION
 #define RO_COMPAT_SUPPORTED UINT64_C(0)
 
-/* How a label and a commit record start. */
+/* How each structure of the header starts. */
 struct disk_seal {
 	char magic[8];
-	uint32_t crc; /* of all that follows it, to the end of the last block */
+	uint32_t crc; /* of all that follows it, to the end of the last block or sector */
 } DISK_STRUCT;
 
 #define VOLUME_KEY_BYTES 32
@@ -54,6 +62,8 @@ struct disk_key_wrap {
 } DISK_STRUCT;
 DISK_SIZE(disk_key_wrap, 104);
 
+#define LABEL_TAIL_PENDING 1U /* the tail is being written or erased, and is not to be used */
+
 struct disk_label {
 	struct disk_seal seal;
 	uint32_t version;
@@ -65,14 +75,71 @@ struct disk_label {
 	uint32_t index; /* from 0, or LABEL_META_INDEX */
 	uint32_t nmembers;
 	uint32_t stripe_blocks;
-	uint32_t reserved0;
+	uint32_t flags;
 	uint64_t meta_blocks; /* 0 without a metadata device */
 	char name[64];
 	/* With INCOMPAT_ENCRYPTION, on the device with the records. */
 	struct disk_key_wrap key_wrap;
-	uint8_t reserved1[3840];
+	uint64_t tail_block; /* 0 if the device has no tail */
+	uint8_t reserved1[3832];
 } DISK_STRUCT;
 DISK_SIZE(disk_label, BLOCK_BYTES);
+
+#define OWNER_MAGIC "GNVOWNER"
+#define MAX_BEAT_MS 60000U
+
+/* How others can tell that the owner lives. */
+enum owner_presence {
+	OWNER_RELEASED = 0,
+	OWNER_ALONE = 1,   /* while it does, nobody else can reach the devices */
+	OWNER_LOCKING = 2, /* it holds the locks of image files on a local file system */
+	OWNER_BEATING = 3, /* it rewrites its record every beat_ms */
+};
+
+/* Up to INODE_LEAD numbers past the commit record's next one may have been given out. */
+#define OWNER_INODES_OUT 1U
+#define INODE_LEAD (UINT64_C(1) << 20)
+
+/* Who writes to the volume. It is one sector, so no power cut tears it. */
+struct disk_owner {
+	struct disk_seal seal;
+	uint32_t presence;
+	uint8_t uuid[16];
+	uint64_t epoch; /* one more than that of the owner before */
+	uint64_t nonce;
+	uint64_t nbeats;
+	int64_t time_sec; /* of this write, by the owner's clock */
+	uint32_t beat_ms;
+	uint32_t flags;
+	uint64_t pid;
+	uint64_t pid_namespace;
+	uint64_t lock_dev, lock_ino; /* what it has locked */
+	uint64_t image_ino;          /* the file that holds the bytes, or 0 */
+	uint8_t boot[16];
+	uint8_t machine[16];
+	char host[72];
+	char program[16];
+	uint8_t reserved[280];
+} DISK_STRUCT;
+DISK_SIZE(disk_owner, SECTOR_BYTES);
+
+#define STAMP_MAGIC "GNVSTAMP"
+
+/* The last commit that changed what the members hold. Zeros stand for none. */
+struct disk_mark {
+	uint64_t generation;
+	uint64_t tag; /* random, so that clones differ */
+} DISK_STRUCT;
+
+/* On each device but the one with the records. */
+struct disk_stamp {
+	struct disk_seal seal;
+	uint32_t reserved0;
+	struct disk_mark mark;
+	uint64_t other_tag; /* the mark before, until that commit is durable; then mark.tag */
+	uint8_t reserved1[472];
+} DISK_STRUCT;
+DISK_SIZE(disk_stamp, SECTOR_BYTES);
 
 /* ---- Groups, and the table that each one has ---- */
 
@@ -231,13 +298,16 @@ struct disk_record {
 	struct disk_child root;
 	uint32_t root_level;
 	uint32_t nareas;
-	uint8_t reserved[364];
+	uint32_t reserved0;
+	struct disk_mark mark;
+	uint64_t meta_spare_blocks; /* of the label's meta_blocks, the last, which are not used */
+	uint8_t reserved1[336];
 	struct disk_area areas[MAX_AREAS];
 	struct disk_slot summaries[];
 } DISK_STRUCT;
 DISK_SIZE(disk_record, 2048);
 
-/* Where a copy of the record of `generation` starts, in its device's header. */
+/* Where the record of `generation` starts, in one of the first two copies of the header. */
 static inline uint64_t record_block(uint64_t generation, uint64_t copy)
 {
 	return copy * HEADER_COPY_BLOCKS + (1 + generation % 2) * RECORD_BLOCKS;

@@ -44,6 +44,7 @@
 
 struct fs;
 struct fs_key; /* see key.h */
+struct owner;  /* see owner.h */
 
 /* As the label has them. */
 enum fs_cipher {
@@ -91,7 +92,27 @@ int fs_format(struct block_dev *const *members, size_t nmembers,
  * (such as a version that is too new). */
 int fs_probe(struct block_dev *dev, struct diag *diag);
 
-/* Extends a closed volume over all that its devices now hold. Does nothing if none grew. */
+struct fs_device_info {
+	struct fs_info volume; /* but for its size */
+	uint32_t version;
+	uint32_t member; /* from 1; 0 for the metadata device */
+	bool has_tail;
+	bool owned; /* by a writer that is not known to have ended, which the rest name */
+	uint64_t owner_pid;
+	char owner_host[72], owner_program[16];
+};
+
+/* Says what one device is, from its header alone. It need not be locked. */
+int fs_identify(struct block_dev *dev, struct fs_device_info *out, struct diag *diag);
+
+/* For whoever is to overwrite a device: -EBUSY if a writer on any host has its volume. */
+int fs_check_unowned(struct block_dev *dev, struct diag *diag);
+
+/* Erases the label at the device's end, and that where an old volume on it ended. */
+int fs_erase_tails(struct block_dev *dev);
+
+/* Extends a closed volume over all that its devices now hold, and moves the copies of their headers
+ * to their ends. Writes nothing if there is neither to do. */
 int fs_grow(struct block_dev *const *devs, size_t ndevs, const struct fs_key *key,
 	    struct fs_info *info, struct diag *diag);
 
@@ -100,8 +121,9 @@ typedef void fs_log_fn(void *ctx, const char *line);
 
 /* Zero is the default for each. */
 struct fs_options {
-	bool read_only;  /* nothing is ever written; changes get -EROFS */
-	bool no_discard; /* don't discard freed space */
+	bool read_only;   /* nothing is ever written; changes get -EROFS */
+	bool no_discard;  /* don't discard freed space */
+	bool start_later; /* fs_open() writes nothing, and fs_start() must follow */
 	/* Take an image's blocks from its host before a change is acknowledged, or fail with
 	 * -ENOSPC. */
 	bool back_images;
@@ -111,18 +133,30 @@ struct fs_options {
 	uint32_t quiet_ms;        /* commit once nothing has changed for this long; 0 for never */
 	uint32_t forget_wait_ms;  /* how long -ENOSPC is put off while an unlinked inode is held */
 	const struct fs_key *key; /* for an encrypted volume, which it must outlive */
+	uint32_t beat_ms;         /* how often a writer shows other hosts that it lives */
+	struct owner *owner;      /* the caller's, if it has one */
 	fs_log_fn *log;
 	void *log_ctx;
 };
 
 /* Opens the volume on `devs`: every member and the metadata device, in any order. They stay the
- * caller's, and must outlive the volume. A failure has changed nothing. It starts threads, so call
- * it in the process that will serve. */
+ * caller's, and must outlive the volume. A refusal has changed nothing. It starts threads, so call
+ * it in the process that will serve. -EBUSY if a writer has the volume, on any host. Unless it is
+ * read-only, it brings an older format up to date. */
 int fs_open(struct block_dev *const *devs, size_t ndevs, const struct fs_options *options,
 	    struct fs **out, struct diag *diag);
 
+/* The part of fs_open() that writes. Until it has succeeded, the volume may only be closed. */
+int fs_start(struct fs *fs, struct diag *diag);
+
 /* Drops all references, commits and frees. No call, read or lease may be outstanding. */
 int fs_close(struct fs *fs);
+
+/* If another host takes the volume, every call gives -EIO from then on, every lease goes stale, and
+ * `fn` is called with no lock held for each inode that is referenced. NULL
+ * waits for such calls, and ends them. */
+typedef void fs_invalidate_fn(void *ctx, uint64_t ino);
+void fs_set_invalidate(struct fs *fs, fs_invalidate_fn *fn, void *ctx);
 
 void fs_get_info(struct fs *fs, struct fs_info *out);
 int fs_statfs(struct fs *fs, struct statvfs *out);

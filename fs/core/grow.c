@@ -2,31 +2,19 @@
 #include <string.h>
 
 #include "fs/core/open.h"
-
-static bool is_free(struct space *space, struct run run)
-{
-	for (uint64_t at = run.block; at < run_end(run); at = round_up(at + 1, GROUP_BLOCKS)) {
-		uint64_t end = MIN(run_end(run) - round_down(at, GROUP_BLOCKS), GROUP_BLOCKS);
-		struct bitmap *bitmap;
-
-		if (space_bitmap(space, at / GROUP_BLOCKS, &bitmap) ||
-		    bits_find(bitmap->busy, at % GROUP_BLOCKS, end, true) != end)
-			return false;
-	}
-	return true;
-}
+#include "fs/core/volume/owner.h"
 
 /* New tables go at the top of the metadata device, where nodes reach last. If they don't fit there,
  * they go at the start of the new space. */
 static uint64_t place_tables(struct fs *fs, uint64_t nblocks)
 {
 	const struct volume *vol = &fs->vol;
-	uint64_t top = vol->label.meta_blocks;
+	uint64_t top = vol->meta_blocks;
 
 	for (unsigned i = 1; i < vol->nareas; i++)
 		top = MIN(top, vol->areas[i].block);
 	if (top > nblocks && fs->space.meta->nfree >= nblocks + MIN_NODE_ROOM_BLOCKS &&
-	    is_free(&fs->space, (struct run){ top - nblocks, nblocks }))
+	    upgrade_is_free(&fs->space, (struct run){ top - nblocks, nblocks }))
 		return top - nblocks;
 	return vol->end_block;
 }
@@ -41,7 +29,7 @@ static int grow(struct fs *fs, struct diag *diag)
 	uint64_t ngroups, table_blocks;
 	int err = create_count_groups(vol, member_blocks, &ngroups, diag);
 
-	if (err)
+	if (err || member_blocks <= vol->record->member_blocks)
 		return err;
 	memcpy(record, vol->record, record_bytes(vol->record));
 	table_blocks = (ngroups - vol->ngroups) * TABLE_BLOCKS;
@@ -72,6 +60,15 @@ static int grow(struct fs *fs, struct diag *diag)
 	return err ? create_cannot_write(volume_primary(vol), err, diag) : 0;
 }
 
+static bool has_work(const struct volume *vol)
+{
+	for (unsigned i = 0; i < vol->ndevs && vol->label.version == FORMAT_VERSION; i++)
+		if (vol->tails[i] != last_tail_block(vol->devs[i]))
+			return true;
+	return create_fit_members(vol, UINT64_MAX) > vol->record->member_blocks;
+}
+
+/* The tails move out of the way first. */
 int fs_grow(struct block_dev *const *devs, size_t ndevs, const struct fs_key *key,
 	    struct fs_info *info, struct diag *diag)
 {
@@ -81,7 +78,9 @@ int fs_grow(struct block_dev *const *devs, size_t ndevs, const struct fs_key *ke
 
 	if (err)
 		return err;
-	err = fs_prepare_writes(fs, diag) ?: grow(fs, diag);
+	if (has_work(&fs->vol))
+		err = fs_prepare_writes(fs, diag) ?: upgrade_volume(fs, true, false, diag) ?: grow(fs, diag);
+	owner_release(fs->vol.owner);
 	fs_free(fs);
 	if (err || !info)
 		return err;

@@ -9,6 +9,7 @@
 #include "fs/core/names/orphan.h"
 #include "fs/core/open.h"
 #include "fs/core/space/release.h"
+#include "fs/core/volume/owner.h"
 
 struct fs *fs_alloc(const struct fs_options *options)
 {
@@ -23,10 +24,12 @@ struct fs *fs_alloc(const struct fs_options *options)
 	fs->options.commit_ms = fs->options.commit_ms ?: FS_DEFAULT_COMMIT_MS;
 	fs->vol.budget.limit_bytes = fs->options.cache_bytes;
 	fs->vol.key = fs->options.key;
+	fs->vol.owner = fs->options.owner;
 	fs->vol.log = fs->options.log;
 	fs->vol.log_ctx = fs->options.log_ctx;
 
 	pthread_mutex_init(&fs->lock, NULL);
+	pthread_mutex_init(&fs->invalidate_lock, NULL);
 	pthread_condattr_init(&monotonic);
 	pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
 	pthread_cond_init(&fs->wake, &monotonic);
@@ -74,6 +77,8 @@ static void stop_threads(struct fs *fs)
 void fs_free(struct fs *fs)
 {
 	stop_threads(fs);
+	if (!fs->options.owner)
+		owner_free(fs->vol.owner);
 	table_destroy(&fs->lives, free_live);
 	table_destroy(&fs->holds, hold_free_group);
 	run_list_free(&fs->pinned);
@@ -96,6 +101,66 @@ static int explain(struct fs *fs, int err, const char *what, const char *fix, st
 	return diag_set(diag, -EUCLEAN, "%s: %s is damaged; %s", name, what, fix);
 }
 
+void fs_set_invalidate(struct fs *fs, fs_invalidate_fn *fn, void *ctx)
+{
+	pthread_mutex_lock(&fs->invalidate_lock);
+	fs->invalidate = fn;
+	fs->invalidate_ctx = ctx;
+	pthread_mutex_unlock(&fs->invalidate_lock);
+}
+
+/* Calls already fail. This is for the caches that answer without making one. */
+static void recall_all(void *ctx)
+{
+	struct fs *fs = ctx;
+	uint64_t *inos;
+	size_t count;
+
+	pthread_mutex_lock(&fs->invalidate_lock);
+	fs_lock(fs);
+	inos = hold_list(fs, &count);
+	for (struct table_link *link = NULL; (link = table_next(&fs->lives, link));)
+		pin_note_changed(fs, link->key);
+	fs_unlock(fs);
+	for (size_t i = 0; fs->invalidate && i <= count; i++)
+		fs->invalidate(fs->invalidate_ctx, i ? inos[i - 1] : FS_ROOT_INO);
+	pthread_mutex_unlock(&fs->invalidate_lock);
+	free(inos);
+}
+
+/* What is left of a device that has been cut short may be read. */
+static int check_devices(const struct volume *vol, bool writable, struct diag *diag)
+{
+	int err = vol->headless ? label_explain_headless(vol->headless, diag) : 0;
+
+	for (unsigned i = 0; i < vol->ndevs && !err; i++) {
+		struct diag cut;
+		uint64_t size_bytes;
+
+		if (writable && header_check_size(vol, i, false, &size_bytes, &cut))
+			return diag_set(diag, -EUCLEAN,
+					"%s; mount it read-only, or run fsck.gpunvme -y", cut.text);
+		if (header_check_size(vol, i, true, &size_bytes, &cut))
+			volume_log(vol, "%s", cut.text);
+		err = stamp_match(vol, i, diag);
+	}
+	return err;
+}
+
+static int load_volume(struct fs *fs, struct block_dev *const *devs, size_t ndevs,
+		       struct diag *diag)
+{
+	struct owner_options options = { .beat_ms = fs->options.beat_ms,
+					 .lost = recall_all,
+					 .ctx = fs };
+	bool writable = !fs->options.read_only;
+	struct volume *vol = &fs->vol;
+	int err = vol->owner ? label_match(vol, devs, ndevs, writable, diag)
+			     : owner_open(vol, devs, ndevs, writable, &options, diag);
+
+	return err ?: record_load(vol, diag) ?: check_devices(vol, writable, diag);
+}
+
 int fs_assemble(struct block_dev *const *devs, size_t ndevs, const struct fs_options *options,
 		struct fs **out, struct diag *diag)
 {
@@ -108,8 +173,7 @@ int fs_assemble(struct block_dev *const *devs, size_t ndevs, const struct fs_opt
 		err = diag_set(diag, -EINVAL, "a cache of %s is too small; give it at least %s",
 			       units_size(fs->options.cache_bytes).text,
 			       units_size(FS_MIN_CACHE_BYTES).text);
-	err = err ?: label_match(&fs->vol, devs, ndevs, !fs->options.read_only, diag);
-	err = err ?: record_load(&fs->vol, diag);
+	err = err ?: load_volume(fs, devs, ndevs, diag);
 	if (!err) {
 		err = fs_init_parts(fs);
 		if (err)
@@ -122,15 +186,23 @@ int fs_assemble(struct block_dev *const *devs, size_t ndevs, const struct fs_opt
 	return err;
 }
 
+static int load_space(struct fs *fs, struct diag *diag)
+{
+	int err = fs->space.summary ? 0 : space_load(&fs->space);
+
+	return err ? explain(fs, err, "the free-space map",
+			     "run fsck.gpunvme -y, or mount it read-only", diag)
+		   : 0;
+}
+
 /* The commit that was found may have been written and never flushed. Reusing the blocks that it
  * freed would then ruin the one before, which is what a power cut would leave. */
 int fs_prepare_writes(struct fs *fs, struct diag *diag)
 {
-	int err = space_load(&fs->space);
+	int err = load_space(fs, diag) ?: owner_claim(fs->vol.owner, diag);
 
 	if (err)
-		return explain(fs, err, "the free-space map",
-			       "run fsck.gpunvme -y, or mount it read-only", diag);
+		return err;
 	err = volume_flush(&fs->vol, true);
 	if (err)
 		return diag_set(diag, err, "%s: cannot flush the volume's devices: %s",
@@ -161,6 +233,35 @@ static int start_threads(struct fs *fs, struct diag *diag)
 	return err ? diag_set(diag, err, "cannot start a thread: %s", strerror(-err)) : 0;
 }
 
+static int start_writing(struct fs *fs, struct diag *diag)
+{
+	bool skip_inodes = owner_inodes_out(fs->vol.owner);
+	int err;
+
+	owner_set_inodes_out(fs->vol.owner, true);
+	err = fs_prepare_writes(fs, diag) ?: upgrade_volume(fs, false, skip_inodes, diag);
+	fs->orphan_cursor = FS_ROOT_INO;
+	return err ?: start_threads(fs, diag);
+}
+
+static int start_reading(struct fs *fs, struct diag *diag)
+{
+	header_check(&fs->vol, false);
+	fs->orphan_cursor = FS_ROOT_INO;
+	return owner_follow(fs->vol.owner, diag);
+}
+
+int fs_start(struct fs *fs, struct diag *diag)
+{
+	int err;
+
+	fs_lock(fs);
+	err = fs->options.read_only ? start_reading(fs, diag) : start_writing(fs, diag);
+	fs->started = !err;
+	fs_unlock(fs);
+	return err;
+}
+
 int fs_open(struct block_dev *const *devs, size_t ndevs, const struct fs_options *options,
 	    struct fs **out, struct diag *diag)
 {
@@ -172,15 +273,12 @@ int fs_open(struct block_dev *const *devs, size_t ndevs, const struct fs_options
 	fs_lock(fs);
 	err = check_root(fs, diag);
 	if (!err && !fs->options.read_only)
-		err = fs_prepare_writes(fs, diag) ?: start_threads(fs, diag);
-	if (!err) {
-		/* Nothing can fail from here on, so the devices may be written. */
-		header_check(&fs->vol, !fs->options.read_only);
-		fs->orphan_cursor = FS_ROOT_INO;
-	}
+		err = load_space(fs, diag);
 	fs_unlock(fs);
+	if (!err && !fs->options.start_later)
+		err = fs_start(fs, diag);
 	if (err)
-		fs_free(fs);
+		fs_close(fs);
 	else
 		*out = fs;
 	return err;
@@ -207,8 +305,11 @@ int fs_close(struct fs *fs)
 
 	stop_threads(fs);
 	fs_lock(fs);
-	err = finish(fs);
+	err = fs->started ? finish(fs) : 0;
 	fs_unlock(fs);
+	if (fs->started && !err)
+		owner_set_inodes_out(fs->vol.owner, false);
+	owner_release(fs->vol.owner);
 	fs_free(fs);
 	return err;
 }

@@ -13,7 +13,8 @@ int fs_init_parts(struct fs *fs);
 int fs_assemble(struct block_dev *const *devs, size_t ndevs, const struct fs_options *options,
 		struct fs **out, struct diag *diag);
 
-/* What must come before the first allocation: loads the summary, and flushes every device. */
+/* What must come before the first allocation: loads the summary, claims the volume, and flushes
+ * every device. */
 int fs_prepare_writes(struct fs *fs, struct diag *diag);
 
 /* Frees all, and commits nothing. */
@@ -21,7 +22,22 @@ void fs_free(struct fs *fs);
 
 #define MIN_NODE_ROOM_BLOCKS 2048 /* on a metadata device, beyond its tables */
 
-/* The size that all members are to have, in whole stripes, and at most `limit_blocks`. */
+/* After fs_prepare_writes(), and before any change: heals the headers, brings them to this format
+ * version, and gives a tail to each device that has room. With `use_ends`, all of each device is
+ * the volume's to use. */
+int upgrade_volume(struct fs *fs, bool use_ends, bool skip_inodes, struct diag *diag);
+
+/* Whether no block of `run` is used, held, or in a table. */
+bool upgrade_is_free(struct space *space, struct run run);
+
+/* Where a tail starts that is at the end of the device. */
+static inline uint64_t last_tail_block(const struct block_dev *dev)
+{
+	return dev->size_bytes / BLOCK_BYTES - TAIL_BLOCKS;
+}
+
+/* The size that all members are to have, in whole stripes, and at most `limit_blocks`. It leaves
+ * room for their tails. */
 uint64_t create_fit_members(const struct volume *vol, uint64_t limit_blocks);
 
 /* -EFBIG if members of that size would make the volume too large. */

@@ -34,10 +34,15 @@ struct fs {
 	pthread_t threads[2];
 	unsigned nthreads;
 
+	pthread_mutex_t invalidate_lock; /* guards these two and their calls; comes before `lock` */
+	fs_invalidate_fn *invalidate;
+	void *invalidate_ctx;
+
 	pthread_mutex_t lock;    /* guards the rest, held across no I/O but a few metadata reads */
 	pthread_cond_t wake;     /* the worker has something to do */
 	pthread_cond_t progress; /* a commit, a discard or an unlinked inode has ended */
 	pthread_cond_t range_unlocked;
+	bool started;
 	bool stopping;
 	bool failed;
 	uint64_t torn_ino; /* an inode that a failure left half changed */

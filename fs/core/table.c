@@ -64,6 +64,17 @@ struct table_link *table_find(const struct table *table, uint64_t key)
 	return link;
 }
 
+struct table_link *table_next(const struct table *table, const struct table_link *link)
+{
+	size_t i = link ? (size_t)(bucket(table, link->key) - table->buckets) + 1 : 0;
+
+	if (link && link->next)
+		return link->next;
+	while (i < nbuckets(table) && !table->buckets[i])
+		i++;
+	return i < nbuckets(table) ? table->buckets[i] : NULL;
+}
+
 /* With no memory to grow, the chains just get longer. */
 static void grow(struct table *table)
 {

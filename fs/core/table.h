@@ -23,6 +23,8 @@ void table_clear(struct table *table, void (*drop)(struct table_link *link));
 void table_destroy(struct table *table, void (*drop)(struct table_link *link));
 
 struct table_link *table_find(const struct table *table, uint64_t key);
+/* In no order: the first for NULL, and NULL after the last. */
+struct table_link *table_next(const struct table *table, const struct table_link *link);
 void table_add(struct table *table, struct table_link *link, uint64_t key);
 void table_remove(struct table *table, struct table_link *link);
 

@@ -110,10 +110,12 @@ static bool fits(const struct fs *fs, struct need need, bool with_pending)
 		       need.ndata;
 }
 
-/* What can't be evicted must leave room for the other caches' shares. */
+/* What can't be evicted must leave room for the other caches' shares. And the mount after a crash
+ * must be able to skip every inode number that has been given out. */
 static bool too_dirty(const struct fs *fs)
 {
-	return commit_held_bytes(fs) > fs->vol.budget.limit_bytes / 8 * 5;
+	return commit_held_bytes(fs) > fs->vol.budget.limit_bytes / 8 * 5 ||
+	       fs->next_ino >= fs->vol.record->next_ino + INODE_LEAD;
 }
 
 static bool is_ready(const struct fs *fs, struct need need)

@@ -178,6 +178,12 @@ static bool await_end(struct daemon *daemon, struct workers *workers)
 	return false;
 }
 
+/* Drops the kernel's pages and attributes of an inode. */
+static void forget_cached(void *session, uint64_t ino)
+{
+	fuse_lowlevel_notify_inval_inode(session, ino, 0, 0);
+}
+
 /* Returns once the mount is gone. */
 static int serve(struct daemon *daemon, struct diag *diag)
 {
@@ -187,6 +193,7 @@ static int serve(struct daemon *daemon, struct diag *diag)
 
 	if (err)
 		return err;
+	fs_set_invalidate(daemon->server.fs, forget_cached, daemon->mount.session);
 	mount_raise_read_ahead(&daemon->mount, WORKERS_IO_BYTES);
 	report_mounted(daemon);
 	signalled = await_end(daemon, workers);
@@ -194,6 +201,8 @@ static int serve(struct daemon *daemon, struct diag *diag)
 	if (signalled)
 		mount_write_back(&daemon->mount);
 	ops_finish_errands(&daemon->server);
+	/* Dropping a page waits for its READ, which takes a worker. */
+	fs_set_invalidate(daemon->server.fs, NULL, NULL);
 	workers_stop(workers);
 	return 0;
 }
@@ -214,7 +223,8 @@ static int mount_and_serve(struct daemon *daemon, struct diag *diag)
 		return err;
 	daemon->server.session = daemon->mount.session;
 	daemon->server.unmounters = &daemon->unmounters;
-	err = serve(daemon, diag);
+	/* Only now, so that a mount that fails has not migrated the volume. */
+	err = fs_start(daemon->server.fs, diag) ?: serve(daemon, diag);
 	mount_end(&daemon->mount);
 	return err;
 }

@@ -53,6 +53,7 @@ int server_open(struct server *server, const struct fs_devices *devices, const s
 	const struct fs_options fs_options = {
 		.read_only = options->read_only,
 		.no_discard = options->no_discard,
+		.start_later = true,
 		.back_images = true,
 		.cache_bytes = MAX(options->cache_bytes - read_bytes, FS_MIN_CACHE_BYTES),
 		.commit_ms = options->commit_ms,

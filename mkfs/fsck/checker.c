@@ -33,6 +33,10 @@ static int assemble_to_check(struct checker *ck, const struct fs_options *option
 	vol = &ck->fs->vol;
 	err = label_match(vol, ck->devs, ck->ndevs, ck->options->repair, diag)
 		      ?: record_load(vol, diag);
+	for (unsigned i = 0; i < vol->ndevs && !err && !ck->options->accept_members; i++)
+		if (stamp_match(vol, i, diag))
+			err = diag_set(diag, -ESTALE, "%s, or give --accept-members",
+				       diag ? diag->text : "");
 	if (err)
 		return err;
 	nused_meta = vol->record->nused_meta;
@@ -51,6 +55,7 @@ int checker_open(struct checker *ck, bool writable, struct diag *diag)
 		.no_discard = true,
 		.cache_bytes = CACHE_BYTES,
 		.key = ck->options->key,
+		.owner = ck->owner,
 		.log = keep_detail,
 		.log_ctx = ck,
 	};

@@ -87,6 +87,7 @@ struct checker {
 	const struct fsck_options *options;
 	struct block_dev *const *devs;
 	size_t ndevs;
+	struct owner *owner; /* claimed by the first write */
 	struct fs *fs;
 	struct diag detail; /* the first that fs/core logged since it was cleared */
 	bool quiet;         /* problems are counted, and not printed */
@@ -98,7 +99,7 @@ struct checker {
 	uint64_t nrecomputed_files;
 	uint64_t data_bytes, verified_bytes;
 	uint64_t ninodes, last_ino;
-	bool headers_wrong, space_wrong;
+	bool cut_short, headers_wrong, space_wrong;
 
 	struct block_set used, nodes, shared;
 	ARRAY_OF(struct seen_inode) inodes; /* sorted, as are the next two */

@@ -4,6 +4,7 @@
 
 #include "common/crypto/crc32c.h"
 #include "fs/core/data/extent.h"
+#include "fs/core/volume/owner.h"
 #include "mkfs/fsck/checker.h"
 
 #define BATCH_BLOCKS 2048 /* read at once, from as many files as it takes */
@@ -82,8 +83,11 @@ static int recompute(struct checker *ck, uint64_t ino, struct lease_extent block
 	_Alignas(BLOCK_BYTES) static const char blank[BLOCK_BYTES];
 	struct volume *vol = &ck->fs->vol;
 	struct run page = { volume_csum_block(vol, block.block), 1 };
-	int err = csum_record(&ck->fs->csums, ino, &block, data);
+	int err = owner_claim(ck->owner, &ck->detail);
 
+	if (err)
+		return err;
+	err = csum_record(&ck->fs->csums, ino, &block, data);
 	if (err != -EIO)
 		return err;
 	return volume_io(vol, BLOCK_WRITE, page, blank)

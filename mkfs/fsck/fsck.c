@@ -1,6 +1,7 @@
 /* Rounds of checking and repairing. */
 #include <string.h>
 
+#include "fs/core/volume/owner.h"
 #include "mkfs/fsck/checker.h"
 
 #define MAX_ROUNDS 32 /* each stage takes a few at most */
@@ -58,14 +59,20 @@ static int run_round(struct checker *ck, bool may_repair, struct fsck_result *re
 int fsck_run(struct block_dev *const *devs, size_t ndevs, const struct fsck_options *options,
 	     struct fsck_result *result, struct diag *diag)
 {
-	int again = 1;
+	struct owner_options owner_options = { .take_over = options->take_over };
+	struct volume vol = { 0 };
+	int again = owner_open(&vol, devs, ndevs, options->repair, &owner_options, diag);
 
 	*result = (struct fsck_result){ 0 };
+	if (!again && options->take_over)
+		again = owner_claim(vol.owner, diag);
+	again = again ?: 1;
 	for (unsigned round = 0; again > 0; round++) {
 		struct checker ck = {
 			.options = options,
 			.devs = devs,
 			.ndevs = ndevs,
+			.owner = vol.owner,
 			.quiet = round != 0,
 			.stage = STAGE_NONE,
 		};
@@ -73,6 +80,8 @@ int fsck_run(struct block_dev *const *devs, size_t ndevs, const struct fsck_opti
 		again = run_round(&ck, options->repair && round < MAX_ROUNDS, result, diag);
 		checker_destroy(&ck);
 	}
+	owner_release(vol.owner);
+	owner_free(vol.owner);
 	result->nfound = MAX(result->nfound + result->ndamaged_files, result->nleft);
 	return again;
 }

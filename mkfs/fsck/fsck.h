@@ -8,6 +8,8 @@ struct fsck_options {
 	bool repair;
 	bool data;                /* also read all file data, and compare it with its checksums */
 	bool recompute_checksums; /* with both of those: take data that does not match as right */
+	bool take_over;           /* with a repair: see owner_options */
+	bool accept_members;      /* go on with devices that are older copies, or from a clone */
 	const struct fs_key *key; /* for an encrypted volume */
 
 	/* Either may be NULL. A line is a problem, a remark or a repair, and is escaped. */

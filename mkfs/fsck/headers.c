@@ -1,4 +1,4 @@
-/* The copies of each label, and of the newest commit record. */
+/* Each device's size, and the copies of its label, its stamp and the newest commit record. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -7,17 +7,38 @@
 static void check_label(struct checker *ck, struct block_dev *dev)
 {
 	struct disk_label label;
+	int ngood = label_read(dev, &label, NULL);
+	enum label_state state = ngood > 0 ? label_state(dev, &label) : LABEL_DAMAGED;
 
-	if (label_read(dev, &label, NULL) == HEADER_COPIES)
-		return;
-	ck->headers_wrong = true;
-	if (!label_is_half_changed(dev))
+	ck->headers_wrong |= state != LABEL_SOUND;
+	if (!ngood)
+		problem(ck, "%s: the labels in its first MiB are lost; its end has a copy",
+			dev->name);
+	else if (state == LABEL_DAMAGED)
 		problem(ck, "%s: a copy of its label is damaged", dev->name);
-	else if (!ck->quiet)
+	else if (state == LABEL_HALF_CHANGED && !ck->quiet)
 		remark(ck,
-		       "%s: a change of key was interrupted after one copy of the label; "
-		       "the next mount writes the other",
+		       "%s: a change of key or label was interrupted between the label's copies; "
+		       "the next mount writes the others",
 		       dev->name);
+}
+
+static void check_device(struct checker *ck, unsigned index)
+{
+	struct volume *vol = &ck->fs->vol;
+	uint64_t nbefore = ck->nproblems, size_bytes;
+	struct diag why;
+
+	if (header_check_size(vol, index, true, &size_bytes, &why)) {
+		problem(ck, "%s", why.text);
+		ck->cut_short = true;
+	}
+	check_label(ck, vol->devs[index]);
+	if (stamp_match(vol, index, &why))
+		problem(ck, "%s", why.text);
+	else if (stamp_check(vol, index, false))
+		problem(ck, "%s: a copy of its stamp is damaged", vol->devs[index]->name);
+	ck->headers_wrong |= ck->nproblems != nbefore;
 }
 
 static bool same(const void *a, const void *b, size_t start, size_t end)
@@ -47,7 +68,7 @@ static void check_record_copy(struct checker *ck, unsigned index, struct disk_re
 {
 	const struct disk_record *record = ck->fs->vol.record;
 	struct block_dev *dev = volume_primary(&ck->fs->vol);
-	uint64_t block = record_block(record->generation, index);
+	uint64_t block = record_place(&ck->fs->vol, record->generation, index);
 	int err = block_read(dev, copy, record_bytes(record), block * BLOCK_BYTES);
 
 	err = err ?: record_decrypt(&ck->fs->vol, record->generation, copy, record_bytes(record));
@@ -59,19 +80,20 @@ static void check_record_copy(struct checker *ck, unsigned index, struct disk_re
 	else if (!ck->quiet)
 		remark(ck,
 		       "%s: the last commit was interrupted after one copy of its record; "
-		       "the next mount writes the other",
+		       "the next mount writes the others",
 		       dev->name);
 }
 
 int check_headers(struct checker *ck)
 {
+	const struct volume *vol = &ck->fs->vol;
 	struct disk_record *copy = record_alloc();
 
 	if (!copy)
 		return -ENOMEM;
-	for (unsigned i = 0; i < ck->fs->vol.ndevs; i++)
-		check_label(ck, ck->fs->vol.devs[i]);
-	for (unsigned i = 0; i < HEADER_COPIES; i++)
+	for (unsigned i = 0; i < vol->ndevs; i++)
+		check_device(ck, i);
+	for (unsigned i = 0; i < header_copies(vol, volume_primary_index(vol)); i++)
 		check_record_copy(ck, i, copy);
 	free(copy);
 	return 0;

@@ -6,6 +6,7 @@
 #include "fs/core/commit.h"
 #include "fs/core/names/dir.h"
 #include "fs/core/txn.h"
+#include "fs/core/volume/owner.h"
 #include "mkfs/fsck/checker.h"
 
 #define LOST_FOUND_TRIES 100
@@ -55,6 +56,8 @@ static int make_lost_found(struct fs *fs, uint64_t *ino)
 	err = inode_read(fs, FS_ROOT_INO, &dir);
 	if (err)
 		return err;
+	if (owner_inodes_out(fs->vol.owner))
+		fs->next_ino += INODE_LEAD;
 	*ino = dir.ino = fs->next_ino++;
 	fs->ninodes++;
 	dir.disk = (struct disk_inode){ .atime = inode_now(),
@@ -152,6 +155,29 @@ static int change_tree(struct checker *ck)
 	return err;
 }
 
+/* What was cut off is zeros then, which the next check finds to be damage if it was in use. */
+static int restore_sizes(struct checker *ck)
+{
+	struct volume *vol = &ck->fs->vol;
+
+	for (unsigned i = 0; i < vol->ndevs; i++) {
+		struct block_dev *dev = vol->devs[i];
+		uint64_t size_bytes;
+
+		if (!header_check_size(vol, i, true, &size_bytes, NULL))
+			continue;
+		if (!dev->is_file)
+			return diag_set(&ck->detail, -EUCLEAN,
+					"%s must be made %" PRIu64 " bytes long again", dev->name,
+					size_bytes);
+		if (ftruncate(dev->fd, (off_t)size_bytes))
+			return diag_set(&ck->detail, -errno, "%s: cannot extend it: %m", dev->name);
+		dev->size_bytes = size_bytes;
+		remark(ck, "%s: extended with zeros to the size that it had", dev->name);
+	}
+	return 0;
+}
+
 int repair(struct checker *ck)
 {
 	struct volume *vol = &ck->fs->vol;
@@ -160,6 +186,9 @@ int repair(struct checker *ck)
 
 	if (highest > MAX_COUNTER - MAX_REPAIR_COMMITS)
 		return diag_set(&ck->detail, -EUCLEAN, "its counters are at their limit");
+	err = owner_claim(ck->owner, &ck->detail);
+	if (err || ck->cut_short)
+		return err ?: restore_sizes(ck);
 	/* The commit that was found must be durable before the slots of the one before are used. */
 	err = volume_flush(vol, true) ?: header_check(vol, true);
 	*ck->detail.text = 0;

@@ -3,8 +3,9 @@ TEST_PROGRAMS += $(POWER_CUTS)
 TEST_SUITES += test-crash
 STATES ?= 10000
 SEED ?= 1
+JOBS ?= $(shell nproc)
 
-$(POWER_CUTS): $(call objects,$(wildcard tests/crash/*.c) tests/unit/pattern.c tests/unit/keys.c) $(MKFS_LIB) \
+$(POWER_CUTS): $(call objects,$(wildcard tests/crash/*.c) tests/unit/pattern.c tests/unit/keys.c tests/unit/sample.c) $(MKFS_LIB) \
 		$(CORE_LIB) $(DRIVER_LIB)
 	$(call link,$(CORE_LIBS) $(DRIVER_LIBS))
 
@@ -15,5 +16,6 @@ test-crash: $(POWER_CUTS) $(MKFS_PROGRAMS) $(B)/bin/mount.gpunvme ## test fsck.g
 	@$(POWER_CUTS) --skip-flush after-record
 	@GPUNVME_BUILD=$(B) $(PYTHON) -m pytest -q tests/crash
 
-test-power-cuts: $(POWER_CUTS) ## test many power-cut states (not part of `make test`) [STATES=10000 SEED=1]
-	@$(POWER_CUTS) --states $(STATES) --seed $(SEED)
+test-power-cuts: $(POWER_CUTS) ## test many power-cut states (not part of `make test`) [STATES=10000 SEED=1 JOBS=cores]
+	@seq $(SEED) $$(($(SEED) + $(JOBS) - 1)) | xargs -P $(JOBS) -n 1 \
+		$(POWER_CUTS) --states $$((($(STATES) + $(JOBS) - 1) / $(JOBS))) --seed

@@ -38,8 +38,11 @@ struct name_text model_name(unsigned name)
 	return out;
 }
 
-static int read_node(struct model_node *node, struct fs *fs, struct rig *rig)
+/* One buffer stays in the CPU's cache, and needs no bounce. */
+static int read_node(struct model_node *node, struct fs *fs, struct rig *rig, model_known_fn *known,
+		     const void *ctx)
 {
+	_Alignas(BLOCK_BYTES) static char buf[MODEL_FILE_BYTES + BLOCK_BYTES];
 	ssize_t len = 0;
 	struct stat st;
 	char *bytes;
@@ -48,14 +51,15 @@ static int read_node(struct model_node *node, struct fs *fs, struct rig *rig)
 	if (err || st.st_size > MODEL_FILE_BYTES)
 		return err ?: -EFBIG;
 	node->mode = st.st_mode;
-	bytes = rig_alloc(rig, MAX(st.st_size, FS_SYMLINK_MAX) + 1);
 	if (S_ISREG(st.st_mode))
-		len = fs_read(fs, node->ino, bytes, st.st_size + 1, 0);
+		len = fs_read(fs, node->ino, buf, st.st_size + 1, 0);
 	else if (S_ISLNK(st.st_mode))
-		len = fs_readlink(fs, node->ino, bytes);
+		len = fs_readlink(fs, node->ino, buf);
 	if (len < 0)
 		return (int)len;
-	node->data = blob_of(bytes, len);
+	node->data = blob_of(buf, len);
+	node->data.bytes =
+		known(ctx, node->ino, node->data) ?: memcpy(rig_alloc(rig, len), buf, len);
 	len = fs_getxattr(fs, node->ino, MODEL_XATTR, NULL, 0);
 	if (len <= 0)
 		return len == -ENODATA ? 0 : (int)len;
@@ -91,7 +95,8 @@ static bool take_entry(void *ctx, const struct fs_dirent *found)
 }
 
 /* Nodes are added as they are met, so one pass reaches them all. */
-int model_read(struct model *model, struct fs *fs, struct rig *rig)
+int model_read(struct model *model, struct fs *fs, struct rig *rig, model_known_fn *known,
+	       const void *ctx)
 {
 	struct reader reader = { .model = model };
 	int err = 0;
@@ -99,14 +104,14 @@ int model_read(struct model *model, struct fs *fs, struct rig *rig)
 	*model = (struct model){ .nodes[0].ino = FS_ROOT_INO };
 	for (size_t i = 0; i < MODEL_NODES && model->nodes[i].ino && !err; i++) {
 		reader.dir = model->nodes[i].ino;
-		err = read_node(&model->nodes[i], fs, rig);
+		err = read_node(&model->nodes[i], fs, rig, known, ctx);
 		if (!err && S_ISDIR(model->nodes[i].mode))
 			err = fs_readdir(fs, reader.dir, 0, 0, take_entry, &reader) ?: reader.error;
 	}
 	return err;
 }
 
-static bool blob_equal(struct blob a, struct blob b)
+bool blob_equal(struct blob a, struct blob b)
 {
 	return a.len_bytes == b.len_bytes && a.crc == b.crc;
 }
@@ -142,12 +147,23 @@ static char byte_at(struct blob blob, size_t at)
 	return at < blob.len_bytes ? blob.bytes[at] : 0;
 }
 
+static bool same_span(struct blob a, struct blob b, size_t at, size_t end)
+{
+	return end <= b.len_bytes && memcmp(a.bytes + at, b.bytes + at, end - at) == 0;
+}
+
+/* Nearly every block is wholly of one or the other. */
 bool blob_between(struct blob now, struct blob from, struct blob to)
 {
 	if (now.len_bytes < from.len_bytes || now.len_bytes > to.len_bytes)
 		return false;
-	for (size_t at = 0; at < now.len_bytes; at++)
-		if (now.bytes[at] != byte_at(from, at) && now.bytes[at] != to.bytes[at])
-			return false;
+	for (size_t at = 0, end; at < now.len_bytes; at = end) {
+		end = MIN(at + BLOCK_BYTES, now.len_bytes);
+		if (same_span(now, to, at, end) || same_span(now, from, at, end))
+			continue;
+		for (; at < end; at++)
+			if (now.bytes[at] != byte_at(from, at) && now.bytes[at] != to.bytes[at])
+				return false;
+	}
 	return true;
 }

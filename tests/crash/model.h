@@ -39,6 +39,8 @@ struct model {
 
 struct blob blob_of(const char *bytes, size_t len_bytes);
 
+bool blob_equal(struct blob a, struct blob b);
+
 /* These return NULL if there is none. An inode or a directory of 0 finds a free slot. */
 struct model_node *model_node(const struct model *model, uint64_t ino);
 struct model_entry *model_entry(const struct model *model, uint64_t dir, unsigned name);
@@ -50,8 +52,12 @@ struct name_text {
 
 struct name_text model_name(unsigned name);
 
-/* Reads all that can be reached from the root. The bytes are the rig's. */
-int model_read(struct model *model, struct fs *fs, struct rig *rig);
+/* Returns bytes that last and are equal to `data`, which is that of `ino`; or NULL. */
+typedef const char *model_known_fn(const void *ctx, uint64_t ino, struct blob data);
+
+/* Reads all that can be reached from the root. The bytes that are not known are the rig's. */
+int model_read(struct model *model, struct fs *fs, struct rig *rig, model_known_fn *known,
+	       const void *ctx);
 
 /* Whether both show the same names, inodes and bytes, leaving out the data of `except_ino`. */
 bool model_equal(const struct model *a, const struct model *b, uint64_t except_ino);

@@ -3,18 +3,21 @@
  * working, and cuts the power again. */
 #include <getopt.h>
 #include <inttypes.h>
+#include <malloc.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "fs/core/names/inode.h"
 #include "mkfs/fsck/fsck.h"
+#include "tests/crash/images.h"
 #include "tests/crash/workload.h"
 #include "tests/unit/keys.h"
 #include "tests/unit/unit.h"
 
 #define WORKLOAD_STEPS 150
 #define CUTS_PER_WORKLOAD 60
+#define MIXTURES_PER_WORKLOAD 6
 #define RECOVERY_STEPS 6
 #define CUTS_PER_RECOVERY 3
 
@@ -30,7 +33,10 @@ struct tester {
 
 	uint64_t nworkloads, nstates;
 	uint64_t nsecond, nafter_kill, norphaned, ntruncating, npartial, nrolled_back;
+	uint64_t nrestored, nmixed, nrefused;
 	struct rig_tally tally;
+	struct images *images;
+	struct images_tally on_images;
 };
 
 /* What was recorded, and from when on the power may be cut. */
@@ -39,6 +45,7 @@ struct recording {
 	struct history *history;
 	size_t first_clock;
 	bool is_recovery, follows_kill;
+	uint64_t last_ino; /* the highest that had been given out before */
 };
 
 static uint64_t below(struct tester *t, uint64_t limit)
@@ -51,16 +58,20 @@ static void keep_line(void *ctx, const char *line)
 	diag_format(ctx, "%s", line);
 }
 
-static int run_fsck(struct tester *t, struct rig *rig)
+static int run_fsck(struct tester *t, struct rig *rig, bool repair)
 {
 	struct diag last = { "" };
-	struct fsck_options options = {
-		.data = true, .key = keys_for_volume(), .say = keep_line, .ctx = &last
-	};
+	struct fsck_options options = { .repair = repair,
+					.data = !repair,
+					.key = keys_for_volume(),
+					.say = keep_line,
+					.ctx = &last };
 	struct fsck_result result;
 	int err = fsck_run(rig->devs, rig->ndevs, &options, &result, &last);
 
-	return err || result.nfound ? diag_set(&t->diag, -EUCLEAN, "fsck: %s", last.text) : 0;
+	if (err || (repair ? result.nleft : result.nfound))
+		return diag_set(&t->diag, err ?: -EUCLEAN, "fsck: %s", last.text);
+	return 0;
 }
 
 /* A timer of a millisecond makes commits run alongside the operations. */
@@ -92,7 +103,28 @@ static void count_orphans(struct tester *t, struct fs *fs)
 	t->ntruncating += truncating;
 }
 
-static int read_volume(struct tester *t, struct rig *rig, struct model *found)
+struct moment {
+	const struct history *history;
+	size_t clock;
+};
+
+/* Nearly every file is as it was after a recent step. */
+static const char *find_in_history(const void *ctx, uint64_t ino, struct blob data)
+{
+	const struct moment *moment = ctx;
+
+	for (size_t i = moment->history->nsteps; data.len_bytes && i--;) {
+		const struct step *step = &moment->history->steps[i];
+		const struct model_node *node =
+			step->began <= moment->clock ? model_node(&step->after, ino) : NULL;
+
+		if (node && blob_equal(node->data, data))
+			return node->data.bytes;
+	}
+	return NULL;
+}
+
+static int read_volume(struct tester *t, struct rig *rig, struct moment moment, struct model *found)
 {
 	struct fs *fs;
 	int err = open_volume(t, rig, true, &fs);
@@ -100,7 +132,7 @@ static int read_volume(struct tester *t, struct rig *rig, struct model *found)
 	if (err)
 		return err;
 	count_orphans(t, fs);
-	err = model_read(found, fs, rig);
+	err = model_read(found, fs, rig, find_in_history, &moment);
 	fs_close(fs);
 	return err ? diag_set(&t->diag, err, "reading the files: %s", strerror(-err)) : 0;
 }
@@ -144,21 +176,52 @@ static int compare(struct tester *t, const struct history *history, size_t clock
 			history->steps[last].what);
 }
 
+/* The moment by which every device has been flushed since `clock`. */
+static size_t find_flushed(struct rig *rig, size_t clock)
+{
+	unsigned waiting = (1U << rig->ndevs) - 1;
+
+	for (; waiting && clock < rig->nevents; clock++)
+		if (rig->events[clock].op == BLOCK_FLUSH)
+			waiting &= ~(1U << rig->events[clock].disk);
+	return clock;
+}
+
+static uint64_t find_last_ino(const struct history *history, size_t clock)
+{
+	uint64_t last = 0;
+
+	for (size_t i = 0; i < history->nsteps && history->steps[i].ended <= clock; i++)
+		for (size_t j = 0; j < MODEL_NODES; j++)
+			last = MAX(last, history->steps[i].after.nodes[j].ino);
+	return last;
+}
+
 /* Opens the volume, which holds `start`, and works on it. */
 static int record(struct tester *t, struct recording *recording, const struct model *start)
 {
 	struct fs *fs;
+	size_t opened;
 	int err = open_volume(t, recording->rig, false, &fs);
 
 	if (err)
 		return err;
-	if (recording->follows_kill) /* until then, a cut could still undo what was found */
-		recording->first_clock = MIN(rig_clock(recording->rig),
-					     recording->first_clock + recording->rig->ndevs);
+	if (fs->next_ino <= recording->last_ino) {
+		diag_format(&t->diag, "inode number %" PRIu64 " would be used again", fs->next_ino);
+		fs_close(fs);
+		return -EUCLEAN;
+	}
+	opened = rig_clock(recording->rig);
 	recording->history = workload_run(fs, recording->rig, start,
 					  recording->is_recovery ? RECOVERY_STEPS : WORKLOAD_STEPS,
 					  &t->rng, &t->diag);
-	return recording->history ? 0 : -EUCLEAN;
+	if (!recording->history)
+		return -EUCLEAN;
+	recording->history->steps[0].ended = opened;
+	if (recording->follows_kill) /* until then, a cut could still undo what was found */
+		recording->first_clock =
+			MIN(opened, find_flushed(recording->rig, recording->first_clock));
+	return 0;
 }
 
 /* A step is drawn first, so that one with many commits does not crowd out the rest. The moments
@@ -180,13 +243,45 @@ static size_t pick_clock(struct tester *t, const struct recording *recording)
 
 static int try_cuts(struct tester *t, const struct recording *recording, unsigned ncuts);
 
-static int recover(struct tester *t, struct rig *rig, const struct model *found, bool killed)
+static int recover(struct tester *t, struct rig *rig, const struct model *found, bool killed,
+		   uint64_t last_ino)
 {
-	struct recording recording = { rig, NULL, rig_clock(rig), true, killed };
+	struct recording recording = { rig, NULL, rig_clock(rig), true, killed, last_ino };
 	int err = record(t, &recording, found) ?: try_cuts(t, &recording, CUTS_PER_RECOVERY);
 
 	free(recording.history);
 	return err;
+}
+
+/* With one device as it was earlier, the volume must be refused, or else be sound. */
+static int try_mixture(struct tester *t, const struct recording *recording)
+{
+	size_t clock = pick_clock(t, recording), earlier = pick_clock(t, recording);
+	unsigned disk = below(t, recording->rig->ndevs);
+	struct rig *rig, *old;
+	int err;
+
+	if (below(t, 2))
+		earlier = clock - below(t, MIN(clock - recording->first_clock, 60) + 1);
+	rig = rig_kill(recording->rig, MAX(clock, earlier));
+	old = rig_kill(recording->rig, MIN(clock, earlier));
+	rig->devs[disk] = old->devs[disk];
+	err = run_fsck(t, rig, false);
+	t->nmixed++;
+	t->nrefused += err == -ESTALE;
+	rig_destroy(old);
+	rig_destroy(rig);
+	if (!err || err == -ESTALE)
+		return 0;
+	return diag_set(&t->diag, err, "disk%u as after request %zu, and the rest after %zu: %s",
+			disk, MIN(clock, earlier), MAX(clock, earlier), t->diag.text);
+}
+
+static int lose_a_header(struct tester *t, struct rig *rig)
+{
+	rig_wipe_header(rig, below(t, rig->ndevs));
+	t->nrestored++;
+	return run_fsck(t, rig, true);
 }
 
 static int try_state(struct tester *t, const struct recording *recording)
@@ -196,14 +291,15 @@ static int try_state(struct tester *t, const struct recording *recording)
 	struct rig *rig = killed ? rig_kill(recording->rig, clock)
 				 : rig_cut(recording->rig, clock, &t->rng, &t->tally);
 	struct model found;
-	int err = run_fsck(t, rig) ?: read_volume(t, rig, &found);
+	int err = killed || recording->is_recovery || below(t, 20) ? 0 : lose_a_header(t, rig);
 
+	err = err ?: run_fsck(t, rig, false) ?: read_volume(t, rig, (struct moment){ recording->history, clock }, &found);
 	t->nstates += !killed;
 	t->nsecond += recording->is_recovery && !recording->follows_kill;
 	t->nafter_kill += recording->follows_kill;
 	err = err ?: compare(t, recording->history, clock, &found);
 	if (!err && !recording->is_recovery && (killed || !below(t, 5)))
-		err = recover(t, rig, &found, killed);
+		err = recover(t, rig, &found, killed, find_last_ino(recording->history, clock));
 	if (err)
 		diag_format(&t->diag, "%s after request %zu: %s", killed ? "killed" : "power cut",
 			    clock, t->diag.text);
@@ -237,8 +333,19 @@ static int try_workload(struct tester *t)
 
 	rig->lie = t->lie;
 	err = err ?: record(t, &recording, &empty) ?: try_cuts(t, &recording, CUTS_PER_WORKLOAD);
+	for (unsigned i = 0; i < MIXTURES_PER_WORKLOAD && rig->ndevs > 1 && !t->lie && !err; i++)
+		err = try_mixture(t, &recording);
 	free(recording.history);
 	rig_destroy(rig);
+	return err;
+}
+
+static int try_images(struct tester *t)
+{
+	uint64_t before = t->on_images.nstates;
+	int err = images_try(t->images, &t->rng, &t->tally, &t->on_images, &t->diag);
+
+	t->nstates += t->on_images.nstates - before;
 	return err;
 }
 
@@ -284,6 +391,12 @@ static bool summarize(const struct tester *t)
 		{ "states within a write or an fallocate", t->npartial },
 		{ "states with an unlinked inode to reclaim", t->norphaned },
 		{ "states with a truncate to finish", t->ntruncating },
+		{ "states that then lost a first MiB, and were repaired", t->nrestored },
+		{ "cuts in the migration of a version 1 image", t->on_images.nmigrating },
+		{ "cuts in a resize", t->on_images.nresizing },
+		{ "cuts in the repair of a lost first MiB", t->on_images.nrepairing },
+		{ "volumes with one device from earlier, not counted above", t->nmixed },
+		{ "of those refused; the rest were sound", t->nrefused },
 		{ "unflushed requests kept", t->tally.nkept },
 		{ "unflushed requests lost", t->tally.nlost },
 		{ "unflushed requests torn", t->tally.ntorn },
@@ -306,8 +419,14 @@ int main(int argc, char **argv)
 		fputs(usage, stderr);
 		return 2;
 	}
+	/* Or most of the time goes to faulting in the memory that the last state gave back. */
+	mallopt(M_MMAP_THRESHOLD, 32 * MIB);
+	mallopt(M_TRIM_THRESHOLD, GIB);
+	if (!t.lie)
+		err = images_load(&t.images, &t.diag);
 	while (t.nstates < t.goal && !err)
-		err = try_workload(&t);
+		err = try_workload(&t) ?: t.lie ? 0 : try_images(&t);
+	images_free(t.images);
 	if (err)
 		printf("%s state %" PRIu64 ", in workload %" PRIu64 ": %s\n",
 		       t.lie ? "the skipped flush was caught at" : "FAILED at", t.nstates,

@@ -1,6 +1,7 @@
 /* The recording block back end, and replaying what it recorded. */
 #include "tests/crash/rig.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -11,7 +12,7 @@
 
 struct rig_memory {
 	struct rig_memory *next;
-	char bytes[];
+	_Alignas(64) char bytes[];
 };
 
 static const char zeros[BLOCK_BYTES];
@@ -19,7 +20,7 @@ static const char discarded[BLOCK_BYTES] = { [0 ... BLOCK_BYTES - 1] = 'D' };
 
 static void *alloc_locked(struct rig *rig, size_t len_bytes)
 {
-	struct rig_memory *memory = malloc(sizeof(*memory) + len_bytes);
+	struct rig_memory *memory = aligned_alloc(64, sizeof(*memory) + round_up(len_bytes, 64));
 
 	if (!memory)
 		abort();
@@ -67,6 +68,18 @@ static bool is_skipped(struct rig_disk *disk)
 	       (after_record ? RIG_SKIPS_FLUSH_AFTER_RECORD : RIG_SKIPS_FLUSH_BEFORE_RECORD);
 }
 
+/* The blocks of one write lie side by side, and one long copy is much the fastest. */
+static void read_blocks(const char *const *blocks, uint64_t nblocks, char *out)
+{
+	for (uint64_t i = 0, count; i < nblocks; i += count) {
+		for (count = 1;
+		     i + count < nblocks && blocks[i] &&
+		     (uintptr_t)blocks[i + count] == (uintptr_t)blocks[i] + count * BLOCK_BYTES;)
+			count++;
+		memcpy(out + i * BLOCK_BYTES, blocks[i] ?: zeros, count * BLOCK_BYTES);
+	}
+}
+
 static void submit(struct block_dev *dev, struct block_req *req)
 {
 	struct rig_disk *disk = container_of(dev, struct rig_disk, dev);
@@ -74,16 +87,16 @@ static void submit(struct block_dev *dev, struct block_req *req)
 	struct rig_event event = { req->op, disk - rig->disks, req->off_bytes / BLOCK_BYTES,
 				   req->len_bytes / BLOCK_BYTES, NULL };
 
-	if (event.block + event.nblocks > RIG_DEVICE_BLOCKS)
+	if (event.block + event.nblocks > dev->size_bytes / BLOCK_BYTES)
 		abort();
 	pthread_mutex_lock(&rig->lock);
 	if (req->op == BLOCK_WRITE) {
 		event.data = memcpy(alloc_locked(rig, req->len_bytes), req->buf, req->len_bytes);
-		disk->header_written |= event.block < HEADER_BLOCKS;
+		disk->header_written |=
+			event.block == record_block(0, 0) || event.block == record_block(1, 0);
 	}
-	for (uint64_t i = 0; req->op == BLOCK_READ && i < event.nblocks; i++)
-		memcpy((char *)req->buf + i * BLOCK_BYTES, disk->now[event.block + i] ?: zeros,
-		       BLOCK_BYTES);
+	if (req->op == BLOCK_READ)
+		read_blocks(disk->now + event.block, event.nblocks, req->buf);
 	if (req->op != BLOCK_READ && !(req->op == BLOCK_FLUSH && is_skipped(disk)))
 		record(rig, event);
 	pthread_mutex_unlock(&rig->lock);
@@ -94,7 +107,7 @@ struct rig *rig_create(unsigned ndevs)
 {
 	static const char *const names[RIG_MAX_DEVICES] = { "disk0", "disk1", "disk2", "disk3" };
 	static const struct block_ops ops = { .submit = submit };
-	struct rig *rig = calloc(1, sizeof(*rig));
+	struct rig *rig = calloc(1, sizeof(*rig) + ndevs * sizeof(rig->disks[0]));
 
 	if (!rig)
 		abort();
@@ -143,8 +156,10 @@ static struct rig *copy_start(const struct rig *rig)
 	struct rig *copy = rig_create(rig->ndevs);
 
 	copy->lie = rig->lie;
-	for (unsigned i = 0; i < rig->ndevs; i++)
+	for (unsigned i = 0; i < rig->ndevs; i++) {
 		memcpy(copy->disks[i].now, rig->disks[i].start, sizeof(copy->disks[i].now));
+		copy->disks[i].dev.size_bytes = rig->disks[i].dev.size_bytes;
+	}
 	return copy;
 }
 
@@ -152,6 +167,28 @@ static void set_start(struct rig *rig)
 {
 	for (unsigned i = 0; i < rig->ndevs; i++)
 		memcpy(rig->disks[i].start, rig->disks[i].now, sizeof(rig->disks[i].start));
+}
+
+bool rig_load(struct rig *rig, unsigned disk, const char *name)
+{
+	char *bytes = rig_alloc(rig, (size_t)RIG_DEVICE_BLOCKS * BLOCK_BYTES), command[64];
+	size_t nblocks;
+	FILE *pipe;
+
+	snprintf(command, sizeof(command), "gzip -dc tests/data/%s.img.gz", name);
+	pipe = popen(command, "re");
+	if (!pipe)
+		return false;
+	nblocks = fread(bytes, BLOCK_BYTES, RIG_DEVICE_BLOCKS, pipe);
+	for (size_t i = 0; i < nblocks; i++)
+		rig->disks[disk].start[i] = rig->disks[disk].now[i] = bytes + i * BLOCK_BYTES;
+	return !pclose(pipe) && nblocks == RIG_DEVICE_BLOCKS;
+}
+
+void rig_wipe_header(struct rig *rig, unsigned disk)
+{
+	for (size_t i = 0; i < HEADER_BLOCKS; i++)
+		rig->disks[disk].start[i] = rig->disks[disk].now[i] = NULL;
 }
 
 struct rig *rig_kill(const struct rig *rig, size_t clock)

@@ -9,6 +9,7 @@
 
 #define RIG_MAX_DEVICES 4
 #define RIG_DEVICE_BLOCKS 4096
+#define RIG_MAX_BLOCKS (RIG_DEVICE_BLOCKS + 256) /* a device may be made that large */
 
 /* A device may answer one of a commit's flushes without doing it. */
 enum rig_lie {
@@ -20,9 +21,9 @@ enum rig_lie {
 struct rig_disk {
 	struct block_dev dev;
 	struct rig *rig;
-	bool header_written;                  /* since the last flush */
-	const char *start[RIG_DEVICE_BLOCKS]; /* before the first event; NULL is zeros */
-	const char *now[RIG_DEVICE_BLOCKS];
+	bool header_written;               /* since the last flush */
+	const char *start[RIG_MAX_BLOCKS]; /* before the first event; NULL is zeros */
+	const char *now[RIG_MAX_BLOCKS];
 };
 
 struct rig_event {
@@ -35,13 +36,13 @@ struct rig_event {
 struct rig {
 	unsigned ndevs;
 	struct block_dev *devs[RIG_MAX_DEVICES];
-	struct rig_disk disks[RIG_MAX_DEVICES];
 	enum rig_lie lie;
 
 	pthread_mutex_t lock; /* guards the rest, and what the disks hold */
 	struct rig_event *events;
 	size_t nevents, capacity;
 	struct rig_memory *memory;
+	struct rig_disk disks[];
 };
 
 /* What became of the requests that no flush had covered. */
@@ -51,6 +52,12 @@ struct rig_tally {
 
 struct rig *rig_create(unsigned ndevs);
 void rig_destroy(struct rig *rig);
+
+/* Fills a disk from tests/data/`name`.img.gz. Tests run from the top of the source tree. */
+bool rig_load(struct rig *rig, unsigned disk, const char *name);
+
+/* Zeros a disk's first MiB, in a rig that has had no event. */
+void rig_wipe_header(struct rig *rig, unsigned disk);
 
 /* Memory that lasts as long as the rig. */
 void *rig_alloc(struct rig *rig, size_t len_bytes);

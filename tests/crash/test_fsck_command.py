@@ -51,13 +51,14 @@ def filled(make_volume):
         ("-y a.img", 8, "member 2 of 2 is missing"),
         ("-y a.img,", 8, "name is empty"),
         ("-y a.img ./a.img", 8, "are the same device"),
-        ("-y a.img short.img", 4, "short.img: is 1 MiB shorter"),
+        ("-y a.img short.img", 4, "short.img: is shorter than its header"),
+        ("--take-over a.img", 16, "add -y"),
     ],
     ids=lambda value: str(value)[:30],
 )
 def test_bad_input_gets_one_line_and_changes_nothing(scratch, args, status, words):
     run(MKFS, "--size=16M", "a.img", "short.img", cwd=scratch)
-    os.truncate(scratch / "short.img", 15 * MIB)
+    os.truncate(scratch / "short.img", MIB // 2)
     (scratch / "junk.img").write_bytes(DATA)
     assert_refused([FSCK, *args.split()], words, scratch, cwd=scratch)
     assert run(FSCK, *args.split(), check=False, cwd=scratch).returncode == status

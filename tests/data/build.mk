@@ -6,7 +6,7 @@ $(IMAGE_GENERATOR): $(call objects,tests/data/generate.c tests/unit/sample.c) $(
 	$(call link,$(CORE_LIBS) $(DRIVER_LIBS))
 
 .PHONY: sample-images
-sample-images: $(IMAGE_GENERATOR) $(B)/bin/mkfs.gpunvme ## make the test images of a new format version [DIR=tests/data/v2]
+sample-images: $(IMAGE_GENERATOR) $(B)/bin/mkfs.gpunvme ## make the test images of a new format version [DIR=tests/data/v3]
 	mkdir $(DIR)
 	cd $(DIR) && mkfs=$(abspath $(B))/bin/mkfs.gpunvme generate=$(abspath $(IMAGE_GENERATOR)) && \
 		$$mkfs -q --size 16M -L single single.img && \

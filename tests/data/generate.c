@@ -5,6 +5,7 @@
 
 #include "fs/core/open.h"
 #include "fs/core/volume/key.h"
+#include "fs/core/volume/owner.h"
 #include "tests/unit/sample.h"
 
 static int fill(struct fs_devices *devices, const struct fs_key *key, unsigned nsmall_files,
@@ -23,6 +24,7 @@ static int fill(struct fs_devices *devices, const struct fs_key *key, unsigned n
 		fputs(manifest, stdout);
 		free(manifest);
 	}
+	owner_release(fs->vol.owner); /* so that the image names no host */
 	fs_free(fs);
 	return err ? diag_set(diag, err, "cannot fill the volume: %s", strerror(-err)) : 0;
 }

@@ -53,20 +53,6 @@ static void require(bool condition, const char *what)
 	exit(EXIT_FAILURE);
 }
 
-static void load_disk(struct rig *rig, unsigned disk, const char *name)
-{
-	char *bytes = rig_alloc(rig, (size_t)RIG_DEVICE_BLOCKS * BLOCK_BYTES), command[64];
-	FILE *pipe;
-
-	snprintf(command, sizeof(command), "gzip -dc tests/data/v1/%s.img.gz", name);
-	pipe = popen(command, "re");
-	require(pipe && fread(bytes, BLOCK_BYTES, RIG_DEVICE_BLOCKS, pipe) == RIG_DEVICE_BLOCKS &&
-			!pclose(pipe),
-		"read the images");
-	for (size_t i = 0; i < RIG_DEVICE_BLOCKS; i++)
-		rig->disks[disk].start[i] = rig->disks[disk].now[i] = bytes + i * BLOCK_BYTES;
-}
-
 static struct piece *add_piece(struct base *base, struct piece *parent, const void *crc)
 {
 	struct piece *piece = &base->pieces[base->npieces++];
@@ -127,7 +113,7 @@ static struct base *load_base(const char *const *names, unsigned ndevs)
 	require(base, "allocate");
 	base->rig = rig_create(ndevs);
 	for (unsigned i = 0; i < ndevs; i++) {
-		load_disk(base->rig, i, names[i]);
+		require(rig_load(base->rig, i, names[i]), "read the images");
 		add_block(base, add_piece(base, NULL, NULL), i, 0);
 	}
 	require(!fs_assemble(base->rig->devs, ndevs, NULL, &fs, NULL), "open the images");
@@ -215,7 +201,7 @@ static void install(struct builder *builder, const struct piece *piece, char *by
 
 struct rig *image_from_input(const uint8_t *input, size_t len_bytes)
 {
-	static const char *const names[] = { "single", "member0", "member1", "meta" };
+	static const char *const names[] = { "v1/single", "v1/member0", "v1/member1", "v1/meta" };
 	static const struct base *bases[2];
 	struct builder builder = { 0 };
 	const struct base *base;

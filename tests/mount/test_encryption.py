@@ -97,7 +97,8 @@ def test_an_image_shows_nothing_but_its_label(make_locked, args, shape):
 
     images = [device.read_bytes() for device in volume.devices]
     blocks = [image[at : at + 4096] for image in images for at in range(0, len(image), 4096)]
-    written = [block for block in blocks if any(block) and not block.startswith(b"GPUNVME\0")]
+    clear = (b"GPUNVME\0", b"GNVOWNER", b"GNVSTAMP")
+    written = [block for block in blocks if any(block) and not block.startswith(clear)]
     assert len(written) > 5 * MIB // 4096
     assert not any(b"MARK-" in image or b"MARKMARK" in image for image in images)
     for block in written:  # the unused parts of a page of checksums stay as they were

@@ -9,6 +9,7 @@
 
 /* What the tree says of one inode, and what its other items add up to. */
 struct tally {
+	uint64_t ino;
 	bool exists, orphan;
 	struct disk_inode disk;
 	uint64_t nnames, nsubdirs, nblocks, next_file_block, xattr_list_bytes;
@@ -16,8 +17,9 @@ struct tally {
 
 struct audit {
 	struct fs *fs;
-	uint64_t *used; /* a bit for each block */
-	struct tally *inodes;
+	uint64_t *used;       /* a bit for each block */
+	struct tally *inodes; /* sorted; numbers have gaps, which crashes leave */
+	size_t ninodes;
 };
 
 static void mark_used(struct audit *audit, struct run run)
@@ -26,10 +28,34 @@ static void mark_used(struct audit *audit, struct run run)
 	bits_fill(audit->used, run.block, run.nblocks, true);
 }
 
+static int list_inodes(void *ctx, const struct btree_visit *visit)
+{
+	struct audit *audit = ctx;
+
+	for (unsigned slot = 0; visit->node && !visit->level && slot < visit->node->nitems;
+	     slot++) {
+		if (visit->node->items[slot].type != ITEM_INODE)
+			continue;
+		expect(audit->ninodes <= audit->fs->ninodes);
+		audit->inodes[audit->ninodes++].ino = visit->node->items[slot].ino;
+	}
+	return 0;
+}
+
+static int compare_ino(const void *ino, const void *tally)
+{
+	uint64_t a = *(const uint64_t *)ino, b = ((const struct tally *)tally)->ino;
+
+	return (a > b) - (a < b);
+}
+
 static struct tally *tally_of(struct audit *audit, uint64_t ino)
 {
-	expect(ino < audit->fs->next_ino);
-	return &audit->inodes[ino];
+	struct tally *tally =
+		bsearch(&ino, audit->inodes, audit->ninodes, sizeof(*tally), compare_ino);
+
+	expect(tally && ino < audit->fs->next_ino);
+	return tally;
 }
 
 static void count_extent(struct audit *audit, struct tally *owner, struct extent extent)
@@ -86,10 +112,10 @@ static void check_inodes(const struct audit *audit)
 {
 	uint64_t count = 0;
 
-	for (uint64_t ino = FS_ROOT_INO; ino < audit->fs->next_ino; ino++) {
-		const struct tally *tally = &audit->inodes[ino];
+	for (size_t i = 1; i < audit->ninodes; i++) {
+		const struct tally *tally = &audit->inodes[i];
 		const struct disk_inode *disk = &tally->disk;
-		uint64_t nnames = tally->nnames + (ino == FS_ROOT_INO);
+		uint64_t nnames = tally->nnames + (tally->ino == FS_ROOT_INO);
 
 		count += tally->exists;
 		expect_eq(tally->orphan, tally->exists && (!disk->nlink || disk->flags));
@@ -120,12 +146,13 @@ static void check_bitmaps(const struct audit *audit)
 void bed_audit(struct bed *bed)
 {
 	struct fs_options options = { .read_only = true, .key = bed->options.key };
-	struct audit audit;
+	struct audit audit = { .ninodes = 1 }; /* inode 0 has the orphans */
 
 	expect_ok(fs_assemble(bed->devs, bed->ndevs, &options, &audit.fs, NULL));
 	audit.used = calloc(audit.fs->vol.ngroups, BITMAP_BYTES);
-	audit.inodes = calloc(audit.fs->next_ino, sizeof(*audit.inodes));
+	audit.inodes = calloc(audit.fs->ninodes + 1, sizeof(*audit.inodes));
 	ck_assert(audit.used && audit.inodes);
+	expect_ok(btree_walk(&audit.fs->tree, list_inodes, &audit));
 	expect_ok(btree_walk(&audit.fs->tree, count_node, &audit));
 	check_inodes(&audit);
 	check_bitmaps(&audit);

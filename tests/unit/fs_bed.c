@@ -281,6 +281,13 @@ char *bed_file_block(struct bed *bed, uint64_t ino, uint64_t file_block)
 	return bytes;
 }
 
+char *bed_header(const struct memdev *mem, unsigned copy)
+{
+	return mem->bytes + (copy == TAIL_COPY ? last_tail_block(&mem->dev)
+					       : (uint64_t)copy * HEADER_COPY_BLOCKS) *
+				    BLOCK_BYTES;
+}
+
 const char *bed_name(uint64_t number)
 {
 	static _Thread_local char name[32];

@@ -87,6 +87,9 @@ uint64_t bed_fill(struct bed *bed, const char *name);
 char *bed_block(struct bed *bed, uint64_t block);
 char *bed_file_block(struct bed *bed, uint64_t ino, uint64_t file_block);
 
+/* Where a copy of a device's header is, while the tail is at its end. */
+char *bed_header(const struct memdev *mem, unsigned copy);
+
 /* Aligned, and never NULL. */
 char *bed_buffer(size_t len_bytes);
 

@@ -144,15 +144,15 @@ struct block_map *bed_map(struct bed *bed)
 {
 	const struct volume *vol = &bed->fs->vol;
 	struct mapper mapper = { bed, calloc(1, sizeof(*mapper.map)) };
-	char *primary = container_of(volume_primary(vol), struct memdev, dev)->bytes;
+	struct memdev *primary = container_of(volume_primary(vol), struct memdev, dev);
 	uint64_t record = record_block(vol->record->generation, 0);
 
 	ck_assert_ptr_nonnull(mapper.map);
-	for (uint64_t copy = 0; copy < HEADER_BLOCKS; copy += HEADER_COPY_BLOCKS) {
+	for (unsigned copy = 0; copy <= TAIL_COPY; copy++) {
 		for (unsigned i = 0; i < bed->ndevs; i++)
-			add_span(mapper.map, KIND_LABEL, bed->mems[i]->bytes + copy * BLOCK_BYTES,
+			add_span(mapper.map, KIND_LABEL, bed_header(bed->mems[i], copy),
 				 BLOCK_BYTES);
-		add_span(mapper.map, KIND_RECORD, primary + (copy + record) * BLOCK_BYTES,
+		add_span(mapper.map, KIND_RECORD, bed_header(primary, copy) + record * BLOCK_BYTES,
 			 BLOCK_BYTES);
 	}
 	map_blocks(&mapper, KIND_SUMMARY,

@@ -125,7 +125,7 @@ START_TEST(a_flip_in_a_records_fields_is_not_taken_for_a_torn_write)
 	struct victim victim = make_victim(0);
 	char *copy = victim.map->spans[KIND_RECORD][_i].bytes;
 
-	for (size_t byte = 0; byte < offsetof(struct disk_record, reserved); byte++) {
+	for (size_t byte = 0; byte < offsetof(struct disk_record, reserved1); byte++) {
 		copy[byte] ^= 1 << byte % 8;
 		expect_text(bed_fsck(victim.bed, BED_CHECK)->text, "commit record is damaged");
 		copy[byte] ^= 1 << byte % 8;
@@ -300,9 +300,9 @@ START_TEST(a_volume_with_no_sound_label_or_record_is_refused_and_not_written)
 	uint64_t nchanges = memdev_nchanges(mem);
 	const struct bed_report *report;
 
-	for (uint64_t copy = 0; copy < HEADER_BLOCKS; copy += HEADER_COPY_BLOCKS)
+	for (unsigned copy = 0; copy <= TAIL_COPY; copy++)
 		for (uint64_t slot = _i; slot <= 2 * (uint64_t)_i; slot++)
-			mem->bytes[(copy + slot * RECORD_BLOCKS) * BLOCK_BYTES + 100] ^= 1;
+			bed_header(mem, copy)[slot * RECORD_BLOCKS * BLOCK_BYTES + 100] ^= 1;
 	report = bed_fsck(victim.bed, BED_REPAIR);
 	expect_eq(report->error, -EUCLEAN);
 	expect_text(report->text,
@@ -393,16 +393,21 @@ END_TEST
 static void commit_one_sector(struct bed *bed, mode_t mode, size_t off_bytes)
 {
 	static char before[HEADER_BLOCKS * BLOCK_BYTES];
+	static char tail[TAIL_BLOCKS * BLOCK_BYTES];
 	char *header = bed->mems[0]->bytes;
 
 	bed_open(bed);
 	off_bytes += record_block(bed->fs->vol.record->generation + 1, 0) * BLOCK_BYTES;
 	memcpy(before, header, sizeof(before));
+	memcpy(tail, bed_header(bed->mems[0], TAIL_COPY), sizeof(tail));
 	expect_ok(fs_setattr(bed->fs, SAMPLE_FILE, &(struct stat){ .st_mode = mode }, FS_SET_MODE,
 			     NULL));
 	bed_close(bed);
+	memcpy(before, header,
+	       (size_t)STAMP_BLOCK * BLOCK_BYTES); /* or the next mount would commit */
 	memcpy(before + off_bytes, header + off_bytes, SECTOR_BYTES);
 	memcpy(header, before, sizeof(before));
+	memcpy(bed_header(bed->mems[0], TAIL_COPY), tail, sizeof(tail));
 }
 
 /* Both commits use the same blocks, so their lists of summaries are the same. */
@@ -472,7 +477,7 @@ void unit_add_tests(TCase *tests)
 	tcase_add_loop_test(tests,
 			    a_flipped_bit_is_eio_or_healed_and_in_metadata_is_repaired_with_no_loss,
 			    0, NKINDS);
-	tcase_add_loop_test(tests, a_flip_in_a_records_fields_is_not_taken_for_a_torn_write, 0, 2);
+	tcase_add_loop_test(tests, a_flip_in_a_records_fields_is_not_taken_for_a_torn_write, 0, 3);
 	tcase_add_loop_test(tests, damaged_files_are_named_and_checksums_recomputed_only_on_request,
 			    0, 2);
 	tcase_add_loop_test(

@@ -392,8 +392,8 @@ START_TEST(checksums_are_read_ahead_but_not_past_a_bad_sector)
 }
 END_TEST
 
-/* The data, a checksum page, a leaf, one block of a bitmap, a summary page and two records. */
-START_TEST(a_synced_append_writes_ten_blocks)
+/* The data, a checksum page, a leaf, one block of a bitmap, a summary page and three records. */
+START_TEST(a_synced_append_writes_eleven_blocks)
 {
 	struct bed *bed = bed_simple(32 * MIB);
 	uint64_t ino = bed_file(bed, "f", 0, 1);
@@ -403,14 +403,14 @@ START_TEST(a_synced_append_writes_ten_blocks)
 		bed_write(bed, ino, i * BLOCK_BYTES, BLOCK_BYTES, 1);
 		expect_ok(fs_fsync(bed->fs, ino));
 	}
-	expect_eq(bed->mems[0]->written_bytes, 10 * BLOCK_BYTES);
+	expect_eq(bed->mems[0]->written_bytes, 11 * BLOCK_BYTES);
 	bed_finish(bed);
 }
 END_TEST
 
 void unit_add_tests(TCase *tests)
 {
-	tcase_add_test(tests, a_synced_append_writes_ten_blocks);
+	tcase_add_test(tests, a_synced_append_writes_eleven_blocks);
 	tcase_add_test(tests, a_write_behind_waits_for_the_device_only_if_it_does_not_fit);
 	tcase_add_loop_test(tests, checksums_are_read_ahead_but_not_past_a_bad_sector, 0, 2);
 	tcase_add_test(tests, holes_take_no_blocks_and_can_be_sought);

@@ -188,9 +188,10 @@ START_TEST(a_damaged_free_space_map_stops_writes_and_not_reads)
 		table[(_i ? TABLE_SUMMARIES + slot : slot * BITMAP_BLOCKS) * BLOCK_BYTES + 500] ^=
 			1;
 	expect_eq(scrub_all(bed, (struct fs_scrub){ 0 }).ndamaged, 1);
+	if (_i)
+		bed_close(bed);
 	before = memdev_nchanges(bed->mems[0]);
 	if (_i) {
-		bed_close(bed);
 		expect_eq(fs_open(bed->devs, 1, &bed->options, &bed->fs, &diag), -EUCLEAN);
 		expect_text(diag.text, "free-space map is damaged");
 		bed->options.read_only = true;
@@ -246,7 +247,7 @@ static bool fail_commit_at(struct bed_shape shape, unsigned dev, int64_t nth, bo
 {
 	struct bed *bed = bed_create(shape);
 	uint64_t ino = bed_file(bed, "f", 100000, 1), gone = bed_file(bed, "gone", 200000, 1);
-	bool took;
+	bool struck, took;
 	int err;
 
 	bed_settle(bed);
@@ -256,7 +257,9 @@ static bool fail_commit_at(struct bed_shape shape, unsigned dev, int64_t nth, bo
 	expect_ok(fs_unlink(bed->fs, ROOT, "gone"));
 	bed->mems[dev]->fail_countdown = nth;
 	err = fs_fsync(bed->fs, ino);
-	expect_eq(err, bed->mems[dev]->fail_countdown > 0 ? 0 : -EIO);
+	struck = bed->mems[dev]->fail_countdown <= 0;
+	/* A stamp is confirmed when the commit is already durable. */
+	expect_eq(err, struck && !strstr(bed->log, "cannot confirm its stamp") ? -EIO : 0);
 	bed->mems[dev]->fail_countdown = 0;
 	bed_expect(bed, ino, 0, 100000, 2);
 	if (err) {
@@ -273,7 +276,7 @@ static bool fail_commit_at(struct bed_shape shape, unsigned dev, int64_t nth, bo
 	if (!took)
 		bed_expect(bed, gone, 0, 200000, 1);
 	bed_finish(bed);
-	return err;
+	return struck;
 }
 
 START_TEST(an_error_at_any_step_of_a_commit_leaves_a_whole_volume)
@@ -358,7 +361,7 @@ static void populate(struct bed *bed)
 /* Where the metadata of a two-level tree is, on the one member. */
 struct image {
 	char *blocks;
-	struct disk_record *records[HEADER_COPIES];
+	struct disk_record *records[TAIL_COPY + 1];
 };
 
 static void scramble(void *bytes, size_t len_bytes, uint64_t *rng)
@@ -390,6 +393,7 @@ static void mutate(const struct image *image, uint64_t *rng)
 		scramble(unit_random(rng) % 4 ? (void *)record->uuid : record->areas, 132, rng);
 	seal_set(&record->seal, RECORD_MAGIC, BLOCK_BYTES);
 	memcpy(image->records[1], record, BLOCK_BYTES);
+	memcpy(image->records[TAIL_COPY], record, BLOCK_BYTES);
 }
 
 START_TEST(a_hostile_image_gets_errors_and_nothing_worse)
@@ -405,16 +409,19 @@ START_TEST(a_hostile_image_gets_errors_and_nothing_worse)
 	populate(bed);
 	expect_ok(fs_sync(bed->fs));
 	expect_eq(bed->fs->tree.root_level, 1);
-	for (uint64_t i = 0; i < HEADER_COPIES; i++)
+	for (unsigned i = 0; i <= TAIL_COPY; i++)
 		image.records[i] =
 			(void *)(bytes +
-				 record_block(bed->fs->vol.record->generation, i) * BLOCK_BYTES);
+				 record_place(&bed->fs->vol, bed->fs->vol.record->generation, i) *
+					 BLOCK_BYTES);
 	bed_close(bed);
 	memcpy(saved, bytes, 6 * MIB);
 	for (int round = 0; round < 200; round++) {
 		struct fs *fs;
 
 		memcpy(bytes, saved, 6 * MIB);
+		memcpy(bed_header(bed->mems[0], TAIL_COPY), saved,
+		       (size_t)TAIL_BLOCKS * BLOCK_BYTES);
 		mutate(&image, &rng);
 		if (fs_open(bed->devs, 1, &bed->options, &fs, NULL)) {
 			nrefused++;
@@ -482,8 +489,8 @@ START_TEST(falling_back_to_an_older_commit_is_logged)
 	bed_remount(bed);
 	block = record_block(bed->fs->vol.record->generation, 0);
 	bed_close(bed);
-	for (uint64_t i = 0; i < HEADER_COPIES; i++)
-		bed->mems[0]->bytes[(i * HEADER_COPY_BLOCKS + block) * BLOCK_BYTES + 50] ^= 1;
+	for (unsigned i = 0; i <= TAIL_COPY; i++)
+		bed_header(bed->mems[0], i)[block * BLOCK_BYTES + 50] ^= 1;
 	bed->options.read_only = _i;
 	bed_open(bed);
 	expect_eq(bed_find(bed, ROOT, "f"), 0);

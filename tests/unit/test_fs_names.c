@@ -400,7 +400,7 @@ START_TEST(a_directory_is_usable_once_its_parent_is_synced)
 	bed_crash(bed);
 	bed_open(bed);
 	expect_eq(bed_find(bed, parent, "child"), child);
-	expect_eq(bed_make(bed, child, "file", S_IFREG), child + 1);
+	expect_eq(bed_make(bed, child, "file", S_IFREG), child + 1 + INODE_LEAD);
 	bed_finish(bed);
 }
 END_TEST

@@ -102,9 +102,9 @@ START_TEST(unknown_features_are_refused_by_name)
 	label.incompat = INCOMPAT_LOG;
 	expect_ok(label_write(bed->devs[0], &label));
 	expect_refusal(bed, bed->devs, 1, "'log'");
-	label.version = 2;
+	label.version = 3;
 	expect_ok(label_write(bed->devs[0], &label));
-	expect_refusal(bed, bed->devs, 1, "format version 2");
+	expect_refusal(bed, bed->devs, 1, "format version 3");
 	bed_destroy(bed);
 }
 END_TEST

@@ -167,6 +167,7 @@ int extent_replace(struct fs *fs, struct inode *inode, const struct extent *to)
 	struct extent old;
 	int err = find(fs, inode->ino, to->file_block, to->file_block + 1, &old);
 
+	fs->vol.data_generation = fs->tree.generation;
 	if (err == -ENOENT)
 		err = replace(fs, inode, NULL, to);
 	else if (!err)

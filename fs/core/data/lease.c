@@ -8,6 +8,7 @@
 #include "fs/core/data/read.h"
 #include "fs/core/space/release.h"
 #include "fs/core/tree/fetch.h"
+#include "fs/core/volume/owner.h"
 
 #define VERIFY_BLOCKS 256
 
@@ -162,6 +163,11 @@ int lease_verify(struct fs *fs, const struct lease *lease, const struct lease_ex
 const struct lease_layout *lease_layout(const struct fs *fs)
 {
 	return &fs->vol.layout;
+}
+
+int lease_may_write(struct fs *fs)
+{
+	return owner_check(fs->vol.owner);
 }
 
 const struct fs_key *lease_key(const struct fs *fs)

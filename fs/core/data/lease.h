@@ -52,6 +52,9 @@ bool lease_checksums_are_coming(struct fs *fs, const struct block_queue *queue, 
 int lease_verify(struct fs *fs, const struct lease *lease, const struct lease_extent *run,
 		 const void *buf);
 
+/* Call it before writing to leased blocks. -EIO if another host has taken the volume. */
+int lease_may_write(struct fs *fs);
+
 /* NULL, unless the blocks on the devices are encrypted. Checksums are of those; see key.h. */
 const struct fs_key *lease_key(const struct fs *fs);
 

@@ -55,6 +55,18 @@ uint32_t hold_count(const struct fs *fs, uint64_t ino)
 	return group ? group->holds[ino % GROUP_INODES].count : 0;
 }
 
+uint64_t *hold_list(const struct fs *fs, size_t *count)
+{
+	uint64_t *inos = calloc(fs->holds.count * GROUP_INODES + 1, sizeof(*inos));
+
+	*count = 0;
+	for (struct table_link *link = NULL; inos && (link = table_next(&fs->holds, link));)
+		for (size_t i = 0; i < GROUP_INODES; i++)
+			if (container_of(link, struct hold_group, link)->holds[i].count)
+				inos[(*count)++] = link->key * GROUP_INODES + i;
+	return inos;
+}
+
 void hold_set_unlinked(struct fs *fs, uint64_t ino, bool unlinked)
 {
 	struct hold *hold = &find_group(fs, ino)->holds[ino % GROUP_INODES];

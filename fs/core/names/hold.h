@@ -19,6 +19,9 @@ uint32_t hold_count(const struct fs *fs, uint64_t ino);
 void hold_set_unlinked(struct fs *fs, uint64_t ino, bool unlinked);
 void hold_drop(struct fs *fs, uint64_t ino, uint32_t count);
 
+/* Lists the inodes with holds, for free(). NULL if there is no memory. */
+uint64_t *hold_list(const struct fs *fs, size_t *count);
+
 /* For table_clear(). */
 void hold_free_group(struct table_link *link);
 

@@ -3,6 +3,7 @@
 
 #include "fs/core/data/file_op.h"
 #include "fs/core/names/inode.h"
+#include "fs/core/volume/owner.h"
 
 struct disk_time inode_now(void)
 {
@@ -26,8 +27,10 @@ int inode_read(struct fs *fs, uint64_t ino, struct inode *out)
 
 int inode_load(struct fs *fs, uint64_t ino, struct inode *out)
 {
-	int err = ino < fs->next_ino ? inode_read(fs, ino, out) : -ENOENT;
+	int err = owner_check(fs->vol.owner); /* every call comes by here, before any cache */
 
+	if (!err)
+		err = ino < fs->next_ino ? inode_read(fs, ino, out) : -ENOENT;
 	return !err && !out->disk.nlink && !hold_count(fs, ino) ? -ENOENT : err;
 }
 

@@ -5,7 +5,7 @@
 #include <string.h>
 
 #include "common/util.h"
-#include "fs/core/volume/volume.h"
+#include "fs/core/volume/owner.h"
 
 #define MAX_REQUEST_BYTES MIB
 
@@ -43,6 +43,11 @@ static bool extend_last(struct io_batch *batch, const struct block_req *req)
 
 static void add_request(struct io_batch *batch, const struct block_req *req)
 {
+	if (!batch->error && req->off_bytes + req->len_bytes > req->dev->size_bytes) {
+		volume_log(batch->vol, "%s: has been cut short of offset %" PRIu64, req->dev->name,
+			   req->off_bytes + req->len_bytes);
+		batch->error = -EIO;
+	}
 	if (batch->error || extend_last(batch, req))
 		return;
 	if (batch->count == batch->capacity) {
@@ -169,6 +174,7 @@ int io_result(struct io_batch *batch)
 
 int io_run(struct io_batch *batch)
 {
+	batch->error = batch->error ?: owner_check(batch->vol->owner);
 	if (batch->count && !batch->error)
 		block_run(batch->reqs, batch->count);
 	return io_result(batch);

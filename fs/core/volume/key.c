@@ -9,7 +9,7 @@
 #include "common/crypto/secret.h"
 #include "common/units.h"
 #include "common/util.h"
-#include "fs/core/volume/volume.h"
+#include "fs/core/volume/owner.h"
 
 #define DERIVE_STACK_BYTES 2048
 #define WRAP_STACK_BYTES (32 * KIB)
@@ -237,33 +237,41 @@ int key_obtain(const struct fs_devices *devices, const char *path, const char *o
 	return err;
 }
 
-/* Only one device has the wrap, and label_write() makes one copy durable before the other. */
-int key_rewrap(struct block_dev *const *devs, size_t ndevs, struct fs_key *key,
-	       const struct user_key *user, struct key_cost cost, struct diag *diag)
+/* Only one device has the wrap, and label_write() makes each copy durable before the next. */
+static int write_wrap(struct volume *vol, const struct disk_key_wrap *wrap, struct diag *diag)
 {
-	struct volume vol = { 0 };
-	struct disk_label label;
-	struct block_dev *dev;
-	int err = label_match(&vol, devs, ndevs, true, diag);
-
-	if (err)
-		return err;
-	dev = volume_primary(&vol);
-	label = vol.label;
-	label.sequence++;
-	err = key_check(key, dev, &label, diag)
-		      ?: wrap_key(key, key->wrap.cipher, user, cost, &label.key_wrap, diag);
-	if (err)
-		return err;
+	struct block_dev *dev = volume_primary(vol);
+	struct disk_label label = vol->label;
 	/* If the copies differ, the one that was read may be the only good one, and unflushed. */
-	err = block_flush(dev) ?: label_write(dev, &vol.label) ?: label_write(dev, &label);
+	int err = block_flush(dev) ?: label_write(dev, &label);
+
+	label.key_wrap = *wrap;
+	err = err ?: header_relabel(vol, volume_primary_index(vol), &label);
 	if (err)
 		return diag_set(diag, err,
 				"%s: cannot write its label (%s); keep both keys, since it may "
 				"now have either",
 				dev->name, strerror(-err));
-	key->wrap = label.key_wrap;
 	return 0;
+}
+
+int key_rewrap(struct block_dev *const *devs, size_t ndevs, struct fs_key *key,
+	       const struct user_key *user, struct key_cost cost, struct diag *diag)
+{
+	struct volume vol = { 0 };
+	struct disk_key_wrap wrap;
+	int err = owner_open(&vol, devs, ndevs, true, &(struct owner_options){ 0 }, diag);
+
+	if (!err && vol.headless)
+		err = label_explain_headless(vol.headless, diag);
+	err = err ?: key_check(key, volume_primary(&vol), &vol.label, diag);
+	err = err ?: wrap_key(key, key->wrap.cipher, user, cost, &wrap, diag);
+	err = err ?: owner_claim(vol.owner, diag) ?: write_wrap(&vol, &wrap, diag);
+	if (!err)
+		key->wrap = wrap;
+	owner_release(vol.owner);
+	owner_free(vol.owner);
+	return err;
 }
 
 void key_fill_label(const struct fs_key *key, struct disk_label *label)

@@ -18,11 +18,6 @@ bool seal_holds(const struct disk_seal *seal, size_t total_bytes)
 	return seal->crc == crc32c(seal + 1, total_bytes - sizeof(*seal));
 }
 
-static uint64_t copy_off_bytes(unsigned copy)
-{
-	return (uint64_t)copy * HEADER_COPY_BLOCKS * BLOCK_BYTES;
-}
-
 static bool label_makes_sense(const struct disk_label *label)
 {
 	uint32_t stripe = label->stripe_blocks;
@@ -30,17 +25,19 @@ static bool label_makes_sense(const struct disk_label *label)
 	return label->nmembers && label->nmembers <= FS_MAX_MEMBERS && stripe &&
 	       !(stripe & (stripe - 1)) && stripe <= FS_MAX_STRIPE_BYTES / BLOCK_BYTES &&
 	       label->meta_blocks <= MAX_VOLUME_BLOCKS && !label->name[FS_LABEL_MAX] &&
+	       (!label->tail_block || label->tail_block - HEADER_BLOCKS <= MAX_VOLUME_BLOCKS
+										   << 8) &&
 	       (label->index < label->nmembers ||
 		(label->index == LABEL_META_INDEX && label->meta_blocks));
 }
 
-static int read_copy(struct block_dev *dev, unsigned copy, struct disk_label *label)
+static int read_copy(struct block_dev *dev, uint64_t block, struct disk_label *label)
 {
 	int err;
 
-	if (dev->size_bytes < copy_off_bytes(copy) + BLOCK_BYTES)
+	if (block >= dev->size_bytes / BLOCK_BYTES)
 		return -EMEDIUMTYPE;
-	err = block_read(dev, label, BLOCK_BYTES, copy_off_bytes(copy));
+	err = block_read(dev, label, BLOCK_BYTES, block * BLOCK_BYTES);
 	if (err)
 		return err;
 	if (memcmp(label->seal.magic, LABEL_MAGIC, sizeof(label->seal.magic)) != 0)
@@ -53,11 +50,35 @@ static int explain_no_label(const struct block_dev *dev, int err, struct diag *d
 	if (err == -EMEDIUMTYPE)
 		return diag_set(
 			diag, err,
-			"%s: not a gpunvme volume, or its first MiB has been overwritten; mkfs.gpunvme makes a new, empty one",
+			"%s: not a gpunvme volume, or both its ends have been overwritten; mkfs.gpunvme makes a new, empty one",
 			dev->name);
 	if (err == -EUCLEAN)
 		return diag_set(diag, err, "%s: both copies of its label are damaged", dev->name);
 	return diag_set(diag, err, "%s: cannot read its label: %s", dev->name, strerror(-err));
+}
+
+uint64_t label_tail(const struct block_dev *dev, const struct disk_label *label)
+{
+	bool fits = label->tail_block + TAIL_BLOCKS <= dev->size_bytes / BLOCK_BYTES;
+
+	return fits && !(label->flags & LABEL_TAIL_PENDING) ? label->tail_block : 0;
+}
+
+/* A label that does not name its own place is a file's data. */
+static bool read_tail(struct block_dev *dev, struct disk_label *label)
+{
+	uint64_t nblocks = dev->size_bytes / BLOCK_BYTES, block = nblocks - TAIL_BLOCKS;
+
+	return nblocks >= HEADER_BLOCKS + TAIL_BLOCKS && !read_copy(dev, block, label) &&
+	       label_tail(dev, label) == block;
+}
+
+int label_explain_headless(const struct block_dev *dev, struct diag *diag)
+{
+	return diag_set(diag, -EUCLEAN,
+			"%s: the labels in its first MiB are damaged or overwritten; "
+			"fsck.gpunvme -y restores them from the device's end",
+			dev->name);
 }
 
 int label_read(struct block_dev *dev, struct disk_label *out, struct diag *diag)
@@ -66,7 +87,7 @@ int label_read(struct block_dev *dev, struct disk_label *out, struct diag *diag)
 	int ngood = 0, worst = -EMEDIUMTYPE;
 
 	for (unsigned copy = 0; copy < HEADER_COPIES; copy++) {
-		int err = read_copy(dev, copy, &label);
+		int err = read_copy(dev, (uint64_t)copy * HEADER_COPY_BLOCKS, &label);
 
 		if (err) {
 			worst = err == -EMEDIUMTYPE ? worst : err;
@@ -77,40 +98,77 @@ int label_read(struct block_dev *dev, struct disk_label *out, struct diag *diag)
 			ngood++;
 		}
 	}
-	if (!ngood)
+	if (!ngood && !read_tail(dev, &label))
 		return explain_no_label(dev, worst, diag);
-	if (out->version != FORMAT_VERSION)
+	if (!ngood)
+		*out = label;
+	if (out->version < OLDEST_VERSION || out->version > FORMAT_VERSION)
 		return diag_set(
 			diag, -EPROTONOSUPPORT,
-			"%s: format version %u, but this program reads version %u; upgrade it",
+			"%s: format version %u, but this program reads up to version %u; upgrade it",
 			dev->name, out->version, FORMAT_VERSION);
 	if (!label_makes_sense(out))
 		return diag_set(diag, -EUCLEAN, "%s: its label has impossible values", dev->name);
 	return ngood;
 }
 
-bool label_is_half_changed(struct block_dev *dev)
+static uint64_t copy_block(const struct disk_label *label, unsigned copy)
 {
-	_Alignas(BLOCK_BYTES) struct disk_label copies[HEADER_COPIES];
-
-	return !read_copy(dev, 0, &copies[0]) && !read_copy(dev, 1, &copies[1]) &&
-	       copies[0].sequence != copies[1].sequence;
+	return copy == TAIL_COPY ? label->tail_block : (uint64_t)copy * HEADER_COPY_BLOCKS;
 }
 
+enum label_state label_state(struct block_dev *dev, const struct disk_label *label)
+{
+	_Alignas(BLOCK_BYTES) struct disk_label found;
+	enum label_state state = LABEL_SOUND;
+
+	for (unsigned copy = 0; copy < HEADER_COPIES + (label_tail(dev, label) != 0); copy++) {
+		if (read_copy(dev, copy_block(label, copy), &found))
+			return LABEL_DAMAGED;
+		if (memcmp(&found, label, sizeof(found)) == 0)
+			continue;
+		if (found.sequence >= label->sequence)
+			return LABEL_DAMAGED;
+		state = LABEL_HALF_CHANGED;
+	}
+	return state;
+}
+
+/* A tail that is pending or cut short is written too, or an old key would outlive its change. */
 int label_write(struct block_dev *dev, struct disk_label *label)
 {
+	bool has_tail = label->tail_block && label->tail_block < dev->size_bytes / BLOCK_BYTES;
 	_Alignas(BLOCK_BYTES) struct disk_label buf;
 	int err = 0;
 
 	seal_set(&label->seal, LABEL_MAGIC, BLOCK_BYTES);
-	for (unsigned copy = 0; copy < HEADER_COPIES && !err; copy++) {
+	for (unsigned copy = 0; copy < HEADER_COPIES + has_tail && !err; copy++) {
+		uint64_t block = copy_block(label, copy);
+
 		/* A copy that is already right may be the only good one. */
-		if (!read_copy(dev, copy, &buf) && memcmp(&buf, label, sizeof(buf)) == 0)
+		if (!read_copy(dev, block, &buf) && memcmp(&buf, label, sizeof(buf)) == 0)
 			continue;
 		buf = *label;
-		err = block_write(dev, &buf, BLOCK_BYTES, copy_off_bytes(copy));
-		if (!err)
-			err = block_flush(dev);
+		err = block_write(dev, &buf, BLOCK_BYTES, block * BLOCK_BYTES) ?: block_flush(dev);
+	}
+	return err;
+}
+
+int fs_erase_tails(struct block_dev *dev)
+{
+	_Alignas(BLOCK_BYTES) struct disk_label label = { 0 };
+	uint64_t places[2];
+	int err = 0;
+
+	label_read(dev, &label, NULL); /* even one that is too new, or makes no sense */
+	places[0] = label.tail_block;
+	places[1] = dev->size_bytes / BLOCK_BYTES - TAIL_BLOCKS;
+	for (size_t i = 0; i < ARRAY_SIZE(places) && !err; i++) {
+		if (places[i] < HEADER_BLOCKS || read_copy(dev, places[i], &label) == -EMEDIUMTYPE)
+			continue;
+		memset(&label, 0, sizeof(label));
+		err = block_write(dev, &label, BLOCK_BYTES, places[i] * BLOCK_BYTES)
+			      ?: block_flush(dev);
 	}
 	return err;
 }
@@ -131,7 +189,7 @@ int fs_probe(struct block_dev *dev, struct diag *diag)
 	struct disk_label label = { 0 };
 	int ngood = label_read(dev, &label, diag);
 
-	return MIN(ngood, 0);
+	return ngood ? MIN(ngood, 0) : label_explain_headless(dev, diag);
 }
 
 static int check_features(const char *name, const struct disk_label *label, bool writable,
@@ -187,7 +245,8 @@ static int place_device(struct volume *vol, struct block_dev *dev, const struct 
 			struct diag *diag)
 {
 	bool is_meta = label->index == LABEL_META_INDEX;
-	struct block_dev **place = &vol->devs[is_meta ? label->nmembers : label->index];
+	unsigned index = is_meta ? label->nmembers : label->index;
+	struct block_dev **place = &vol->devs[index];
 
 	if (*place && is_meta)
 		return diag_set(diag, -EINVAL,
@@ -197,6 +256,7 @@ static int place_device(struct volume *vol, struct block_dev *dev, const struct 
 		return diag_set(diag, -EINVAL, "%s and %s are both member %u of %u; list it once",
 				(*place)->name, dev->name, label->index + 1, label->nmembers);
 	*place = dev;
+	vol->tails[index] = label_tail(dev, label);
 	if (label->meta_blocks ? is_meta : label->index == 0)
 		vol->label = *label;
 	return 0;
@@ -210,6 +270,7 @@ static int place_devices(struct volume *vol, struct block_dev *const *devs,
 	const char *name = devs[chosen]->name;
 
 	vol->ndevs = label->nmembers + (label->meta_blocks != 0);
+	memset(vol->devs, 0, sizeof(vol->devs));
 	for (size_t i = 0; i < ndevs; i++) {
 		int err;
 
@@ -249,6 +310,12 @@ int label_match(struct volume *vol, struct block_dev *const *devs, size_t ndevs,
 		int ngood = label_read(devs[i], &labels[i], diag);
 
 		err = ngood < 0 ? ngood : check_features(devs[i]->name, &labels[i], writable, diag);
+		if (!ngood)
+			vol->headless = devs[i];
+		if (!err && devs[i]->size_bytes / BLOCK_BYTES < HEADER_BLOCKS)
+			err = diag_set(diag, -EUCLEAN,
+				       "%s: is shorter than its header; copy it again",
+				       devs[i]->name);
 		if (!err && writable && !devs[i]->writable)
 			err = diag_set(diag, -EROFS, "%s: is not open for writing", devs[i]->name);
 	}

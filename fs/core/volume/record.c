@@ -1,12 +1,11 @@
-/* Commit records: two slots that alternate, with two copies of each. */
+/* Commit records: two slots that alternate, in each copy of the header. */
 #include <errno.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/units.h"
 #include "common/util.h"
-#include "fs/core/volume/volume.h"
+#include "fs/core/volume/owner.h"
 
 #define RECORD_BYTES ((size_t)RECORD_BLOCKS * BLOCK_BYTES)
 #define MAX_SUMMARIES (MAX_GROUPS / GROUPS_PER_SUMMARY)
@@ -29,9 +28,14 @@ size_t record_bytes(const struct disk_record *record)
 			BLOCK_BYTES);
 }
 
-static uint64_t record_off_bytes(uint64_t generation, unsigned copy)
+uint64_t record_place(const struct volume *vol, uint64_t generation, unsigned copy)
 {
-	return record_block(generation, copy) * BLOCK_BYTES;
+	return header_start(vol, volume_primary_index(vol), copy) + record_block(generation, 0);
+}
+
+static unsigned count_copies(const struct volume *vol)
+{
+	return header_copies(vol, volume_primary_index(vol));
 }
 
 /* XTS treats every 16 bytes by themselves, so the first can simply be put back. */
@@ -74,8 +78,8 @@ int record_decrypt(const struct volume *vol, uint64_t generation, struct disk_re
 	return err;
 }
 
-/* Copies `record` to `out`, as it is to be on disk. */
-static int encode(const struct volume *vol, const struct disk_record *record,
+/* Copies `record` to `out`, as it is to be in that slot. */
+static int encode(const struct volume *vol, const struct disk_record *record, uint64_t slot,
 		  struct disk_record *out)
 {
 	struct cipher *cipher = vol->key ? key_cipher(vol->key, 0, CIPHER_ENCRYPT) : NULL;
@@ -84,8 +88,7 @@ static int encode(const struct volume *vol, const struct disk_record *record,
 
 	memcpy(out, record, len_bytes);
 	for (size_t index = 0; cipher && index < len_bytes / BLOCK_BYTES && !err; index++)
-		err = crypt_block(cipher, record->generation, index,
-				  (char *)out + index * BLOCK_BYTES);
+		err = crypt_block(cipher, slot, index, (char *)out + index * BLOCK_BYTES);
 	if (cipher)
 		cipher_put(cipher);
 	seal_set(&out->seal, RECORD_MAGIC, len_bytes);
@@ -95,15 +98,18 @@ static int encode(const struct volume *vol, const struct disk_record *record,
 /* On -EUCLEAN, the first block has still been decrypted. */
 static int read_copy(struct volume *vol, uint64_t slot, unsigned copy, struct disk_record *record)
 {
-	int err =
-		block_read(volume_primary(vol), record, RECORD_BYTES, record_off_bytes(slot, copy));
-	bool sealed;
+	uint64_t off_bytes = record_place(vol, slot, copy) * BLOCK_BYTES;
+	struct block_dev *dev = volume_primary(vol);
+	int err = block_read(dev, record, BLOCK_BYTES, off_bytes);
+	bool sealed = !err && record->nsummaries <= MAX_SUMMARIES &&
+		      memcmp(record->seal.magic, RECORD_MAGIC, sizeof(record->seal.magic)) == 0;
 
+	if (sealed && record_bytes(record) > BLOCK_BYTES)
+		err = block_read(dev, (char *)record + BLOCK_BYTES,
+				 record_bytes(record) - BLOCK_BYTES, off_bytes + BLOCK_BYTES);
 	if (err)
 		return err;
-	sealed = memcmp(record->seal.magic, RECORD_MAGIC, sizeof(record->seal.magic)) == 0 &&
-		 record->nsummaries <= MAX_SUMMARIES &&
-		 seal_holds(&record->seal, record_bytes(record));
+	sealed = sealed && seal_holds(&record->seal, record_bytes(record));
 	err = record_decrypt(vol, slot, record, sealed ? record_bytes(record) : BLOCK_BYTES);
 	if (err)
 		return err;
@@ -120,50 +126,44 @@ static int read_slot(struct volume *vol, unsigned slot, struct disk_record *scra
 	unsigned nreadable = 0;
 	int err = 0;
 
-	for (unsigned copy = 0; copy < HEADER_COPIES; copy++) {
+	for (unsigned copy = 0; copy < count_copies(vol); copy++) {
 		err = read_copy(vol, slot, copy, scratch);
 		nreadable += !err || err == -EUCLEAN;
 		if (!err && scratch->generation > vol->record->generation)
-			memcpy(vol->record, scratch, RECORD_BYTES);
+			memcpy(vol->record, scratch, record_bytes(scratch));
 	}
 	return nreadable ? 0 : err;
 }
 
-static int check_size(const struct block_dev *dev, uint64_t nblocks, struct diag *diag)
+static bool overlaps_a_tail(const struct volume *vol)
 {
-	uint64_t need_bytes = (HEADER_BLOCKS + nblocks) * BLOCK_BYTES;
-
-	if (dev->size_bytes >= need_bytes)
-		return 0;
-	return diag_set(diag, -EUCLEAN, "%s: is %s shorter than the %s that the volume has on it",
-			dev->name, units_size(need_bytes - dev->size_bytes).text,
-			units_size(need_bytes).text);
+	for (unsigned i = 0; i < vol->ndevs; i++)
+		if (vol->tails[i] && vol->tails[i] < header_used_blocks(vol, i))
+			return true;
+	return false;
 }
 
 static int check_record(struct volume *vol, struct diag *diag)
 {
 	const struct disk_record *record = vol->record;
 	const char *name = volume_primary(vol)->name;
-	int err = 0;
 
 	if (!record->generation)
 		return diag_set(diag, -EUCLEAN, "%s: every copy of its commit record is damaged",
 				name);
 	if (volume_set_geometry(vol, record) || record->generation >= MAX_COUNTER ||
 	    record->next_ino >= MAX_COUNTER || record->next_ino <= FS_ROOT_INO ||
-	    record->root_level >= MAX_HEIGHT || record->root.generation > record->generation)
+	    record->root_level >= MAX_HEIGHT || record->root.generation > record->generation ||
+	    record->mark.generation > record->generation || overlaps_a_tail(vol))
 		return diag_set(diag, -EUCLEAN, "%s: its commit record has impossible values",
 				name);
-	for (unsigned i = 0; i < vol->label.nmembers && !err; i++)
-		err = check_size(vol->devs[i], record->member_blocks, diag);
-	return err;
+	return 0;
 }
 
 int record_load(struct volume *vol, struct diag *diag)
 {
 	struct disk_record *scratch;
-	int err = key_check(vol->key, volume_primary(vol), &vol->label, diag)
-			  ?: check_size(volume_primary(vol), vol->label.meta_blocks, diag);
+	int err = key_check(vol->key, volume_primary(vol), &vol->label, diag);
 
 	if (err)
 		return err;
@@ -181,18 +181,18 @@ int record_load(struct volume *vol, struct diag *diag)
 
 static int write_copies(struct volume *vol, const struct disk_record *record, void *encoded)
 {
-	struct block_req reqs[HEADER_COPIES];
+	struct block_req reqs[HEADER_COPIES + 1];
 	int err;
 
-	for (unsigned copy = 0; copy < HEADER_COPIES; copy++)
+	for (unsigned copy = 0; copy < count_copies(vol); copy++)
 		reqs[copy] = (struct block_req){
 			.dev = volume_primary(vol),
 			.op = BLOCK_WRITE,
-			.off_bytes = record_off_bytes(record->generation, copy),
+			.off_bytes = record_place(vol, record->generation, copy) * BLOCK_BYTES,
 			.len_bytes = record_bytes(record),
 			.buf = encoded,
 		};
-	err = block_run(reqs, HEADER_COPIES);
+	err = owner_check(vol->owner) ?: block_run(reqs, count_copies(vol));
 	if (!err) /* the record, before anyone is told, and before freed blocks are reused */
 		err = block_flush(volume_primary(vol));
 	if (err)
@@ -204,91 +204,68 @@ static int write_copies(struct volume *vol, const struct disk_record *record, vo
 int record_store(struct volume *vol, struct disk_record *record)
 {
 	struct disk_record *encoded = aligned_alloc(BLOCK_BYTES, record_bytes(record));
-	int err = encoded ? encode(vol, record, encoded) : -ENOMEM;
+	int err = encoded ? stamp_propose(vol, record) : -ENOMEM;
 
+	err = err ?: encode(vol, record, record->generation, encoded);
 	if (!err) {
 		record->seal = encoded->seal;
 		/* All that the record refers to, before the record. */
 		err = volume_flush(vol, false) ?: write_copies(vol, record, encoded);
 	}
+	if (!err)
+		stamp_confirm(vol, record);
 	free(encoded);
 	return err;
 }
 
-static void report_copy(struct volume *vol, const struct block_dev *dev, const char *what,
-			bool healed)
+/* Writes vol->record to a slot, which need not be its own. */
+static int rewrite(struct volume *vol, uint64_t slot, unsigned copy, size_t len_bytes,
+		   struct disk_record *scratch)
 {
-	volume_log(vol, "%s: a copy of its %s %s", dev->name, what,
-		   healed ? "was damaged, and has been rewritten" : "is damaged");
-}
+	struct block_dev *dev = volume_primary(vol);
+	int err = owner_check(vol->owner) ?: encode(vol, vol->record, slot, scratch);
 
-static int check_labels(struct volume *vol, bool heal)
-{
-	struct disk_label label;
-	int ndamaged = 0;
-
-	for (unsigned i = 0; i < vol->ndevs; i++) {
-		int ngood = label_read(vol->devs[i], &label, NULL);
-
-		if (ngood == HEADER_COPIES)
-			continue;
-		if (ngood > 0 && label_is_half_changed(vol->devs[i])) {
-			bool done = heal && !block_flush(vol->devs[i]) &&
-				    !label_write(vol->devs[i], &label);
-
-			volume_log(
-				vol, "%s: a change of key was interrupted; %s", vol->devs[i]->name,
-				done ? "it has now been finished"
-				     : "a copy of the label has the old one until a writable mount");
-			continue;
-		}
-		report_copy(vol, vol->devs[i], "label",
-			    heal && ngood > 0 && !label_write(vol->devs[i], &label));
-		ndamaged++;
-	}
-	return ndamaged;
+	return err ?: block_write(dev, scratch, len_bytes, record_place(vol, slot, copy) * BLOCK_BYTES)
+			      ?: block_flush(dev);
 }
 
 /* An interrupted commit may have left part of its record. If the next is torn too, its sectors
- * could complete that one, whose blocks it has reused. None in the wrong slot is valid. */
-static void check_torn_copy(struct volume *vol, unsigned copy, bool heal,
+ * could complete that one, whose blocks it has reused. None in the wrong slot is valid. A slot that
+ * has been wiped is filled likewise, or fsck would take a torn write to it for damage. */
+static void check_next_slot(struct volume *vol, unsigned copy, bool heal,
 			    struct disk_record *scratch)
 {
 	uint64_t next = vol->record->generation + 1;
-	struct block_dev *dev = volume_primary(vol);
 
-	if (read_copy(vol, next, copy, scratch) != -EUCLEAN || scratch->generation != next)
+	if (read_copy(vol, next, copy, scratch) != -EUCLEAN)
 		return;
-	volume_log(vol,
-		   "%s: a copy of the record of commit %" PRIu64
-		   " is unfinished or damaged; the volume is as the commit before left it",
-		   dev->name, next);
-	if (heal && !encode(vol, vol->record, scratch) &&
-	    !block_write(dev, scratch, BLOCK_BYTES, record_off_bytes(next, copy)))
-		block_flush(dev);
+	if (scratch->generation == next)
+		volume_log(vol,
+			   "%s: a copy of the record of commit %" PRIu64
+			   " is unfinished or damaged; the volume is as the commit before left it",
+			   volume_primary(vol)->name, next);
+	else if (next <= 2 || memcmp(scratch->uuid, vol->label.uuid, sizeof(scratch->uuid)) == 0)
+		return;
+	if (heal)
+		rewrite(vol, next, copy, BLOCK_BYTES, scratch);
 }
 
-int header_check(struct volume *vol, bool heal)
+int record_check(struct volume *vol, bool heal)
 {
 	const struct disk_record *record = vol->record;
 	struct disk_record *scratch = record_alloc();
-	struct block_dev *dev = volume_primary(vol);
-	int ndamaged;
+	int ndamaged = 0;
 
 	if (!scratch)
 		return -ENOMEM;
-	ndamaged = check_labels(vol, heal);
-	for (unsigned copy = 0; copy < HEADER_COPIES; copy++) {
-		uint64_t off_bytes = record_off_bytes(record->generation, copy);
-
-		check_torn_copy(vol, copy, heal, scratch);
+	for (unsigned copy = 0; copy < count_copies(vol); copy++) {
+		check_next_slot(vol, copy, heal, scratch);
 		if (!read_copy(vol, record->generation, copy, scratch) &&
 		    memcmp(scratch, record, record_bytes(record)) == 0)
 			continue;
-		report_copy(vol, dev, "commit record",
-			    heal && !encode(vol, record, scratch) &&
-				    !block_write(dev, scratch, record_bytes(record), off_bytes) &&
-				    !block_flush(dev));
+		header_report(vol, volume_primary(vol), "commit record",
+			      heal && !rewrite(vol, record->generation, copy, record_bytes(record),
+					       scratch));
 		ndamaged++;
 	}
 	free(scratch);

@@ -9,15 +9,20 @@
 #include "common/util.h"
 #include "gpunvme/map.h"
 
+unsigned volume_primary_index(const struct volume *vol)
+{
+	return vol->label.meta_blocks ? vol->label.nmembers : 0;
+}
+
 struct block_dev *volume_primary(const struct volume *vol)
 {
-	return vol->devs[vol->label.meta_blocks ? vol->label.nmembers : 0];
+	return vol->devs[volume_primary_index(vol)];
 }
 
 struct run volume_zone(const struct volume *vol, bool meta)
 {
 	if (meta && vol->label.meta_blocks)
-		return (struct run){ 0, vol->label.meta_blocks };
+		return (struct run){ 0, vol->meta_blocks };
 	return (struct run){ vol->layout.first_block, vol->end_block - vol->layout.first_block };
 }
 
@@ -59,8 +64,10 @@ int volume_set_geometry(struct volume *vol, const struct disk_record *record)
 	const struct disk_label *label = &vol->label;
 
 	if (!record->member_blocks || record->member_blocks > MAX_VOLUME_BLOCKS ||
-	    (label->nmembers > 1 && record->member_blocks % label->stripe_blocks))
+	    (label->nmembers > 1 && record->member_blocks % label->stripe_blocks) ||
+	    record->meta_spare_blocks >= MAX(label->meta_blocks, 1))
 		return -EUCLEAN;
+	vol->meta_blocks = label->meta_blocks - record->meta_spare_blocks;
 	vol->layout = (struct lease_layout){
 		.first_block = round_up(label->meta_blocks, GROUP_BLOCKS),
 		.member_first_block = HEADER_BLOCKS,

@@ -21,16 +21,23 @@ struct budget {
 	_Atomic uint64_t wanted_bytes;
 };
 
+struct owner;
+
 /* Constant once open, but for `record` (guarded by fs->lock) and the atomics. */
 struct volume {
 	unsigned ndevs;
 	struct block_dev *devs[FS_MAX_DEVICES]; /* the members in order, then the metadata device */
 	atomic_bool unflushed[FS_MAX_DEVICES];
-	struct disk_label label;    /* that of the device with the records */
+	uint64_t tails[FS_MAX_DEVICES];   /* where each has a tail that is in use, or 0 */
+	const struct block_dev *headless; /* one whose label was found only in its tail */
+	struct owner *owner;              /* see owner.h; may be NULL, and is not freed with this */
+	_Atomic uint64_t data_generation; /* the last in which an extent changed */
+	struct disk_label label;          /* that of the device with the records */
 	struct disk_record *record; /* the last durable one, in a buffer from record_alloc() */
 	const struct fs_key *key;   /* NULL unless the volume is encrypted */
 
 	struct lease_layout layout;
+	uint64_t meta_blocks; /* those of the metadata device that may be used */
 	uint64_t end_block;
 	uint64_t ngroups;
 	unsigned nareas;
@@ -48,13 +55,24 @@ static inline bool label_is_encrypted(const struct disk_label *label)
 	return label->incompat & INCOMPAT_ENCRYPTION;
 }
 
-/* Returns how many of the device's copies are the label that it chose, or -errno. */
+/* Returns how many of the first two copies are the label that it chose, or -errno. With 0, the
+ * label is the tail's. */
 int label_read(struct block_dev *dev, struct disk_label *out, struct diag *diag);
+int label_explain_headless(const struct block_dev *dev, struct diag *diag);
 
-/* Whether both copies are sound, and one is older: a change of key was cut short. */
-bool label_is_half_changed(struct block_dev *dev);
+/* The label's tail_block, if the tail is whole and may be used, or else 0. */
+uint64_t label_tail(const struct block_dev *dev, const struct disk_label *label);
 
-/* Seals `label`, and makes one copy durable before it touches the other. */
+enum label_state {
+	LABEL_SOUND,
+	LABEL_HALF_CHANGED, /* every copy is valid, and some are older: a change was cut short */
+	LABEL_DAMAGED,
+};
+
+/* Compares the copies with what label_read() gave. */
+enum label_state label_state(struct block_dev *dev, const struct disk_label *label);
+
+/* Seals `label`, and makes each copy durable before it touches the next. */
 int label_write(struct block_dev *dev, struct disk_label *label);
 void label_describe(const struct disk_label *label, struct fs_info *info);
 
@@ -71,19 +89,70 @@ bool seal_holds(const struct disk_seal *seal, size_t total_bytes);
 struct disk_record *record_alloc(void);
 size_t record_bytes(const struct disk_record *record);
 
+/* The device's block at which that copy of the record starts. */
+uint64_t record_place(const struct volume *vol, uint64_t generation, unsigned copy);
+
 /* Decrypts the first `len_bytes` of what was read from the slot of `generation`. */
 int record_decrypt(const struct volume *vol, uint64_t generation, struct disk_record *record,
 		   size_t len_bytes);
 
 /* Checks vol->key. Finds the newest valid record, puts it in vol->record, and sets the geometry
- * from it. */
+ * from it. It looks neither at the stamps nor at the devices' sizes. */
 int record_load(struct volume *vol, struct diag *diag);
 
-/* Flushes what has been written, then writes both copies of `record` and flushes those. */
+/* Flushes what has been written, then writes every copy of `record` and flushes those. */
 int record_store(struct volume *vol, struct disk_record *record);
 
-/* Counts the copies of labels and of vol->record that are damaged. With `heal`, rewrites them. */
+/* Counts the copies of vol->record that are damaged. With `heal`, rewrites them. */
+int record_check(struct volume *vol, bool heal);
+
+/* ---- stamp.c ---- */
+
+/* Whether a commit now would stamp the devices. */
+bool stamp_is_due(const struct volume *vol);
+
+/* Before the flush that precedes `record`: gives it a new mark if one is due, and stamps with that.
+ * After `record` is durable, stamp_confirm() makes the devices refuse the mark before. */
+int stamp_propose(struct volume *vol, struct disk_record *record);
+void stamp_confirm(struct volume *vol, const struct disk_record *record);
+
+/* -ESTALE unless device `index` is of the same history as vol->record, and as new. */
+int stamp_match(const struct volume *vol, unsigned index, struct diag *diag);
+
+/* Counts the device's damaged copies. With `heal`, gives every copy the mark of vol->record. */
+int stamp_check(struct volume *vol, unsigned index, bool heal);
+
+/* ---- header.c ---- */
+
+static inline unsigned header_copies(const struct volume *vol, unsigned index)
+{
+	return HEADER_COPIES + (vol->tails[index] != 0);
+}
+
+static inline uint64_t header_start(const struct volume *vol, unsigned index, unsigned copy)
+{
+	return copy == TAIL_COPY ? vol->tails[index] : (uint64_t)copy * HEADER_COPY_BLOCKS;
+}
+
+/* Counts the copies of labels, stamps and vol->record that are damaged. With `heal`, rewrites
+ * them; vol->record must then be durable. */
 int header_check(struct volume *vol, bool heal);
+void header_report(const struct volume *vol, const struct block_dev *dev, const char *what,
+		   bool healed);
+
+/* Writes `label`, which is the device's with some change, under a new sequence number. */
+int header_relabel(struct volume *vol, unsigned index, struct disk_label *label);
+
+/* Moves the device's tail to `block`, which is past the volume's, or for 0 just erases it. */
+int header_move_tail(struct volume *vol, unsigned index, uint64_t block);
+
+/* Blocks of the header and the address space on the device. */
+uint64_t header_used_blocks(const struct volume *vol, unsigned index);
+
+/* -EUCLEAN if the device has been cut short of those, or `with_tail`, of its tail. Sets the size
+ * that it had. */
+int header_check_size(const struct volume *vol, unsigned index, bool with_tail,
+		      uint64_t *size_bytes, struct diag *diag);
 
 /* ---- volume.c ---- */
 
@@ -91,6 +160,7 @@ int header_check(struct volume *vol, bool heal);
 int volume_set_geometry(struct volume *vol, const struct disk_record *record);
 
 /* The device that holds the commit records. */
+unsigned volume_primary_index(const struct volume *vol);
 struct block_dev *volume_primary(const struct volume *vol);
 
 /* Where nodes may be, or file data. Without a metadata device the two are the same. */

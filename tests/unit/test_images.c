@@ -1,4 +1,4 @@
-/* The version 1 images in tests/data, which every later version must open whole. */
+/* The images of each format version in tests/data, which every later one must open whole. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -6,7 +6,7 @@
 #include "common/crypto/secret.h"
 #include "tests/unit/fsck_bed.h"
 
-const char unit_name[] = "fsck_v1";
+const char unit_name[] = "images";
 
 #define IMAGE_BYTES (16 * MIB)
 
@@ -20,15 +20,16 @@ static const struct {
 	{ "encrypted", { "encrypted" }, "sample passphrase" },
 };
 
-/* Reads a file of tests/data/v1 through `program`. Tests run from the top of the source tree. */
-static size_t load(const char *program, const char *name, const char *suffix, char *buf,
-		   size_t size_bytes)
+/* Reads a file of tests/data through `program`. Tests run from the top of the source tree. */
+static size_t load(int version, const char *program, const char *name, const char *suffix,
+		   char *buf, size_t size_bytes)
 {
 	char command[128];
 	size_t len_bytes;
 	FILE *pipe;
 
-	snprintf(command, sizeof(command), "%s tests/data/v1/%s.%s", program, name, suffix);
+	snprintf(command, sizeof(command), "%s tests/data/v%d/%s.%s", program, version, name,
+		 suffix);
 	pipe = popen(command, "re");
 	ck_assert_ptr_nonnull(pipe);
 	len_bytes = fread(buf, 1, size_bytes, pipe);
@@ -36,7 +37,7 @@ static size_t load(const char *program, const char *name, const char *suffix, ch
 	return len_bytes;
 }
 
-static struct bed *load_volume(int index)
+static struct bed *load_volume(int version, int index)
 {
 	struct bed *bed = calloc(1, sizeof(*bed));
 
@@ -45,7 +46,8 @@ static struct bed *load_volume(int index)
 		const char *name = volumes[index].images[bed->ndevs];
 		struct memdev *mem = memdev_create(name, IMAGE_BYTES, 0);
 
-		expect_eq(load("gzip -dc", name, "img.gz", mem->bytes, IMAGE_BYTES), IMAGE_BYTES);
+		expect_eq(load(version, "gzip -dc", name, "img.gz", mem->bytes, IMAGE_BYTES),
+			  IMAGE_BYTES);
 		bed->mems[bed->ndevs] = mem;
 		bed->devs[bed->ndevs] = &mem->dev;
 	}
@@ -76,23 +78,32 @@ static int note_types(void *ctx, const struct btree_visit *visit)
 	return 0;
 }
 
-START_TEST(a_version_1_volume_is_clean_and_reads_as_its_manifest_says)
+START_TEST(a_volume_of_any_version_is_clean_and_reads_as_its_manifest_says)
 {
 	static char manifest[1 << 16];
-	struct bed *bed = load_volume(_i);
+	int version = 1 + _i / (int)ARRAY_SIZE(volumes), index = _i % (int)ARRAY_SIZE(volumes);
+	struct bed *bed = load_volume(version, index);
+	struct fs_device_info device;
 	struct fs_info info;
 	uint64_t ninodes;
 	unsigned types = 0;
 
-	manifest[load("cat", volumes[_i].label, "manifest", manifest, sizeof(manifest) - 1)] = 0;
+	manifest[load(version, "cat", volumes[index].label, "manifest", manifest,
+		      sizeof(manifest) - 1)] = 0;
 	expect_clean(bed);
 	ninodes = bed_fsck(bed, BED_CHECK)->result.ninodes;
 	expect_listing(bed, manifest);
+	expect_eq(bed_nchanges(bed), 0);
+	expect_ok(fs_identify(bed->devs[0], &device, NULL));
+	expect_eq(device.version, version);
 
 	bed_open(bed);
 	fs_get_info(bed->fs, &info);
-	ck_assert_str_eq(info.label, volumes[_i].label);
-	expect_eq(bed->fs->vol.label.version, 1);
+	ck_assert_str_eq(info.label, volumes[index].label);
+	for (unsigned i = 0; i < bed->ndevs; i++) {
+		expect_ok(fs_identify(bed->devs[i], &device, NULL));
+		expect(device.version == FORMAT_VERSION && device.has_tail);
+	}
 	fs_lock(bed->fs);
 	expect_ok(btree_walk(&bed->fs->tree, note_types, &types));
 	fs_unlock(bed->fs);
@@ -110,7 +121,7 @@ END_TEST
 
 START_TEST(fsck_refuses_an_unknown_feature_by_name)
 {
-	struct bed *bed = load_volume(0);
+	struct bed *bed = load_volume(1, 0);
 	struct disk_label label;
 
 	expect_eq(label_read(bed->devs[0], &label, NULL), HEADER_COPIES);
@@ -127,7 +138,7 @@ END_TEST
 
 void unit_add_tests(TCase *tests)
 {
-	tcase_add_loop_test(tests, a_version_1_volume_is_clean_and_reads_as_its_manifest_says, 0,
-			    ARRAY_SIZE(volumes));
+	tcase_add_loop_test(tests, a_volume_of_any_version_is_clean_and_reads_as_its_manifest_says,
+			    0, FORMAT_VERSION * ARRAY_SIZE(volumes));
 	tcase_add_test(tests, fsck_refuses_an_unknown_feature_by_name);
 }
