@@ -4,7 +4,8 @@
  * - Calls return a count, 0, or -errno; `errno` is not used. gnv_last_error() has the words.
  * - Every call is thread-safe, but a handle must outlive the calls that use it.
  * - Host calls see the latest data. A view is a snapshot, except on the `local` path.
- * - Closing a file, like close(2), drops the process's fcntl() locks on it.
+ * - Closing a file from gnv_open(), like close(2), drops the process's fcntl() locks on it.
+ *   No other call does.
  * - After fork() the child may use the files that it inherited, but no view, buffer or batch.
  * - No call needs a GPU or a CUDA driver until it is given device memory or asked for a view. */
 #ifndef GPUNVME_H

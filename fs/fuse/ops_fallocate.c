@@ -147,12 +147,13 @@ static void op_fallocate(fuse_req_t req, fuse_ino_t ino, int mode, off_t off, of
 {
 	struct server *server = server_of(req);
 	const struct handle *handle = handle_of(fi);
-	/* The library has no other use for it, so one whose offer is gone must not grow the file.
-	 */
+	/* Never served as a plain one, or it would grow the file though its offer had gone. */
 	bool publishes = handle->attached && !mode && len == 1;
+	/* On a ring the guard would outlast the call, and keep later stores out of the hole. */
+	bool zeroes = mode & (FALLOC_FL_PUNCH_HOLE | FALLOC_FL_ZERO_RANGE) && !rings_buffer(req);
 	struct errand *errand;
 
-	if (!publishes && !(mode & (FALLOC_FL_PUNCH_HOLE | FALLOC_FL_ZERO_RANGE))) {
+	if (!publishes && !zeroes) {
 		int err = fs_fallocate(server->fs, ino, mode, (uint64_t)off, (uint64_t)len);
 
 		fuse_reply_err(req, -server_settle(server, ino, handle->oflags, err));

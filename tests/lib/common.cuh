@@ -11,6 +11,8 @@
 #include <cstring>
 #include <cuda_runtime.h>
 #include <dirent.h>
+#include <filesystem>
+#include <fstream>
 #include <string>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -175,15 +177,28 @@ inline Bytes read_bytes(gnv_file *file, size_t n, off_t off)
 	return bytes;
 }
 
+/* What is open, in the process's descriptor table and in the one that the library keeps apart. */
+inline std::vector<std::filesystem::path> open_descriptors()
+{
+	std::vector<std::filesystem::path> tables = { "/proc/self/fd" }, targets;
+	std::error_code gone;
+
+	for (const auto &task : std::filesystem::directory_iterator("/proc/self/task")) {
+		std::string name;
+
+		std::ifstream(task.path() / "comm") >> name;
+		if (name == "gnv-annex" && tables.size() == 1)
+			tables.push_back(task.path() / "fd");
+	}
+	for (const auto &table : tables)
+		for (const auto &entry : std::filesystem::directory_iterator(table))
+			targets.push_back(std::filesystem::read_symlink(entry, gone));
+	return targets;
+}
+
 inline size_t count_descriptors()
 {
-	DIR *folder = opendir("/proc/self/fd");
-	size_t count = 0;
-
-	while (readdir(folder))
-		count++;
-	closedir(folder);
-	return count;
+	return open_descriptors().size();
 }
 
 inline void expect_child_passed(pid_t child)

@@ -73,11 +73,13 @@ START_TEST(reads_and_writes_of_files_that_are_closed_at_once_all_happen)
 {
 	const size_t nfiles = 5, count = 40, each = 9001;
 	const Bytes source = pattern(count * each, 2);
-	gnv_file *keeps_the_session = open_file(unit_pattern_file("other", 1, 0));
+	gnv_file *keeps_the_session;
 	std::vector<gnv_file *> files;
 	std::vector<gnv_io> ios;
 	Bytes got(count * each);
 
+	/* By descriptor, so that the library has made its own table too. */
+	GNV_OK(gnv_fdopen(open(unit_pattern_file("other", 1, 0), O_RDONLY), 0, &keeps_the_session));
 	ck_assert_int_eq(gnv_pread(keeps_the_session, got.data(), 1, 0), 1);
 	const size_t ndescriptors = count_descriptors();
 	gnv_file *out = open_file(unit_path("out"), O_WRONLY | O_CREAT);

@@ -102,10 +102,8 @@ END_TEST
 
 static bool is_open(const char *name)
 {
-	std::error_code gone;
-
-	for (const auto &entry : std::filesystem::directory_iterator("/proc/self/fd"))
-		if (std::filesystem::read_symlink(entry, gone).filename() == name)
+	for (const auto &target : open_descriptors())
+		if (target.filename() == name)
 			return true;
 	return false;
 }
