@@ -16,6 +16,8 @@
 #include "driver/nvme/pci.h"
 #include "mkfs/mkfs_signatures.h"
 
+#define IMAGE_MODE 0600 /* whoever can read an image can read every file in it */
+
 /* The metadata device, if any, follows the members. */
 struct job {
 	const struct mkfs_request *request;
@@ -62,10 +64,12 @@ static int create_if_missing(struct job *job, size_t index, struct diag *diag)
 	if (!job->request->size_bytes)
 		return diag_set(diag, -ENOENT,
 				"%s: no such file or device; --size creates an image", name);
-	fd = open(name, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, DEFFILEMODE);
+	fd = open(name, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, IMAGE_MODE);
 	if (fd < 0)
 		return diag_set(diag, -errno, "%s: cannot create it: %m", name);
 	job->created[index] = true;
+	/* A umask may also take the owner's bits. A file system without modes may refuse this. */
+	fchmod(fd, IMAGE_MODE);
 	close(fd);
 	return 0;
 }

@@ -5,6 +5,7 @@
 #include <linux/capability.h>
 #include <stdbool.h>
 #include <stdint.h>
+#include <sys/stat.h>
 #include <sys/types.h>
 
 struct caller {
@@ -27,5 +28,17 @@ static inline bool caller_has(const struct caller *caller, unsigned capability)
 /* Whether it could read the volume's devices anyway: it has CAP_SYS_ADMIN, or it is the mount's
  * owner and that is not root. */
 bool caller_owns_volume(const struct caller *caller);
+
+/* What a caller is to one file. */
+struct standing {
+	bool known; /* if not, it has no capabilities and only the request's group */
+	bool in_group;
+	uint64_t over_all;   /* its capabilities in the daemon's user namespace */
+	uint64_t over_owner; /* those, or its own namespace's if that maps the file's owner */
+	uint64_t over_file;  /* likewise, if it maps the file's group too */
+};
+
+/* As caller_identify(). `gid` is the request's. */
+int caller_standing(pid_t tid, gid_t gid, const struct stat *file, struct standing *out);
 
 #endif

@@ -1,11 +1,13 @@
 /* Sums what clients count in their shared memory, and keeps it once they have gone. The counts are
- * the clients' word, and decide nothing. */
+ * the clients' word, and decide nothing. Damage that the daemon's own reads meet is added to the
+ * errors; what it meets for a client fails that client's command, and is counted there. */
 #include <stdio.h>
 #include <string.h>
 
 #include "common/util.h"
 #include "driver/nvme/ssd.h"
 #include "fs/clients/internal.h"
+#include "fs/core/volume/damage.h"
 
 void tally_begin(struct clients *clients, struct tally *tally)
 {
@@ -90,6 +92,7 @@ static void list_volume(struct clients *clients, struct stats_page *page)
 	const struct tally *tally;
 
 	*sum = clients->past.volume;
+	sum->count[GNV_ERRORS] += damage_count(clients->config.fs, 0);
 	TAILQ_FOREACH(tally, &clients->queue_tallies, link)
 		counters_sum(sum, tally->counters);
 }
@@ -102,6 +105,7 @@ static void list_file(struct clients *clients, uint64_t ino, struct stats_page *
 
 	if (at < PAST_FILES)
 		*sum = clients->past.files[at];
+	sum->count[GNV_ERRORS] += damage_count(clients->config.fs, ino);
 	TAILQ_FOREACH(tally, &clients->lease_tallies, link)
 		if (tally->ino == ino)
 			counters_sum(sum, tally->counters);

@@ -184,6 +184,7 @@ enum {
 	FS_SET_ATIME = 1 << 4, /* tv_nsec may be UTIME_NOW */
 	FS_SET_MTIME = 1 << 5,
 	FS_DROP_SET_IDS = 1 << 6, /* as a write by an ordinary user does; takes no field */
+	FS_DROP_SETGID = 1 << 7,  /* even with no group-execute bit; likewise */
 };
 
 /* Takes the fields that `mask` names from `to`, and sets ctime. `st` may be NULL. */
@@ -198,7 +199,8 @@ void fs_forget(struct fs *fs, uint64_t ino, uint64_t count);
 int fs_lookup(struct fs *fs, uint64_t dir, const char *name, struct stat *st);
 
 struct fs_new {
-	mode_t mode; /* any S_IFMT kind, and permissions with the umask already applied */
+	mode_t mode;  /* any S_IFMT kind, and permissions */
+	mode_t umask; /* the directory's default ACL, if it has one, applies instead */
 	uid_t uid;
 	gid_t gid;          /* a setgid directory overrides it, and passes its bit to directories */
 	dev_t rdev;         /* for S_IFCHR and S_IFBLK */
@@ -289,6 +291,9 @@ int64_t fs_seek(struct fs *fs, uint64_t ino, int64_t off_bytes, int whence);
 
 /* ---- Extended attributes, as in xattr(7): a size of 0 asks for the length. ---- */
 
+#define FS_XATTR_DROP_SETGID (1 << 8) /* a flag for setting an access ACL */
+
+/* The two names of POSIX ACLs behave as on ext4: see fs/core/names/acl.h. */
 int fs_setxattr(struct fs *fs, uint64_t ino, const char *name, const void *value, size_t len_bytes,
 		int flags);
 ssize_t fs_getxattr(struct fs *fs, uint64_t ino, const char *name, void *value, size_t size_bytes);

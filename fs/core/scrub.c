@@ -54,6 +54,8 @@ static int scrub_headers(struct scrubber *s)
 
 	wait_for_commit(fs);
 	ndamaged = header_check(&fs->vol, !fs->options.read_only && !fs->failed);
+	for (int i = 0; i < ndamaged; i++) /* headers have no block numbers of their own */
+		damage_note(&fs->vol.damage, 0, MAX_VOLUME_BLOCKS + (unsigned)i);
 	s->at.phase = PHASE_SUMMARY;
 	return ndamaged > 0 ? -EIO : ndamaged;
 }

@@ -231,12 +231,15 @@ static int mount_and_serve(struct daemon *daemon, struct diag *diag)
 
 static int run_on_devices(struct daemon *daemon, struct diag *diag)
 {
-	int err =
-		server_open(&daemon->server, &daemon->devices, daemon->key, &daemon->options, diag);
+	struct options *options = &daemon->options;
+	int err;
 
+	/* A discard shows anyone who has the device which blocks are free. */
+	options->no_discard |= daemon->key && !options->discard_given;
+	err = server_open(&daemon->server, &daemon->devices, daemon->key, options, diag);
 	if (err)
 		return err;
-	if (!daemon->options.fake)
+	if (!options->fake)
 		err = mount_and_serve(daemon, diag);
 	daemon->last_commit = server_close(&daemon->server);
 	daemon->server.fs = NULL;

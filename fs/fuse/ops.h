@@ -1,7 +1,8 @@
 /* The FUSE handlers. Their user data is a struct server.
  *
- * The kernel checks permissions, clears setuid and keeps the locks. A reply fails only once the
- * connection is gone, and then server_close() takes back what it would have handed out. */
+ * The kernel checks permissions, keeps the locks, and clears setuid but for what set_ids.h
+ * does. A reply fails only once the connection is gone, and then server_close() takes back what it
+ * would have handed out. */
 #ifndef FS_FUSE_OPS_H
 #define FS_FUSE_OPS_H
 

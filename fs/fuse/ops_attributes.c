@@ -3,7 +3,10 @@
 #include <string.h>
 
 #include "common/util.h"
+#include "fs/clients/caller.h"
+#include "fs/core/names/acl.h"
 #include "fs/fuse/ops.h"
+#include "fs/fuse/set_ids.h"
 
 static void reply_attributes(fuse_req_t req, int err, const struct stat *st)
 {
@@ -36,10 +39,14 @@ static void op_setattr(fuse_req_t req, fuse_ino_t ino, struct stat *to, int fiel
 		{ FUSE_SET_ATTR_MTIME | FUSE_SET_ATTR_MTIME_NOW, FS_SET_MTIME },
 	};
 	struct server *server = server_of(req);
-	int err, oflags = 0;
-	unsigned mask = 0;
+	int err, oflags = 0, drops = set_ids_for_setattr(req, ino, to, fields);
+	unsigned mask = (unsigned)drops;
 	struct stat st;
 
+	if (drops < 0) {
+		fuse_reply_err(req, -drops);
+		return;
+	}
 	for (size_t i = 0; i < ARRAY_SIZE(bits); i++)
 		if (fields & bits[i].fuse)
 			mask |= bits[i].core;
@@ -58,8 +65,7 @@ static bool has_prefix(const char *name, const char *prefix)
 	return strncmp(name, prefix, strlen(prefix)) == 0;
 }
 
-/* The kernel guards these namespaces. Nothing would enforce an ACL under "system.", and `cp -a`
- * would take its acceptance to have set the mode. */
+/* The kernel guards these namespaces and ACLs. It would enforce nothing else under "system.". */
 static int check_xattr_name(const char *name)
 {
 	static const char *const namespaces[] = { "user.", "trusted.", "security." };
@@ -67,7 +73,7 @@ static int check_xattr_name(const char *name)
 	for (size_t i = 0; i < ARRAY_SIZE(namespaces); i++)
 		if (has_prefix(name, namespaces[i]))
 			return name[strlen(namespaces[i])] ? 0 : -EINVAL;
-	return -EOPNOTSUPP;
+	return acl_kind_of(name, strlen(name)) ? 0 : -EOPNOTSUPP;
 }
 
 /* A `size_bytes` of 0 asked only for the length. */
@@ -108,12 +114,21 @@ static ssize_t hide_trusted_names(char *names, size_t len_bytes)
 	return (ssize_t)kept_bytes;
 }
 
+static bool may_see_trusted_names(fuse_req_t req)
+{
+	const struct fuse_ctx *ctx = fuse_req_ctx(req);
+	struct caller caller;
+
+	return !caller_identify(ctx->pid, ctx->uid, &caller) && caller_has(&caller, CAP_SYS_ADMIN);
+}
+
 static void op_listxattr(fuse_req_t req, fuse_ino_t ino, size_t size_bytes)
 {
 	char names[FS_XATTR_LIST_MAX];
 	ssize_t len = fs_listxattr(server_of(req)->fs, ino, names, sizeof(names));
 
-	if (len > 0 && fuse_req_ctx(req)->uid != 0)
+	if (len > 0 && memmem(names, (size_t)len, "trusted.", strlen("trusted.")) &&
+	    !may_see_trusted_names(req))
 		len = hide_trusted_names(names, (size_t)len);
 	reply_xattr(req, names, size_bytes, len);
 }
@@ -123,6 +138,10 @@ static void op_setxattr(fuse_req_t req, fuse_ino_t ino, const char *name, const 
 {
 	int err = check_xattr_name(name);
 
+	if (!err && strcmp(name, ACL_ACCESS_NAME) == 0) {
+		flags = set_ids_for_acl(req, ino);
+		err = MIN(flags, 0);
+	}
 	if (!err)
 		err = fs_setxattr(server_of(req)->fs, ino, name, value, len_bytes, flags);
 	fuse_reply_err(req, -server_settle(server_of(req), ino, 0, err));

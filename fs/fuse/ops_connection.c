@@ -28,7 +28,8 @@ static void op_init(void *userdata, struct fuse_conn_info *conn)
 	const unsigned wanted = FUSE_CAP_ASYNC_READ | FUSE_CAP_IOCTL_DIR | FUSE_CAP_ASYNC_DIO |
 				FUSE_CAP_PARALLEL_DIROPS | FUSE_CAP_READDIRPLUS |
 				FUSE_CAP_READDIRPLUS_AUTO | FUSE_CAP_CACHE_SYMLINKS |
-				FUSE_CAP_EXPORT_SUPPORT | CAP_MAP_DIRECT_FILES;
+				FUSE_CAP_EXPORT_SUPPORT | FUSE_CAP_POSIX_ACL | FUSE_CAP_DONT_MASK |
+				CAP_MAP_DIRECT_FILES;
 	struct server *server = userdata;
 	const unsigned transport = server->options->io_uring * RINGS_CAPABILITY;
 

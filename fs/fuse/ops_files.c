@@ -8,6 +8,7 @@
 
 #include "fs/clients/guard.h"
 #include "fs/fuse/ops.h"
+#include "fs/fuse/set_ids.h"
 #include "fs/fuse/workers.h"
 
 #define MAX_COPY_BYTES GIB /* for one request, which nothing can interrupt */
@@ -85,24 +86,6 @@ static void reply_count(fuse_req_t req, ssize_t count)
 		fuse_reply_write(req, (size_t)count);
 }
 
-/* What the kernel does before any other write. Root stands for whoever has CAP_FSETID. */
-static int drop_privileges(fuse_req_t req, uint64_t ino)
-{
-	struct server *server = server_of(req);
-	int err = fs_drop_capabilities(server->fs, ino);
-	struct stat st;
-
-	if (err || fuse_req_ctx(req)->uid == 0)
-		return err;
-	err = fs_getattr(server->fs, ino, &st);
-	if (err || !(st.st_mode & (S_ISUID | S_ISGID)))
-		return err;
-	err = fs_setattr(server->fs, ino, &st, FS_DROP_SET_IDS, &st);
-	/* Of the attributes alone, which takes no lock that the writer holds. */
-	fuse_lowlevel_notify_inval_inode(server->session, ino, -1, 0);
-	return err;
-}
-
 static ssize_t settle_count(struct server *server, uint64_t ino, int oflags, ssize_t count)
 {
 	return count > 0 ? server_settle(server, ino, oflags, 0) ?: count : count;
@@ -114,7 +97,8 @@ static void op_write(fuse_req_t req, fuse_ino_t ino, const char *buf, size_t len
 		     struct fuse_file_info *fi)
 {
 	struct server *server = server_of(req);
-	ssize_t count = handle_of(fi)->parallel && !fi->writepage ? drop_privileges(req, ino) : 0;
+	ssize_t count =
+		handle_of(fi)->parallel && !fi->writepage ? set_ids_before_write(req, ino) : 0;
 
 	note_fill(server, ino, fi, off, len_bytes);
 	if (fi->writepage)

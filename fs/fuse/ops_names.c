@@ -69,6 +69,7 @@ static int make(fuse_req_t req, fuse_ino_t dir, const char *name, struct fs_new 
 {
 	what.uid = fuse_req_ctx(req)->uid;
 	what.gid = fuse_req_ctx(req)->gid;
+	what.umask = S_ISLNK(what.mode) ? 0 : fuse_req_ctx(req)->umask;
 	return settle(req, fs_create(server_of(req)->fs, dir, name, &what, st), st);
 }
 

@@ -40,7 +40,7 @@ const char options_help[] =
 	"  key_file=FILE       the key of an encrypted volume; without it, mount asks\n"
 	"  direct_group=GROUP  who else may drive the SSD's own queues\n"
 	"  nodirect            nobody may, root included: every program gets proxy\n"
-	"  nodiscard           do not discard freed space\n"
+	"  discard, nodiscard  discard freed space, or not (default: unless encrypted)\n"
 	"  io_uring            take requests by io_uring, where libfuse and the kernel can\n"
 	"  debug               log every FUSE request\n"
 	"  allow_suid          the same as suid, which mount(8) does not pass on\n"

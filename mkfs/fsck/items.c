@@ -3,12 +3,14 @@
 #include <string.h>
 
 #include "fs/core/data/extent.h"
+#include "fs/core/names/acl.h"
 #include "fs/core/names/dir.h"
 #include "mkfs/fsck/checker.h"
 
 struct seen_xattr {
 	uint64_t offset;
 	uint32_t value_bytes, found_bytes;
+	enum acl_kind acl;
 };
 
 /* The inode whose items are going by. */
@@ -158,11 +160,21 @@ static void take_xattr(struct pass *pass, const struct item *item)
 	} else if (list_bytes > FS_XATTR_LIST_MAX) {
 		drop_item(pass, item->key, "has too many extended attributes");
 	} else {
-		struct seen_xattr seen = { item->key.offset, xattr->value_bytes, 0 };
+		struct seen_xattr seen = { item->key.offset, xattr->value_bytes, 0,
+					   acl_kind_of(xattr->name,
+						       item->len_bytes - sizeof(*xattr)) };
 
 		pass->at.xattr_list_bytes = list_bytes;
 		checker_fail(pass->ck, array_push(pass->xattrs, seen));
 	}
+}
+
+static bool is_sound_acl(const struct pass *pass, enum acl_kind kind, const struct item *item)
+{
+	struct acl acl;
+
+	return !acl_parse(item->value, item->len_bytes, &acl) &&
+	       acl_suits(&acl, kind, pass->at.disk.mode);
 }
 
 static void take_xattr_chunk(struct pass *pass, const struct item *item)
@@ -176,6 +188,10 @@ static void take_xattr_chunk(struct pass *pass, const struct item *item)
 	if (*next < pass->xattrs.count && pass->xattrs.at[*next].offset == offset) {
 		struct seen_xattr *xattr = &pass->xattrs.at[*next];
 
+		if (xattr->acl && !is_sound_acl(pass, xattr->acl, item)) {
+			drop_item(pass, item->key, "has an ACL that is not valid");
+			return;
+		}
 		if (off_bytes < xattr->value_bytes &&
 		    item->len_bytes == MIN(xattr->value_bytes - off_bytes, MAX_VALUE_BYTES)) {
 			xattr->found_bytes += item->len_bytes;
@@ -185,15 +201,41 @@ static void take_xattr_chunk(struct pass *pass, const struct item *item)
 	drop_item(pass, item->key, "has a piece of a value that fits no extended attribute");
 }
 
-static void finish_xattrs(struct pass *pass)
+/* Without its ACL, a mode would give the group the mask's rights, and let in those whom the ACL
+ * kept out. */
+static void make_private(struct pass *pass)
 {
 	struct current *at = &pass->at;
 
-	for (size_t i = 0; i < pass->xattrs.count; i++)
-		if (pass->xattrs.at[i].found_bytes != pass->xattrs.at[i].value_bytes)
-			drop_item(pass,
-				  (struct key){ at->ino, ITEM_XATTR, pass->xattrs.at[i].offset },
+	if (S_ISLNK(at->disk.mode) || !(at->disk.mode & (S_IRWXG | S_IRWXO)))
+		return;
+	inode_problem(
+		pass->ck, at->ino,
+		"may have lost its ACL, so only its owner is to keep access (its mode is %04o)",
+		at->disk.mode & ALLPERMS);
+	at->disk.mode &= ~(S_IRWXG | S_IRWXO);
+	at->changed = true;
+}
+
+static void finish_xattrs(struct pass *pass)
+{
+	struct current *at = &pass->at;
+	bool has_acl = false;
+	bool lost_acl = at->disk.xattr_list_bytes >= at->xattr_list_bytes + sizeof(ACL_ACCESS_NAME);
+
+	for (size_t i = 0; i < pass->xattrs.count; i++) {
+		const struct seen_xattr *xattr = &pass->xattrs.at[i];
+		bool whole = xattr->found_bytes == xattr->value_bytes &&
+			     (xattr->value_bytes || !xattr->acl);
+
+		if (!whole)
+			drop_item(pass, (struct key){ at->ino, ITEM_XATTR, xattr->offset },
 				  "the value of an extended attribute is incomplete");
+		if (xattr->acl == ACL_KIND_ACCESS)
+			*(whole ? &has_acl : &lost_acl) = true;
+	}
+	if (lost_acl && !has_acl)
+		make_private(pass);
 	if (at->disk.xattr_list_bytes == at->xattr_list_bytes)
 		return;
 	if (!at->missing)

@@ -61,6 +61,25 @@ def test_a_views_work_and_errors_are_counted_for_its_gpu_queue(path, mounted, st
     assert stats["volume"]["errors"] == stats["devices"][0]["errors"] == 1
 
 
+def test_damage_that_the_mount_meets_counts_once_for_each_block(make_volume):
+    def errors(name):
+        stats = held(volume / name)["stats"]
+        return stats["file"]["errors"], stats["volume"]["errors"]
+
+    volume = make_volume(fsck=False).format(size="32M").mount()
+    data = {name: store(volume / name, 2 * MIB, seed=ord(name)) for name in "ab"}
+    volume.unmount()
+    for name, block in [("a", 300), ("b", 9), ("b", 10)]:
+        flip_bit(volume.members[0], find_block(volume.members[0], data[name][block * BLOCK :]))
+    volume.mount()
+    assert errors("a") == (0, 0)
+    for _ in range(2):
+        assert "Input/output error" in run("cat", volume / "a", check=False).stderr
+        assert (errors("a"), errors("b")) == ((1, 1), (0, 1))
+    assert run(GPUNVME, "scrub", volume.path, check=False).returncode
+    assert (errors("a"), errors("b")) == ((1, 3), (2, 3))
+
+
 def test_stat_gives_extents_and_the_settings_in_force(make_volume):
     volume = make_volume(members=14).format("--stripe", "64K", size="32M")
     volume.mount("cache=32M", "commit=7", "nodiscard")

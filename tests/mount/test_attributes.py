@@ -4,7 +4,6 @@ import errno
 import fcntl
 import os
 import stat
-import struct
 import subprocess
 import sys
 import time
@@ -156,11 +155,9 @@ def test_the_names_of_extended_attributes_always_fit_a_listing(volume):
     assert sorted(os.listxattr(volume.path)) == names
 
 
-def test_an_acl_is_refused_rather_than_ignored(volume):
-    entries = [(0x01, 6, -1), (0x02, 4, OTHER), (0x04, 0, -1), (0x10, 4, -1), (0x20, 0, -1)]
-    acl = struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *entry) for entry in entries)
+def test_a_system_attribute_that_nothing_would_enforce_is_refused(volume):
     with fails_with(errno.EOPNOTSUPP):
-        os.setxattr(volume.path, "system.posix_acl_access", acl)
+        os.setxattr(volume.path, "system.nfs4_acl", bytes(4))
 
 
 def test_only_root_sees_trusted_attributes(shared):

@@ -1,6 +1,7 @@
 """Encrypted volumes as a user meets them: keys, prompts, refusals, and what an image shows."""
 
 import contextlib
+import json
 import os
 import pty
 import random
@@ -16,7 +17,7 @@ import ciphertext
 import pytest
 from key_hunt import assert_protected, places_of
 from mount.support import assert_refused, daemons_with, opened, pattern, snapshot, sync
-from volume import BUILD, CHEAP, MIB, mount_entry, run
+from volume import BUILD, CHEAP, MIB, mount_entry, run, wait_until
 
 # Not those of volume.py, which may be scripts that give a key of their own.
 MKFS, MOUNT, FSCK, RESIZE = (
@@ -276,3 +277,20 @@ def test_a_key_is_refused_where_no_memory_can_be_locked(
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_MEMLOCK, (0, 0)),
     )
     assert words in result.stderr and not (scratch / "a.img").exists()
+
+
+@pytest.mark.parametrize("options, discards", [([], False), (["discard"], True)])
+def test_freed_space_is_discarded_only_if_asked(make_locked, options, discards):
+    def held_bytes():
+        return volume.members[0].stat().st_blocks * 512
+
+    volume = make_locked()
+    (volume / "f").write_bytes(pattern(8 * MIB))
+    free = volume.remount(*volume.options, *options).free_bytes()
+    before = held_bytes()
+    assert json.loads(run(GPUNVME, "stat", "--json", volume.path).stdout)["discard"] == discards
+    (volume / "f").unlink()
+    wait_until(lambda: volume.free_bytes() > free + 7 * MIB, "its space is free")
+    (volume / "small").write_bytes(pattern(4096))
+    volume.unmount()
+    assert held_bytes() < before - 7 * MIB if discards else held_bytes() >= before - MIB

@@ -25,6 +25,15 @@ def test_size_creates_a_sparse_image(scratch, text, size):
     assert info.st_blocks * 512 < 2 * MIB
 
 
+@pytest.mark.parametrize("umask", [0, 0o277])
+def test_every_new_image_is_private_and_an_old_one_keeps_its_mode(scratch, umask):
+    (scratch / "old").touch()
+    (scratch / "old").chmod(0o660)
+    run(MKFS, "--size=16M", "--meta", "meta", "new", "old", cwd=scratch, umask=umask)
+    modes = {path.name: path.stat().st_mode & 0o7777 for path in scratch.iterdir()}
+    assert modes == {"meta": 0o600, "new": 0o600, "old": 0o660}
+
+
 def test_an_existing_file_keeps_its_size_unless_one_is_given(make_volume):
     volume = make_volume()
     image = volume.members[0]

@@ -40,7 +40,9 @@ static int write_text(struct fs *fs, uint64_t ino, uint64_t off_bytes, size_t le
 
 static int make(struct fs *fs, uint64_t dir, const char *name, mode_t mode, size_t size_bytes)
 {
-	struct fs_new what = { mode, 1000, 100, makedev(1, 3), "dir/file" };
+	struct fs_new what = {
+		.mode = mode, .uid = 1000, .gid = 100, .rdev = makedev(1, 3), .target = "dir/file"
+	};
 	struct stat st;
 	int err = fs_create(fs, dir, name, &what, &st);
 

@@ -20,7 +20,11 @@ START_TEST(every_kind_of_inode_survives_a_remount)
 					S_IFBLK, S_IFIFO, S_IFSOCK };
 	struct stat st, to = { .st_atim = { -5, 999999999 }, .st_mtim = { INT64_MAX, 1 } };
 	char target[FS_SYMLINK_MAX + 2] = "", back[FS_SYMLINK_MAX + 1];
-	struct fs_new what = { kinds[_i] | 04751, 1000, 2000, makedev(4095, 1048575), target };
+	struct fs_new what = { .mode = kinds[_i] | 04751,
+			       .uid = 1000,
+			       .gid = 2000,
+			       .rdev = makedev(4095, 1048575),
+			       .target = target };
 	struct bed *bed = bed_simple(16 * MIB);
 
 	memset(target, 't', FS_SYMLINK_MAX);

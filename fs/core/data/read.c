@@ -155,6 +155,8 @@ static int read_verify(struct read_op *op, struct run *damage)
 		while (end < run->nblocks &&
 		       !crc32c_matching(buf + end * BLOCK_BYTES, crcs + end, 1))
 			end++;
+		for (uint64_t at = bad; at < end; at++)
+			damage_note(&op->fs->vol.damage, op->ino, run->block + at);
 		if (damage)
 			*damage = (struct run){ run->file_block + bad, end - bad };
 		read_report_mismatch(op->fs, op->ino, run->file_block + bad, run->block + bad);

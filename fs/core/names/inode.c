@@ -120,6 +120,8 @@ static void apply_attrs(struct disk_inode *disk, const struct stat *to, unsigned
 		disk->mode = (disk->mode & S_IFMT) | (to->st_mode & ALLPERMS);
 	if (mask & FS_DROP_SET_IDS)
 		inode_drop_set_ids(disk);
+	if (mask & FS_DROP_SETGID)
+		disk->mode &= ~S_ISGID;
 	if (mask & FS_SET_UID)
 		disk->uid = to->st_uid;
 	if (mask & FS_SET_GID)

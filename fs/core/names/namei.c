@@ -4,6 +4,7 @@
 #include "fs/core/names/dir.h"
 #include "fs/core/names/hold.h"
 #include "fs/core/names/orphan.h"
+#include "fs/core/names/xattr.h"
 #include "fs/core/txn.h"
 
 static int check_new(const struct fs_new *what, bool named)
@@ -32,8 +33,10 @@ static int check_new(const struct fs_new *what, bool named)
 	return named ? 0 : -EINVAL;
 }
 
-static struct inode new_inode(uint64_t ino, const struct inode *dir, const struct fs_new *what)
+static struct inode new_inode(uint64_t ino, const struct inode *dir, const struct fs_new *what,
+			      const struct acl *acl)
 {
+	mode_t denied = acl->len_bytes ? ~acl_get_mode(acl) : what->umask;
 	struct disk_time now = inode_now();
 	struct disk_inode disk = {
 		.size_bytes = S_ISLNK(what->mode) ? strlen(what->target) : 0,
@@ -41,7 +44,7 @@ static struct inode new_inode(uint64_t ino, const struct inode *dir, const struc
 		.atime = now,
 		.mtime = now,
 		.ctime = now,
-		.mode = what->mode & (S_IFMT | ALLPERMS),
+		.mode = what->mode & (S_IFMT | ALLPERMS) & ~(denied & ACCESSPERMS),
 		.uid = what->uid,
 		.gid = what->gid,
 		.rdev = S_ISCHR(what->mode) || S_ISBLK(what->mode) ? what->rdev : 0,
@@ -75,10 +78,13 @@ static int find_in_dir(struct fs *fs, uint64_t dir_ino, const char *name, struct
 	return err || !name ? err : dir_find(fs, dir, name, entry);
 }
 
-static int begin_in_dir(struct fs *fs, enum txn_kind kind, uint64_t dir_ino, const char *name,
-			struct inode *dir, struct entry *entry)
+static int find_place(struct fs *fs, uint64_t dir_ino, const char *name, mode_t mode,
+		      struct inode *dir, struct entry *entry, struct acl *inherited)
 {
-	return txn_begin_fetching(fs, kind, find_in_dir(fs, dir_ino, name, dir, entry));
+	int err = find_in_dir(fs, dir_ino, name, dir, entry);
+
+	inherited->len_bytes = 0;
+	return err || S_ISLNK(mode) ? err : xattr_load_default_acl(fs, dir, inherited);
 }
 
 static int add_inode(struct fs *fs, struct inode *dir, const struct entry *entry,
@@ -117,7 +123,9 @@ static int create(struct fs *fs, uint64_t dir_ino, const char *name, const struc
 {
 	struct inode dir, inode;
 	struct entry entry;
-	int err = begin_in_dir(fs, TXN_GROW, dir_ino, name, &dir, &entry);
+	struct acl acl;
+	int err = txn_begin_fetching(fs, TXN_GROW,
+				     find_place(fs, dir_ino, name, what->mode, &dir, &entry, &acl));
 
 	if (!err && name)
 		err = dir_check_free(&dir, &entry);
@@ -126,8 +134,9 @@ static int create(struct fs *fs, uint64_t dir_ino, const char *name, const struc
 	err = err ?: check_next_ino(fs) ?: hold_take(fs, fs->next_ino);
 	if (err)
 		return err;
-	inode = new_inode(fs->next_ino, &dir, what);
-	err = add_inode(fs, &dir, name ? &entry : NULL, what->target, &inode);
+	inode = new_inode(fs->next_ino, &dir, what, &acl);
+	err = xattr_inherit_acl(fs, &inode, &acl);
+	err = err ?: add_inode(fs, &dir, name ? &entry : NULL, what->target, &inode);
 	return hand_out(fs, &inode, st, err);
 }
 
@@ -216,7 +225,7 @@ static int remove_name(struct fs *fs, uint64_t dir_ino, const char *name, bool w
 	int err;
 
 	fs_lock(fs);
-	err = begin_in_dir(fs, TXN_SHRINK, dir_ino, name, &dir, &entry);
+	err = txn_begin_fetching(fs, TXN_SHRINK, find_in_dir(fs, dir_ino, name, &dir, &entry));
 	err = err ?: check_removable(fs, &entry, want_dir) ?: txn_delete(fs, entry.key);
 	err = err ?: namei_drop_link(fs, &dir, &entry.inode) ?: inode_touch(fs, &dir);
 	if (!err)

@@ -77,6 +77,7 @@ static int read_slot(struct space *space, struct disk_slot slot, struct run run,
 	if (slot.slot && !err) {
 		if (slot.slot <= 2 && crc32c(buf, len_bytes) == slot.crc)
 			return volume_crypt(space->vol, CIPHER_DECRYPT, run, buf);
+		damage_note(&space->vol->damage, 0, run.block);
 		volume_log(space->vol, "the free-space map at block %" PRIu64 " is damaged",
 			   run.block);
 		err = -EIO;

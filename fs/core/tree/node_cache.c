@@ -158,6 +158,7 @@ static void add_io(struct io_batch *batch, enum block_op op, const struct disk_c
 
 static int damaged(const struct btree *tree, const struct disk_child *child, const char *fault)
 {
+	damage_note(&tree->vol->damage, 0, child->blocks[0]);
 	volume_log(tree->vol,
 		   "the tree node at block %" PRIu64 " is damaged (%s); run fsck.gpunvme",
 		   child->blocks[0], fault);

@@ -8,6 +8,7 @@
 #include "fs/core/format.h"
 #include "fs/core/fs.h"
 #include "fs/core/space/runs.h"
+#include "fs/core/volume/damage.h"
 #include "fs/core/volume/key.h"
 
 /* The memory that the caches share. Each charges what it holds, and the tree yields to the rest. */
@@ -44,6 +45,7 @@ struct volume {
 	struct run areas[MAX_AREAS];
 
 	struct budget budget;
+	struct damage_tally damage;
 	fs_log_fn *log;
 	void *log_ctx;
 };
