@@ -25,7 +25,6 @@ struct host_command {
 	uint32_t buffer;
 	uint64_t sent_ns;
 	uint64_t resend_ns; /* if not 0, it has failed, and is to be sent again then */
-	uint32_t retries;   /* see gnv_retry_delay_ms() */
 
 	/* The reader's or the writer's. */
 	struct gnv_range *range;
@@ -35,6 +34,8 @@ struct host_command {
 	struct gpu *gpu;    /* that computes its checksums, if it is in place on a device */
 	bool on_device;
 	bool by_kernel; /* a kernel does its cipher */
+
+	uint32_t retries; /* see gnv_retry_delay_ms() */
 };
 
 /* A GPU's copy of the lease's key. Zeroed, there is none. */
