@@ -25,12 +25,12 @@ struct block_queue;
 
 struct block_req {
 	struct block_dev *dev;
-	enum block_op op;
 	uint64_t off_bytes;
 	uint64_t len_bytes;
 	void *buf;                           /* aligned to dev->mem_align; BLOCK_BYTES always is */
 	void (*done)(struct block_req *req); /* runs in block_queue_poll(); may add requests */
 	void *ctx;
+	enum block_op op;
 
 	int result;           /* 0 or -errno; -ENODATA when a read met the end of the file */
 	uint64_t moved_bytes; /* how far a read or write got */

@@ -94,6 +94,23 @@ def test_a_mounted_image_is_refused_through_a_loop_device(hosts, image):
     assert (near.mount() / "f").read_bytes() == b"old"
 
 
+def test_after_a_take_over_the_old_owner_of_an_image_fails(hosts, image):
+    near, _ = hosts
+    (image.mount() / "f").write_bytes(b"new")
+    run("sync", image / "f")
+    run(FSCK, "-y", "--take-over", near.source)
+    with pytest.raises(OSError, match="Input/output"):
+        (image / "f").write_bytes(b"too late")
+    assert (near.mount() / "f").read_bytes() == b"new"
+
+
+def test_a_copy_of_a_mounted_image_is_checked_through_a_loop_device(needs_root, image, scratch):
+    image.mount()
+    run("cp", image.members[0], scratch / "copy")
+    with loop_device(scratch / "copy", 32 * MIB) as device:
+        assert "clean" in run(FSCK, device).stdout
+
+
 def test_a_copy_of_a_mounted_image_mounts(image, make_volume):
     copy = make_volume()
     image.mount()

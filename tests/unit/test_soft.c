@@ -316,8 +316,11 @@ static void prefetch(struct soft_namespace *ns, const struct soft_run *run, stru
 	(void)ns;
 	if (run->block)
 		return;
-	needed.req =
-		(struct block_req){ &rig.dev, BLOCK_READ, 0, PAGE, needed.block, .done = arrive };
+	needed.req = (struct block_req){ .dev = &rig.dev,
+					 .op = BLOCK_READ,
+					 .len_bytes = PAGE,
+					 .buf = needed.block,
+					 .done = arrive };
 	needed.is_coming = rig.holding = true;
 	block_queue_add(io, &needed.req);
 	rig.holding = false;
