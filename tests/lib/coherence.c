@@ -142,7 +142,7 @@ static ssize_t by_batch(struct actor *a, uint8_t *buf, enum gnv_direction direct
 		{ a->gnv, buf + first, rest, a->slot->off + (off_t)first, buf, direction, 0 },
 	};
 	struct gnv_event events[2];
-	ssize_t counts[2];
+	ssize_t counts[2] = { -EIO, -EIO };
 
 	if (gnv_batch_submit(a->batch, ios, 2) || gnv_batch_wait(a->batch, events, 2, 2, -1) != 2)
 		return -EIO;

@@ -72,7 +72,7 @@ static void write_by_library(const uint8_t *buf, size_t n, off_t off)
 
 static void expect(const uint8_t *buf, size_t n, off_t off)
 {
-	nwrong += pread(fd, got, n, off) != (ssize_t)n || memcmp(got, buf, n);
+	nwrong += pread(fd, got, n, off) != (ssize_t)n || memcmp(got, buf, n) != 0;
 }
 
 static void write_and_read_back(void)
@@ -182,7 +182,7 @@ static void cuts(unsigned nrounds)
 	write_by_library(data, 3000, 0);
 	start_loop(grow_and_cut);
 	for (unsigned i = 0; i < nrounds; i++)
-		nwrong += gnv_pread(file, got, 100, 0) != 100 || memcmp(got, data, 100);
+		nwrong += gnv_pread(file, got, 100, 0) != 100 || memcmp(got, data, 100) != 0;
 }
 
 static void store_beside(void)
@@ -214,7 +214,8 @@ static void twins(unsigned nrounds)
 	for (unsigned i = 0; i < nrounds; i++) {
 		write_by_library(data + !child, WRITE_BYTES, 100);
 		must(gnv_pread(file, got, WRITE_BYTES, 100) == WRITE_BYTES, "gnv_pread");
-		nwrong += memcmp(got, data, WRITE_BYTES) && memcmp(got, data + 1, WRITE_BYTES);
+		nwrong += memcmp(got, data, WRITE_BYTES) != 0 &&
+			  memcmp(got, data + 1, WRITE_BYTES) != 0;
 	}
 	if (!child)
 		_exit(nwrong > 0);
@@ -309,7 +310,7 @@ int main(int argc, char **argv)
 	for (size_t i = 0; i < sizeof(data); i++)
 		data[i] = (uint8_t)(1 + lrand48() % 255);
 	for (size_t i = 0; argc == 4 && i < ARRAY_SIZE(races); i++) {
-		if (strcmp(argv[2], races[i].name))
+		if (strcmp(argv[2], races[i].name) != 0)
 			continue;
 		snprintf(path, sizeof(path), "%s/%s", argv[1], argv[2]);
 		fd = open(path, O_RDWR | O_CREAT | O_TRUNC, 0600);
