@@ -297,10 +297,10 @@ def test_the_binding_matches_the_header(scratch):
         f"GNV_REQUIRE_DIRECT == {_lib.REQUIRE_DIRECT} && GNV_NO_VERIFY == {_lib.NO_VERIFY}",
         f"GNV_MEMORY_HOST == {_lib.MEMORY_HOST}",
     ]
-    for name, struct in (structs | {"iovec": _lib.Iovec}).items():
-        claims.append(f"sizeof(struct {name}) == {ctypes.sizeof(struct)}")
-        for field, _ in struct._fields_:
-            claims.append(f"offsetof(struct {name}, {field}) == {getattr(struct, field).offset}")
+    for name, kind in (structs | {"iovec": _lib.Iovec}).items():
+        claims.append(f"sizeof(struct {name}) == {ctypes.sizeof(kind)}")
+        for field, _ in kind._fields_:
+            claims.append(f"offsetof(struct {name}, {field}) == {getattr(kind, field).offset}")
     source = "".join(f'_Static_assert({claim}, "{claim}");\n' for claim in claims)
     header = ROOT / "include/gpunvme.h"
     run("cc", "-fsyntax-only", "-include", header, "-xc", "-", input=source)
