@@ -1,8 +1,11 @@
 """sync and umount on a volume that is named by PCI addresses."""
 
+import contextlib
 import os
+import re
 import signal
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -33,11 +36,20 @@ def test_syncfs_and_umount_reach_the_medium(own_mounts, make_ssd, make_volume, c
     }
 
 
+def waiting_threads(pid):
+    """Those that no signal can wake, each with how often it has run."""
+    found = set()
+    for path in Path(f"/proc/{pid}/task").glob("*/status"):
+        with contextlib.suppress(OSError):
+            if "(disk sleep)" in (status := path.read_text()):
+                found.add((path, *re.findall(r"ctxt_switches:\s+(\d+)", status)))
+    return found
+
+
 def is_dropping_pages(pid):
-    for status in Path(f"/proc/{pid}/task").glob("*/stat"):
-        if "(gpunvme-errand) D" in status.read_text():
-            return True
-    return False
+    before = waiting_threads(pid)
+    time.sleep(0.1)
+    return before & waiting_threads(pid)
 
 
 def test_a_daemon_that_is_killed_while_it_drops_pages_ends(make_ssd, make_volume, needs_root):
