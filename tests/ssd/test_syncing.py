@@ -9,11 +9,12 @@ import time
 from pathlib import Path
 
 import pytest
-from volume import MIB, mount_entry, run, wait_until
+from volume import MIB, mount_entry, run
 
 from ssd.ssd import OWN
 
 DATA = bytes(range(256)) * (MIB // 256)
+PIECE = 65536
 
 
 @pytest.mark.parametrize("count", [1, 21])
@@ -46,31 +47,43 @@ def waiting_threads(pid):
     return found
 
 
-def is_dropping_pages(pid):
-    before = waiting_threads(pid)
-    time.sleep(0.1)
-    return before & waiting_threads(pid)
+def comes_to_wait(pid):
+    for _ in range(20):
+        before = waiting_threads(pid)
+        time.sleep(0.1)
+        if before & waiting_threads(pid):
+            return True
+    return False
+
+
+def punch(path, offset):
+    return subprocess.Popen(["fallocate", "--punch-hole", f"-o{offset}", f"-l{PIECE}", path])
 
 
 def test_a_daemon_that_is_killed_while_it_drops_pages_ends(make_ssd, make_volume, needs_root):
     """Or its mount would hold up every later sync on the machine."""
-    ssd = make_ssd()
+    ssd = make_ssd(faulty_queues=OWN)
     volume = make_volume(devices=[ssd.address]).format(size=None).mount()
     (volume / "f").write_bytes(DATA)
     volume.remount("commit=3600")
-    punch = ["fallocate", "--punch-hole", "--length=64K", volume / "f"]
-    run(*punch, "--offset=512K")
     with open(volume / "f", "r+b") as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+        assert punch(volume / "f", 0).wait() == 0
         os.pread(file.fileno(), 1, MIB - 1)  # after these two, only data is left to read
-        ssd.faulty_queues, ssd.stall = OWN, 1
-        os.posix_fadvise(file.fileno(), 0, 65536, os.POSIX_FADV_WILLNEED)
-        wait_until(lambda: ssd.commands_held, "the SSD holds the read")
-        with subprocess.Popen(punch):
-            try:
-                wait_until(lambda: is_dropping_pages(volume.pid), "the daemon waits for the pages")
-                volume.daemon.kill()
-                assert volume.daemon.wait(20) == -signal.SIGKILL
-            finally:
-                run("umount", "-i", "--force", "--lazy", volume.path)
-                ssd.stall = 0
+        # A worker that has the read itself finishes it before the punch, so it may take some tries.
+        for offset in range(PIECE, MIB - PIECE, PIECE):
+            ssd.stall = 1
+            os.posix_fadvise(file.fileno(), offset, PIECE, os.POSIX_FADV_WILLNEED)
+            with punch(volume / "f", offset):
+                if not comes_to_wait(volume.pid):
+                    ssd.stall = 0
+                    continue
+                try:
+                    volume.daemon.kill()
+                    volume.daemon.wait(20)
+                finally:
+                    run("umount", "-i", "--force", "--lazy", volume.path)
+                    ssd.stall = 0
+            break
+    assert volume.daemon.returncode is not None, "the daemon never waited for the pages"
     volume.wait(-signal.SIGKILL)
