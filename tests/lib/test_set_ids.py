@@ -33,7 +33,7 @@ def test_a_write_clears_what_the_writer_may_not_keep(
     os.chown(path, 0, TEAM)
     client = start(path, wrapper=wrapper, **WRITING)
     for name, calls in WRITES.items():
-        for before, wanted in zip([0o6666, 0o2666, 0o6776], after):
+        for before, wanted in zip([0o6666, 0o2666, 0o6776], after, strict=True):
             path.chmod(before)
             assert all(client(*call)[0] in (0, MIB) for call in calls)
             assert path.stat().st_mode & 0o7777 == wanted, f"{name}, from {before:o}"

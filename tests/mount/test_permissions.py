@@ -11,8 +11,8 @@ from collections import Counter
 
 import pytest
 from mount.support import (
-    PUNCH_HOLE,
     KEEP_SIZE,
+    PUNCH_HOLE,
     fails_with,
     fallocate,
     loop_device,

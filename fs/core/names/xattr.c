@@ -73,14 +73,14 @@ static int put(struct fs *fs, struct xattr *xattr, const char *name, const void 
 	       size_t len_bytes)
 {
 	struct disk_xattr head = { len_bytes };
-	char item[sizeof(head) + FS_NAME_MAX];
+	char item[sizeof(head) + FS_NAME_MAX + 1];
 	size_t name_bytes = strlen(name);
 
 	if (!xattr->exists)
 		xattr->inode.disk.xattr_list_bytes += name_bytes + 1;
 	if (!xattr->key.offset || xattr->inode.disk.xattr_list_bytes > FS_XATTR_LIST_MAX)
 		return -ENOSPC;
-	memcpy(mempcpy(item, &head, sizeof(head)), name, name_bytes);
+	memcpy(mempcpy(item, &head, sizeof(head)), name, name_bytes + 1);
 	return txn_put(fs, xattr->key, item, sizeof(head) + name_bytes)
 		       ?: put_value(fs, xattr, value, len_bytes);
 }
