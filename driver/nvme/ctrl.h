@@ -115,6 +115,7 @@ struct ssd {
 	struct nvme_ring admin; /* admin_lock */
 	struct nvme_io io;
 	struct nvme_monitor monitor;
+	bool is_shut_down; /* the closing thread's */
 
 	/* Constant once open. */
 	struct block_dev dev;

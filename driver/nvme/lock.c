@@ -66,8 +66,8 @@ int nvme_lock_take(struct nvme_lock *lock, const char *path, const char *address
 	lock->client_fd = open(path, O_RDWR | O_CLOEXEC);
 	err = lock->owner_fd < 0 || lock->client_fd < 0 ? -errno : lock_both(lock, &blame_client);
 	if (blame_client)
-		why = "a client of an earlier mount still has its doorbells mapped; end that program "
-		      "first";
+		why = "a client of an earlier mount still has its doorbells mapped; end that program, "
+		      "or have it close its files and free its buffers";
 	if (!err)
 		return 0;
 	nvme_lock_drop(lock);

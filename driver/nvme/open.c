@@ -20,27 +20,35 @@ static void announce_closing(struct block_dev *dev)
 		block_file_announce_closing(lock->owner_fd);
 }
 
-/* Closing the bus turns the BAR off. The SSD's DMA has ended, so the wait keeps nothing else alive.
- */
-static void await_clients(struct ssd *ssd)
+bool ssd_shut_down(struct ssd *ssd)
 {
-	if (!nvme_lock_has_clients(&ssd->bus->lock))
-		return;
-	nvme_log(ssd, "it is shut down, but stays open until no program has its doorbells mapped");
-	nvme_lock_await_clients(&ssd->bus->lock);
-}
-
-static void destroy(struct ssd *ssd)
-{
-	if (ssd->bus) {
+	if (!ssd->is_shut_down) {
+		announce_closing(&ssd->dev); /* an SSD can take seconds to shut down */
 		nvme_monitor_stop(ssd);
 		nvme_service_stop(ssd);
 		nvme_ctrl_shut_down(ssd);
 		nvme_dma_free(ssd, &ssd->io.ring.memory);
 		nvme_dma_free(ssd, &ssd->admin.memory);
-		await_clients(ssd);
-		ssd->bus->ops->close(ssd->bus);
+		ssd->is_shut_down = true;
 	}
+	return nvme_lock_has_clients(&ssd->bus->lock);
+}
+
+/* Closing the bus turns the BAR off. */
+static void close_bus(struct ssd *ssd)
+{
+	if (ssd_shut_down(ssd)) {
+		nvme_log(ssd, "it is shut down, but stays open until no program has its doorbells "
+			      "mapped");
+		nvme_lock_await_clients(&ssd->bus->lock);
+	}
+	ssd->bus->ops->close(ssd->bus);
+}
+
+static void destroy(struct ssd *ssd)
+{
+	if (ssd->bus)
+		close_bus(ssd);
 	close_if_open(ssd->event_fd);
 	close_if_open(ssd->io.wake_fd);
 	pthread_mutex_destroy(&ssd->lock);
@@ -50,7 +58,6 @@ static void destroy(struct ssd *ssd)
 
 static void close_dev(struct block_dev *dev)
 {
-	announce_closing(dev); /* an SSD can take seconds to shut down */
 	destroy(ssd_from_block(dev));
 }
 

@@ -31,6 +31,10 @@ void ssd_set_hooks(const struct ssd_hooks *hooks);
 /* NULL when `dev` has another back end. Valid until block_close(dev). */
 struct ssd *ssd_from_block(struct block_dev *dev);
 
+/* Does all of block_close() that no client can hold up; only that call may follow. Returns whether
+ * it would wait for a client. Slow. */
+bool ssd_shut_down(struct ssd *ssd);
+
 /* Constant while the controller is open. Byte 0 of the block device is LBA 0 of `nsid`, and the
  * controller's memory page, the unit of PRP entries, is 4 KiB. */
 struct ssd_facts {

@@ -63,6 +63,9 @@ struct fs_devices {
 int fs_devices_open(const char *const *names, size_t nnames, unsigned flags, struct fs_devices *out,
 		    struct diag *diag);
 void fs_devices_close(struct fs_devices *devices);
+/* Never waits for a client. An SSD whose doorbells one has mapped is only shut down, and stays in
+ * `devices` for fs_devices_close(). */
+void fs_devices_close_unheld(struct fs_devices *devices);
 
 struct fs_info {
 	uint8_t uuid[16];

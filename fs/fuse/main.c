@@ -290,10 +290,12 @@ static int run(struct daemon *daemon, struct diag *diag)
 	/* After the fork, which would not pass on the locks of its memory. */
 	err = obtain_key(daemon, diag) ?: run_on_devices(daemon, diag);
 	key_free(daemon->key);
-	fs_devices_close(&daemon->devices);
+	fs_devices_close_unheld(&daemon->devices);
 	/* Only now may an umount return, since its caller may copy or unplug the devices. */
 	unmounters_finish(&daemon->unmounters, daemon->last_commit);
 	mount_free(&daemon->mount);
+	/* Last, since a client may idle for days, or be waiting for the connection to end. */
+	fs_devices_close(&daemon->devices);
 	return err;
 }
 

@@ -4,6 +4,7 @@
  *   read OFF N [shared|device]  gnv_pread():                       RESULT CRC32C MESSAGE
  *   write OFF N [shared|device] gnv_pwrite() of Ws, if GNV_TEST_OFLAGS lets it: RESULT MESSAGE
  *   fsync                       gnv_fsync():                       RESULT
+ *   close                       gnv_close(), which keeps the buffers:  RESULT
  *   ranges N LEN                N adjacent ranges:                 RESULT RESULT...
  *   batch N LEN [OFF]           the same in a batch:               RESULT RESULT... MESSAGE
  *   view [DEPTH]                gnv_view_get():                    RESULT PATH REASON
@@ -274,6 +275,8 @@ struct Client {
 			std::cout << result << ' ' << (result < 0 ? gnv_last_error() : "");
 		} else if (verb == "fsync") {
 			std::cout << gnv_fsync(file);
+		} else if (verb == "close") {
+			std::cout << gnv_close(file);
 		} else if (verb == "ranges") {
 			ranges(first, second);
 		} else if (verb == "batch") {

@@ -1,6 +1,7 @@
 """The direct and relay paths on emulated SSDs that are limited, or that misbehave."""
 
 import errno
+import subprocess
 
 import pytest
 import volume as programs  # make_ssd swaps its MOUNT
@@ -8,6 +9,7 @@ from probes import (
     BLOCK,
     GPUNVME,
     REQUIRE_DIRECT,
+    WRITING,
     crc32c,
     find_block,
     held,
@@ -19,6 +21,7 @@ from ssd.ssd import ALWAYS, CLIENTS
 from volume import run, wait_until
 
 SIZE = 40 * BLOCK + 17
+DELETE_SQ = 0
 
 
 @pytest.fixture
@@ -261,6 +264,62 @@ def test_a_daemon_that_ends_keeps_the_bar_on_while_a_client_has_the_doorbells(ri
     assert ssd.decoding == 0
     rig.volume.mount()
     assert reads_right(start(file), crc)
+
+
+@pytest.mark.parametrize("umount", [["umount", "-i"], [GPUNVME, "umount"]], ids=["bare", "helper"])
+def test_umount_does_not_wait_for_a_program_that_only_keeps_a_buffer(
+    umount, own_mounts, make_ssd, make_volume, start
+):
+    ssds = [make_ssd(), make_ssd()]
+    volume = make_volume(devices=[ssd.address for ssd in ssds]).format(size=None).mount()
+    data = store(volume / "file", SIZE)
+    client = start(volume / "file", **REQUIRE_DIRECT)
+    assert client("read", 0, SIZE, "shared") == [SIZE, crc32c(data)] and client("close") == [0]
+    with subprocess.Popen([*umount, volume.path]) as unmounting:
+        try:
+            assert unmounting.wait(30) == 0
+            for ssd in ssds:
+                assert (ssd.decoding, ssd.bus_master, ssd.shutdowns) == (1, 0, ssd.enables)
+        finally:
+            client.exit()  # no signal ends a umount that waits for the daemon
+    volume.wait()
+    assert [ssd.decoding for ssd in ssds] == [0, 0]
+
+
+def test_a_client_can_let_go_of_a_detached_mount_whose_daemon_waits_for_it(rig, start):
+    _, file, _ = rig()
+    client = start(file, **REQUIRE_DIRECT)
+    run("fusermount3", "-u", "-z", rig.volume.path)
+    rig.volume.daemon.terminate()
+    wait_until(lambda: "stays open until" in rig.volume.log, "the daemon waits for the client")
+    client.send("read", 0, SIZE)
+    if not client.answers_within(30):
+        rig.volume.daemon.kill()
+        pytest.fail("the client and the daemon wait for each other")
+    assert client.receive()[0] == -errno.ENOTCONN
+    assert client("close") == [0]
+    rig.volume.wait()
+
+
+def test_an_ssd_that_cannot_be_stopped_under_a_client_touches_nothing_afterwards(
+    make_ssd, make_volume, start
+):
+    ssd = make_ssd(faulty_queues=CLIENTS)
+    volume = make_volume(devices=[ssd.address], fsck=False).format(size=None).mount()
+    data = store(volume / "file", SIZE)
+    client = start(volume / "file", GPUNVME_TIMEOUT_MS=1000, **REQUIRE_DIRECT, **WRITING)
+    ssd.stall, ssd.ignore_disable, ssd.refused_admin_opcode = 1, 1, DELETE_SQ
+    assert client("write", 0, 32 * BLOCK, "shared")[0] < 0
+    assert ssd.commands_held and (ssd.bus_master, ssd.function_resets) == (0, 0)
+    ssd.stall = 0
+    with pytest.raises(OSError, match="Input/output|Read-only|No such device"):
+        store(volume / "other", SIZE)
+    client.exit()
+    run("fusermount3", "-u", volume.path)
+    volume.wait(status=32)
+    assert (ssd.client_writes, ssd.dma_faults) == (0, 0)
+    ssd.refused_admin_opcode = 0x100
+    assert (volume.mount() / "file").read_bytes() == data
 
 
 def test_a_media_error_fails_one_entry_of_a_batch(rig, start):

@@ -76,3 +76,18 @@ void fs_devices_close(struct fs_devices *devices)
 	while (devices->count)
 		block_close(devices->devs[--devices->count]);
 }
+
+void fs_devices_close_unheld(struct fs_devices *devices)
+{
+	unsigned nheld = 0;
+
+	for (unsigned i = 0; i < devices->count; i++) {
+		struct ssd *ssd = ssd_from_block(devices->devs[i]);
+
+		if (ssd && ssd_shut_down(ssd))
+			devices->devs[nheld++] = devices->devs[i];
+		else
+			block_close(devices->devs[i]);
+	}
+	devices->count = nheld;
+}
