@@ -133,23 +133,44 @@ static int find_or_open(const struct source *source, const char *socket,
 	return 0;
 }
 
-/* Returns -ENOTTY if the file is not on a volume, and another error if it may be on one whose
- * daemon is of no use to us. Other FUSE servers have many ways to refuse an unknown ioctl. */
-static int find_daemon(struct source *source, struct attach_reply *attach)
+/* Other FUSE servers have many ways to refuse an unknown ioctl, so this lists the errors that are
+ * no refusal. */
+static int judge_failure(int err)
 {
-	struct statfs fs;
-	int err;
-
-	if (source_statfs(source, &fs) || fs.f_type != FUSE_SUPER_MAGIC)
-		return -ENOTTY;
-	err = remote_attach(source, attach);
-	if (err == -EPERM || err == -EACCES)
+	switch (-err) {
+	case EPERM:
+	case EACCES:
 		return fail(err,
 			    "cannot ask whether the file is on a gpunvme volume (%s); let this "
 			    "process use ioctl(2) on it",
 			    strerror(-err));
+	case ENOTCONN:
+	case ECONNABORTED:
+		return fail(err, "the volume's daemon has gone; mount the volume again");
+	case EAGAIN:
+	case EMFILE:
+	case ENFILE:
+	case ENOMEM:
+		return fail_errno(err, "cannot reach the volume's daemon");
+	case EPROTONOSUPPORT:
+		return err;
+	default:
+		return -ENOTTY;
+	}
+}
+
+/* Returns -ENOTTY if the file is not on a volume, and another error if it may be on one whose
+ * daemon is of no use to us. */
+static int find_daemon(struct source *source, struct attach_reply *attach)
+{
+	struct statfs fs;
+	int err = source_statfs(source, &fs);
+
+	if (!err && fs.f_type != FUSE_SUPER_MAGIC)
+		return -ENOTTY;
+	err = err ?: remote_attach(source, attach);
 	if (err)
-		return err == -EPROTONOSUPPORT ? err : -ENOTTY;
+		return judge_failure(err);
 	source->writers_index = attach->writers_index % PROTO_WRITERS;
 	return 0;
 }

@@ -120,6 +120,9 @@ def test_a_daemon_that_may_not_trace_is_reached_by_name_or_says_why(make_volume,
         ({"GNV_TEST_ATTACH_VERSION": 0}, ["speaks protocol 1 ", "; remount"]),
         ({"GNV_TEST_ATTACH_VERSION": 999}, ["speaks protocol 999 ", "upgrade", "remount"]),
         ({"GNV_TEST_ATTACH_ERRNO": errno.EPERM}, ["ioctl"]),
+        ({"GNV_TEST_ATTACH_ERRNO": errno.EMFILE}, ["cannot reach", "Too many open files"]),
+        ({"GNV_TEST_ATTACH_ERRNO": errno.ENOMEM}, ["cannot reach", "memory"]),
+        ({"GNV_TEST_ATTACH_ERRNO": errno.ENOTCONN}, ["daemon has gone"]),
     ],
 )
 def test_a_daemon_of_another_version_or_behind_a_sandbox_gives_no_view(env, words, volume, start):
@@ -290,6 +293,15 @@ def test_a_view_that_steps_down_stops_short_of_local(on_ssd, start):
     assert client("view")[0] == -errno.ENOTCONN and "run out of descriptors" in client.line
     set_limit(volume)
     assert client("view")[:2] == [0, "proxy"]
+
+
+def test_a_view_does_not_take_a_dead_volume_for_another_file_system(on_ssd, start):
+    volume, _ = on_ssd()
+    client = start(volume / "folder/file")
+    assert client.path == "direct" and client("read", 0, SIZE, "device")[0] == SIZE
+    volume.kill()
+    assert client("view")[0] == -errno.ENOTCONN and "daemon has gone" in client.line
+    client.exit()
 
 
 def test_a_users_own_mount_gives_it_the_ssd_in_a_rootless_container_too(
