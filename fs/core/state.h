@@ -1,9 +1,9 @@
 /* An open file system's state. Not for use outside fs/core, but for fsck and tests.
  *
- * Lock order: fs->lock, csums.write_lock, csums.lock. A range lock is waited for with fs->lock
- * dropped, and comes before them all. A function of the parts is called, and returns, with fs->lock
- * held, unless it says otherwise. Those marked "may wait" drop it meanwhile, and so spoil any
- * struct inode or struct item that the caller has. */
+ * Lock order: fs->lock, csums.write_lock, csums.lock, the owner's. A range lock is waited for with
+ * fs->lock dropped, and comes before them all. A function of the parts is called, and returns, with
+ * fs->lock held, unless it says otherwise. Those marked "may wait" drop it meanwhile, and so spoil
+ * any struct inode or struct item that the caller has. */
 #ifndef FS_CORE_STATE_H
 #define FS_CORE_STATE_H
 
