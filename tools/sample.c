@@ -27,7 +27,7 @@ static int take_rows(int fd, enum stats_scope scope, struct sample_rows *out)
 		out->rows = rows;
 		page.first = (uint32_t)out->count;
 		if (ioctl(fd, STATS_PAGE_IOCTL, &page))
-			return -errno;
+			return errno == ENOTTY ? -EPROTONOSUPPORT : -errno;
 		for (uint32_t i = 0; i < MIN(page.nrows, STATS_PAGE_ROWS); i++) {
 			page.rows[i].name[sizeof(page.rows[i].name) - 1] = '\0';
 			rows[out->count++] = page.rows[i];
@@ -63,6 +63,12 @@ void sample_free(struct sample *sample)
 
 int sample_fail(const char *path, int err)
 {
+	if (err == -EPROTONOSUPPORT)
+		return command_fail(
+			EXIT_FAILURE,
+			"%s: the volume's daemon is of another version; unmount it, and "
+			"mount it with this version's mount.gpunvme",
+			path);
 	return command_fail(EXIT_FAILURE, "%s: %s", path,
 			    err == -ENOTTY ? "not on a mounted gpunvme volume" : strerror(-err));
 }

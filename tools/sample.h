@@ -17,7 +17,8 @@ struct sample {
 	struct sample_rows scopes[STATS_QUEUES + 1]; /* no file's row for a directory */
 };
 
-/* -ENOTTY if `fd` is not on a gpunvme volume. Free the sample whatever happens. */
+/* -ENOTTY if `fd` is not on a gpunvme volume, and -EPROTONOSUPPORT if its daemon has other
+ * counters. Free the sample whatever happens. */
 int sample_take(int fd, struct sample *sample);
 void sample_free(struct sample *sample);
 

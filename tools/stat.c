@@ -116,7 +116,7 @@ static int report_on(json_t *report, const char *path, int fd, bool as_json)
 		sample_free(&sample);
 		return status;
 	}
-	if (err && (err != -ENOTTY || !is_file))
+	if (err && ((err != -ENOTTY && err != -EPROTONOSUPPORT) || !is_file))
 		status = sample_fail(path, err);
 	else if (is_file)
 		status = describe_file(report, path);

@@ -16,12 +16,14 @@ union control {
 
 void proto_explain_mismatch(uint32_t daemon_version, uint32_t library_version, struct diag *out)
 {
-	diag_format(out, "the volume's daemon speaks protocol %u and this library %u; %s",
+	diag_format(out,
+		    "the volume's daemon speaks protocol %u and this library %u; %sremount the "
+		    "volume with this library's mount.gpunvme (umount it first: -o remount keeps "
+		    "the daemon)",
 		    daemon_version, library_version,
 		    daemon_version < library_version
-			    ? "remount the volume with this library's mount.gpunvme"
-			    : "upgrade libgpunvme (a Python wheel has its own copy), or remount "
-			      "the volume with this library's mount.gpunvme");
+			    ? ""
+			    : "upgrade libgpunvme (a Python wheel has its own copy), or ");
 }
 
 socklen_t proto_address(const char *name, struct sockaddr_un *address)

@@ -145,6 +145,10 @@ static int explain_no_access(int err, struct diag *diag)
 {
 	if (err == -EMFILE || err == -ENFILE)
 		return err;
+	if (err == -ESRCH)
+		return diag_set(diag, err,
+				"the daemon cannot take a socket from a process whose main thread "
+				"has ended; keep that thread until the first file is open");
 	return diag_set(diag, err,
 			"the daemon cannot take a socket from this process (%s); mount as root "
 			"with CAP_SYS_PTRACE, or share the daemon's network namespace",

@@ -11,6 +11,7 @@ import shutil
 import signal
 import socket
 import struct
+import sys
 from pathlib import Path
 
 import pytest
@@ -101,6 +102,25 @@ def test_a_container_sees_its_daemon_die(contained, make_volume, scratch, start)
     assert client("view")[0] == -errno.ENOTCONN
 
 
+def test_a_process_whose_main_thread_has_ended_is_told_so(volume, needs_root):
+    store(volume / "file", 1)
+    script = """if True:
+        import ctypes, os, sys, threading, time
+        def report():
+            while ") Z " not in open("/proc/self/stat").read():
+                time.sleep(0.01)
+            lib, file = ctypes.CDLL(sys.argv[1]), ctypes.c_void_p()
+            lib.gnv_path_reason.restype = ctypes.c_char_p
+            lib.gnv_open(os.fsencode(sys.argv[2]), os.O_RDONLY, 0, ctypes.byref(file))
+            os.write(1, lib.gnv_path_reason(file))
+            os._exit(0)
+        threading.Thread(target=report).start()
+        ctypes.CDLL(None).pthread_exit(None)
+    """
+    command = sys.executable, "-c", script, BUILD / "lib/libgpunvme.so", volume / "file"
+    assert "main thread has ended" in run("unshare", "--net", *command).stdout
+
+
 def test_a_daemon_that_may_not_trace_is_reached_by_name_or_says_why(make_volume, start, needs_root):
     volume = make_volume().format().mount(preexec_fn=without_ptrace)
     file, apart = volume / "file", ["unshare", "--net"]
@@ -117,7 +137,7 @@ def test_a_daemon_that_may_not_trace_is_reached_by_name_or_says_why(make_volume,
 @pytest.mark.parametrize(
     "env, words",
     [
-        ({"GNV_TEST_ATTACH_VERSION": 0}, ["speaks protocol 1 ", "; remount"]),
+        ({"GNV_TEST_ATTACH_VERSION": 0}, ["speaks protocol 1 ", "; remount", "umount it first"]),
         ({"GNV_TEST_ATTACH_VERSION": 999}, ["speaks protocol 999 ", "upgrade", "remount"]),
         ({"GNV_TEST_ATTACH_ERRNO": errno.EPERM}, ["ioctl"]),
         ({"GNV_TEST_ATTACH_ERRNO": errno.EMFILE}, ["cannot reach", "Too many open files"]),
@@ -128,6 +148,15 @@ def test_a_daemon_that_may_not_trace_is_reached_by_name_or_says_why(make_volume,
 def test_a_daemon_of_another_version_or_behind_a_sandbox_gives_no_view(env, words, volume, start):
     data = store(volume / "file", SIZE)
     assert_makes_no_promise(start(volume / "file", **PRELOAD, **WRITING, **env), data, *words)
+
+
+def test_stat_and_top_tell_another_version_from_another_file_system(volume):
+    store(volume / "file", 1)
+    env = os.environ | PRELOAD | {"GNV_TEST_ATTACH_VERSION": "0"}
+    for command in ["stat"], ["top", "--count=1"]:
+        result = run(GPUNVME, *command, volume.path, env=env, check=False)
+        assert result.returncode == 1 and "of another version; unmount" in result.stderr
+    assert "speaks protocol 1 " in run(GPUNVME, "stat", volume / "file", env=env).stdout
 
 
 def test_another_fuse_file_system_has_views(volume, start):

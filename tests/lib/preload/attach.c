@@ -1,5 +1,6 @@
 /* Preloaded, it changes what the library hears from the attach ioctl: GNV_TEST_ATTACH_VERSION in
- * place of the daemon's version, or the error GNV_TEST_ATTACH_ERRNO. */
+ * place of the daemon's version, or the error GNV_TEST_ATTACH_ERRNO. A daemon of another
+ * version also has other counters, and so does not know the ioctl that lists them. */
 #include <errno.h>
 #include <stdarg.h>
 #include <stdlib.h>
@@ -7,6 +8,7 @@
 #include <unistd.h>
 
 #include "driver/proto/attach_ioctl.h"
+#include "driver/proto/stats_ioctl.h"
 
 __attribute__((visibility("default"))) int ioctl(int fd, unsigned long request, ...)
 {
@@ -21,6 +23,10 @@ __attribute__((visibility("default"))) int ioctl(int fd, unsigned long request, 
 	va_end(args);
 	if (request == ATTACH_IOCTL && error) {
 		errno = (int)strtol(error, NULL, 10);
+		return -1;
+	}
+	if (request == STATS_PAGE_IOCTL && version) {
+		errno = ENOTTY;
 		return -1;
 	}
 	result = (int)syscall(SYS_ioctl, fd, request, reply);
