@@ -27,6 +27,9 @@ int block_file_advance(struct block_req *req, int64_t res);
 /* The length of that next call. */
 uint32_t block_file_next_bytes(const struct block_req *req);
 
+/* A slow queue that takes no descriptor: it has no io_uring, and nothing wakes it. */
+int block_queue_create_bare(struct block_queue **out);
+
 /* Threads that run requests with ordinary system calls, started as they are needed. */
 struct block_workers;
 

@@ -10,6 +10,7 @@
 #include "driver/block/file.h"
 
 #define RING_ENTRIES 512
+#define BARE_POLL_MS 1
 
 struct req_list {
 	struct block_req *first, **last;
@@ -54,27 +55,37 @@ static bool ring_init(struct io_uring *ring)
 	return false;
 }
 
-int block_queue_create(struct block_queue **out)
+int block_queue_create_bare(struct block_queue **out)
 {
 	struct block_queue *queue = calloc(1, sizeof(*queue));
-	int err = -ENOMEM;
 
-	if (!queue)
-		return err;
-	queue->workers = block_workers_create();
-	if (!queue->workers)
-		goto fail;
-	err = waker_init(&queue->waker);
-	if (err)
-		goto fail;
+	if (queue)
+		queue->workers = block_workers_create();
+	if (!queue || !queue->workers) {
+		free(queue);
+		return -ENOMEM;
+	}
+	queue->waker = (struct waker){ -1, -1, -1 };
 	pthread_mutex_init(&queue->lock, NULL);
+	*out = queue;
+	return 0;
+}
+
+int block_queue_create(struct block_queue **out)
+{
+	struct block_queue *queue;
+	int err = block_queue_create_bare(&queue);
+
+	if (err)
+		return err;
+	err = waker_init(&queue->waker);
+	if (err) {
+		block_queue_destroy(queue);
+		return err;
+	}
 	queue->has_uring = ring_init(&queue->ring);
 	*out = queue;
 	return 0;
-fail:
-	block_workers_destroy(queue->workers);
-	free(queue);
-	return err;
 }
 
 void block_queue_drain(struct block_queue *queue)
@@ -254,7 +265,7 @@ static void plain_sleep(struct block_queue *queue)
 {
 	struct pollfd wake = { .fd = queue->waker.poll_fd, .events = POLLIN };
 
-	if (poll(&wake, 1, -1) > 0)
+	if (poll(&wake, 1, wake.fd < 0 ? BARE_POLL_MS : -1) > 0)
 		take_wake(queue);
 }
 

@@ -52,7 +52,7 @@ static void count_down(struct block_req *req)
 
 int block_run(struct block_req *reqs, size_t nreqs)
 {
-	struct block_queue *queue = NULL;
+	struct block_queue *queue = NULL, *bare = NULL;
 	size_t nleft = nreqs;
 	int err;
 
@@ -60,6 +60,11 @@ int block_run(struct block_req *reqs, size_t nreqs)
 	if (nreqs == 1 && reqs->op == BLOCK_FLUSH && block_is_descriptor(reqs->dev))
 		return reqs->result = fdatasync(reqs->dev->fd) ? -errno : 0;
 	err = own_queue(&queue);
+	/* A write that fails costs the volume its last changes, so it must outlast a shortage. */
+	if (err == -EMFILE || err == -ENFILE) {
+		err = block_queue_create_bare(&bare);
+		queue = bare;
+	}
 	if (err) {
 		for (size_t i = 0; i < nreqs; i++)
 			reqs[i].result = err;
@@ -72,6 +77,7 @@ int block_run(struct block_req *reqs, size_t nreqs)
 	}
 	while (nleft)
 		block_queue_poll(queue, true);
+	block_queue_destroy(bare);
 	for (size_t i = 0; i < nreqs; i++) {
 		reqs[i].ctx = NULL;
 		err = err ? err : reqs[i].result;

@@ -28,7 +28,7 @@ void connection_free(struct connection *conn)
 	free(conn);
 }
 
-/* A quarter is kept from clients, since the daemon's threads need descriptors to commit. */
+/* A quarter is kept from clients, since serving the mount takes descriptors too. */
 static bool has_descriptors_for(unsigned nconnections)
 {
 	struct rlimit limit;

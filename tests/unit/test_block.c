@@ -2,9 +2,11 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <pthread.h>
+#include <stdalign.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -62,6 +64,36 @@ START_TEST(a_batch_of_any_size_is_written_and_read_back)
 	expect_pattern(buf, dev->size_bytes, 0, 2);
 	free(reqs);
 	free(buf);
+	block_close(dev);
+}
+END_TEST
+
+static void *rewrite_a_block(void *dev)
+{
+	alignas(BLOCK_BYTES) uint8_t buf[BLOCK_BYTES];
+
+	unit_pattern(buf, sizeof(buf), 0, 2);
+	ck_assert_int_eq(block_write(dev, buf, sizeof(buf), 0), 0);
+	memset(buf, 0, sizeof(buf));
+	ck_assert_int_eq(block_read(dev, buf, sizeof(buf), 0), 0);
+	expect_pattern(buf, sizeof(buf), 0, 2);
+	return NULL;
+}
+
+START_TEST(a_threads_first_request_needs_no_free_descriptor)
+{
+	struct block_dev *dev = open_image(BLOCK_BYTES, BLOCK_OPEN_WRITE, false);
+	int first_free = dup(dev->fd);
+	struct rlimit old;
+	pthread_t thread;
+
+	close(first_free);
+	getrlimit(RLIMIT_NOFILE, &old);
+	setrlimit(RLIMIT_NOFILE, &(struct rlimit){ (rlim_t)first_free, old.rlim_max });
+	ck_assert_int_lt(dup(dev->fd), 0);
+	ck_assert_int_eq(pthread_create(&thread, NULL, rewrite_a_block, dev), 0);
+	pthread_join(thread, NULL);
+	setrlimit(RLIMIT_NOFILE, &old);
 	block_close(dev);
 }
 END_TEST
@@ -175,6 +207,7 @@ void unit_add_tests(TCase *tests)
 	tcase_add_loop_test(tests, a_read_past_the_end_says_how_far_it_got, 0, 2);
 	tcase_add_loop_test(tests, a_discard_gives_an_images_space_back, 0, 2);
 	tcase_add_loop_test(tests, a_wake_up_ends_the_present_or_the_next_wait, 0, 2);
+	tcase_add_test(tests, a_threads_first_request_needs_no_free_descriptor);
 	tcase_add_test(tests, a_writer_is_refused_unless_the_holder_is_closing);
 	tcase_add_test(tests, only_memory_that_cannot_shrink_is_attached);
 }
