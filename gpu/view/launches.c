@@ -9,10 +9,16 @@
 #include "gpu/error.h"
 #include "gpunvme/abi.h"
 
-/* The values of cudaError_t by which a launch is refused. A lack of memory is left out: programs
- * often try an allocation, and go on without it. */
+/* Values of cudaError_t that a launch gives, as for too much shared memory or another device's
+ * stream, but that most other calls give too. */
+#define INVALID_VALUE 1
+#define INVALID_HANDLE 400
+
+/* The values by which a launch is refused. A lack of memory is left out: programs often try an
+ * allocation, and go on without it. */
 static const int refusals[] = {
-	1,   /* InvalidValue: too much shared memory, for one */
+	INVALID_VALUE,
+	INVALID_HANDLE,
 	9,   /* InvalidConfiguration */
 	98,  /* InvalidDeviceFunction */
 	200, /* InvalidKernelImage */
@@ -21,7 +27,6 @@ static const int refusals[] = {
 	221, /* JitCompilerNotFound */
 	222, /* UnsupportedPtxVersion */
 	223, /* JitCompilationDisabled */
-	400, /* InvalidResourceHandle: another device's stream */
 	701, /* LaunchOutOfResources */
 	720, /* CooperativeLaunchTooLarge */
 	912, /* InvalidClusterSize */
@@ -102,13 +107,13 @@ void launch_watch_start(struct launch_watch *watch)
 	*watch = (struct launch_watch){ pthread_self(), peek().error };
 }
 
-int launch_watch_check(const struct launch_watch *watch, bool used)
+int launch_watch_check(const struct launch_watch *watch, enum view_use use)
 {
 	struct pending now = peek();
 
 	if (!now.error)
 		return 0;
-	if (!used)
+	if (use == VIEW_UNUSED)
 		return fail(
 			-EIO,
 			"no kernel used the view, and CUDA seems to have refused its launch: %s "
@@ -116,6 +121,8 @@ int launch_watch_check(const struct launch_watch *watch, bool used)
 			now.text, now.error);
 	if (!is_refusal(now.error) || now.error == watch->error ||
 	    !pthread_equal(watch->thread, pthread_self()))
+		return 0;
+	if (use == VIEW_FILLED && (now.error == INVALID_VALUE || now.error == INVALID_HANDLE))
 		return 0;
 	return fail(
 		-EIO,

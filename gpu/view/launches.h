@@ -3,7 +3,8 @@
 #define GPU_VIEW_LAUNCHES_H
 
 #include <pthread.h>
-#include <stdbool.h>
+
+#include "gpu/view/state.h"
 
 /* What was pending in CUDA's runtime when the view was taken. Each thread has its own error. */
 struct launch_watch {
@@ -13,8 +14,8 @@ struct launch_watch {
 
 void launch_watch_start(struct launch_watch *watch);
 
-/* -EIO if this thread's pending error may be that of a launch meant for the view, which some kernel
- * has `used` or none has. The error stays pending. */
-int launch_watch_check(const struct launch_watch *watch, bool used);
+/* -EIO if this thread's pending error may be that of a launch meant for the view. The more that
+ * kernels have done with the view, the surer that must be. The error stays pending. */
+int launch_watch_check(const struct launch_watch *watch, enum view_use use);
 
 #endif

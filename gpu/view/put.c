@@ -48,7 +48,7 @@ static int end(gnv_view view, cuda_stream stream, bool publish)
 	if (err == -EBUSY && !image) /* the graph's kernels may yet use the view */
 		return fail(err, "%s; the view is still held", error_diag()->text);
 	if (!err && publish)
-		err = launch_watch_check(&owner->launches, ((struct gnv_view_state *)image)->used);
+		err = launch_watch_check(&owner->launches, view_results_use(&owner->plan, image));
 	if (!err && publish && owner->plan.writable && owner->leases[0] != &owner->nothing)
 		err = view_results_publish(&owner->plan, image, owner->files[0]);
 	free(image);

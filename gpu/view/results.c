@@ -74,6 +74,23 @@ int view_results_settle(const struct view_plan *plan, const void *image, gnv_fil
 	return describe(plan, state);
 }
 
+enum view_use view_results_use(const struct view_plan *plan, const void *image)
+{
+	const uint32_t *written = view_state_part(plan, image, VIEW_WRITTEN);
+	const struct gnv_span *span = &plan->leases[0]->span;
+	const struct gnv_view_state *state = image;
+	uint64_t nwritten = 0;
+
+	if (!state->used)
+		return VIEW_UNUSED;
+	if (!plan->writable || (span->head_bytes && !state->edges_written[GNV_EDGE_HEAD]) ||
+	    (span->tail_bytes && !state->edges_written[GNV_EDGE_TAIL]))
+		return VIEW_USED;
+	for (uint64_t i = 0; i < div_round_up(span->nblocks, 32); i++)
+		nwritten += gnv_popcount(written[i]);
+	return nwritten == span->nblocks ? VIEW_FILLED : VIEW_USED;
+}
+
 int view_results_publish(const struct view_plan *plan, const void *image, const gnv_file *file)
 {
 	const uint8_t *edges = view_state_part(plan, image, VIEW_EDGES);

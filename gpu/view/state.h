@@ -83,6 +83,14 @@ void view_results_sum(const struct view_plan *plan, const void *image, struct gn
  * the file with the counters, and returns the first error of any thread. */
 int view_results_settle(const struct view_plan *plan, const void *image, gnv_file *file);
 
+enum view_use {
+	VIEW_UNUSED,
+	VIEW_USED,
+	VIEW_FILLED, /* a write view, every byte of whose range has been written */
+};
+
+enum view_use view_results_use(const struct view_plan *plan, const void *image);
+
 /* For a write view that has settled with no error. */
 int view_results_publish(const struct view_plan *plan, const void *image, const gnv_file *file);
 

@@ -140,6 +140,29 @@ START_TEST(an_unrelated_error_does_not_fail_a_view_that_was_used)
 }
 END_TEST
 
+/* The error may be a launch's or not. _i is the part that kernels leave out: the head, the block,
+ * the tail or none. */
+START_TEST(an_invalid_value_fails_a_write_view_only_if_part_of_it_is_unwritten)
+{
+	const size_t starts[] = { 5, BLOCK, 2 * BLOCK, 2 * BLOCK + 7 }, n = starts[3] - starts[0];
+	gnv_file *file = open_file(unit_pattern_file("file", 3 * BLOCK, 1), O_RDWR);
+	gnv_view view = take_write_view(file, (off_t)starts[0], n);
+	Jobs jobs;
+
+	for (int i = 0; i < 3; i++)
+		if (i != _i)
+			jobs.add((off_t)starts[i], starts[i + 1] - starts[i]);
+	run_calls(jobs, view, on_device(Bytes(jobs.out_bytes, 'W')), BY_THREAD, true);
+	ck_assert_int_eq(cudaMalloc((void **)nullptr, 1), cudaErrorInvalidValue);
+	if (_i < 3) {
+		expect_put_fails(view, -EIO, "refused a launch");
+	} else {
+		GNV_OK(gnv_view_put(view, nullptr));
+		expect_bytes(read_bytes(file, n, (off_t)starts[0]), Bytes(n, 'W'));
+	}
+}
+END_TEST
+
 static void add_guard_tests(TCase *tests)
 {
 	if (in_guest())
@@ -150,4 +173,6 @@ static void add_guard_tests(TCase *tests)
 	tcase_add_test(tests, a_refused_launch_fails_the_put_and_its_error_stays_pending);
 	tcase_add_loop_test(tests, a_refused_launch_beside_one_that_ran_publishes_nothing, 0, 2);
 	tcase_add_loop_test(tests, an_unrelated_error_does_not_fail_a_view_that_was_used, 0, 3);
+	tcase_add_loop_test(
+		tests, an_invalid_value_fails_a_write_view_only_if_part_of_it_is_unwritten, 0, 4);
 }
