@@ -78,24 +78,28 @@ static bool find_chunk(cuda_address at, struct span *chunk)
 	       mapped && holds(*chunk, at);
 }
 
-/* The part of the range that is mapped around `at`, which it holds. Memory that has a context is
- * all mapped. A pool's chunks may be larger than the range. */
-static struct span mapped_around(const struct facts *facts, cuda_address at, size_t before_bytes,
-				 size_t after_bytes)
+/* The part of the range that is mapped around `at`, which it holds; see cuda_locate(). Memory that
+ * has a context is all mapped. A pool's chunks may be larger than the range. */
+static struct span mapped_around(const struct facts *facts, cuda_address at, size_t len_bytes,
+				 size_t margin_bytes)
 {
 	struct span chunk, range = facts->range;
+	size_t after_bytes = MIN(len_bytes, range.len_bytes) + margin_bytes;
 	cuda_address start, end;
 
 	if (facts->context || !find_chunk(at, &chunk))
 		return range;
 	start = chunk.start;
 	end = end_of(chunk);
-	while (at - start < before_bytes && start > range.start && find_chunk(start - 1, &chunk))
+	while (at - start < margin_bytes && start > range.start && find_chunk(start - 1, &chunk))
 		start = chunk.start;
 	while (end - at < after_bytes && end < end_of(range) && find_chunk(end, &chunk))
 		end = end_of(chunk);
-	start = MAX(start, range.start);
-	return (struct span){ start, MIN(end, end_of(range)) - start };
+	if (start < range.start || (margin_bytes && at - start >= margin_bytes))
+		start = range.start;
+	if (end > end_of(range) || (margin_bytes && end - at >= after_bytes))
+		end = end_of(range);
+	return (struct span){ start, end - start };
 }
 
 struct cuda_memory cuda_identify(const void *ptr, size_t len_bytes)
@@ -119,7 +123,7 @@ struct cuda_memory cuda_identify(const void *ptr, size_t len_bytes)
 		.room_bytes = SIZE_MAX,
 	};
 	if (holds(facts.range, at))
-		memory.room_bytes = end_of(mapped_around(&facts, at, 0, len_bytes)) - at;
+		memory.room_bytes = end_of(mapped_around(&facts, at, len_bytes, 0)) - at;
 	/* Memory from a pool, or from cuMemMap(), belongs to a device but to no context. */
 	if (!memory.context && cuda_primary_context(facts.ordinal, &memory.context))
 		return (struct cuda_memory){ .unreachable = true };
@@ -140,7 +144,7 @@ static bool kernels_reach_pageable_memory(void)
 	       !cuda_driver.cuDeviceGetAttribute(&reach, CUDA_PAGEABLE_ACCESS, device) && reach;
 }
 
-struct cuda_allocation cuda_locate(const void *ptr, size_t before_bytes, size_t after_bytes)
+struct cuda_allocation cuda_locate(const void *ptr, size_t len_bytes, size_t margin_bytes)
 {
 	cuda_address address = 0, at = (uintptr_t)ptr;
 	struct cuda_allocation none = { 0 };
@@ -160,7 +164,7 @@ struct cuda_allocation cuda_locate(const void *ptr, size_t before_bytes, size_t 
 		at = address;
 	if (!holds(facts.range, at))
 		return unbounded(address, false);
-	span = mapped_around(&facts, at, before_bytes, after_bytes);
+	span = mapped_around(&facts, at, len_bytes, margin_bytes);
 	return (struct cuda_allocation){ (uint8_t *)(uintptr_t)address, at - span.start,
 					 end_of(span) - at, false };
 }

@@ -24,8 +24,9 @@ struct cuda_allocation {
 	bool pageable; /* then it has no known bounds; see cuda_pageable_is_mapped() */
 };
 
-/* Follows chunks only as far as the caller needs on each side. */
-struct cuda_allocation cuda_locate(const void *ptr, size_t before_bytes, size_t after_bytes);
+/* Follows chunks for `len_bytes`. A caller that may go further gives a margin: a side that has no
+ * gap within it is taken to reach the reservation's end, since each chunk costs a query. */
+struct cuda_allocation cuda_locate(const void *ptr, size_t len_bytes, size_t margin_bytes);
 
 /* Whether it is plain host memory. With HMM, or on Grace, that has a device address too. */
 bool cuda_is_pageable(const void *ptr);

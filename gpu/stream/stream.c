@@ -13,6 +13,7 @@
 #define THREAD_BYTES (8 * KIB)
 #define MAX_BLOCKS 32U        /* twice as many threads as the default queues have slots */
 #define LATE_BYTES (32 * MIB) /* what a length that is read late may always grow to */
+#define LATE_MARGIN_BYTES (128 * MIB)
 
 static int check(const struct gnv_stream_io *io)
 {
@@ -42,8 +43,7 @@ static int check_stream(cuda_stream stream)
 /* A length or an offset that is read late may lead anywhere in the allocation. */
 static struct cuda_allocation locate(const struct stream_job *job)
 {
-	return cuda_locate(job->io.buf, job->io.buf_off ? SIZE_MAX : 0,
-			   job->io.n == &job->n ? job->n : SIZE_MAX);
+	return cuda_locate(job->io.buf, *job->io.n, job->io.n == &job->n ? 0 : LATE_MARGIN_BYTES);
 }
 
 static int locate_buffer(struct stream_job *job)

@@ -13,7 +13,7 @@
  * runs past an allocation would end it too, or spoil the next. */
 static int check_reach(const void *ptr, size_t len_bytes, bool written, const char *what)
 {
-	struct cuda_allocation found = cuda_locate(ptr, 0, len_bytes);
+	struct cuda_allocation found = cuda_locate(ptr, len_bytes, 0);
 
 	if (!found.address)
 		return fail(-EFAULT, "the GPU cannot reach %s; use device memory, or gnv_gather()",

@@ -190,13 +190,13 @@ END_TEST
 
 /* Reserved addresses */
 
-/* Five places for chunks, of which the first three are mapped, and the last. */
+/* Places for chunks, all mapped but the last but one. */
 struct Reservation {
 	CUmemAllocationProp prop = {};
 	size_t chunk;
 	uint8_t *base;
 
-	Reservation()
+	explicit Reservation(size_t nplaces = 5)
 	{
 		CUDA_OK(cudaFree(NULL));
 		prop.type = CU_MEM_ALLOCATION_TYPE_PINNED;
@@ -205,10 +205,11 @@ struct Reservation {
 			  CU_MEM_ALLOC_GRANULARITY_MINIMUM);
 		CUdeviceptr address;
 
-		DRIVER_OK(cuMemAddressReserve, &address, 5 * chunk, 0, 0, 0);
+		DRIVER_OK(cuMemAddressReserve, &address, nplaces * chunk, 0, 0, 0);
 		base = (uint8_t *)address;
-		for (size_t i : { 0, 1, 2, 4 })
-			map(i);
+		for (size_t i = 0; i < nplaces; i++)
+			if (i != nplaces - 2)
+				map(i);
 	}
 
 	uint8_t *at(size_t index) const
@@ -316,6 +317,36 @@ START_TEST(kernels_span_chunks_and_stop_where_they_end)
 	expect_refusal(gnv_view_gather(view, &rows, NULL), -EFAULT, "past the end");
 	GNV_OK(gnv_view_put(view, NULL));
 	expect_bytes(fetch(memory.at(2) - 7, n), pattern(n, 2, n));
+	gnv_close(file);
+}
+END_TEST
+
+/* A reservation may have thousands of chunks, and a stream call should cost microseconds. */
+START_TEST(a_late_offset_reaches_distant_chunks_without_a_query_for_each)
+{
+	Reservation memory(256);
+	gnv_file *file = open_file(unit_pattern_file("file", BLOCK, 2));
+	size_t n = BLOCK;
+	off_t off = 0, distance = (off_t)(200 * memory.chunk);
+	ssize_t result;
+	gnv_stream_io io = {
+		sizeof(io), GNV_READ, file, memory.base, &n, &off, &distance, &result
+	};
+
+	for (int i = 0; i < 2; i++) {
+#ifdef GNV_SIMULATED
+		const uint64_t before = simt_get_counters().calls;
+#endif
+		GNV_OK(gnv_stream_enqueue(&io, NULL));
+#ifdef GNV_SIMULATED
+		ck_assert(!i || simt_get_counters().calls - before < 200);
+#endif
+		CUDA_OK(cudaDeviceSynchronize());
+		ck_assert_int_eq(result, n);
+		io.buf = (uint8_t *)io.buf + distance;
+		expect_bytes(fetch(io.buf, n), pattern(n, 2));
+		distance = -distance;
+	}
 	gnv_close(file);
 }
 END_TEST
@@ -587,6 +618,7 @@ void unit_add_tests(TCase *tests)
 	tcase_add_loop_test(tests, host_calls_span_chunks_and_stop_where_they_end, 0, 2);
 	tcase_add_test(tests, a_chunk_that_is_mapped_anew_is_not_filled_in_place);
 	tcase_add_test(tests, kernels_span_chunks_and_stop_where_they_end);
+	tcase_add_test(tests, a_late_offset_reaches_distant_chunks_without_a_query_for_each);
 	tcase_add_loop_test(tests, no_call_spoils_a_capture, 0, 2);
 	tcase_add_loop_test(tests,
 			    a_transfer_that_waits_through_a_capture_spares_it_and_is_not_lost, 0,
