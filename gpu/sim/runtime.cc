@@ -84,6 +84,16 @@ cudaError_t cudaPeekAtLastError(void)
 	return last_error;
 }
 
+/* Most have the driver's name. */
+const char *cudaGetErrorName(cudaError_t error)
+{
+	const char *name;
+
+	if (error == cudaErrorInvalidConfiguration)
+		return "cudaErrorInvalidConfiguration";
+	return cuGetErrorName((CUresult)error, &name) ? "cudaErrorUnknown" : name;
+}
+
 const char *cudaGetErrorString(cudaError_t error)
 {
 	const char *text;

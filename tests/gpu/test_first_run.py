@@ -77,24 +77,32 @@ def test_the_demos_one_architecture_is_never_what_gets_installed(fake, scratch):
 
 
 PROGRAM = """\ufeff#include <cstdio>
+#include <cuda_runtime_api.h>
+#include <device_launch_parameters.h>
 #include <gpunvme_device.cuh>
 #include "../offset.h"
 
-__global__ void peek(gnv_view view, char *out) { gnv_read(view, out, 5, OFFSET); }
+__constant__ int wanted[2];
+__device__ int got;
+__global__ void peek(gnv_view view, char *out) { got = gnv_read(view, out, wanted[1], OFFSET); }
 
 int main(int argc, char **argv)
 {
-    int unused;
+    int unused, n = 5;
     gnv_file *file;
     gnv_view view;
     char *out;
 
     if (gnv_open(argv[1], O_RDONLY, 0, &file) || gnv_view_get(file, NULL, &view))
         return puts(gnv_last_error()), 1;
-    cudaMallocHost(&out, 5);
+    cudaMallocManaged(&out, 5);
+    cudaMemcpyToSymbol(wanted, &n, sizeof(n), sizeof(n));
     peek<<<1, 1>>>(view, out);
+    n = 0;
+    if (cudaError_t error = cudaMemcpyFromSymbol(&n, got, sizeof(n)))
+        return puts(cudaGetErrorName(error)), 1;
     int err = gnv_view_put(view, NULL);
-    printf("%d %.5s [%s] [%s] %c\\n", err, out, argv[2], argv[3], getchar());
+    printf("%d %.*s [%s] [%s] %c\\n", err, n, out, argv[2], argv[3], getchar());
     return 77;
 }
 """
@@ -123,7 +131,7 @@ def test_a_users_file_runs_with_its_arguments_and_follows_its_edits(own_file, fa
     assert "under the SIMT simulator" in result.stderr
     (scratch / "offset.h").write_text("#define OFFSET nonsense\n")
     result = run_own(scratch, own_file, "data", "", "")
-    assert result.returncode == 2 and not result.stdout and "_.cu:5:" in result.stderr
+    assert result.returncode == 2 and not result.stdout and "_.cu:9:" in result.stderr
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")

@@ -62,6 +62,7 @@ struct cudaDeviceProp {
 extern "C" {
 cudaError_t cudaGetLastError(void);
 cudaError_t cudaPeekAtLastError(void);
+const char *cudaGetErrorName(cudaError_t error);
 const char *cudaGetErrorString(cudaError_t error);
 
 cudaError_t cudaGetDeviceCount(int *count);
@@ -109,6 +110,25 @@ cudaError_t cudaConfigureCall(dim3 grid, dim3 block, size_t shared = 0,
 unsigned __cudaPushCallConfiguration(dim3 grid, dim3 block, size_t shared = 0,
 				     cudaStream_t stream = nullptr);
 #endif
+}
+
+/* A __device__ or __constant__ variable is an ordinary global here. */
+template <class T>
+cudaError_t cudaMemcpyToSymbol(T &symbol, const void *src, size_t size, size_t off = 0,
+			       cudaMemcpyKind = cudaMemcpyDefault)
+{
+	if (off > sizeof(T) || size > sizeof(T) - off)
+		return cudaErrorInvalidValue;
+	return cudaMemcpy((char *)&symbol + off, src, size, cudaMemcpyDefault);
+}
+
+template <class T>
+cudaError_t cudaMemcpyFromSymbol(void *dst, const T &symbol, size_t size, size_t off = 0,
+				 cudaMemcpyKind = cudaMemcpyDefault)
+{
+	if (off > sizeof(T) || size > sizeof(T) - off)
+		return cudaErrorInvalidValue;
+	return cudaMemcpy(dst, (const char *)&symbol + off, size, cudaMemcpyDefault);
 }
 
 template <class T> cudaError_t cudaMalloc(T **address, size_t size)

@@ -1,0 +1,2 @@
+/* Hides an installed toolkit's header, which would clash with the simulator's. */
+#include "cuda_runtime.h"
