@@ -177,11 +177,11 @@ def add_stubborn_test(bundle):
 def test_a_hung_case_is_killed_whole_and_named_and_the_others_are_kept(bundle):
     pids = add_stubborn_test(bundle)
     add_script(bundle, "test_wrong", "echo the cause; exit 3")
-    add_script(bundle, "test_zealous", "true")
+    add_script(bundle, "test_zealous", "for _ in {1..32}; do echo slow; sleep 0.5; done")
     chosen = only("proxy/test_stubborn", "local/test_wrong", "local/test_zealous")
     said, report, cases = check(bundle, "--limit=15", *chosen, status=1)
     assert [case["status"] for case in cases.values()][1:] == ["failed", "passed", "hung"]
-    assert re.search(r"^hung +proxy/test_stubborn .*killed after 15 s$", said, re.M)
+    assert re.search(r"^hung +proxy/test_stubborn .*killed after 15 s of silence$", said, re.M)
     assert re.search(r"still running: process \d+ sleep", said) and "    the cause\n" in said
     assert report["verdict"] == "FAILED" and pids() and not any(map(is_alive, pids()))
 

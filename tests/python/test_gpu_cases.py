@@ -23,7 +23,7 @@ def graphs(monkeypatch):
     additions, add = [], torch.Tensor.__iadd__
 
     @contextlib.contextmanager
-    def capture(graph, capture_error_mode):
+    def capture(graph):
         additions.clear()
         with monkeypatch.context() as patch:
             patch.setattr(torch.Tensor, "__iadd__", lambda *args: additions.append(args) or args[0])

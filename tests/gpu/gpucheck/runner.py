@@ -31,7 +31,7 @@ def parse_options() -> argparse.Namespace:
     add("--only", action="append", metavar="PATTERN", help="such as 'local/*' or '*/test_host'")
     add("--mib", type=int, help="what each timing moves (512, or 4 under the simulator)")
     add("--budget", type=float, default=540, metavar="SECONDS", help="for the run (%(default)s)")
-    add("--limit", type=float, default=150, metavar="SECONDS", help="for a case (%(default)s)")
+    add("--limit", type=float, default=150, metavar="SECONDS", help="of silence (%(default)s)")
     options = parser.parse_args()
     if options.file and not (os.path.isfile(options.file) and os.access(options.file, os.R_OK)):
         parser.error(f"{options.file!r}: not a file that can be read")
@@ -55,6 +55,7 @@ class Job:
     def __init__(self, result: Result, context: dict[str, object], top: Path, deadline: float):
         self.result, self.deadline, self.start = result, deadline, time.monotonic()
         self.stopped_at: float | None = None
+        self.heard_at, self.heard_bytes = self.start, 0
         folder = top / f"{result.path}-{result.case}"
         self.log = top / f"{folder.name}.log"
         python = [sys.executable, "-B", "-u", "-m"]
@@ -83,8 +84,11 @@ class Job:
             return True
         if self.stopped_at:
             return now > self.stopped_at + GRACE_S
-        if now > self.start + limit_s:
-            self.stop("hung", f"killed after {limit_s:g} s")
+        # On a GPU each test makes a context, so a sound program of many tests may take minutes.
+        if (said_bytes := self.log.stat().st_size) > self.heard_bytes:
+            self.heard_at, self.heard_bytes = now, said_bytes
+        if now > self.heard_at + limit_s:
+            self.stop("hung", f"killed after {limit_s:g} s of silence")
         elif now > self.deadline:
             self.stop("stopped", OUT_OF_TIME)
         return False

@@ -123,28 +123,34 @@ def expandable(context: Context, device: str = "cuda") -> None:
 
 
 def beside_a_capture(context: Context, device: str = "cuda") -> None:
-    """A thread reads while another captures a graph, and both must come out right. A capture in
-    global mode forbids every thread to wait for a stream, so beside it the buffer is the host's."""
-    torch, gpunvme = need("torch"), need("gpunvme")
-    path, data = noise_file(context, 9 * MIB + 77)
-    on_device = torch.empty(len(data), dtype=torch.uint8, device=device)
-    on_host = torch.empty(len(data), dtype=torch.uint8)
+    """A thread loads tensors while another captures a graph, and both must come out right. The
+    capture is in PyTorch's default mode, which forbids every thread to allocate or to wait."""
+    torch, gpunvme, reference = need("torch"), need("gpunvme"), need("safetensors.torch")
+    backend = torch.get_device_module(device)
+    (path, data), model = noise_file(context, 9 * MIB + 77), checkpoint(context)
+    want = reference.load_file(model)
+    tensor = torch.empty(len(data), dtype=torch.uint8, device=device)
+    ids = torch.tensor([2, 0], device=device)
     total = torch.zeros(1000, device=device)
     total += 1  # loads the kernel, before any capture
-    with gpunvme.open(path) as file, ThreadPoolExecutor(1) as loader:
-        for mode, buffer in (("global", on_host), ("thread_local", on_device)):
-            print(f"a capture in {mode} mode")
-            loader.submit(file.readinto, on_device, offset=0).result()
-            buffer.zero_()
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, capture_error_mode=mode):
-                total += 1
-                count = loader.submit(file.readinto, buffer, offset=0).result()
-                total += 2
-            assert count == len(data) and bytes_of(buffer) == data
-            total.zero_()
-            graph.replay()
-            assert total.tolist() == [3] * 1000, "the graph is wrong"
+
+    def load(stream: Any) -> tuple[Any, dict[str, Any]]:
+        with backend.stream(stream), gpunvme.open(path) as file:
+            assert file.readinto(tensor, offset=0) == len(data)
+            return file.gather(ids, 400), gpunvme.load_safetensors(model, device=device)
+
+    for stream in (backend.current_stream(), backend.Stream()):
+        tensor.zero_()
+        graph = torch.cuda.CUDAGraph()
+        with ThreadPoolExecutor(1) as loader, torch.cuda.graph(graph):
+            total += 1
+            rows, got = loader.submit(load, stream).result()
+            total += 2
+        assert bytes_of(tensor) == data and bytes_of(rows) == data[800:1200] + data[:400]
+        assert_same(got, want, device)
+        total.zero_()
+        graph.replay()
+        assert total.tolist() == [3] * 1000, "the graph is wrong"
 
 
 def cupy_arrays(context: Context, module: str = "cupy") -> None:
