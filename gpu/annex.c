@@ -79,16 +79,6 @@ static void await(sem_t *sem)
 		continue;
 }
 
-static int start_detached(void *(*run)(void *), void *arg)
-{
-	pthread_t thread;
-	int err = thread_start(&thread, "gnv-annex", run, arg);
-
-	if (!err)
-		pthread_detach(thread);
-	return err;
-}
-
 static void *serve(void *unused);
 
 /* Only a thread of the annex can start another, so the last idle one does that before its job. */
@@ -100,7 +90,7 @@ static struct job *take_job(void)
 	pthread_mutex_lock(&annex.lock);
 	job = STAILQ_FIRST(&annex.jobs);
 	STAILQ_REMOVE_HEAD(&annex.jobs, link);
-	if (!--annex.nidle && !start_detached(serve, NULL))
+	if (!--annex.nidle && !thread_start_detached("gnv-annex", serve, NULL))
 		annex.nidle++;
 	pthread_mutex_unlock(&annex.lock);
 	return job;
@@ -125,14 +115,11 @@ static void *serve(void *unused)
  * or a file could take one, and a crash's message would be written into it. */
 static int leave_table(void)
 {
-	int sock = annex.inner_sock;
+	int err = thread_keep_only(annex.inner_sock);
 
-	if (close_range((unsigned)sock + 1, ~0U, CLOSE_RANGE_UNSHARE) ||
-	    (sock && close_range(0, (unsigned)sock - 1, 0)))
-		return -errno;
-	for (int fd = 0; fd <= STDERR_FILENO; fd++)
-		dup2(sock, fd);
-	return 0;
+	for (int fd = 0; fd <= STDERR_FILENO && !err; fd++)
+		dup2(annex.inner_sock, fd);
+	return err;
 }
 
 static void *found(void *arg)
@@ -154,7 +141,7 @@ static int start_locked(void)
 	annex.inner_sock = socks[1];
 	annex.nidle = 1;
 	sem_init(&start.done, 0, 0);
-	err = start_detached(found, &start);
+	err = thread_start_detached("gnv-annex", found, &start);
 	if (!err) {
 		await(&start.done);
 		err = start.result;

@@ -16,7 +16,7 @@
 #define KERNEL_MINOR_BITS 20
 
 struct holder {
-	unsigned fd;
+	int fd, err;
 	sem_t ready;
 };
 
@@ -61,10 +61,7 @@ static void *hold(void *arg)
 {
 	struct holder *holder = arg;
 
-	if (!close_range(holder->fd + 1, ~0U, CLOSE_RANGE_UNSHARE))
-		close_range(0, holder->fd - 1, 0);
-	else
-		holder->fd = 0;
+	holder->err = thread_keep_only(holder->fd);
 	sem_post(&holder->ready);
 	for (;;)
 		pause();
@@ -74,17 +71,15 @@ static void *hold(void *arg)
 static int hand_to_thread(int fd)
 {
 	static struct holder holder;
-	pthread_t thread;
 	int err;
 
-	holder.fd = (unsigned)fd;
+	holder.fd = fd;
 	sem_init(&holder.ready, 0, 0);
-	err = thread_start(&thread, "gpunvme-abort", hold, &holder);
+	err = thread_start_detached("gpunvme-abort", hold, &holder);
 	if (err)
 		return err;
-	pthread_detach(thread);
 	TEMP_FAILURE_RETRY(sem_wait(&holder.ready));
-	return holder.fd ? 0 : -ENOSYS;
+	return holder.err;
 }
 
 int aborter_start(dev_t dev)

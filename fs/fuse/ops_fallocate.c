@@ -90,8 +90,6 @@ static void *run_errand(void *arg)
 
 static void start_errand(struct errand *errand)
 {
-	pthread_t thread;
-
 	if (workers_begin_wait()) {
 		run_errand(errand);
 		workers_end_wait();
@@ -102,10 +100,8 @@ static void start_errand(struct errand *errand)
 		fuse_reply_err(errand->req, -errand->err);
 		errand->req = NULL;
 	}
-	if (thread_start(&thread, "gpunvme-errand", run_errand, errand))
+	if (thread_start_detached("gpunvme-errand", run_errand, errand))
 		run_errand(errand);
-	else
-		pthread_detach(thread);
 }
 
 static void publish(struct errand *errand, uint64_t ino, uint64_t end_bytes)

@@ -73,17 +73,12 @@ static void *expire(void *unused)
 static struct anchor *make_anchor(gnv_file *file, dev_t volume)
 {
 	struct anchor *anchor = calloc(1, sizeof(*anchor));
-	pthread_t thread;
 
 	if (!anchor || gnv_mem_alloc(file, 1, GNV_MEMORY_HOST, &anchor->page))
 		goto fail;
 	anchor->volume = volume;
-	if (!TAILQ_EMPTY(&state.anchors))
+	if (!TAILQ_EMPTY(&state.anchors) || !thread_start_detached("gnv-linger", expire, NULL))
 		return anchor;
-	if (!thread_start(&thread, "gnv-linger", expire, NULL)) {
-		pthread_detach(thread);
-		return anchor;
-	}
 	gnv_mem_free(anchor->page);
 fail:
 	free(anchor);

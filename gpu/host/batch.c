@@ -208,7 +208,6 @@ static void *work(void *unused);
  * is no worker at all. */
 static int call_worker(void)
 {
-	pthread_t thread;
 	int err;
 
 	if (pool.nrunning < pool.nworkers) {
@@ -217,10 +216,9 @@ static int call_worker(void)
 	}
 	if (pool.nworkers == MAX_WORKERS)
 		return 0;
-	err = thread_start(&thread, "gnv-batch", work, NULL);
+	err = thread_start_detached("gnv-batch", work, NULL);
 	if (err)
 		return pool.nworkers ? 0 : fail_errno(err, "cannot start a thread for the batch");
-	pthread_detach(thread);
 	pool.nworkers++;
 	return 0;
 }

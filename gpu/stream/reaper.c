@@ -131,14 +131,13 @@ static void watch_forks(void)
 int stream_reaper_start(void)
 {
 	static pthread_once_t fork_once = PTHREAD_ONCE_INIT;
-	pthread_t thread;
 	int err = 0;
 
 	pthread_once(&fork_once, watch_forks);
 	exit_hook_arm(at_exit);
 	pthread_mutex_lock(&reaper.lock);
 	if (!reaper.started)
-		err = thread_start(&thread, "gnv-stream", run, NULL) ?: -pthread_detach(thread);
+		err = thread_start_detached("gnv-stream", run, NULL);
 	reaper.started = !err;
 	pthread_mutex_unlock(&reaper.lock);
 	return err ? fail_errno(err, "cannot start a thread") : 0;
