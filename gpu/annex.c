@@ -12,8 +12,6 @@
 #include "driver/proto/proto.h"
 #include "gpu/error.h"
 
-#define POLL_NS (20 * NS_PER_US) /* about what sleeping and waking would cost */
-
 struct job {
 	int (*run)(void *arg);
 	void *arg;
@@ -72,7 +70,8 @@ bool annex_is_this_thread(void)
 
 static void await(sem_t *sem)
 {
-	for (uint64_t until_ns = now_ns() + POLL_NS; now_ns() < until_ns; sched_yield())
+	for (uint64_t until_ns = now_ns() + POLL_BEFORE_SLEEP_NS; now_ns() < until_ns;
+	     sched_yield())
 		if (!sem_trywait(sem))
 			return;
 	while (sem_wait(sem))

@@ -8,7 +8,7 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
-#include "common/util.h"
+#include "common/backoff.h"
 #include "gpu/annex.h"
 #include "gpu/error.h"
 
@@ -156,8 +156,8 @@ void source_hand_over(struct source *source)
 	if (fd < 0 || source_annexed_fd(source) < 0)
 		return;
 	source->own.fd = -1;
-	while (source->nusers > no_users())
-		sleep_ns(NS_PER_MS / 10);
+	for (uint64_t since_ns = now_ns(); source->nusers > no_users();)
+		backoff(since_ns);
 	close(fd);
 	close_if_open(atomic_exchange(&source->own.buffered_fd, -1));
 }

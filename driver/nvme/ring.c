@@ -2,11 +2,8 @@
 #include <errno.h>
 #include <string.h>
 
-#include "common/util.h"
+#include "common/backoff.h"
 #include "driver/nvme/ctrl.h"
-
-#define FIRST_NAP_NS (5 * NS_PER_US)
-#define LONGEST_NAP_NS NS_PER_MS
 
 uint64_t nvme_doorbell_off(const struct ssd *ssd, uint32_t qid)
 {
@@ -94,13 +91,13 @@ bool nvme_should_retry(const struct ssd *ssd, uint32_t status, uint32_t *retries
 /* Returns what gnv_slot_status() does, or -errno. */
 static int64_t run_once(struct ssd *ssd, struct nvme_ring *ring, const struct gnv_sqe *sqe)
 {
-	uint64_t deadline_ns = now_ns() + ssd->bus->timeout_ns;
+	uint64_t since_ns = now_ns();
 
 	nvme_ring_post(ring, sqe);
 	gnv_sq_publish(&ring->q);
-	for (uint64_t nap_ns = FIRST_NAP_NS;; nap_ns = MIN(2 * nap_ns, LONGEST_NAP_NS)) {
+	for (;; backoff(since_ns)) {
 		/* Before the last look, in case we were paused. */
-		bool late = now_ns() > deadline_ns;
+		bool late = now_ns() - since_ns > ssd->bus->timeout_ns;
 		uint32_t status;
 		int err;
 
@@ -113,7 +110,6 @@ static int64_t run_once(struct ssd *ssd, struct nvme_ring *ring, const struct gn
 			return err;
 		if (late)
 			break;
-		sleep_ns(nap_ns);
 	}
 	pthread_mutex_lock(&ssd->lock);
 	ssd->status.timeouts++;

@@ -7,12 +7,11 @@
 #include <pthread.h>
 #include <stdatomic.h>
 
-#include "common/util.h"
+#include "common/backoff.h"
 #include "gpu/cuda/pointer.h"
 #include "gpu/error.h"
 
 #define LIBCUDA "libcuda.so.1"
-#define CAPTURE_NAP_NS (200 * 1000)
 
 struct cuda_driver cuda_driver;
 
@@ -122,6 +121,7 @@ void cuda_leave(void)
 
 int cuda_await_usable(cuda_stream stream, uint64_t deadline_ns)
 {
+	uint64_t since_ns = now_ns();
 	int result, captured = 0;
 
 	while ((result = cuda_driver.cuStreamIsCapturing(stream, &captured)) ==
@@ -130,7 +130,7 @@ int cuda_await_usable(cuda_stream stream, uint64_t deadline_ns)
 			return fail(-EBUSY,
 				    "the default stream is unusable while a blocking stream is "
 				    "captured; end the capture, or use cudaStreamNonBlocking");
-		sleep_ns(CAPTURE_NAP_NS);
+		backoff(since_ns);
 	}
 	if (!result && captured)
 		return fail(-EBUSY, "the stream is being captured; end the capture first");

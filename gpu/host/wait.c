@@ -2,6 +2,7 @@
 #include <sched.h>
 #include <sys/eventfd.h>
 
+#include "common/backoff.h"
 #include "gpu/error.h"
 #include "gpu/host/call.h"
 
@@ -112,6 +113,6 @@ int host_wait(struct host_call *call, struct host_wait *wait)
 	else if (is_woken)
 		sleep_for_commands(call, time_ns + WATCHDOG_CHECK_NS);
 	else /* for a slot, or for an SSD, which has no way to wake us */
-		sleep_ns(MIN(waited_ns / 8 + 1, NS_PER_MS));
+		backoff_nap(waited_ns);
 	return 0;
 }

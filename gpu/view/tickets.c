@@ -2,11 +2,10 @@
 #include "gpu/view/tickets.h"
 
 #include <errno.h>
-#include <unistd.h>
 
+#include "common/backoff.h"
 #include "gpu/session/watchdog.h"
 
-#define NAP_US 50
 #define NWORDS (GNV_MAX_DEPTH / 32)
 
 static int copy_cq(struct channel *channel, const struct gnv_queue *q, struct gnv_cqe *copy)
@@ -77,6 +76,7 @@ static uint32_t count_slots(const uint32_t *slots)
 static int drain_queue(struct channel *channel, uint32_t index, const struct gnv_port *port,
 		       uint32_t timeout_ms)
 {
+	uint64_t since_ns = now_ns();
 	struct watchdog dog = { 0 };
 	bool progressed = false;
 	uint32_t slots[NWORDS], nout;
@@ -93,7 +93,7 @@ static int drain_queue(struct channel *channel, uint32_t index, const struct gnv
 		if (!progressed && overdue)
 			return fail(-ETIMEDOUT, "a read that no kernel awaited was never answered");
 		if (!progressed)
-			usleep(NAP_US);
+			backoff(since_ns);
 	}
 	return 0;
 }
