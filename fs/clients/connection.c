@@ -21,8 +21,10 @@ static void set_shared(struct connection *conn, void *shared)
 /* Privileges count only on a socket that the privileged process made itself. */
 static int identify(struct connection *conn, const struct attach_token *token)
 {
-	int err = tokens_redeem_caller(conn->clients, token, &conn->caller);
+	struct grant grant;
+	int err = tokens_redeem(conn->clients, token, &grant);
 
+	conn->caller = grant.caller;
 	if (conn->caller.pid != conn->peer.pid)
 		conn->caller.capabilities = 0;
 	conn->caller.uid = conn->peer.uid;

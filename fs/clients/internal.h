@@ -215,13 +215,10 @@ static inline void route_detach(struct client_lease *held)
 void tally_begin(struct clients *clients, struct tally *tally);
 void tally_end(struct clients *clients, struct tally *tally);
 
-/* tokens.c. Redeeming gives -ESTALE for a token that is unknown or used. */
+/* tokens.c. Redeeming gives -ESTALE and a zeroed grant for a token that is unknown or used. */
 int tokens_init(struct tokens *tokens);
 void tokens_issue(struct clients *clients, const struct grant *grant, struct attach_token *out);
-int tokens_redeem_caller(struct clients *clients, const struct attach_token *token,
-			 struct caller *caller);
-int tokens_redeem(struct clients *clients, const struct attach_token *token, uint64_t *ino,
-		  int *oflags);
+int tokens_redeem(struct clients *clients, const struct attach_token *token, struct grant *out);
 
 /* writers.c */
 int writers_init(struct dma_region *writers);

@@ -180,10 +180,10 @@ int leases_take(struct connection *conn, const struct proto_request *request,
 		struct proto_reply *reply)
 {
 	struct client_lease *held;
-	uint64_t ino;
-	int oflags, err = tokens_redeem(conn->clients, &request->lease.token, &ino, &oflags);
+	struct grant grant;
+	int err = tokens_redeem(conn->clients, &request->lease.token, &grant);
 
-	err = err ?: check_access(oflags, request->lease.flags, &reply->text);
+	err = err ?: check_access(grant.oflags, request->lease.flags, &reply->text);
 	if (err)
 		return err;
 	held = make_room(conn) ? lease_create(conn, request->lease.flags) : NULL;
@@ -192,7 +192,7 @@ int leases_take(struct connection *conn, const struct proto_request *request,
 			&reply->text, -EMFILE,
 			"a process may hold %u files and views, of %u extents in all; release some",
 			PROTO_MAX_LEASES, CLIENT_MAX_EXTENTS);
-	err = pin(conn, held, ino, request, &reply->text);
+	err = pin(conn, held, grant.ino, request, &reply->text);
 	if (err) {
 		leases_put(conn, held->id);
 		return err;

@@ -68,10 +68,11 @@ static void refuse_v1(struct connection *conn, const struct diag *why)
 	struct dma_region *shared = &conn->shared_region;
 	struct v1_hello hello;
 	struct proto_fds fds;
+	struct grant grant;
 	int err = proto_receive(conn->sock, &hello, sizeof(hello), &fds);
 
 	proto_close_fds(&fds);
-	if (err || tokens_redeem_caller(conn->clients, &hello.token, &conn->caller) ||
+	if (err || tokens_redeem(conn->clients, &hello.token, &grant) ||
 	    dma_create(shared, "gpunvme-refusal", V1_SHARED_BYTES, false))
 		return;
 	dma_keep_sparse(shared);

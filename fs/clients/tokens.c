@@ -44,36 +44,17 @@ void clients_issue_token(struct clients *clients, uint64_t ino, int oflags,
 	tokens_issue(clients, &(struct grant){ .ino = ino, .oflags = oflags }, &out->token);
 }
 
-/* The grant is zeroed if there is none. */
-static struct grant redeem(struct tokens *tokens, const struct attach_token *token)
+int tokens_redeem(struct clients *clients, const struct attach_token *token, struct grant *out)
 {
+	struct tokens *tokens = &clients->tokens;
 	uint32_t index = token_index(token);
-	struct grant grant = { 0 };
 
+	*out = (struct grant){ 0 };
 	pthread_mutex_lock(&tokens->lock);
 	if (!sodium_memcmp(&tokens->issued[index].token, token, sizeof(*token))) {
-		grant = tokens->issued[index].grant;
+		*out = tokens->issued[index].grant;
 		tokens->issued[index].grant = (struct grant){ 0 };
 	}
 	pthread_mutex_unlock(&tokens->lock);
-	return grant;
-}
-
-int tokens_redeem(struct clients *clients, const struct attach_token *token, uint64_t *ino,
-		  int *oflags)
-{
-	struct grant grant = redeem(&clients->tokens, token);
-
-	*ino = grant.ino;
-	*oflags = grant.oflags;
-	return grant.ino ? 0 : -ESTALE;
-}
-
-int tokens_redeem_caller(struct clients *clients, const struct attach_token *token,
-			 struct caller *caller)
-{
-	struct grant grant = redeem(&clients->tokens, token);
-
-	*caller = grant.caller;
-	return grant.ino ? 0 : -ESTALE;
+	return out->ino ? 0 : -ESTALE;
 }

@@ -120,26 +120,23 @@ static void op_ioctl(fuse_req_t req, fuse_ino_t ino, unsigned command, void *arg
 {
 	bool is_directory = flags & FUSE_IOCTL_DIR;
 
-	(void)arg;
-	if (command == ATTACH_IOCTL && !is_directory && out_bytes >= sizeof(struct attach_reply))
+	/* The kernel takes both sizes from the command's number, which has its struct's. */
+	(void)arg, (void)in_bytes, (void)out_bytes;
+	if (command == ATTACH_IOCTL && !is_directory)
 		reply_attach(req, ino, handle_of(fi));
-	else if (command == CONNECT_IOCTL && !is_directory &&
-		 MIN(in_bytes, out_bytes) >= sizeof(struct connect_call))
+	else if (command == CONNECT_IOCTL && !is_directory)
 		reply_connect(req, ino, in);
-	else if (command == SCRUB_IOCTL && MIN(in_bytes, out_bytes) >= sizeof(struct scrub_step))
+	else if (command == SCRUB_IOCTL)
 		reply_scrub(req, is_directory ? 0 : ino, in);
-	else if (command == STATS_PAGE_IOCTL &&
-		 MIN(in_bytes, out_bytes) >= sizeof(struct stats_page))
+	else if (command == STATS_PAGE_IOCTL)
 		reply_page(req, ino, in);
-	else if (command == STATS_VOLUME_IOCTL && out_bytes >= sizeof(struct stats_volume))
+	else if (command == STATS_VOLUME_IOCTL)
 		reply_volume(req);
-	else if (command == STATS_EXTENTS_IOCTL && !is_directory &&
-		 out_bytes >= sizeof(struct stats_extents))
+	else if (command == STATS_EXTENTS_IOCTL && !is_directory)
 		reply_extents(req, ino);
-	else if (command == COMMIT_IOCTL &&
-		 MIN(in_bytes, out_bytes) >= sizeof(struct commit_request))
+	else if (command == COMMIT_IOCTL)
 		ops_reply_commit(req, in);
-	else if (command == FITRIM && MIN(in_bytes, out_bytes) >= sizeof(struct fstrim_range))
+	else if (command == FITRIM)
 		ops_reply_trim(req, in);
 	else
 		fuse_reply_err(req, ENOTTY);
