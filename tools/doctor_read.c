@@ -1,8 +1,8 @@
 /* gpunvme doctor: a read through the library, compared with the kernel's. */
 #include <errno.h>
+#include <sodium.h>
 #include <stdbool.h>
 #include <string.h>
-#include <sys/random.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -14,27 +14,14 @@
 
 #define SAMPLE_BYTES (MIB + 13) /* several commands, and a ragged end */
 
-/* A large getrandom() stops short for any signal, and for the clean-up of an io_uring too. */
-static int fill_randomly(char *buf, size_t len_bytes)
-{
-	while (len_bytes) {
-		ssize_t got = TEMP_FAILURE_RETRY(getrandom(buf, len_bytes, 0));
-
-		if (got < 0)
-			return -errno;
-		buf += got;
-		len_bytes -= (size_t)got;
-	}
-	return 0;
-}
-
 /* These two return a descriptor, having filled `want` with the file's start; or -errno. */
 static int make_sample(const char *folder, char *want, ssize_t *len_bytes)
 {
-	int fd, err = fill_randomly(want, SAMPLE_BYTES);
+	int fd, err;
 
-	if (err)
-		return err;
+	if (sodium_init() < 0)
+		return -EIO;
+	randombytes_buf(want, SAMPLE_BYTES);
 	fd = nameless_open(folder);
 	if (fd < 0)
 		return -errno;

@@ -177,7 +177,7 @@ static void worker_step(struct fs *fs)
 	} else if (waiting) {
 		struct timespec due = timespec_from_ns(due_ns(fs));
 
-		pthread_cond_timedwait(&fs->wake, &fs->lock, &due);
+		pthread_cond_clockwait(&fs->wake, &fs->lock, CLOCK_MONOTONIC, &due);
 	} else {
 		pthread_cond_wait(&fs->wake, &fs->lock);
 	}

@@ -14,7 +14,6 @@
 struct fs *fs_alloc(const struct fs_options *options)
 {
 	struct fs *fs = calloc(1, sizeof(*fs));
-	pthread_condattr_t monotonic;
 
 	if (!fs)
 		return NULL;
@@ -30,11 +29,8 @@ struct fs *fs_alloc(const struct fs_options *options)
 
 	pthread_mutex_init(&fs->lock, NULL);
 	pthread_mutex_init(&fs->invalidate_lock, NULL);
-	pthread_condattr_init(&monotonic);
-	pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
-	pthread_cond_init(&fs->wake, &monotonic);
-	pthread_cond_init(&fs->progress, &monotonic);
-	pthread_condattr_destroy(&monotonic);
+	pthread_cond_init(&fs->wake, NULL);
+	pthread_cond_init(&fs->progress, NULL);
 	pthread_cond_init(&fs->range_unlocked, NULL);
 	pthread_cond_init(&fs->write_buffer.sealed, NULL);
 	pthread_cond_init(&fs->write_buffer.drained, NULL);

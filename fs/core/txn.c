@@ -139,7 +139,7 @@ static int await_forget(struct fs *fs, uint64_t *deadline_ns)
 	if (!fs->nunlinked || now_ns() >= *deadline_ns)
 		return -ENOSPC;
 	due = timespec_from_ns(*deadline_ns);
-	pthread_cond_timedwait(&fs->progress, &fs->lock, &due);
+	pthread_cond_clockwait(&fs->progress, &fs->lock, CLOCK_MONOTONIC, &due);
 	return 0;
 }
 

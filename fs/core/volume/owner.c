@@ -225,7 +225,6 @@ int owner_open(struct volume *vol, struct block_dev *const *devs, size_t ndevs, 
 	       const struct owner_options *options, struct diag *diag)
 {
 	int err = label_match(vol, devs, ndevs, writable, diag);
-	pthread_condattr_t monotonic;
 	struct owner *owner;
 
 	if (err)
@@ -236,10 +235,7 @@ int owner_open(struct volume *vol, struct block_dev *const *devs, size_t ndevs, 
 	owner->vol = *vol;
 	owner->options = *options;
 	pthread_mutex_init(&owner->lock, NULL);
-	pthread_condattr_init(&monotonic);
-	pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
-	pthread_cond_init(&owner->wake, &monotonic);
-	pthread_condattr_destroy(&monotonic);
+	pthread_cond_init(&owner->wake, NULL);
 	err = await_no_writer(owner, volume_primary(vol), diag);
 	owner->self.beat_ms = options->beat_ms ?: DEFAULT_BEAT_MS;
 	owner->self.flags = owner->seen.at[HOLDER].flags & OWNER_INODES_OUT;
@@ -346,7 +342,8 @@ static void *keep(void *arg)
 
 		if (owner->claimed && owner->self.presence != OWNER_BEATING)
 			pthread_cond_wait(&owner->wake, &owner->lock);
-		else if (pthread_cond_timedwait(&owner->wake, &owner->lock, &due) == ETIMEDOUT)
+		else if (pthread_cond_clockwait(&owner->wake, &owner->lock, CLOCK_MONOTONIC,
+						&due) == ETIMEDOUT)
 			renew(owner);
 	}
 	lost = !owner->stopping;
