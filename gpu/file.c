@@ -16,7 +16,6 @@
 
 #define KNOWN_FLAGS (GNV_REQUIRE_DIRECT | GNV_NO_VERIFY | GNV_UNORDERED)
 
-static pthread_once_t fork_once = PTHREAD_ONCE_INIT;
 static pthread_mutex_t attach_lock = PTHREAD_MUTEX_INITIALIZER;
 
 static void in_child(void)
@@ -24,7 +23,7 @@ static void in_child(void)
 	attach_lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
 }
 
-static void watch_forks(void)
+__attribute__((constructor)) static void watch_forks(void)
 {
 	pthread_atfork(NULL, NULL, in_child);
 }
@@ -144,7 +143,6 @@ static int adopt(struct source source, int oflags, unsigned flags, const struct 
 	gnv_file *file = calloc(1, sizeof(*file));
 	int err = file ? 0 : fail(-ENOMEM, "out of memory");
 
-	pthread_once(&fork_once, watch_forks);
 	if (file) {
 		file->nrefs = 1;
 		file->flags = flags;

@@ -107,6 +107,19 @@ static void write_entry(const struct host_call *call, const struct host_command 
 }
 
 /* Neighbours for one queue share their atomics and their fence, as a warp's commands do. */
+static void submit_run(struct host_call *call, struct host_command *run, unsigned count,
+		       uint64_t time_ns)
+{
+	uint32_t position = gnv_sq_take_positions(run->queue, count);
+
+	for (unsigned i = 0; i < count; i++) {
+		write_entry(call, &run[i], position + i);
+		run[i].sent_ns = time_ns;
+	}
+	gnv_sq_mark_ready(run->queue, position, count);
+	host_count(call, run->queue, GNV_COMMANDS, count);
+}
+
 void host_send(struct host_call *call, unsigned first, uint8_t opcode)
 {
 	uint64_t time_ns = now_ns();
@@ -114,17 +127,10 @@ void host_send(struct host_call *call, unsigned first, uint8_t opcode)
 	call->opcode = opcode;
 	for (unsigned count; first < call->ncommands; first += count) {
 		struct host_command *run = &call->commands[first];
-		uint32_t position;
 
 		for (count = 1; first + count < call->ncommands && run[count].queue == run->queue;)
 			count++;
-		position = gnv_sq_take_positions(run->queue, count);
-		for (unsigned i = 0; i < count; i++) {
-			write_entry(call, &run[i], position + i);
-			run[i].sent_ns = time_ns;
-		}
-		gnv_sq_mark_ready(run->queue, position, count);
-		host_count(call, run->queue, GNV_COMMANDS, count);
+		submit_run(call, run, count, time_ns);
 	}
 	host_publish(call);
 }
@@ -153,15 +159,10 @@ static bool resend(struct host_call *call)
 
 	for (unsigned i = 0; call->nresends && i < call->ncommands; i++) {
 		struct host_command *command = &call->commands[i];
-		uint32_t position;
 
 		if (!command->resend_ns || now_ns() < command->resend_ns)
 			continue;
-		position = gnv_sq_take_positions(command->queue, 1);
-		write_entry(call, command, position);
-		gnv_sq_mark_ready(command->queue, position, 1);
-		host_count(call, command->queue, GNV_COMMANDS, 1);
-		command->sent_ns = now_ns();
+		submit_run(call, command, 1, now_ns());
 		command->resend_ns = 0;
 		call->nresends--;
 	}

@@ -17,7 +17,6 @@ struct buffer {
 	atomic_uint nrefs;
 };
 
-static pthread_once_t fork_once = PTHREAD_ONCE_INIT;
 static pthread_rwlock_t table_lock = PTHREAD_RWLOCK_INITIALIZER;
 static struct buffer **table; /* sorted by address */
 static size_t ntable;
@@ -30,7 +29,7 @@ static void in_child(void)
 	ntable = 0;
 }
 
-static void watch_forks(void)
+__attribute__((constructor)) static void watch_forks(void)
 {
 	pthread_atfork(NULL, NULL, in_child);
 }
@@ -104,7 +103,6 @@ static int add(struct buffer *buffer)
 	struct buffer *other;
 	int err = 0;
 
-	pthread_once(&fork_once, watch_forks);
 	do {
 		pthread_rwlock_wrlock(&table_lock);
 		other = find(memory->ptr, memory->len_bytes);
