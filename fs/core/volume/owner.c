@@ -12,10 +12,10 @@
 #include "fs/core/volume/host.h"
 
 #define DEFAULT_BEAT_MS 2000
-#define LEASE_BEATS 3
+#define TERM_BEATS 3
 #define WATCH_BEATS 5
-#define READER_LEASE_NS (400 * NS_PER_MS) /* a new writer waits it out; part of the format */
-#define READER_POLL_NS (READER_LEASE_NS / 2)
+#define READER_TERM_NS (400 * NS_PER_MS) /* a new writer waits it out; part of the format */
+#define READER_POLL_NS (READER_TERM_NS / 2)
 #define WATCH_POLL_NS (50 * NS_PER_MS)
 
 enum {
@@ -47,7 +47,7 @@ struct owner {
 };
 
 /* It counts the time in which the host was suspended. */
-static uint64_t lease_clock_ns(void)
+static uint64_t term_clock_ns(void)
 {
 	struct timespec now;
 
@@ -155,14 +155,14 @@ static enum verdict judge(const struct disk_owner *self, const struct records *r
 /* Returns whether the records changed in the time that a live owner needs for several beats. */
 static bool watch(struct block_dev *dev, struct records *records)
 {
-	uint64_t end_ns = lease_clock_ns() + MAX(beats_ns(&records->at[CLAIM], WATCH_BEATS),
-						 beats_ns(&records->at[HOLDER], WATCH_BEATS));
+	uint64_t end_ns = term_clock_ns() + MAX(beats_ns(&records->at[CLAIM], WATCH_BEATS),
+						beats_ns(&records->at[HOLDER], WATCH_BEATS));
 	struct records first = *records;
 	bool last;
 
 	do {
 		sleep_ns(WATCH_POLL_NS);
-		last = lease_clock_ns() >= end_ns;
+		last = term_clock_ns() >= end_ns;
 		read_records(dev, records);
 		if (memcmp(records, &first, sizeof(first)) != 0)
 			return true;
@@ -296,21 +296,21 @@ static int look(struct owner *owner)
  * claimant does, so one of us sees the other. */
 static int renew(struct owner *owner)
 {
-	uint64_t start_ns = lease_clock_ns();
+	uint64_t start_ns = term_clock_ns();
 	int err = look(owner);
 
 	if (!err && owner->claimed && owner->self.presence == OWNER_BEATING) {
 		err = write_record(owner, HOLDER);
-		if (!err && lease_clock_ns() >= owner->good_until_ns) {
-			sleep_ns(READER_LEASE_NS);
-			start_ns = lease_clock_ns();
+		if (!err && term_clock_ns() >= owner->good_until_ns) {
+			sleep_ns(READER_TERM_NS);
+			start_ns = term_clock_ns();
 			err = look(owner) ?: write_record(owner, HOLDER);
 		}
 	}
 	if (!err)
 		owner->good_until_ns =
 			start_ns +
-			(owner->claimed ? beats_ns(&owner->self, LEASE_BEATS) : READER_LEASE_NS);
+			(owner->claimed ? beats_ns(&owner->self, TERM_BEATS) : READER_TERM_NS);
 	return err ? -EIO : 0;
 }
 
@@ -321,7 +321,7 @@ int owner_check(struct owner *owner)
 
 	if (!owner || owner->good_until_ns == UINT64_MAX)
 		return 0;
-	now = lease_clock_ns();
+	now = term_clock_ns();
 	if (now < owner->good_until_ns)
 		return 0;
 	pthread_mutex_lock(&owner->lock);
@@ -408,7 +408,7 @@ int owner_claim(struct owner *owner, struct diag *diag)
 	if (owner->self.presence == OWNER_ALONE)
 		return 0;
 	if (owner->must_fence)
-		sleep_ns(beats_ns(&owner->seen.at[HOLDER], LEASE_BEATS));
+		sleep_ns(beats_ns(&owner->seen.at[HOLDER], TERM_BEATS));
 	owner->good_until_ns =
 		0; /* so a writer that beats waits for the readers, as after a lapse */
 	if (owner_check(owner))

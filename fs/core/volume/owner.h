@@ -1,6 +1,6 @@
 /* One writer at a time, among hosts that share only the devices. docs/format.md has the protocol.
  *
- * Everyone starts as a reader, and a writer then claims the volume. Either holds it on a lease,
+ * Everyone starts as a reader, and a writer then claims the volume. Either holds it for a term,
  * which a look at the owner record renews. */
 #ifndef FS_CORE_VOLUME_OWNER_H
 #define FS_CORE_VOLUME_OWNER_H
@@ -39,7 +39,7 @@ int owner_create(struct volume *vol);
 /* The rest take NULL too. */
 
 /* Call it before I/O, and before serving from a cache. -EIO if the volume is no longer ours. It
- * reads the device only if the lease has run out. Any thread may call it. */
+ * reads the device only if the term has run out. Any thread may call it. */
 int owner_check(struct owner *owner);
 
 /* If it has claimed the volume, tells the next writer that it need not wait, and flushes. */
