@@ -94,11 +94,11 @@ static uint8_t *take_memory(struct soft_engine *engine, struct soft_command *com
 	bool converts = command->ns->convert;
 	unsigned nspans;
 
-	command->status = prp_walk(&engine->space, sqe, nblocks * BLOCK_BYTES, spans, &nspans);
+	command->status = prp_walk(&engine->iommu, sqe, nblocks * BLOCK_BYTES, spans, &nspans);
 	if (command->status)
 		return NULL;
 	if (nspans == 1 && (converts || spans->iova % align == 0))
-		command->region = space_find(&engine->space, spans->iova, spans->len_bytes);
+		command->region = soft_iommu_find(&engine->iommu, spans->iova, spans->len_bytes);
 	if (!command->region || converts) {
 		command->bounce =
 			bounce_create(converts ? &engine->arena : NULL, spans, nspans, nblocks);
@@ -111,9 +111,9 @@ static uint8_t *take_memory(struct soft_engine *engine, struct soft_command *com
 	}
 	if (command->region) {
 		command->region->ncommands++;
-		command->data = space_region_ptr(command->region, spans->iova);
+		command->data = soft_region_ptr(command->region, spans->iova);
 	} else if (command->ns->for_writes) {
-		command->status = prp_gather(&engine->space, spans, nspans, command->data);
+		command->status = prp_gather(&engine->iommu, spans, nspans, command->data);
 	}
 	return command->bounce ? command->bounce->data : command->data;
 }
@@ -177,7 +177,7 @@ static void end_command(struct soft_engine *engine, struct soft_command *command
 		return;
 	if (!command->region && !command->status && !command->ns->for_writes)
 		command->status =
-			prp_scatter(&engine->space, bounce->spans, bounce->nspans, bounce->data);
+			prp_scatter(&engine->iommu, bounce->spans, bounce->nspans, bounce->data);
 	engine->load -= bounce->nblocks;
 	arena_give(&engine->arena, bounce->data, bounce->nblocks);
 	free(bounce);

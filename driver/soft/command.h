@@ -28,15 +28,15 @@ struct soft_command {
 
 	unsigned nparts; /* in flight */
 	struct soft_namespace *ns;
-	struct space_region *region; /* that has the submitter's data; NULL if that is scattered */
-	struct soft_bounce *bounce;  /* what the devices use, if not the region */
-	uint8_t *data;               /* in the region, or else in the bounce buffer */
-	struct soft_part first;      /* most commands have no other */
+	struct soft_region *region; /* that has the submitter's data; NULL if that is scattered */
+	struct soft_bounce *bounce; /* what the devices use, if not the region */
+	uint8_t *data;              /* in the region, or else in the bounce buffer */
+	struct soft_part first;     /* most commands have no other */
 };
 
 /* What commands run on. The controller's lock guards it, but for the last four. */
 struct soft_engine {
-	struct space space;
+	struct soft_iommu iommu;
 	struct arena arena;
 	struct block_queue *io;
 	struct soft_namespace **namespaces; /* by NSID, up to SOFT_MAX_NSID */

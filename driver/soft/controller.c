@@ -24,7 +24,7 @@ struct soft_queue {
 	struct ring_sq sq;
 	struct ring_cq cq;
 	struct signals *signals;
-	struct space_rings rings;
+	struct soft_rings rings;
 	LIST_ENTRY(soft_queue) link; /* while it is not stopped */
 	uint16_t id;
 	bool stopped;
@@ -249,8 +249,8 @@ int soft_create(unsigned flags, struct soft_controller **out)
 	if (!err)
 		err = waker_share(block_queue_waker(ctl->engine.io));
 	if (!err && flags & SOFT_OWN_PROCESS)
-		err = space_add(&ctl->engine.space, GNV_PAGE_BYTES, (void *)GNV_PAGE_BYTES,
-				UINT64_C(1) << 63);
+		err = soft_iommu_add(&ctl->engine.iommu, GNV_PAGE_BYTES, (void *)GNV_PAGE_BYTES,
+				     UINT64_C(1) << 63);
 	if (!err && !(flags & SOFT_NO_THREAD)) {
 		err = thread_start(&ctl->thread, "gnv-ctl", serve, ctl);
 		ctl->has_thread = !err;
@@ -277,7 +277,7 @@ void soft_destroy(struct soft_controller *ctl)
 		pthread_join(ctl->thread, NULL);
 	}
 	block_queue_destroy(ctl->engine.io);
-	space_clear(&ctl->engine.space);
+	soft_iommu_clear(&ctl->engine.iommu);
 	arena_destroy(&ctl->engine.arena);
 	free(ctl->engine.namespaces);
 	pthread_cond_destroy(&ctl->command_ended);
@@ -290,24 +290,24 @@ int soft_map(struct soft_controller *ctl, uint64_t iova, void *ptr, uint64_t len
 	int err;
 
 	enter(ctl);
-	err = space_add(&ctl->engine.space, iova, ptr, len_bytes);
+	err = soft_iommu_add(&ctl->engine.iommu, iova, ptr, len_bytes);
 	leave(ctl);
 	return err;
 }
 
 int soft_unmap(struct soft_controller *ctl, uint64_t iova)
 {
-	struct space_region *region;
+	struct soft_region *region;
 	int err = 0;
 
 	enter(ctl);
-	region = space_find(&ctl->engine.space, iova, 1);
+	region = soft_iommu_find(&ctl->engine.iommu, iova, 1);
 	if (!region || region->iova != iova) {
 		err = -EINVAL;
 	} else if (region->nqueues) {
 		err = -EBUSY;
 	} else {
-		space_remove(&ctl->engine.space, region);
+		soft_iommu_remove(&ctl->engine.iommu, region);
 		drain(ctl, &region->ncommands);
 		free(region);
 	}
@@ -318,16 +318,16 @@ int soft_unmap(struct soft_controller *ctl, uint64_t iova)
 static int add_queue(struct soft_controller *ctl, struct soft_queue *queue,
 		     const struct soft_queue_spec *spec)
 {
-	const struct space_rings *rings = &queue->rings;
+	const struct soft_rings *rings = &queue->rings;
 
 	for (queue->id = 1; ctl->queues[queue->id]; queue->id++)
 		if (queue->id == SOFT_MAX_QUEUES)
 			return -EBUSY;
-	if (!spec->signals_iova || !space_pin_rings(&ctl->engine.space, spec, &queue->rings))
+	if (!spec->signals_iova || !soft_iommu_pin_rings(&ctl->engine.iommu, spec, &queue->rings))
 		return -EFAULT;
-	queue->signals = (void *)space_region_ptr(rings->signals, spec->signals_iova);
-	queue->sq.entries = (void *)space_region_ptr(rings->sq, spec->sq_iova);
-	queue->cq.entries = (void *)space_region_ptr(rings->cq, spec->cq_iova);
+	queue->signals = (void *)soft_region_ptr(rings->signals, spec->signals_iova);
+	queue->sq.entries = (void *)soft_region_ptr(rings->sq, spec->sq_iova);
+	queue->cq.entries = (void *)soft_region_ptr(rings->cq, spec->cq_iova);
 	queue->sq.doorbell = &queue->signals->sq_tail;
 	queue->cq.doorbell = &queue->signals->cq_head;
 	queue->sq.depth = queue->cq.depth = spec->depth;
@@ -393,7 +393,7 @@ int soft_queue_delete(struct soft_controller *ctl, uint32_t id)
 	queue = stop_queue(ctl, id);
 	if (queue) {
 		ctl->queues[id] = NULL;
-		space_unpin_rings(&queue->rings);
+		soft_iommu_unpin_rings(&queue->rings);
 	}
 	leave(ctl);
 	if (!queue)

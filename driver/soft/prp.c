@@ -6,9 +6,9 @@
 
 #include "common/util.h"
 
-static uint16_t load_entry(const struct space *space, uint64_t iova, uint64_t *entry)
+static uint16_t load_entry(const struct soft_iommu *iommu, uint64_t iova, uint64_t *entry)
 {
-	const uint64_t *at = space_translate(space, iova, sizeof(*at));
+	const uint64_t *at = soft_iommu_translate(iommu, iova, sizeof(*at));
 
 	if (iova % sizeof(*at))
 		return NVME_SC_PRP_INVALID_OFFSET;
@@ -20,23 +20,23 @@ static uint16_t load_entry(const struct space *space, uint64_t iova, uint64_t *e
 
 /* Takes the next page from the list at *list. A page's last entry leads to another list, unless
  * it is the transfer's last. */
-static uint16_t next_page(const struct space *space, uint64_t *list, bool last, uint64_t *page)
+static uint16_t next_page(const struct soft_iommu *iommu, uint64_t *list, bool last, uint64_t *page)
 {
 	uint16_t status;
 
 	if (!last && (*list + sizeof(*page)) % GNV_PAGE_BYTES == 0) {
-		status = load_entry(space, *list, list);
+		status = load_entry(iommu, *list, list);
 		if (status)
 			return status;
 		if (*list % GNV_PAGE_BYTES)
 			return NVME_SC_PRP_INVALID_OFFSET;
 	}
-	status = load_entry(space, *list, page);
+	status = load_entry(iommu, *list, page);
 	*list += sizeof(*page);
 	return status;
 }
 
-uint16_t prp_walk(const struct space *space, const struct gnv_sqe *sqe, uint64_t len_bytes,
+uint16_t prp_walk(const struct soft_iommu *iommu, const struct gnv_sqe *sqe, uint64_t len_bytes,
 		  struct prp_span *spans, unsigned *nspans)
 {
 	struct prp_span *span = spans;
@@ -52,7 +52,7 @@ uint16_t prp_walk(const struct space *space, const struct gnv_sqe *sqe, uint64_t
 	while (len_bytes) {
 		uint64_t page = sqe->prp2, page_bytes = MIN(len_bytes, GNV_PAGE_BYTES);
 		uint16_t status =
-			has_list ? next_page(space, &list, page_bytes == len_bytes, &page) : 0;
+			has_list ? next_page(iommu, &list, page_bytes == len_bytes, &page) : 0;
 
 		if (status)
 			return status;
@@ -67,7 +67,7 @@ uint16_t prp_walk(const struct space *space, const struct gnv_sqe *sqe, uint64_t
 	return NVME_SC_SUCCESS;
 }
 
-static uint16_t copy(const struct space *space, const struct prp_span *spans, unsigned nspans,
+static uint16_t copy(const struct soft_iommu *iommu, const struct prp_span *spans, unsigned nspans,
 		     uint8_t *data, bool to_spans)
 {
 	for (const struct prp_span *span = spans; span < spans + nspans; span++) {
@@ -76,7 +76,7 @@ static uint16_t copy(const struct space *space, const struct prp_span *spans, un
 			uint8_t *page;
 
 			len = MIN(left, GNV_PAGE_BYTES - iova % GNV_PAGE_BYTES);
-			page = space_translate(space, iova, len);
+			page = soft_iommu_translate(iommu, iova, len);
 			if (!page)
 				return NVME_SC_DATA_XFER_ERROR;
 			memcpy(to_spans ? page : data, to_spans ? data : page, len);
@@ -87,14 +87,14 @@ static uint16_t copy(const struct space *space, const struct prp_span *spans, un
 	return NVME_SC_SUCCESS;
 }
 
-uint16_t prp_gather(const struct space *space, const struct prp_span *spans, unsigned nspans,
+uint16_t prp_gather(const struct soft_iommu *iommu, const struct prp_span *spans, unsigned nspans,
 		    void *data)
 {
-	return copy(space, spans, nspans, data, false);
+	return copy(iommu, spans, nspans, data, false);
 }
 
-uint16_t prp_scatter(const struct space *space, const struct prp_span *spans, unsigned nspans,
+uint16_t prp_scatter(const struct soft_iommu *iommu, const struct prp_span *spans, unsigned nspans,
 		     const void *data)
 {
-	return copy(space, spans, nspans, (void *)data, true);
+	return copy(iommu, spans, nspans, (void *)data, true);
 }

@@ -9,17 +9,17 @@
 #include "common/crypto/crc32c.h"
 #include "driver/nvme/ssd.h"
 #include "driver/relay.h"
-#include "driver/soft/space.h"
+#include "driver/soft/iommu.h"
 #include "fs/clients/internal.h"
 
 struct route_queue {
 	struct ssd_queue *queue;
 	struct relay_queue relayed; /* if it has signals */
-	struct space_rings rings;   /* until it is stopped */
+	struct soft_rings rings;    /* until it is stopped */
 };
 
 struct ssd_route {
-	struct space space;
+	struct soft_iommu iommu;
 	struct relay *relay;
 	bool has_doorbells;
 	struct route_queue *queues[PROTO_MAX_QUEUES];
@@ -80,7 +80,7 @@ static int map(struct connection *conn, struct client_mapping *mapping, struct d
 
 	if (err)
 		return err;
-	err = space_add(&conn->ssd->space, mapping->iova, region->ptr, region->len_bytes);
+	err = soft_iommu_add(&conn->ssd->iommu, mapping->iova, region->ptr, region->len_bytes);
 	if (err)
 		ssd_unmap(ssd, mapping->iova);
 	return err;
@@ -88,31 +88,31 @@ static int map(struct connection *conn, struct client_mapping *mapping, struct d
 
 static int unmap(struct connection *conn, struct client_mapping *mapping)
 {
-	struct space_region *region = space_find(&conn->ssd->space, mapping->iova, 1);
+	struct soft_region *region = soft_iommu_find(&conn->ssd->iommu, mapping->iova, 1);
 
 	if (region->nqueues)
 		return -EBUSY;
-	space_remove(&conn->ssd->space, region);
+	soft_iommu_remove(&conn->ssd->iommu, region);
 	free(region);
 	ssd_unmap(ssd_route_member(conn, 0), mapping->iova);
 	return 0;
 }
 
-static bool pin_rings(const struct space *space, const struct proto_queue_spec *spec,
-		      struct space_rings *out)
+static bool pin_rings(const struct soft_iommu *iommu, const struct proto_queue_spec *spec,
+		      struct soft_rings *out)
 {
 	const struct soft_queue_spec rings = { spec->sq_iova, spec->cq_iova, spec->signals_iova,
 					       spec->depth };
 
 	return spec->signals_iova % alignof(struct signals) == 0 &&
-	       space_pin_rings(space, &rings, out);
+	       soft_iommu_pin_rings(iommu, &rings, out);
 }
 
 static void start_relaying(struct ssd_route *route, struct route_queue *made,
 			   const struct proto_queue_spec *spec)
 {
 	made->relayed = (struct relay_queue){
-		.signals = (void *)space_region_ptr(made->rings.signals, spec->signals_iova),
+		.signals = (void *)soft_region_ptr(made->rings.signals, spec->signals_iova),
 		.sq_doorbell = made->queue->sq_doorbell,
 		.cq_doorbell = made->queue->cq_doorbell,
 		.depth = spec->depth,
@@ -136,11 +136,11 @@ static int queue_create(struct connection *conn, const struct proto_queue_spec *
 	made = calloc(1, sizeof(*made));
 	if (!made)
 		return -ENOMEM;
-	if (ssd && pin_rings(&route->space, spec, &made->rings))
+	if (ssd && pin_rings(&route->iommu, spec, &made->rings))
 		err = ssd_queue_create(ssd, spec->depth, spec->sq_iova, spec->cq_iova, &made->queue,
 				       diag);
 	if (err) {
-		space_unpin_rings(&made->rings);
+		soft_iommu_unpin_rings(&made->rings);
 		free(made);
 		return err;
 	}
@@ -161,7 +161,7 @@ static int queue_stop(struct connection *conn, uint32_t id)
 	if (made->rings.signals)
 		relay_remove(conn->ssd->relay, &made->relayed);
 	ssd_queue_delete(made->queue);
-	space_unpin_rings(&made->rings);
+	soft_iommu_unpin_rings(&made->rings);
 	return 0;
 }
 
@@ -209,7 +209,7 @@ static void close_route(struct connection *conn)
 		wait_for_exit(conn);
 	for (uint32_t id = 0; id < PROTO_MAX_QUEUES; id++)
 		queue_delete(conn, id);
-	space_clear(&route->space);
+	soft_iommu_clear(&route->iommu);
 	free(route);
 }
 

@@ -9,11 +9,11 @@ static uint16_t reply(struct emulator *ssd, const struct gnv_sqe *sqe, const voi
 {
 	struct prp_span spans[PRP_MAX_SPANS(GNV_PAGE_BYTES)];
 	unsigned nspans;
-	uint16_t status = prp_walk(&emulator_machine.space, sqe, len_bytes, spans, &nspans);
+	uint16_t status = prp_walk(&emulator_machine.iommu, sqe, len_bytes, spans, &nspans);
 
 	if (status || (emulator_is_faulty(ssd, 0) && ssd->control->misdirect_dma))
 		return status;
-	return prp_scatter(&emulator_machine.space, spans, nspans, data);
+	return prp_scatter(&emulator_machine.iommu, spans, nspans, data);
 }
 
 static void describe_controller(const struct ssd_control *control, struct nvme_id_ctrl *ctrl)
@@ -133,7 +133,8 @@ static uint16_t set_features(struct emulator *ssd, struct emulator_command *comm
 	}
 	if (command->sqe.cdw10 != NVME_FEAT_FID_HOST_BEHAVIOR || !ssd->control->crdt1)
 		return NVME_SC_INVALID_FIELD;
-	behavior = space_translate(&emulator_machine.space, command->sqe.prp1, sizeof(*behavior));
+	behavior =
+		soft_iommu_translate(&emulator_machine.iommu, command->sqe.prp1, sizeof(*behavior));
 	if (!behavior)
 		return NVME_SC_DATA_XFER_ERROR;
 	if (behavior->acre > NVME_ENABLE_ACRE)

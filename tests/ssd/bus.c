@@ -36,7 +36,7 @@ static const struct ssd_control *machine_control(void)
 	struct emulator *ssd, *oldest = NULL;
 
 	LIST_FOREACH(ssd, &emulator_machine.ssds, link) {
-		ssd->control->mappings = emulator_machine.space.nregions;
+		ssd->control->mappings = emulator_machine.iommu.nregions;
 		oldest = ssd;
 	}
 	if (!oldest)
@@ -60,7 +60,7 @@ static int iommu_map(void *addr, uint64_t len_bytes, uint64_t iova)
 	pthread_mutex_lock(&emulator_machine.lock);
 	limit_bytes = machine_control()->pin_limit_bytes;
 	if (!limit_bytes || emulator_machine.mapped_bytes + len_bytes <= limit_bytes)
-		err = space_add(&emulator_machine.space, iova, addr, len_bytes);
+		err = soft_iommu_add(&emulator_machine.iommu, iova, addr, len_bytes);
 	emulator_machine.mapped_bytes += err ? 0 : len_bytes;
 	machine_control();
 	leave();
@@ -69,11 +69,11 @@ static int iommu_map(void *addr, uint64_t len_bytes, uint64_t iova)
 
 static void iommu_unmap(uint64_t iova, uint64_t len_bytes)
 {
-	struct space_region *region;
+	struct soft_region *region;
 
 	pthread_mutex_lock(&emulator_machine.lock);
-	region = space_find(&emulator_machine.space, iova, len_bytes);
-	space_remove(&emulator_machine.space, region);
+	region = soft_iommu_find(&emulator_machine.iommu, iova, len_bytes);
+	soft_iommu_remove(&emulator_machine.iommu, region);
 	free(region);
 	emulator_machine.mapped_bytes -= len_bytes;
 	machine_control();
@@ -166,8 +166,8 @@ static void bus_close(struct nvme_bus *bus)
 		emulator_power_on(ssd);
 		ssd->control->decoding = 0;
 		LIST_REMOVE(ssd, link);
-		if (!emulator_machine.space.nregions)
-			space_clear(&emulator_machine.space);
+		if (!emulator_machine.iommu.nregions)
+			soft_iommu_clear(&emulator_machine.iommu);
 	}
 	leave();
 	if (ssd->has_thread)

@@ -62,7 +62,7 @@ struct emulator {
  * it held. */
 extern struct emulator_machine {
 	pthread_mutex_t lock;
-	struct space space;
+	struct soft_iommu iommu;
 	uint64_t mapped_bytes;
 	LIST_HEAD(, emulator) ssds; /* newest first */
 } emulator_machine;

@@ -44,7 +44,7 @@ uint16_t emulator_prepare_io(struct emulator *ssd, struct emulator_command *comm
 	command->spans = calloc(PRP_MAX_SPANS(len_bytes), sizeof(*command->spans));
 	if (!command->spans)
 		return NVME_SC_INTERNAL;
-	return prp_walk(&emulator_machine.space, sqe, len_bytes, command->spans, &command->nspans);
+	return prp_walk(&emulator_machine.iommu, sqe, len_bytes, command->spans, &command->nspans);
 }
 
 static bool has_media_error(struct emulator *ssd, const struct gnv_sqe *sqe)
@@ -72,7 +72,8 @@ static uint16_t transfer(struct emulator *ssd, const struct emulator_command *co
 		return NVME_SC_SUCCESS;
 	for (unsigned i = 0; i < command->nspans; i++) {
 		uint64_t len = command->spans[i].len_bytes;
-		void *ptr = space_translate(&emulator_machine.space, command->spans[i].iova, len);
+		void *ptr =
+			soft_iommu_translate(&emulator_machine.iommu, command->spans[i].iova, len);
 
 		if (!ptr)
 			return NVME_SC_DATA_XFER_ERROR;
@@ -89,7 +90,7 @@ static uint16_t deallocate(struct emulator *ssd, const struct gnv_sqe *sqe)
 {
 	uint64_t nranges = (sqe->cdw10 & 0xff) + 1, shift = ssd->control->lba_shift, sum = 0;
 	const struct nvme_dsm_range *ranges =
-		space_translate(&emulator_machine.space, sqe->prp1, nranges * sizeof(*ranges));
+		soft_iommu_translate(&emulator_machine.iommu, sqe->prp1, nranges * sizeof(*ranges));
 
 	if (!ranges)
 		return NVME_SC_DATA_XFER_ERROR;

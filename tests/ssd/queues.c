@@ -76,7 +76,7 @@ uint64_t emulator_count_down(_Atomic uint64_t *counter)
 /* A ring is looked up at each use, as an IOMMU would. One that is out of reach is fatal. */
 static void *reach_ring(struct emulator *ssd, uint64_t iova, uint64_t len_bytes)
 {
-	void *entries = space_translate(&emulator_machine.space, iova, len_bytes);
+	void *entries = soft_iommu_translate(&emulator_machine.iommu, iova, len_bytes);
 
 	if (!entries) {
 		ssd->control->dma_faults++;
