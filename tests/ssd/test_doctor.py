@@ -137,6 +137,7 @@ def test_it_fails_when_the_ssd_does(machine, make_ssd, make_volume):
     ssd = make_ssd()
     volume = make_volume(devices=[ssd.address]).format(size=None).mount()
     (volume / "file").write_bytes(os.urandom(100_000))
+    run("sync", volume / "file")  # or the commit could meet the failing SSD
     assert examine(machine, volume / "file")["path"] == "direct"
     ssd.bad_nlbas = 1 << 40
     assert finding(examine(machine, volume / "file", status=1), "read")["status"] == "fail"
