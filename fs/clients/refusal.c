@@ -37,7 +37,7 @@ int refusal_explain(int err, struct diag *diag)
 	if (err == -EMFILE && !getrlimit(RLIMIT_NOFILE, &limit))
 		return diag_set(diag, err,
 				"the volume's daemon has run out of descriptors (it may have %ju); "
-				"end some of its clients, or remount with a higher `ulimit -Hn`",
+				"end some of its clients, or restart it with a higher `ulimit -Hn`",
 				(uintmax_t)limit.rlim_cur);
 	if (err == -ENFILE)
 		return diag_set(diag, err,
