@@ -46,13 +46,7 @@ static bool ring_init(struct io_uring *ring)
 				 IORING_SETUP_COOP_TASKRUN | IORING_SETUP_TASKRUN_FLAG))
 		return true;
 #endif
-	if (io_uring_queue_init(RING_ENTRIES, ring, 0))
-		return false;
-	/* This feature came with the plain read and write operations. */
-	if (ring->features & IORING_FEAT_RW_CUR_POS)
-		return true;
-	io_uring_queue_exit(ring);
-	return false;
+	return !io_uring_queue_init(RING_ENTRIES, ring, 0);
 }
 
 int block_queue_create_bare(struct block_queue **out)
