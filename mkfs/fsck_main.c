@@ -36,6 +36,8 @@ static const char help[] =
 	"      --recompute-checksums  with -y: accept data that fails its checksum as it is\n"
 	"      --take-over            with -y: declare a writer that cannot be asked to be dead\n"
 	"      --accept-members       go on with an older copy of a member; -y adopts it\n"
+	"      --size N               the size that a device had, if it has lost its first MiB\n"
+	"                             and is larger than its part of the volume\n"
 	"      --key-file FILE        the key of an encrypted volume; without it, fsck asks\n"
 	"  -a, -p                     for fsck(8): pass over a volume whose key is not given\n"
 	"  -f                         accepted for fsck(8), and ignored\n"
@@ -50,6 +52,8 @@ struct command {
 	bool no_changes;
 	bool at_boot;
 	const char *key_file;
+	const char *size;
+	uint64_t size_bytes;
 	const char *print_only; /* the help or the version */
 	struct device_names devices;
 };
@@ -82,6 +86,9 @@ static void take_option(struct command *command, int option)
 	case 'k':
 		command->key_file = optarg;
 		break;
+	case 's':
+		command->size = optarg;
+		break;
 	case 'h':
 		command->print_only = help;
 		break;
@@ -101,6 +108,7 @@ static int parse(int argc, char **argv, struct command *command, struct diag *di
 		{ "take-over", no_argument, NULL, 't' },
 		{ "accept-members", no_argument, NULL, 'm' },
 		{ "key-file", required_argument, NULL, 'k' },
+		{ "size", required_argument, NULL, 's' },
 		{ "help", no_argument, NULL, 'h' },
 		{ "version", no_argument, NULL, 'V' },
 		{ 0 },
@@ -117,6 +125,8 @@ static int parse(int argc, char **argv, struct command *command, struct diag *di
 		return diag_set(diag, -EINVAL, "--recompute-checksums changes the volume; add -y");
 	if (command->options.take_over && !command->options.repair)
 		return diag_set(diag, -EINVAL, "--take-over changes the volume; add -y");
+	if (command->size && units_parse_size("--size", command->size, &command->size_bytes, diag))
+		return -EINVAL;
 	return device_names_parse(argv + optind, argc - optind, &command->devices, diag);
 }
 
@@ -170,6 +180,17 @@ static void cancel(int signal_number)
 	_exit(EXIT_CANCELLED);
 }
 
+/* The copy of a header is looked for at its device's end, so end the device where it used to. */
+static void apply_size(const struct fs_devices *devices, uint64_t size_bytes)
+{
+	for (unsigned i = 0; i < devices->count && size_bytes; i++) {
+		struct block_dev *dev = devices->devs[i];
+
+		if (size_bytes < dev->size_bytes && !fs_has_label(dev))
+			dev->size_bytes = size_bytes;
+	}
+}
+
 /* Whatever was formatted over a volume may have left its tail, and a repair would ruin that. */
 static int check_not_replaced(const struct fs_devices *devices, struct diag *diag)
 {
@@ -199,6 +220,7 @@ static int run(struct command *command, struct fsck_result *result, struct diag 
 	options.say = show_line;
 	options.progress = show_progress;
 	options.ctx = &progress;
+	apply_size(&devices, command->size_bytes);
 	err = check_not_replaced(&devices, diag)
 		      ?: key_obtain(&devices, command->key_file, "--key-file", &key, diag);
 	options.key = key;

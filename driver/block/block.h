@@ -43,11 +43,12 @@ struct block_req {
 struct block_ops {
 	/* Starts `req`, from any thread. Calls block_complete() once, now or later. */
 	void (*submit)(struct block_dev *dev, struct block_req *req);
-	void (*announce_closing)(struct block_dev *dev); /* may be NULL */
+	void (*announce_closing)(struct block_dev *dev);               /* may be NULL */
+	int (*allow_writes)(struct block_dev *dev, struct diag *diag); /* likewise */
 	void (*close)(struct block_dev *dev);
 };
 
-/* Constant while the device is open. A back end embeds it. */
+/* Constant while the device is open, but for block_allow_writes(). A back end embeds it. */
 struct block_dev {
 	const struct block_ops *ops;
 	const char *name; /* as the user typed it */
@@ -68,6 +69,9 @@ enum {
  * controller, which is opened after any fork(). If another program holds it, waits for one that is
  * closing, and otherwise fails with -EBUSY after two seconds. */
 int block_open(const char *name, unsigned flags, struct block_dev **out, struct diag *diag);
+
+/* Gives an open device BLOCK_OPEN_WRITE, while reads go on. A failure leaves it as it was. */
+int block_allow_writes(struct block_dev *dev, struct diag *diag);
 
 /* Tells block_open() in other processes that this holder is on its way out, and worth a wait. */
 void block_announce_closing(struct block_dev *dev);

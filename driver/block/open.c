@@ -2,6 +2,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <linux/fs.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/ioctl.h>
@@ -104,27 +105,47 @@ static void file_close(struct block_dev *dev)
 	free(file);
 }
 
-static int examine_block_device(struct file_dev *file, struct diag *diag)
+static int claim_block_device(struct file_dev *file, const char *path, struct diag *diag)
 {
 	struct block_dev *dev = &file->dev;
-	int sector_bytes, read_only;
+	int read_only;
 
-	if (ioctl(dev->fd, BLKGETSIZE64, &dev->size_bytes) ||
-	    ioctl(dev->fd, BLKSSZGET, &sector_bytes) || ioctl(dev->fd, BLKROGET, &read_only))
+	if (ioctl(dev->fd, BLKROGET, &read_only))
 		return diag_set(diag, -errno, "%s: %s", dev->name, strerror(errno));
-	if (sector_bytes > (int)BLOCK_BYTES)
-		return diag_set(diag, -EINVAL, "%s: its sectors are %d bytes; the most is %u",
-				dev->name, sector_bytes, BLOCK_BYTES);
-	if (!dev->writable)
-		return 0;
 	if (read_only)
 		return diag_set(diag, -EROFS, "%s: the device is read-only", dev->name);
-	file->claim_fd = open(dev->name, O_RDONLY | O_EXCL | O_CLOEXEC);
+	file->claim_fd = open(path, O_RDONLY | O_EXCL | O_CLOEXEC);
 	if (file->claim_fd < 0)
 		return diag_set(diag, -errno, "%s: %s", dev->name,
 				errno == EBUSY ? "in use by the system; unmount it first"
 					       : strerror(errno));
 	return 0;
+}
+
+static int examine_block_device(struct file_dev *file, struct diag *diag)
+{
+	struct block_dev *dev = &file->dev;
+	int sector_bytes;
+
+	if (ioctl(dev->fd, BLKGETSIZE64, &dev->size_bytes) ||
+	    ioctl(dev->fd, BLKSSZGET, &sector_bytes))
+		return diag_set(diag, -errno, "%s: %s", dev->name, strerror(errno));
+	if (sector_bytes > (int)BLOCK_BYTES)
+		return diag_set(diag, -EINVAL, "%s: its sectors are %d bytes; the most is %u",
+				dev->name, sector_bytes, BLOCK_BYTES);
+	return dev->writable ? claim_block_device(file, dev->name, diag) : 0;
+}
+
+static int lock(const struct block_dev *dev, int fd, bool exclusive, struct diag *diag)
+{
+	int err = block_file_lock(fd, exclusive);
+
+	if (err == -EBUSY)
+		return diag_set(
+			diag, err,
+			"%s: already mounted, or in use by another program; unmount it first",
+			dev->name);
+	return err ? diag_set(diag, err, "%s: cannot lock it: %s", dev->name, strerror(-err)) : 0;
 }
 
 static int open_and_lock(struct file_dev *file, struct diag *diag)
@@ -142,14 +163,9 @@ static int open_and_lock(struct file_dev *file, struct diag *diag)
 	dev->fd = open(dev->name, (dev->writable ? O_RDWR : O_RDONLY) | O_CLOEXEC);
 	if (dev->fd < 0)
 		return diag_set(diag, -errno, "%s: %s", dev->name, strerror(errno));
-	err = block_file_lock(dev->fd, dev->writable);
-	if (err == -EBUSY)
-		return diag_set(
-			diag, err,
-			"%s: already mounted, or in use by another program; unmount it first",
-			dev->name);
+	err = lock(dev, dev->fd, dev->writable, diag);
 	if (err)
-		return diag_set(diag, err, "%s: cannot lock it: %s", dev->name, strerror(-err));
+		return err;
 	if (fstat(dev->fd, &st))
 		return diag_set(diag, -errno, "%s: %s", dev->name, strerror(errno));
 	dev->is_file = S_ISREG(st.st_mode);
@@ -157,9 +173,41 @@ static int open_and_lock(struct file_dev *file, struct diag *diag)
 	return dev->is_file ? 0 : examine_block_device(file, diag);
 }
 
+/* The name may lead elsewhere by now. The new descriptor shares the lock before it replaces the old
+ * one, so no writer gets in between. */
+static int file_allow_writes(struct block_dev *dev, struct diag *diag)
+{
+	char path[32];
+	int err, fd;
+
+	snprintf(path, sizeof(path), "/proc/self/fd/%d", dev->fd);
+	fd = open(path, O_RDWR | O_CLOEXEC | (dev->buffered ? 0 : O_DIRECT));
+	if (fd < 0)
+		return diag_set(diag, -errno, "%s: cannot open it for writing: %m", dev->name);
+	err = lock(dev, fd, false, diag);
+	if (!err && dup3(fd, dev->fd, O_CLOEXEC) < 0)
+		err = diag_set(diag, -errno, "%s: cannot open it for writing: %m", dev->name);
+	close(fd);
+	err = err ?: lock(dev, dev->fd, true, diag);
+	if (!err && !dev->is_file)
+		err = claim_block_device(container_of(dev, struct file_dev, dev), path, diag);
+	if (err)
+		block_file_lock(dev->fd, false);
+	return err;
+}
+
+int block_allow_writes(struct block_dev *dev, struct diag *diag)
+{
+	int err = dev->writable || !dev->ops->allow_writes ? 0 : dev->ops->allow_writes(dev, diag);
+
+	dev->writable = !err;
+	return err;
+}
+
 int block_open(const char *name, unsigned flags, struct block_dev **out, struct diag *diag)
 {
-	static const struct block_ops ops = { .close = file_close };
+	static const struct block_ops ops = { .allow_writes = file_allow_writes,
+					      .close = file_close };
 	size_t name_bytes = strlen(name) + 1;
 	struct pci_address address;
 	struct file_dev *file;

@@ -133,7 +133,7 @@ void block_queue_add(struct block_queue *queue, struct block_req *req)
 	req->queue = queue;
 	req->moved_bytes = 0;
 	queue->nin_flight++;
-	if (!dev->writable && (req->op == BLOCK_WRITE || req->op == BLOCK_DISCARD))
+	if ((req->op == BLOCK_WRITE || req->op == BLOCK_DISCARD) && !dev->writable)
 		block_complete(req, -EROFS);
 	else if (!block_is_descriptor(dev))
 		dev->ops->submit(dev, req);

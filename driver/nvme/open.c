@@ -61,9 +61,17 @@ static void close_dev(struct block_dev *dev)
 	destroy(ssd_from_block(dev));
 }
 
+static int allow_writes(struct block_dev *dev, struct diag *diag)
+{
+	if (ssd_from_block(dev)->id.write_protected)
+		return diag_set(diag, -EROFS, "%s: its namespace is write-protected", dev->name);
+	return 0;
+}
+
 static const struct block_ops ssd_ops = {
 	.submit = nvme_io_submit,
 	.announce_closing = announce_closing,
+	.allow_writes = allow_writes,
 	.close = close_dev,
 };
 
@@ -125,8 +133,8 @@ static int bring_up(struct ssd *ssd, struct diag *diag)
 		err = nvme_ctrl_start(ssd, diag);
 	if (!err)
 		err = nvme_identify(ssd, &ssd->id, diag);
-	if (!err && ssd->id.write_protected && ssd->dev.writable)
-		err = diag_set(diag, -EROFS, "%s: its namespace is write-protected", ssd->name);
+	if (!err && ssd->dev.writable)
+		err = allow_writes(&ssd->dev, diag);
 	if (!err)
 		err = count_queues(ssd, diag);
 	if (!err)

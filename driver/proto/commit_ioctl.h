@@ -1,4 +1,4 @@
-/* The ioctl by which umount and remount have a volume commit, and learn how that went. */
+/* The ioctls by which umount and remount have a volume commit or turn writable. */
 #ifndef DRIVER_PROTO_COMMIT_IOCTL_H
 #define DRIVER_PROTO_COMMIT_IOCTL_H
 
@@ -7,6 +7,8 @@
 #include <sys/ioctl.h>
 #include <sys/socket.h>
 #include <sys/un.h>
+
+#include "common/diag.h"
 
 /* Anything more than the commit is for root and the mount's owner. */
 enum commit_purpose {
@@ -29,10 +31,18 @@ struct commit_request {
 	uint64_t cache_bytes;
 	uint32_t commit_ms;
 	uint32_t direct_group;
-	uint8_t read_only, no_discard, no_direct, reserved[5];
+	uint8_t no_discard, no_direct, reserved[6];
 };
 
 #define COMMIT_IOCTL _IOWR('G', 0xc0, struct commit_request)
+
+struct writable_reply {
+	int32_t result;
+	struct diag why;
+};
+
+/* For root and the mount's owner. It does nothing to a volume that is writable. */
+#define WRITABLE_IOCTL _IOR('G', 0xc1, struct writable_reply)
 
 /* Of a SOCK_SEQPACKET socket. */
 static inline struct sockaddr_un commit_address(uint64_t socket_id)

@@ -119,7 +119,8 @@ struct disk_owner {
 	uint8_t machine[16];
 	char host[72];
 	char program[16];
-	uint8_t reserved[280];
+	uint64_t claimed_dev; /* the block device that it holds with O_EXCL, or 0 */
+	uint8_t reserved[272];
 } DISK_STRUCT;
 DISK_SIZE(disk_owner, SECTOR_BYTES);
 

@@ -95,6 +95,9 @@ int fs_format(struct block_dev *const *members, size_t nmembers,
  * (such as a version that is too new). */
 int fs_probe(struct block_dev *dev, struct diag *diag);
 
+/* Whether either end of the device has a label that can be used. */
+bool fs_has_label(struct block_dev *dev);
+
 struct fs_device_info {
 	struct fs_info volume; /* but for its size */
 	uint32_t version;
@@ -151,6 +154,10 @@ int fs_open(struct block_dev *const *devs, size_t ndevs, const struct fs_options
 
 /* The part of fs_open() that writes. Until it has succeeded, the volume may only be closed. */
 int fs_start(struct fs *fs, struct diag *diag);
+
+/* Makes a volume that was opened read-only writable, and its devices too, while it is in use. After
+ * a failure it can still be read. */
+int fs_allow_writes(struct fs *fs, struct diag *diag);
 
 /* Drops all references, commits and frees. No call, read or lease may be outstanding. */
 int fs_close(struct fs *fs);

@@ -182,9 +182,10 @@ int fs_assemble(struct block_dev *const *devs, size_t ndevs, const struct fs_opt
 	return err;
 }
 
+/* A scrub of a read-only volume may have loaded the summary, with zeros for a damaged page. */
 static int load_space(struct fs *fs, struct diag *diag)
 {
-	int err = fs->space.summary ? 0 : space_load(&fs->space);
+	int err = fs->space.summary ? space_count_groups(&fs->space) : space_load(&fs->space);
 
 	return err ? explain(fs, err, "the free-space map",
 			     "run fsck.gpunvme -y, or mount it read-only", diag)
@@ -258,6 +259,38 @@ int fs_start(struct fs *fs, struct diag *diag)
 	return err;
 }
 
+static int turn_writable(struct fs *fs, struct diag *diag)
+{
+	struct volume *vol = &fs->vol, scratch = { 0 };
+	int err;
+
+	if (fs->stays_read_only)
+		return diag_set(diag, -EROFS,
+				"%s: could not be made writable before; unmount it first",
+				volume_primary(vol)->name);
+	err = label_match(&scratch, vol->devs, vol->ndevs, true, diag)
+		      ?: check_devices(vol, true, diag);
+	if (err)
+		return err;
+	err = write_buffer_init(fs) ? diag_set(diag, -ENOMEM, "out of memory")
+				    : start_writing(fs, diag);
+	fs->options.read_only = fs->stays_read_only = err != 0;
+	return err;
+}
+
+int fs_allow_writes(struct fs *fs, struct diag *diag)
+{
+	int err = 0;
+
+	fs_lock(fs);
+	for (unsigned i = 0; i < fs->vol.ndevs && !err; i++)
+		err = block_allow_writes(fs->vol.devs[i], diag);
+	if (!err && fs->options.read_only)
+		err = turn_writable(fs, diag);
+	fs_unlock(fs);
+	return err;
+}
+
 int fs_open(struct block_dev *const *devs, size_t ndevs, const struct fs_options *options,
 	    struct fs **out, struct diag *diag)
 {
@@ -303,7 +336,7 @@ int fs_close(struct fs *fs)
 	fs_lock(fs);
 	err = fs->started ? finish(fs) : 0;
 	fs_unlock(fs);
-	if (fs->started && !err)
+	if (fs->started && !fs->options.read_only && !err)
 		owner_set_inodes_out(fs->vol.owner, false);
 	owner_release(fs->vol.owner);
 	fs_free(fs);

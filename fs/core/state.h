@@ -43,6 +43,7 @@ struct fs {
 	pthread_cond_t progress; /* a commit, a discard or an unlinked inode has ended */
 	pthread_cond_t range_unlocked;
 	bool started;
+	bool stays_read_only; /* fs_allow_writes() has failed partway */
 	bool stopping;
 	bool failed;
 	uint64_t torn_ino; /* an inode that a failure left half changed */

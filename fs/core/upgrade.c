@@ -126,9 +126,11 @@ static int update_record(struct fs *fs, const uint64_t *tails, bool skip_inodes)
 	memcpy(record, vol->record, record_bytes(vol->record));
 	if (skip_inodes)
 		record->next_ino = MIN(record->next_ino + INODE_LEAD, MAX_COUNTER - 1);
-	trim_members(fs, tails, record);
-	if (vol->label.meta_blocks)
-		trim_meta(fs, tails, record);
+	if (!fs->started) { /* reads use the geometry with no lock */
+		trim_members(fs, tails, record);
+		if (vol->label.meta_blocks)
+			trim_meta(fs, tails, record);
+	}
 	if (memcmp(record, vol->record, sizeof(*record)) == 0 &&
 	    (record->mark.tag || !stamp_is_due(vol)))
 		return 0;
@@ -138,8 +140,10 @@ static int update_record(struct fs *fs, const uint64_t *tails, bool skip_inodes)
 static int add_tail(struct volume *vol, unsigned index, uint64_t tail)
 {
 	const char *why =
-		tail ? "the volume needs those blocks; a mount adds one once they are free"
-		     : "the volume ends before it does; resize.gpunvme adds one";
+		tail ? "the volume needs those blocks; a mount adds one if they come free, or grow "
+		       "it and run resize.gpunvme"
+		     : "the volume ends before it does; resize.gpunvme adds one, but takes the "
+		       "whole device";
 
 	if (tail >= header_used_blocks(vol, index)) {
 		int err = tail == vol->tails[index] ? 0 : header_move_tail(vol, index, tail);

@@ -25,8 +25,9 @@ void ops_finish_errands(struct server *server);
 /* Returns 0 if the caller is root, or whoever mounted. */
 int ops_check_owner(fuse_req_t req);
 
-/* Answer COMMIT_IOCTL and FITRIM. */
+/* Answer COMMIT_IOCTL, WRITABLE_IOCTL and FITRIM. */
 void ops_reply_commit(fuse_req_t req, const void *in);
+void ops_reply_writable(fuse_req_t req);
 void ops_reply_trim(fuse_req_t req, const void *in);
 
 /* Gives the kernel a handle on a regular file. Returns -ENOMEM or 0. */

@@ -80,7 +80,6 @@ void ops_reply_commit(fuse_req_t req, const void *in)
 		.cache_bytes = options->cache_bytes,
 		.commit_ms = options->commit_ms,
 		.direct_group = options->direct_group,
-		.read_only = options->read_only,
 		.no_discard = options->no_discard,
 		.no_direct = options->no_direct,
 	};
@@ -96,6 +95,18 @@ void ops_reply_commit(fuse_req_t req, const void *in)
 	if (asked.purpose == COMMIT_UNMOUNT && !ops_check_owner(req))
 		unmounters_add(server->unmounters, asked.socket_id);
 	reply.result = fs_sync(server->fs);
+	fuse_reply_ioctl(req, 0, &reply, sizeof(reply));
+}
+
+void ops_reply_writable(fuse_req_t req)
+{
+	struct writable_reply reply = { 0 };
+
+	if (ops_check_owner(req)) {
+		fuse_reply_err(req, EPERM);
+		return;
+	}
+	reply.result = fs_allow_writes(server_of(req)->fs, &reply.why);
 	fuse_reply_ioctl(req, 0, &reply, sizeof(reply));
 }
 

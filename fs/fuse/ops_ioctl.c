@@ -136,6 +136,8 @@ static void op_ioctl(fuse_req_t req, fuse_ino_t ino, unsigned command, void *arg
 		reply_extents(req, ino);
 	else if (command == COMMIT_IOCTL)
 		ops_reply_commit(req, in);
+	else if (command == WRITABLE_IOCTL && out_bytes >= sizeof(struct writable_reply))
+		ops_reply_writable(req);
 	else if (command == FITRIM)
 		ops_reply_trim(req, in);
 	else

@@ -13,8 +13,6 @@
 static const char *changed_setting(const struct options *options, const struct mount_entry *entry,
 				   const struct commit_request *volume)
 {
-	if (!options->read_only && volume->read_only)
-		return "rw, on a mount that began read-only,";
 	if (options->commit_given && options->commit_ms != volume->commit_ms)
 		return "commit=";
 	if (options->cache_given && options->cache_bytes != volume->cache_bytes)
@@ -38,6 +36,23 @@ static unsigned long new_flags(const struct options *options, const struct mount
 	merged.suid = options->suid_given ? options->suid : entry->suid;
 	merged.dev = options->dev_given ? options->dev : entry->dev;
 	return MS_REMOUNT | mount_flags(&merged);
+}
+
+/* It follows the kernel's change, so that a remount that the kernel refuses writes nothing. */
+static int make_writable(const struct options *options, const struct mount_entry *entry,
+			 struct diag *diag)
+{
+	struct writable_reply reply = { 0 };
+	int err = mount_table_ioctl(entry, WRITABLE_IOCTL, &reply);
+
+	if (err)
+		return diag_set(diag, err, "%s: cannot ask its daemon: %s", options->mount_point,
+				strerror(-err));
+	if (!reply.result)
+		return 0;
+	mount(NULL, entry->path, NULL, new_flags(options, entry) | MS_RDONLY, NULL);
+	return diag_set(diag, reply.result, "%s: stays read-only: %.*s", options->mount_point,
+			(int)sizeof(reply.why.text), reply.why.text);
 }
 
 int remount(const struct options *options, struct diag *diag)
@@ -64,6 +79,9 @@ int remount(const struct options *options, struct diag *diag)
 				errno == EBUSY   ? "; close the files that are open for writing"
 				: errno == EPERM ? "; only root can"
 						 : "");
+	err = options->read_only ? 0 : make_writable(options, &entry, diag);
+	if (err)
+		return err;
 	commit.purpose = options->sync ? COMMIT_REMOUNT_SYNC : COMMIT_REMOUNT_ASYNC;
 	err = mount_table_ioctl(&entry, COMMIT_IOCTL, &commit) ?: commit.result;
 	if (err)

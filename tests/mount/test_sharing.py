@@ -33,6 +33,21 @@ def stat(device):
     return json.loads(run(BUILD / "bin/gpunvme", "stat", "--json", device).stdout)
 
 
+def lengthen_beat(device):
+    """A watch of its owner then takes five minutes, which is longer than a command is given."""
+    with open(device, "r+b", buffering=0) as file:
+        record = bytearray(os.pread(file.fileno(), 512, 8 * KIB))
+        record[64:68] = (60_000).to_bytes(4, "little")
+        crc = 0xFFFFFFFF
+        for byte in record[12:]:
+            crc ^= byte
+            for _ in range(8):
+                crc = crc >> 1 ^ 0x82F63B78 * (crc & 1)
+        record[8:12] = (crc ^ 0xFFFFFFFF).to_bytes(4, "little")
+        os.pwrite(file.fileno(), record, 8 * KIB)
+        os.fsync(file.fileno())
+
+
 def expect_refusal(owner, *command):
     result = run(*command, check=False)
     assert result.returncode != 0
@@ -49,6 +64,35 @@ def test_a_second_host_is_refused_until_the_first_unmounts(hosts):
     (near / "f").write_bytes(b"new")
     near.unmount()
     assert (far.mount() / "f").read_bytes() == b"new"
+
+
+def test_a_remount_for_writing_takes_the_volume_as_a_mount_does(hosts):
+    near, far = hosts
+    near.mount("ro")
+    run(MOUNT, near.source, near.path, "-o", "remount,rw")
+    (near / "f").write_bytes(b"new")
+    expect_refusal(near, MOUNT, far.source, far.path)
+    near.unmount()
+    near.mount("ro")
+    far.mount()
+    assert run(MOUNT, near.source, near.path, "-o", "remount,rw", check=False).returncode == 32
+    assert (far / "f").read_bytes() == b"new"
+    (far / "f").write_bytes(b"still theirs")
+    run("sync", far / "f")
+
+
+def test_a_container_with_its_own_device_node_does_not_wait_for_a_killed_one(hosts, scratch):
+    """The end of a container kills its daemon. Its node stays, so the next can't reuse that."""
+    near, _ = hosts
+    script = """
+        hostname "$1"; cp -a "$2" "$1"
+        "$3" "$1" "$4"; echo "$1" >>"$4/f"; sync "$4/f"; cat "$4/f"
+    """
+    container = ["unshare", "--uts", "--pid", "--kill-child", "--mount-proc", "sh", "-ec"]
+    run(*container, script, "sh", "first", near.source, MOUNT, near.path, cwd=scratch)
+    lengthen_beat(near.members[0])
+    result = run(*container, script, "sh", "second", near.source, MOUNT, near.path, cwd=scratch)
+    assert result.stdout == "oldfirst\nsecond\n"
 
 
 def test_a_read_only_mount_fails_once_another_host_writes_and_so_does_its_page_cache(hosts):
@@ -150,6 +194,22 @@ def test_fsck_restores_a_zeroed_first_mib(image):
     assert "holds a gpunvme volume" in run(MKFS, image.source, check=False).stderr
     assert run(FSCK, "-y", image.source, check=False).returncode == 1
     assert (image.mount() / "f").read_bytes() == b"old"
+
+
+def test_fsck_is_told_the_size_of_a_device_that_is_larger_than_its_part(make_volume):
+    volume = make_volume(meta=True)
+    volume.meta.write_bytes(bytes(40 * MIB))
+    (volume.format(size="16M").mount() / "f").write_bytes(b"old")
+    volume.unmount()
+    with open(volume.members[0], "ab") as file:
+        file.write(b"x" * MIB)
+    for device in volume.devices:
+        wipe_first_mib(device)
+    for wrong in ([], ["--size=15M"]):
+        assert "--size" in run(FSCK, "-y", *wrong, volume.source, check=False).stderr
+    assert run(FSCK, "-y", "--size=16M", volume.source, check=False).returncode == 1
+    assert (volume.mount() / "f").read_bytes() == b"old"
+    assert volume.members[0].read_bytes()[16 * MIB :] == b"x" * MIB
 
 
 def test_fsck_does_not_bring_back_a_volume_that_was_formatted_over(image):

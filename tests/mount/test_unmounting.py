@@ -1,12 +1,15 @@
 """sync, umount and remount: each commits and waits, by root and by an ordinary user."""
 
+import contextlib
 import errno
+import gzip
 import mmap
 import os
 import select
 import shutil
 import signal
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -20,7 +23,7 @@ from support import (
     opened,
     pattern,
 )
-from volume import BUILD, MIB, MKFS, MOUNT, mount_entry, run, wait_until
+from volume import BUILD, ENCRYPTED, FSCK, MIB, MKFS, MOUNT, ROOT, mount_entry, run, wait_until
 
 GPUNVME = BUILD / "bin/gpunvme"
 DATA = pattern(8 * MIB)
@@ -253,10 +256,82 @@ def test_a_remount_refuses_what_it_cannot_change(written):
         assert f"{option.split('=')[0]}" in refusal(option)
     with opened(written / "f"):
         assert "open for writing" in refusal("ro")
+
+
+def remount_rw(volume, check=True):
+    return run(MOUNT, volume.source, volume.path, "-o", "remount,rw", check=check)
+
+
+def test_a_mount_that_began_read_only_turns_writable_once_it_is_alone(written, make_volume):
     written.remount("ro")
-    assert "unmount it and mount it again" in refusal("rw")
+    other = make_volume(devices=written.members, fsck=False).mount("ro")
+    assert "stays read-only" in remount_rw(written, check=False).stderr
+    assert "ro" in mount_entry(written.path)[2]
     with fails_with(errno.EROFS):
         (written / "g").touch()
+    other.unmount()
+    assert "already mounted" in run(FSCK, "-y", written.source, check=False).stderr
+    with opened(written / "f", os.O_RDONLY) as fd:
+        remount_rw(written)
+        (written / "f").write_bytes(b"new")
+        assert os.read(fd, 9) == b"new"
+    assert "already mounted" in run(FSCK, "-n", written.source, check=False).stderr
+    run("sync", written / "f")
+    written.kill()
+    assert (written.mount() / "f").read_bytes() == b"new"
+
+
+@pytest.mark.threads
+def test_a_remount_migrates_version_1_while_it_is_read(own_mounts, make_volume):
+    volume = make_volume(members=2, meta=True)
+    if ENCRYPTED:
+        (volume.format(size="16M").mount() / "f").write_bytes(DATA)
+        volume.unmount()
+    else:
+        for device in volume.devices:
+            device.write_bytes(
+                gzip.decompress((ROOT / f"tests/data/v1/{device.name}.gz").read_bytes())
+            )
+    files = [path for path in volume.mount("ro").path.iterdir() if path.is_file()]
+
+    def heads():
+        for path in files:
+            with opened(path, os.O_RDONLY | os.O_DIRECT) as fd:
+                yield os.read(fd, 20_000)
+
+    before = list(heads())
+    with ThreadPoolExecutor(1) as thread:
+        remounted = thread.submit(remount_rw, volume)
+        while not remounted.done():
+            assert list(heads()) == before
+        remounted.result()
+    (volume / "done").write_bytes(DATA)
+    assert list(heads()) == before
+    assert (volume.remount("rw") / "done").read_bytes() == DATA
+
+
+def aborters_of(volume):
+    for pid in daemons_with(b"gpunvme-aborter"):
+        with contextlib.suppress(OSError):  # another test's may end meanwhile
+            if f"PPid:\t{volume.pid}\n" in Path(f"/proc/{pid}/status").read_text():
+                yield os.pidfd_open(pid)
+
+
+@pytest.mark.parametrize("end", ["unmount", "kill", "lazy"])
+def test_no_process_or_loop_device_outlives_a_mount(written, end):
+    loop, [aborter] = loop_of(written.path), aborters_of(written)
+    if end == "lazy":
+        with opened(written / "f") as fd:
+            run(GPUNVME, "umount", "-l", written.path)
+            os.write(fd, b"late")
+        written.wait()
+    else:
+        getattr(written, end)()
+    assert select.select([aborter], [], [], 30)[0]
+    os.close(aborter)
+    wait_until(lambda: not is_bound(loop), "its loop device is free")
+    if end == "lazy":
+        assert (written.mount() / "f").read_bytes() == b"late" + DATA[4:]
 
 
 def test_mount_and_umount_work_in_another_namespace(installed):

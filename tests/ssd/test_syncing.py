@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 import pytest
-from volume import MIB, mount_entry, run
+from volume import MIB, MOUNT, mount_entry, run
 
 from ssd.ssd import OWN
 
@@ -35,6 +35,13 @@ def test_syncfs_and_umount_reach_the_medium(own_mounts, make_ssd, make_volume, c
         "synced": DATA,
         "unmounted": DATA,
     }
+
+
+def test_a_read_only_mount_turns_writable(own_mounts, make_ssd, make_volume):
+    volume = make_volume(devices=[make_ssd(size=16 * MIB).address]).format(size=None).mount("ro")
+    run(MOUNT, volume.source, volume.path, "-o", "remount,rw")
+    (volume / "f").write_bytes(DATA)
+    assert (volume.remount() / "f").read_bytes() == DATA
 
 
 def waiting_threads(pid):

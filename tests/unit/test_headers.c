@@ -200,6 +200,67 @@ START_TEST(the_part_of_a_block_device_past_a_version_1_volume_is_not_written)
 }
 END_TEST
 
+static void (*plain_submit)(struct block_dev *dev, struct block_req *req);
+
+/* Fails if a label says that the tail is whole while a power cut could still take part of it. */
+static void submit_in_order(struct block_dev *dev, struct block_req *req)
+{
+	static bool unflushed, written;
+	const struct disk_label *label = req->buf;
+
+	if (req->op == BLOCK_FLUSH)
+		unflushed = false;
+	if (req->op == BLOCK_WRITE && req->off_bytes > dev->size_bytes - TAIL_BYTES)
+		unflushed = written = true;
+	if (req->op == BLOCK_WRITE && !req->off_bytes &&
+	    label_tail(dev, label) == last_tail_block(dev))
+		expect(written && !unflushed);
+	plain_submit(dev, req);
+}
+
+START_TEST(a_tail_is_durable_before_a_label_calls_it_whole)
+{
+	struct bed *bed = bed_simple(DEVICE_BYTES);
+	struct block_ops ops = *bed->devs[0]->ops;
+
+	bed_close(bed);
+	plain_submit = ops.submit;
+	ops.submit = submit_in_order;
+	bed->devs[0]->ops = &ops;
+	bed->devs[0]->size_bytes += MIB;
+	expect_ok(fs_grow(bed->devs, 1, bed->options.key, NULL, NULL));
+	expect_eq(memcmp(bed_header(bed->mems[0], TAIL_COPY), LABEL_MAGIC, 8), 0);
+	bed_finish(bed);
+}
+END_TEST
+
+/* A scrub leaves the damaged page in memory as zeros, which would mean that all is free. */
+START_TEST(a_damaged_summary_keeps_a_volume_read_only_even_after_a_scrub)
+{
+	struct bed *bed = bed_simple(DEVICE_BYTES);
+	uint64_t ino = bed_file(bed, "f", MIB, 1), nchanges;
+	char *pages = bed_block(bed, volume_table(&bed->fs->vol, 0) + TABLE_SUMMARIES);
+	struct fs_scrub scrub = { 0 };
+	struct diag diag;
+
+	bed_close(bed);
+	memset(pages, 'x', 2 * BLOCK_BYTES);
+	bed->options.read_only = true;
+	bed_open(bed);
+	while (_i && !scrub.done)
+		expect(fs_scrub_step(bed->fs, &scrub) >= 0);
+	nchanges = bed_nchanges(bed);
+	expect_eq(fs_allow_writes(bed->fs, &diag), -EUCLEAN);
+	expect_text(diag.text, "free-space map is damaged");
+	expect_eq(fs_allow_writes(bed->fs, &diag), -EROFS);
+	expect_eq(bed_truncate(bed, ino, 0), -EROFS);
+	bed_expect(bed, ino, 0, MIB, 1);
+	bed_close(bed);
+	expect_eq(bed_nchanges(bed), nchanges);
+	bed_destroy(bed);
+}
+END_TEST
+
 static bool holds_wrap(const struct memdev *mem, const struct disk_label *label)
 {
 	return memmem(mem->bytes, 2 * DEVICE_BYTES, label->key_wrap.key, VOLUME_KEY_BYTES);
@@ -253,7 +314,8 @@ START_TEST(what_is_left_of_a_device_that_was_cut_short_can_be_read)
 }
 END_TEST
 
-/* Between the crash and the mount come nothing, a second crash, a resize, or a lost header. */
+/* Between the crash and the mount come nothing, a second crash, a resize, or a lost header; or the
+ * mount begins read-only. */
 START_TEST(an_inode_number_that_a_crash_lost_is_not_given_out_again)
 {
 	struct bed *bed = bed_simple(DEVICE_BYTES);
@@ -272,7 +334,9 @@ START_TEST(an_inode_number_that_a_crash_lost_is_not_given_out_again)
 	} else if (_i == 3) {
 		expect_repair_after_wiping(bed);
 	}
+	bed->options.read_only = _i == 4;
 	bed_open(bed);
+	expect_ok(fs_allow_writes(bed->fs, NULL));
 	expect_eq(bed_find(bed, FS_ROOT_INO, "lost"), 0);
 	expect(bed_file(bed, "next", 0, 1) > ino);
 	bed_finish(bed);
@@ -309,9 +373,12 @@ void unit_add_tests(TCase *tests)
 		a_full_version_1_volume_keeps_its_last_blocks_and_gets_its_tail_once_they_are_free,
 		0, 2);
 	tcase_add_test(tests, the_part_of_a_block_device_past_a_version_1_volume_is_not_written);
+	tcase_add_test(tests, a_tail_is_durable_before_a_label_calls_it_whole);
+	tcase_add_loop_test(tests, a_damaged_summary_keeps_a_volume_read_only_even_after_a_scrub, 0,
+			    2);
 	tcase_add_test(tests, no_old_wrap_survives_growth_and_a_change_of_key_or_a_smaller_format);
 	tcase_add_test(tests, what_is_left_of_a_device_that_was_cut_short_can_be_read);
-	tcase_add_loop_test(tests, an_inode_number_that_a_crash_lost_is_not_given_out_again, 0, 4);
+	tcase_add_loop_test(tests, an_inode_number_that_a_crash_lost_is_not_given_out_again, 0, 5);
 	tcase_add_test(tests,
 		       inode_numbers_never_run_further_ahead_of_the_commit_than_a_mount_skips);
 }

@@ -219,9 +219,9 @@ int64_t fs_trim(struct fs *fs, uint64_t off_bytes, uint64_t len_bytes, uint64_t 
 	struct run range = { first, MIN(len_bytes / BLOCK_BYTES, fs->vol.end_block - first) };
 	int64_t nblocks = 0, total = 0;
 
-	if (fs->options.read_only)
-		return -EROFS;
 	fs_lock(fs);
+	if (fs->options.read_only)
+		nblocks = -EROFS;
 	for (; range.nblocks && nblocks >= 0; total += nblocks)
 		nblocks = fs->failed ? -EROFS : trim_batch(fs, &range, min_blocks);
 	fs_unlock(fs);

@@ -57,8 +57,8 @@ int header_relabel(struct volume *vol, unsigned index, struct disk_label *label)
 	label->sequence++;
 	err = owner_check(vol->owner) ?: label_write(dev, label);
 	vol->tails[index] = label_tail(dev, label);
-	if (dev == volume_primary(vol))
-		vol->label = *label;
+	if (dev == volume_primary(vol)) /* reads in flight use the rest of it */
+		vol->label.version = label->version;
 	return err;
 }
 

@@ -57,6 +57,13 @@ static void hash_file(const char *path, const char *salt, uint8_t out[16])
 	crypto_generichash(out, 16, (const uint8_t *)text, sizeof(text), NULL, 0);
 }
 
+uint64_t host_claimed_device(const struct block_dev *dev)
+{
+	struct stat st;
+
+	return dev->writable && !fstat(dev->fd, &st) && S_ISBLK(st.st_mode) ? st.st_rdev : 0;
+}
+
 static void describe_device(const struct block_dev *dev, struct disk_owner *out)
 {
 	struct loop_info64 loop;
@@ -67,6 +74,7 @@ static void describe_device(const struct block_dev *dev, struct disk_owner *out)
 		out->lock_ino = crc32c(dev->name, strlen(dev->name));
 		return;
 	}
+	out->claimed_dev = host_claimed_device(dev);
 	out->lock_dev = st.st_dev;
 	out->lock_ino = st.st_ino;
 	if (dev->is_file)
@@ -121,6 +129,8 @@ enum verdict host_judge(const struct disk_owner *self, const struct disk_owner *
 	if (same_boot(self, other) && self->lock_dev == other->lock_dev &&
 	    self->lock_ino == other->lock_ino)
 		return VERDICT_GONE; /* we have its lock */
+	if (same_boot(self, other) && self->claimed_dev && self->claimed_dev == other->claimed_dev)
+		return VERDICT_GONE; /* each container has its own node, and so its own lock */
 	if (other->presence != OWNER_LOCKING)
 		return VERDICT_WATCH;
 	if (self->presence == OWNER_LOCKING)

@@ -50,7 +50,8 @@ static int explain_no_label(const struct block_dev *dev, int err, struct diag *d
 	if (err == -EMEDIUMTYPE)
 		return diag_set(
 			diag, err,
-			"%s: not a gpunvme volume, or both its ends have been overwritten; mkfs.gpunvme makes a new, empty one",
+			"%s: not a gpunvme volume, or its first MiB is lost and its end has no copy; "
+			"see --size in fsck.gpunvme, or make a new, empty one with mkfs.gpunvme",
 			dev->name);
 	if (err == -EUCLEAN)
 		return diag_set(diag, err, "%s: both copies of its label are damaged", dev->name);
@@ -190,6 +191,13 @@ int fs_probe(struct block_dev *dev, struct diag *diag)
 	int ngood = label_read(dev, &label, diag);
 
 	return ngood ? MIN(ngood, 0) : label_explain_headless(dev, diag);
+}
+
+bool fs_has_label(struct block_dev *dev)
+{
+	struct disk_label label;
+
+	return label_read(dev, &label, NULL) >= 0;
 }
 
 static int check_features(const char *name, const struct disk_label *label, bool writable,

@@ -386,18 +386,17 @@ static int race(struct owner *owner, struct records *now)
 	return err ?: now->at[CLAIM].nonce == owner->self.nonce ? 0 : -EBUSY;
 }
 
-int owner_claim(struct owner *owner, struct diag *diag)
+static int claim(struct owner *owner, struct diag *diag)
 {
 	struct block_dev *dev = volume_primary(&owner->vol);
 	struct records now;
 	uint64_t nonce;
 	int err;
 
-	if (owner->claimed)
-		return 0;
 	if (getrandom(&nonce, sizeof(nonce), 0) < 0)
 		return diag_set(diag, -errno, "cannot get random bytes: %m");
 	owner->self.nonce = nonce;
+	owner->self.claimed_dev = host_claimed_device(dev);
 	owner->self.epoch = owner->seen.at[HOLDER].epoch + 1;
 	err = race(owner, &now);
 	if (err == -EBUSY)
@@ -409,11 +408,22 @@ int owner_claim(struct owner *owner, struct diag *diag)
 		return 0;
 	if (owner->must_fence)
 		sleep_ns(beats_ns(&owner->seen.at[HOLDER], TERM_BEATS));
-	owner->good_until_ns =
-		0; /* so a writer that beats waits for the readers, as after a lapse */
-	if (owner_check(owner))
+	/* So a writer that beats waits for the readers, as after a lapse. */
+	owner->good_until_ns = 0;
+	if (renew(owner))
 		return refuse(dev, &now, "it was opened there at the same moment", diag);
 	return owner_follow(owner, diag);
+}
+
+/* A reader's threads may be checking, and must not take our own claim for a stranger's. */
+int owner_claim(struct owner *owner, struct diag *diag)
+{
+	int err;
+
+	pthread_mutex_lock(&owner->lock);
+	err = owner->claimed ? 0 : claim(owner, diag);
+	pthread_mutex_unlock(&owner->lock);
+	return err;
 }
 
 static void stop(struct owner *owner)

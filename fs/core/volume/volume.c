@@ -62,19 +62,22 @@ static int set_areas(struct volume *vol, const struct disk_record *record)
 int volume_set_geometry(struct volume *vol, const struct disk_record *record)
 {
 	const struct disk_label *label = &vol->label;
-
-	if (!record->member_blocks || record->member_blocks > MAX_VOLUME_BLOCKS ||
-	    (label->nmembers > 1 && record->member_blocks % label->stripe_blocks) ||
-	    record->meta_spare_blocks >= MAX(label->meta_blocks, 1))
-		return -EUCLEAN;
-	vol->meta_blocks = label->meta_blocks - record->meta_spare_blocks;
-	vol->layout = (struct lease_layout){
+	const struct lease_layout layout = {
 		.first_block = round_up(label->meta_blocks, GROUP_BLOCKS),
 		.member_first_block = HEADER_BLOCKS,
 		.stripe_blocks = label->stripe_blocks,
 		.nmembers = label->nmembers,
 		.members = vol->devs,
 	};
+
+	if (!record->member_blocks || record->member_blocks > MAX_VOLUME_BLOCKS ||
+	    (label->nmembers > 1 && record->member_blocks % label->stripe_blocks) ||
+	    record->meta_spare_blocks >= MAX(label->meta_blocks, 1))
+		return -EUCLEAN;
+	vol->meta_blocks = label->meta_blocks - record->meta_spare_blocks;
+	/* A migration comes here again, when other threads are already reading the layout. */
+	if (memcmp(&vol->layout, &layout, sizeof(layout)) != 0)
+		vol->layout = layout;
 	vol->end_block = vol->layout.first_block + record->member_blocks * label->nmembers;
 	vol->ngroups = div_round_up(vol->end_block, GROUP_BLOCKS);
 	if (vol->ngroups > MAX_GROUPS ||
