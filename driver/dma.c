@@ -114,6 +114,14 @@ void dma_close_fd(struct dma_region *region)
 	region->fd = -1;
 }
 
+void dma_retire(struct dma_region *region)
+{
+	if (region->ptr)
+		(void)mmap(region->ptr, region->len_bytes, PROT_NONE,
+			   MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+	region->len_bytes = 0; /* so that nothing is unmapped */
+}
+
 void dma_release(struct dma_region *region)
 {
 	if (!region->ptr)

@@ -31,4 +31,7 @@ void dma_close_fd(struct dma_region *region);
 /* A zeroed or already released region is allowed. */
 void dma_release(struct dma_region *region);
 
+/* Drops its pages, and keeps its addresses from ever being reused. dma_release() must follow. */
+void dma_retire(struct dma_region *region);
+
 #endif

@@ -237,11 +237,16 @@ int cuda_pin(struct cuda_pin *pin, void *ptr, size_t len_bytes, unsigned flags, 
 }
 
 /* If the registration has ended with its context, that may be no handle to push any more. */
-void cuda_unpin(struct cuda_pin *pin, void *ptr)
+bool cuda_unpin(struct cuda_pin *pin, void *ptr)
 {
-	if (!pin->context || cuda_is_pageable(ptr) || cuda_driver.cuCtxPushCurrent_v2(pin->context))
-		return;
-	CUDA_RESULT(cuMemHostUnregister, ptr);
+	int result;
+
+	if (!pin->context || cuda_is_pageable(ptr))
+		return true;
+	if (cuda_driver.cuCtxPushCurrent_v2(pin->context))
+		return false;
+	result = CUDA_RESULT(cuMemHostUnregister, ptr);
 	cuda_leave();
 	pin->context = NULL;
+	return !result;
 }

@@ -65,6 +65,9 @@ struct cuda_pin {
 
 /* Registers the range if it is not, and gives its address in the current context. */
 int cuda_pin(struct cuda_pin *pin, void *ptr, size_t len_bytes, unsigned flags, uint8_t **address);
-void cuda_unpin(struct cuda_pin *pin, void *ptr);
+
+/* False if CUDA still has the range. Its addresses must then never be reused, or the next memory
+ * there would pass for pinned, and lead to the old pages. */
+bool cuda_unpin(struct cuda_pin *pin, void *ptr);
 
 #endif

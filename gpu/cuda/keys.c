@@ -29,8 +29,8 @@ int gpu_keys_prepare(struct gpu *gpu)
 void gpu_keys_destroy(struct gpu *gpu)
 {
 	memory_destroy(&gpu->aes_table);
-	cuda_unpin(&gpu->key_pin, gpu->key_staging);
-	secret_free(gpu->key_staging);
+	if (cuda_unpin(&gpu->key_pin, gpu->key_staging))
+		secret_free(gpu->key_staging);
 	gpu->key_staging = NULL;
 }
 

@@ -185,7 +185,8 @@ void memory_destroy(struct memory *memory)
 		memory->session->ops->unmap(memory->session, memory->iova);
 	if (memory->iova && memory->device.context)
 		close(memory->dma_buf_fd);
-	cuda_unpin(&memory->pin, memory->ptr);
+	if (!cuda_unpin(&memory->pin, memory->ptr))
+		dma_retire(&memory->shared);
 	dma_release(&memory->shared);
 	if (memory->allocation && memory_is_intact(memory) &&
 	    !cuda_driver.cuCtxPushCurrent_v2(memory->device.context)) {

@@ -180,7 +180,8 @@ void remote_unmap_doorbells(struct session *session)
 
 		if (!doorbells->region.ptr)
 			continue;
-		cuda_unpin(&doorbells->pin, doorbells->region.ptr);
+		if (!cuda_unpin(&doorbells->pin, doorbells->region.ptr))
+			dma_retire(&doorbells->region);
 		dma_release(&doorbells->region);
 		close(doorbells->lock_fd);
 	}

@@ -1,4 +1,6 @@
 /* Views and gnv_read(), on whichever path the environment leads to. */
+#include <sys/mman.h>
+
 #include "tests/lib/jobs.cuh"
 #include "tests/lib/views.cuh"
 
@@ -250,6 +252,33 @@ START_TEST(a_failed_cuda_call_fails_or_slows_a_view_and_no_more)
 }
 END_TEST
 
+START_TEST(addresses_that_cuda_would_not_unpin_are_never_reused)
+{
+	gnv_file *file = open_file(unit_pattern_file("file", 1000, 7));
+	unsigned nleft = 0;
+
+	CUDA_OK(cudaFree(NULL));
+	for (uint64_t nth = 1; nth < 20; nth++) {
+		uint64_t before = simt_get_counters().registrations;
+		void *buf, *address;
+
+		GNV_OK(gnv_mem_alloc(file, BLOCK, GNV_MEMORY_HOST, &buf));
+		GNV_OK(gnv_mem_device_pointer(buf, &address));
+		simt_fail_call(nth, 2);
+		GNV_OK(gnv_mem_free(buf));
+		simt_fail_call(0, 0);
+		if (simt_get_counters().registrations == before)
+			continue;
+		nleft++;
+		ck_assert_ptr_eq(mmap(buf, BLOCK, PROT_READ,
+				      MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED_NOREPLACE, -1, 0),
+				 MAP_FAILED);
+	}
+	ck_assert_uint_gt(nleft, 0);
+	gnv_close(file);
+}
+END_TEST
+
 START_TEST(a_crashed_kernel_fails_its_view_and_spares_host_calls)
 {
 	gnv_file *file = open_file(unit_pattern_file("file", 1000, 8));
@@ -331,6 +360,7 @@ void unit_add_tests(TCase *tests)
 #ifdef GNV_SIMULATED
 	tcase_add_test(tests, repeated_views_hold_no_more_than_one);
 	tcase_add_test(tests, a_failed_cuda_call_fails_or_slows_a_view_and_no_more);
+	tcase_add_test(tests, addresses_that_cuda_would_not_unpin_are_never_reused);
 	tcase_add_test(tests, a_crashed_kernel_fails_its_view_and_spares_host_calls);
 	tcase_add_test(tests, views_work_again_after_a_device_reset);
 	tcase_add_test(tests, two_gpus_read_one_file);
