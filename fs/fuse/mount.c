@@ -17,7 +17,6 @@
 #include "common/util.h"
 #include "fs/fuse/aborter.h"
 #include "fs/fuse/fuseblk.h"
-#include "fs/fuse/rings.h"
 
 static int check_not_in_use(const char *name, struct diag *diag)
 {
@@ -170,10 +169,8 @@ static int build_arguments(const struct mount *mount, const struct options *opti
 			   struct fuse_args *args)
 {
 	char *list = NULL;
-	bool failed =
-		fuse_opt_add_arg(args, "mount.gpunvme") ||
-		(options->debug && fuse_opt_add_arg(args, "-odebug")) ||
-		(options->io_uring && RINGS_CAPABILITY && fuse_opt_add_arg(args, "-oio_uring"));
+	bool failed = fuse_opt_add_arg(args, "mount.gpunvme") ||
+		      (options->debug && fuse_opt_add_arg(args, "-odebug"));
 
 	if (mount->by_libfuse)
 		failed = failed || add_fusermount_options(mount, options, &list) ||
@@ -204,14 +201,6 @@ static int mount_by_libfuse(struct mount *mount, const char *name, struct diag *
 	return 0;
 }
 
-/* libfuse's only notice is that it has no io_uring, which the mount does without. */
-__attribute__((format(printf, 2, 0))) static void log_for_libfuse(enum fuse_log_level level,
-								  const char *format, va_list args)
-{
-	if (level != FUSE_LOG_INFO)
-		vfprintf(stderr, format, args);
-}
-
 /* Of whatever is on top there. With these flags the kernel sends no request. */
 static dev_t device_at(const char *path)
 {
@@ -227,7 +216,6 @@ static int start_session(struct mount *mount, const struct options *options,
 {
 	struct fuse_args args = FUSE_ARGS_INIT(0, NULL);
 
-	fuse_set_log_func(log_for_libfuse);
 	if (build_arguments(mount, options, &args) == 0)
 		mount->session = fuse_session_new(&args, ops, sizeof(*ops), userdata);
 	fuse_opt_free_args(&args);

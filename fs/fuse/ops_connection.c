@@ -31,9 +31,8 @@ static void op_init(void *userdata, struct fuse_conn_info *conn)
 				FUSE_CAP_EXPORT_SUPPORT | FUSE_CAP_POSIX_ACL | FUSE_CAP_DONT_MASK |
 				CAP_MAP_DIRECT_FILES;
 	struct server *server = userdata;
-	const unsigned transport = server->options->io_uring * RINGS_CAPABILITY;
 
-	conn->want = conn->capable & (wanted | transport);
+	conn->want = conn->capable & wanted;
 	server->maps_direct_files = conn->want & CAP_MAP_DIRECT_FILES;
 	conn->max_write = WORKERS_IO_BYTES;
 	conn->max_background = MAX_BACKGROUND_REQUESTS;
@@ -50,16 +49,6 @@ static void op_statfs(fuse_req_t req, fuse_ino_t ino)
 		fuse_reply_err(req, -err);
 	else
 		fuse_reply_statfs(req, &usage);
-}
-
-/* Only on FUSE's io_uring transport does DESTROY get past the workers. libfuse also calls this when
- * it frees the session. */
-static void op_destroy(void *userdata)
-{
-	struct server *server = userdata;
-
-	if (server->fs)
-		fs_sync(server->fs);
 }
 
 int ops_check_owner(fuse_req_t req)
@@ -134,6 +123,5 @@ void ops_reply_trim(fuse_req_t req, const void *in)
 void ops_add_connection(struct fuse_lowlevel_ops *ops)
 {
 	ops->init = op_init;
-	ops->destroy = op_destroy;
 	ops->statfs = op_statfs;
 }

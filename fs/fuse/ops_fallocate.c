@@ -16,7 +16,7 @@
 
 struct errand {
 	struct server *server;
-	fuse_req_t req;      /* NULL once answered */
+	fuse_req_t req;
 	int err;             /* for the reply */
 	struct guard *guard; /* `zeroing`, or an offer's */
 	struct guard zeroing;
@@ -38,8 +38,7 @@ static void end_errand(struct errand *errand)
 {
 	struct server *server = errand->server;
 
-	if (errand->req)
-		fuse_reply_err(errand->req, -errand->err);
+	fuse_reply_err(errand->req, -errand->err);
 	free(errand);
 	pthread_mutex_lock(&server->lock);
 	if (!--server->nerrands)
@@ -78,7 +77,7 @@ static void *run_errand(void *arg)
 	/* Drops the attributes too. It fails only if the kernel has forgotten the inode. */
 	fuse_lowlevel_notify_inval_inode(server->session, guard->ino, (off_t)guard->off_bytes,
 					 (off_t)(guard->end_bytes - guard->off_bytes));
-	if (errand->grows_within_a_page && errand->req)
+	if (errand->grows_within_a_page)
 		announce_size(server, guard->ino, guard->end_bytes);
 	if (guard == &errand->zeroing)
 		guard_lower(clients_guards(server->clients), guard);
@@ -94,11 +93,6 @@ static void start_errand(struct errand *errand)
 		run_errand(errand);
 		workers_end_wait();
 		return;
-	}
-	/* A ring's own thread must reply, and must not wait for the requests behind this one. */
-	if (rings_buffer(errand->req)) {
-		fuse_reply_err(errand->req, -errand->err);
-		errand->req = NULL;
 	}
 	if (thread_start_detached("gpunvme-errand", run_errand, errand))
 		run_errand(errand);
@@ -145,8 +139,7 @@ static void op_fallocate(fuse_req_t req, fuse_ino_t ino, int mode, off_t off, of
 	const struct handle *handle = handle_of(fi);
 	/* Never served as a plain one, or it would grow the file though its offer had gone. */
 	bool publishes = handle->attached && !mode && len == 1;
-	/* On a ring the guard would outlast the call, and keep later stores out of the hole. */
-	bool zeroes = mode & (FALLOC_FL_PUNCH_HOLE | FALLOC_FL_ZERO_RANGE) && !rings_buffer(req);
+	bool zeroes = mode & (FALLOC_FL_PUNCH_HOLE | FALLOC_FL_ZERO_RANGE);
 	struct errand *errand;
 
 	if (!publishes && !zeroes) {

@@ -72,10 +72,9 @@ static void op_read(fuse_req_t req, fuse_ino_t ino, size_t len_bytes, off_t off,
 	note_fill(server, ino, fi, off, len_bytes);
 	if (len_bytes > WORKERS_IO_BYTES)
 		fuse_reply_err(req, EINVAL);
-	else if (!queue ||
-		 (!readahead_serve(server->readahead, &handle_of(fi)->scan, queue, &request) &&
-		  !reads_start(server->reads, queue, &request)))
-		reads_answer_now(server->reads, &request, workers_scratch(req));
+	else if (!readahead_serve(server->readahead, &handle_of(fi)->scan, queue, &request) &&
+		 !reads_start(server->reads, queue, &request))
+		reads_answer_now(server->reads, &request, workers_scratch());
 }
 
 static void reply_count(fuse_req_t req, ssize_t count)
@@ -172,7 +171,7 @@ static ssize_t copy_range(fuse_req_t req, struct file_position from, struct file
 		return count;
 	len_bytes = MIN(MIN(len_bytes, MAX_COPY_BYTES), (uint64_t)st.st_size - from.off_bytes);
 	while (done_bytes < len_bytes) {
-		count = copy_some(fs, from, to, len_bytes - done_bytes, workers_scratch(req));
+		count = copy_some(fs, from, to, len_bytes - done_bytes, workers_scratch());
 		if (count <= 0)
 			break;
 		done_bytes += (size_t)count;

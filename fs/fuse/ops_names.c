@@ -194,7 +194,7 @@ static void list(fuse_req_t req, fuse_ino_t dir, size_t size_bytes, off_t cookie
 	struct listing listing = {
 		.req = req,
 		.plus = flags & FS_READDIR_PLUS,
-		.buf = workers_scratch(req),
+		.buf = workers_scratch(),
 		.size_bytes = MIN(size_bytes, WORKERS_IO_BYTES),
 	};
 	int err = fs_readdir(server_of(req)->fs, dir, (uint64_t)cookie, flags, add_to_listing,

@@ -41,7 +41,6 @@ const char options_help[] =
 	"  direct_group=GROUP  who else may drive the SSD's own queues\n"
 	"  nodirect            nobody may, root included: every program gets proxy\n"
 	"  discard, nodiscard  discard freed space, or not (default: unless encrypted)\n"
-	"  io_uring            take requests by io_uring, where libfuse and the kernel can\n"
 	"  debug               log every FUSE request\n"
 	"  allow_suid          the same as suid, which mount(8) does not pass on\n"
 	"  allow_dev           the same as dev, likewise\n"
@@ -67,12 +66,11 @@ static const struct {
 	{ "nosymfollow", "symfollow", FIELD(no_symfollow), 0 },
 	{ "sync", "async", FIELD(sync), 0 },
 	{ "dirsync", NULL, FIELD(dirsync), 0 },
-	{ "io_uring", "noio_uring", FIELD(io_uring), 0 },
 	{ "debug", NULL, FIELD(debug), 0 },
 };
 
-/* Meant for mount(8) or systemd; without effect, as reads never update atime; or what the mount
- * table shows, and a remount hands back. */
+/* Meant for mount(8) or systemd; without effect, as reads never update atime; what the mount
+ * table shows, and a remount hands back; or a choice of FUSE's transport, of which there is one. */
 static const char *const ignored[] = {
 	"defaults",    "auto",
 	"noauto",      "user",
@@ -93,7 +91,8 @@ static const char *const ignored[] = {
 	"uhelper",     "user_id",
 	"group_id",    "blksize",
 	"max_read",    "seclabel",
-	"idmapped",
+	"idmapped",    "io_uring",
+	"noio_uring",
 };
 
 static const char *const contexts[] = { "context", "fscontext", "defcontext", "rootcontext" };

@@ -30,7 +30,6 @@ struct options {
 	bool sync;
 	bool dirsync;
 	bool debug;
-	bool io_uring;
 	uint32_t commit_ms;
 	uint64_t cache_bytes;
 	bool commit_given, cache_given, discard_given, suid_given, dev_given; /* either way */

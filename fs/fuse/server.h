@@ -8,7 +8,6 @@
 #include "fs/clients/clients.h"
 #include "fs/fuse/options.h"
 #include "fs/fuse/readahead.h"
-#include "fs/fuse/rings.h"
 #include "fs/fuse/unmounters.h"
 
 /* An open regular file. */
@@ -59,10 +58,8 @@ int server_settle(struct server *server, uint64_t ino, int oflags, int err);
 /* O_DSYNC if the inode is open with that flag anywhere, or else 0. */
 int server_open_sync_flag(struct server *server, uint64_t ino);
 
-/* Every handler starts with it. */
 static inline struct server *server_of(fuse_req_t req)
 {
-	rings_enter(req);
 	return fuse_req_userdata(req);
 }
 

@@ -21,7 +21,6 @@
 
 #include "common/huge.h"
 #include "fs/fuse/log.h"
-#include "fs/fuse/rings.h"
 
 #define MAX_WORKERS 16
 #define BACKLOG_REQUESTS 8 /* this many in a row, with no wait, call for another worker */
@@ -76,12 +75,12 @@ static void *work(void *arg);
 
 struct block_queue *workers_queue(void)
 {
-	return self ? self->queue : NULL;
+	return self->queue;
 }
 
-void *workers_scratch(fuse_req_t req)
+void *workers_scratch(void)
 {
-	return rings_buffer(req) ?: self->buffer + BLOCK_BYTES;
+	return self->buffer + BLOCK_BYTES;
 }
 
 static struct fuse_in_header *request_of(const struct worker *worker)
@@ -140,8 +139,6 @@ out:
 
 bool workers_begin_wait(void)
 {
-	if (!self)
-		return false;
 	if (++self->pool->nwaiting > MAX_WORKERS / 2) {
 		workers_end_wait();
 		return false;
@@ -481,6 +478,5 @@ void workers_stop(struct workers *pool)
 		pthread_join(pool->workers[i].thread, NULL);
 		worker_destroy(&pool->workers[i]);
 	}
-	rings_stop(pool->session);
 	pool_free(pool);
 }

@@ -23,8 +23,7 @@ bool workers_supervise(struct workers *workers, int stop_fd);
 /* Answers the requests that are waiting, finishes the reads in flight, and frees. */
 void workers_stop(struct workers *workers);
 
-/* For handlers: the calling thread's queue, which it polls between requests. NULL on the thread
- * of a ring. */
+/* For handlers: the calling thread's queue, which it polls between requests. */
 struct block_queue *workers_queue(void);
 
 /* For slow handlers: whether this thread may wait for other requests to be served. If so, another
@@ -34,6 +33,6 @@ void workers_end_wait(void);
 
 /* For handlers: WORKERS_IO_BYTES, aligned to a block, until the handler returns. A long request's
  * names and data lie here too. */
-void *workers_scratch(fuse_req_t req);
+void *workers_scratch(void);
 
 #endif

@@ -184,7 +184,7 @@ def test_the_daemon_reads_ahead_of_a_sequential_reader_only(volume):
 
     (volume / "f").write_bytes(pattern(32 * MIB))
     offsets = list(range(0, 4 * MIB, 64 * KIB))
-    with opened(volume.remount("noio_uring") / "f", DIRECT) as fd:
+    with opened(volume.remount() / "f", DIRECT) as fd:
         start = device_bytes()
         for offset in reversed(offsets):
             os.pread(fd, 64 * KIB, offset)

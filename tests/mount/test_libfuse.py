@@ -9,39 +9,17 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from support import MODEL, now_and_after_remount, opened, pattern
-from volume import KIB, MIB, mount_entry, run, wait_until
+from support import now_and_after_remount, opened, pattern
+from volume import KIB, MIB, wait_until
 
 DIRECT = os.O_RDWR | os.O_DIRECT
 
 
-def rings_are_offered(pid):
-    maps = Path(f"/proc/{pid}/maps").read_text().split()
-    library = Path(next(word for word in maps if "libfuse3" in word))
-    switch = Path("/sys/module/fuse/parameters/enable_uring")
-    return b"fuse-ring-" in library.read_bytes() and switch.exists() and "Y" in switch.read_text()
-
-
-def has_rings(pid):
-    names = [(task / "comm").read_text() for task in Path(f"/proc/{pid}/task").iterdir()]
-    return any(name.startswith("fuse-ring-") for name in names)
-
-
-@pytest.mark.threads
-def test_io_uring_is_used_if_asked_for_and_offered_and_else_passed_over(make_volume):
-    volume = make_volume().format().mount("noio_uring")
-    assert not has_rings(volume.pid)
-    volume.remount("io_uring")
-    assert has_rings(volume.pid) == rings_are_offered(volume.pid)
-    with ThreadPoolExecutor(2) as threads:
-        results = threads.map(lambda seed: run(MODEL, volume.path, seed, 200), range(2))
-        assert {result.stdout for result in results} == {"200 operations agree\n"}
+@pytest.mark.parametrize("option", ["io_uring", "noio_uring"])
+def test_a_choice_of_transport_is_passed_over(make_volume, option):
+    volume = make_volume().format().mount(option)
     (volume / "f").write_bytes(pattern(3 * MIB))
-    volume.daemon.send_signal(signal.SIGTERM)
-    volume.wait()
-    assert not mount_entry(volume.path)
-    assert "uring" not in volume.log
-    assert (volume.mount("io_uring") / "f").read_bytes() == pattern(3 * MIB)
+    assert (volume.remount() / "f").read_bytes() == pattern(3 * MIB)
 
 
 @pytest.mark.threads
