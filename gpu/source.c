@@ -52,11 +52,14 @@ void source_own(struct source *source, int fd)
 	};
 }
 
-/* In the annex. A description of our own, so that O_DIRECT does not change the caller's. */
+/* In the annex. A description of our own, so that O_DIRECT does not change the caller's. Opening
+ * would break a lease of the caller's, and its SIGIO ends a process. */
 static int reopen_annexed(void *arg)
 {
 	struct source *source = arg;
-	int fd = reopen(source->annexed.fd, source->oflags);
+	int fd = fcntl(source->annexed.fd, F_GETLEASE) == F_WRLCK
+			 ? -EWOULDBLOCK
+			 : reopen(source->annexed.fd, source->oflags);
 
 	if (fd >= 0)
 		close(atomic_exchange(&source->annexed.fd, fd));

@@ -41,7 +41,7 @@ enum proto_op {
 	PROTO_LEASE_CHECKSUMS, /* fetch -> shared transfer */
 	PROTO_LEASE_RECORD,    /* record, and the shared transfer; on the SSDs' own queues only */
 	PROTO_LEASE_OFFER,     /* id, publish_flags, and the shared transfer -> end_bytes */
-	PROTO_LEASE_OUTCOME,   /* id -> how its publishing ended; -EAGAIN if it has not begun */
+	PROTO_LEASE_OUTCOME,   /* id, publish_flags -> how it ended; -EAGAIN if it has not begun */
 	PROTO_LEASE_PUT,       /* id */
 	PROTO_STATS,           /* -> stats */
 };
@@ -52,10 +52,10 @@ enum {
 	PROTO_LEASE_WRITE = 1 << 2, /* of fresh blocks, for a range */
 };
 
-/* Which ragged edges the shared transfer holds. */
 enum {
-	PROTO_PUBLISH_HEAD = 1 << 0,
+	PROTO_PUBLISH_HEAD = 1 << 0, /* the ragged edges that the shared transfer holds */
 	PROTO_PUBLISH_TAIL = 1 << 1,
+	PROTO_PUBLISH_WITHDRAW = 1 << 2, /* with an outcome: if it has not begun, it never will */
 };
 
 /* What a client has written of some of a write lease's whole blocks. */

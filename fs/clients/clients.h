@@ -30,8 +30,8 @@ void clients_stop(struct clients *clients);
 struct guards *clients_guards(struct clients *clients);
 
 /* Publishes a write that a client has offered, and that ends at `end_bytes`. -EOPNOTSUPP if there
- * is none. After a success, drop the kernel's pages of the guard's range, and make the second call.
- */
+ * is none, and -EINTR if it failed, or is no longer waiting. After a success, drop the kernel's
+ * pages of the guard's range, and make the second call. */
 int clients_publish(struct clients *clients, uint64_t ino, uint64_t end_bytes, struct guard **out);
 void clients_end_publish(struct clients *clients, struct guard *guard);
 

@@ -227,7 +227,8 @@ static int dispatch(struct connection *conn, const struct proto_request *request
 	case PROTO_LEASE_OFFER:
 		return publish_offer(leases_find(conn, request->id), request->publish_flags, reply);
 	case PROTO_LEASE_OUTCOME:
-		return publish_outcome(leases_find(conn, request->id), &reply->text);
+		return publish_outcome(leases_find(conn, request->id), request->publish_flags,
+				       &reply->text);
 	case PROTO_LEASE_PUT:
 		return leases_put(conn, request->id);
 	case PROTO_STATS:
@@ -306,6 +307,7 @@ void *connection_run(void *arg)
 		conn->route->fence(conn);
 		gnv_store_release(&conn->shared->fenced, 1);
 		shutdown(conn->sock, SHUT_RDWR);
+		publish_abandon(conn);
 		leases_put_all(conn);
 		for (mapping = LIST_FIRST(&conn->mappings); mapping; mapping = next) {
 			next = LIST_NEXT(mapping, link);

@@ -91,6 +91,10 @@ struct offer {
 	TAILQ_ENTRY(offer) link;
 };
 
+struct offer_end {
+	uint64_t ino, end_bytes;
+};
+
 struct clients {
 	struct clients_config config;
 	char socket_name[sizeof(((struct attach_reply *)NULL)->socket)];
@@ -114,7 +118,9 @@ struct clients {
 
 	pthread_mutex_t lock; /* guards the rest */
 	LIST_HEAD(, connection) connections;
-	TAILQ_HEAD(, offer) offers; /* that wait; the oldest first */
+	TAILQ_HEAD(, offer) offers;              /* but for those in OFFER_NONE; the oldest first */
+	struct offer_end abandoned[CLIENTS_MAX]; /* the last offers of clients that died */
+	unsigned nabandoned;
 	pthread_cond_t offer_ended;
 	struct tallies queue_tallies;
 	struct tallies lease_tallies;
@@ -258,8 +264,9 @@ void writes_release(struct client_lease *held);
 
 /* publish.c. `held` may be NULL. */
 int publish_offer(struct client_lease *held, uint32_t flags, struct proto_reply *reply);
-int publish_outcome(struct client_lease *held, struct diag *diag);
+int publish_outcome(struct client_lease *held, uint32_t flags, struct diag *diag);
 void publish_release(struct offer *offer);
+void publish_abandon(struct connection *conn); /* before its leases are put */
 
 /* proxy.c and ssd.c. Opening sets conn->route, fills in the hello and the shared
  * members, and returns the eventfd that wakes whoever watches the doorbells. */

@@ -2,7 +2,11 @@
  *
  * The kernel must see no write(2), truncation or fallocate of the file between that step and the
  * dropping of its cached pages. So the client first offers the lease on its socket, and then calls
- * fallocate(2), under which the kernel locks the inode. That request publishes the offer. */
+ * fallocate(2), under which the kernel locks the inode. That request publishes the offer.
+ *
+ * A request names an offer only by its end, and the program may make one of its own. A client's
+ * must never be taken for that, or it would grow the file with zeros. So an offer stays listed
+ * until its lease is put, and its end is remembered if its client dies. */
 #include <errno.h>
 
 #include "common/util.h"
@@ -62,22 +66,42 @@ int publish_offer(struct client_lease *held, uint32_t flags, struct proto_reply 
 	return 0;
 }
 
+/* Needs the lock. Each is good for one request. */
+static bool take_abandoned(struct clients *clients, uint64_t ino, uint64_t end_bytes)
+{
+	for (size_t i = 0; i < ARRAY_SIZE(clients->abandoned); i++) {
+		struct offer_end *end = &clients->abandoned[i];
+
+		if (end->ino == ino && end->end_bytes == end_bytes) {
+			end->ino = 0;
+			return true;
+		}
+	}
+	return false;
+}
+
 /* Offers that end at the same byte can't be told apart, so one client's call may take another's.
  * The first then finds its own still waiting, and calls again. */
-static struct offer *take_offer(struct clients *clients, uint64_t ino, uint64_t end_bytes)
+static int take_offer(struct clients *clients, uint64_t ino, uint64_t end_bytes, struct offer **out)
 {
 	struct offer *offer;
+	int err = -EOPNOTSUPP;
 
 	pthread_mutex_lock(&clients->lock);
-	TAILQ_FOREACH(offer, &clients->offers, link)
-		if (offer->guard.ino == ino && offer->guard.end_bytes == end_bytes)
+	TAILQ_FOREACH(offer, &clients->offers, link) {
+		if (offer->guard.ino != ino || offer->guard.end_bytes != end_bytes)
+			continue;
+		err = offer->state == OFFER_WAITING ? 0 : -EINTR;
+		if (!err) {
+			offer->state = OFFER_TAKEN;
 			break;
-	if (offer) {
-		TAILQ_REMOVE(&clients->offers, offer, link);
-		offer->state = OFFER_TAKEN;
+		}
 	}
+	if (err == -EOPNOTSUPP && take_abandoned(clients, ino, end_bytes))
+		err = -EINTR;
 	pthread_mutex_unlock(&clients->lock);
-	return offer;
+	*out = offer;
+	return err;
 }
 
 /* The client's writes may be in an SSD's volatile cache. From here on its driver answers for them
@@ -113,11 +137,11 @@ static int publish(struct client_lease *held, uint32_t flags, struct diag *diag)
 
 int clients_publish(struct clients *clients, uint64_t ino, uint64_t end_bytes, struct guard **out)
 {
-	struct offer *offer = take_offer(clients, ino, end_bytes);
-	int err;
+	struct offer *offer;
+	int err = take_offer(clients, ino, end_bytes, &offer);
 
-	if (!offer)
-		return -EOPNOTSUPP;
+	if (err)
+		return err;
 	guard_raise(&clients->guards, &offer->guard);
 	err = offer->err = adopt_cached_writes(offer->held, &offer->why)
 				   ?: publish(offer->held, offer->flags, &offer->why);
@@ -126,7 +150,7 @@ int clients_publish(struct clients *clients, uint64_t ino, uint64_t end_bytes, s
 		clients_end_publish(clients, &offer->guard);
 	else
 		*out = &offer->guard;
-	return err;
+	return err ? -EINTR : 0; /* the cause is for the offer's own client */
 }
 
 void clients_end_publish(struct clients *clients, struct guard *guard)
@@ -149,19 +173,22 @@ static enum offer_state await_offer(struct offer *offer, bool withdraw)
 	pthread_mutex_lock(&clients->lock);
 	while ((state = offer->state) == OFFER_TAKEN)
 		pthread_cond_wait(&clients->offer_ended, &clients->lock);
-	if (withdraw && state == OFFER_WAITING)
+	if (withdraw && state == OFFER_WAITING) {
 		TAILQ_REMOVE(&clients->offers, offer, link);
+		offer->state = OFFER_NONE;
+		offer->err = -EAGAIN;
+	}
 	pthread_mutex_unlock(&clients->lock);
 	return state;
 }
 
-int publish_outcome(struct client_lease *held, struct diag *diag)
+int publish_outcome(struct client_lease *held, uint32_t flags, struct diag *diag)
 {
 	struct offer *offer = held && held->writes ? &held->writes->offer : NULL;
 
 	if (!offer || !offer->held)
 		return -EINVAL;
-	if (await_offer(offer, false) == OFFER_WAITING)
+	if (await_offer(offer, flags & PROTO_PUBLISH_WITHDRAW) == OFFER_WAITING)
 		return -EAGAIN;
 	*diag = offer->why;
 	return offer->err;
@@ -169,8 +196,28 @@ int publish_outcome(struct client_lease *held, struct diag *diag)
 
 void publish_release(struct offer *offer)
 {
-	if (offer->held && await_offer(offer, true) == OFFER_ENDED)
-		guard_lower(&offer->held->conn->clients->guards, &offer->guard);
+	struct clients *clients;
+
+	if (!offer->held || await_offer(offer, true) != OFFER_ENDED)
+		return;
+	clients = offer->held->conn->clients;
+	pthread_mutex_lock(&clients->lock);
+	TAILQ_REMOVE(&clients->offers, offer, link);
+	pthread_mutex_unlock(&clients->lock);
+	guard_lower(&clients->guards, &offer->guard);
+}
+
+void publish_abandon(struct connection *conn)
+{
+	struct clients *clients = conn->clients;
+	const struct offer *offer;
+
+	pthread_mutex_lock(&clients->lock);
+	TAILQ_FOREACH(offer, &clients->offers, link)
+		if (offer->held->conn == conn)
+			clients->abandoned[clients->nabandoned++ % CLIENTS_MAX] =
+				(struct offer_end){ offer->guard.ino, offer->guard.end_bytes };
+	pthread_mutex_unlock(&clients->lock);
 }
 
 struct guards *clients_guards(struct clients *clients)

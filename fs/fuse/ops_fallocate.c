@@ -98,13 +98,28 @@ static void start_errand(struct errand *errand)
 		run_errand(errand);
 }
 
-static void publish(struct errand *errand, uint64_t ino, uint64_t end_bytes)
+static int allocate(struct server *server, const struct handle *handle, int mode,
+		    uint64_t off_bytes, uint64_t len_bytes)
+{
+	int err = fs_fallocate(server->fs, handle->ino, mode, off_bytes, len_bytes);
+
+	return server_settle(server, handle->ino, handle->oflags, err);
+}
+
+static void publish_or_allocate(struct errand *errand, const struct handle *handle,
+				uint64_t end_bytes)
 {
 	struct server *server = errand->server;
+	uint64_t ino = handle->ino;
 	struct stat st;
 
 	errand->err = fs_getattr(server->fs, ino, &st)
 			      ?: clients_publish(server->clients, ino, end_bytes, &errand->guard);
+	if (errand->err == -EOPNOTSUPP) { /* the program's own call, on a descriptor that it lent */
+		errand->err = allocate(server, handle, 0, end_bytes - 1, 1);
+		end_errand(errand);
+		return;
+	}
 	if (errand->err) {
 		end_errand(errand);
 		return;
@@ -137,15 +152,13 @@ static void op_fallocate(fuse_req_t req, fuse_ino_t ino, int mode, off_t off, of
 {
 	struct server *server = server_of(req);
 	const struct handle *handle = handle_of(fi);
-	/* Never served as a plain one, or it would grow the file though its offer had gone. */
 	bool publishes = handle->attached && !mode && len == 1;
 	bool zeroes = mode & (FALLOC_FL_PUNCH_HOLE | FALLOC_FL_ZERO_RANGE);
 	struct errand *errand;
 
+	(void)ino;
 	if (!publishes && !zeroes) {
-		int err = fs_fallocate(server->fs, ino, mode, (uint64_t)off, (uint64_t)len);
-
-		fuse_reply_err(req, -server_settle(server, ino, handle->oflags, err));
+		fuse_reply_err(req, -allocate(server, handle, mode, (uint64_t)off, (uint64_t)len));
 		return;
 	}
 	errand = calloc(1, sizeof(*errand));
@@ -157,7 +170,7 @@ static void op_fallocate(fuse_req_t req, fuse_ino_t ino, int mode, off_t off, of
 	errand->server = server;
 	errand->req = req;
 	if (publishes)
-		publish(errand, ino, (uint64_t)off + 1);
+		publish_or_allocate(errand, handle, (uint64_t)off + 1);
 	else
 		zero(errand, handle, mode, (uint64_t)off, (uint64_t)len);
 }

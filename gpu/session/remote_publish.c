@@ -69,7 +69,7 @@ static int allocate_last_byte(int fd, void *end_bytes)
 {
 	off_t last = (off_t)(*(uint64_t *)end_bytes - 1);
 
-	return TEMP_FAILURE_RETRY(fallocate(fd, 0, last, 1)) ? -errno : 0;
+	return fallocate(fd, 0, last, 1) && errno != EINTR ? -errno : 0;
 }
 
 /* The daemon publishes an offer within a fallocate(2) of its last byte: see fs/clients/publish.c.
@@ -77,7 +77,7 @@ static int allocate_last_byte(int fd, void *end_bytes)
 static int publish(struct remote *remote, struct remote_lease *held, const struct source *source,
 		   uint64_t end_bytes)
 {
-	const struct proto_request request = { .op = PROTO_LEASE_OUTCOME, .id = held->id };
+	struct proto_request request = { .op = PROTO_LEASE_OUTCOME, .id = held->id };
 	struct proto_reply reply;
 	int refused, err;
 
@@ -85,6 +85,8 @@ static int publish(struct remote *remote, struct remote_lease *held, const struc
 		refused = source_run(source, allocate_last_byte, &end_bytes);
 		if (gnv_load_acquire(&remote->shared->leases[held->id].published))
 			return 0;
+		/* Its edges are in the shared transfer, which the next request overwrites. */
+		request.publish_flags = refused ? PROTO_PUBLISH_WITHDRAW : 0;
 		err = remote_call_locked(remote, &request, -1, &reply, NULL);
 	} while (err == -EAGAIN && !refused);
 	return err == -EAGAIN ? fail_errno(refused, "cannot publish the write, by fallocate") : err;

@@ -384,6 +384,51 @@ START_TEST(an_offer_goes_with_its_lease)
 }
 END_TEST
 
+static uint32_t offer_block(uint32_t block)
+{
+	uint32_t id;
+
+	expect_ok(reserve(O_WRONLY, (uint64_t)block * BLOCK_BYTES, BLOCK_BYTES));
+	id = raw.reply.lease.id;
+	expect_ok(run_command(GNV_OP_WRITE, raw.reply.lease.nsid, block));
+	expect_ok(call_with_id(PROTO_LEASE_OFFER, id));
+	return id;
+}
+
+START_TEST(a_late_request_for_an_offer_is_not_taken_for_the_programs_own)
+{
+	struct guard *guard;
+
+	expect_ok(raw_set_up(&raw, mine));
+	offer_block(4);
+	expect_ok(clients_publish(clients, mine, 5 * BLOCK_BYTES, &guard));
+	clients_end_publish(clients, guard);
+	expect_eq(clients_publish(clients, mine, 5 * BLOCK_BYTES, &guard), -EINTR);
+	offer_block(6);
+	raw_close(&raw);
+	expect(raw_await_nothing_held(clients));
+	expect_eq(clients_publish(clients, mine, 7 * BLOCK_BYTES, &guard), -EINTR);
+	expect_eq(clients_publish(clients, mine, 7 * BLOCK_BYTES, &guard), -EOPNOTSUPP);
+	expect_eq(bed_stat(bed, mine).st_size, 5 * BLOCK_BYTES);
+	expect_ok(raw_connect(&raw, clients));
+}
+END_TEST
+
+START_TEST(an_offer_that_its_client_gave_up_is_not_published_by_another)
+{
+	struct proto_request request = { .op = PROTO_LEASE_OUTCOME,
+					 .publish_flags = PROTO_PUBLISH_WITHDRAW };
+	struct guard *guard;
+
+	expect_ok(raw_set_up(&raw, mine));
+	request.id = offer_block(4);
+	expect_eq(call(request), -EAGAIN);
+	expect_eq(clients_publish(clients, mine, 5 * BLOCK_BYTES, &guard), -EOPNOTSUPP);
+	expect_eq(call_with_id(PROTO_LEASE_OUTCOME, request.id), -EAGAIN);
+	expect_eq(bed_stat(bed, mine).st_size, 3 * BLOCK_BYTES);
+}
+END_TEST
+
 const char unit_name[] = "clients";
 
 void unit_add_tests(TCase *tests)
@@ -400,6 +445,8 @@ void unit_add_tests(TCase *tests)
 	tcase_add_test(tests,
 		       writeback_spares_what_was_published_until_the_kernel_has_read_it_again);
 	tcase_add_test(tests, an_offer_goes_with_its_lease);
+	tcase_add_test(tests, a_late_request_for_an_offer_is_not_taken_for_the_programs_own);
+	tcase_add_test(tests, an_offer_that_its_client_gave_up_is_not_published_by_another);
 	tcase_add_test(tests, a_client_that_spoils_its_own_buffer_does_not_blame_the_disk);
 	tcase_add_test(tests, memory_that_could_fault_is_refused);
 	tcase_add_test(tests, a_client_is_held_to_its_limits_and_others_are_served);
