@@ -298,6 +298,20 @@ static int without_o_direct(struct source *source, int fd)
 	return buffered_fd;
 }
 
+static int run_without_o_direct(int fd, void *source)
+{
+	return without_o_direct(source, fd);
+}
+
+int source_annexed_buffered_fd(const struct source *source)
+{
+	int fd = run_annexed(source, run_without_o_direct, (void *)source);
+
+	return fd < 0 ? fail_errno(fd,
+				   "cannot reopen the file without O_DIRECT, for a part of a page")
+		      : fd;
+}
+
 struct write_call {
 	struct source *source;
 	const char *data;

@@ -53,6 +53,9 @@ void source_close(struct source *source);
 /* The file's descriptor in the annex. Sets the message if it fails. */
 int source_annexed_fd(const struct source *source);
 
+/* The same, for writing without O_DIRECT. */
+int source_annexed_buffered_fd(const struct source *source);
+
 /* Calls `run` on a thread that has the file as `fd`. It must set no message. */
 int source_run(const struct source *source, int (*run)(int fd, void *arg), void *arg);
 

@@ -21,6 +21,7 @@ struct signals {
 	/* The watcher's. */
 	alignas(64) uint32_t asleep;    /* add to its eventfd after ringing */
 	alignas(64) uint32_t npostings; /* a futex; moves after each batch of CQEs */
+	alignas(64) uint32_t pulse;     /* on `local`: see gpu/session/pulse.h */
 };
 
 #define SIGNALS_NAP_NS (20 * NS_PER_US)

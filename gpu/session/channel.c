@@ -217,6 +217,13 @@ void channel_stop(struct channel *channel)
 		channel->session->ops->queue_stop(channel->session, channel->handles[i].id);
 }
 
+const uint32_t *channel_pulse(const struct channel *channel, uint32_t index)
+{
+	if (channel->session->path != PATH_LOCAL)
+		return NULL;
+	return &container_of(channel->queues[index].sq_doorbell, struct signals, sq_tail)->pulse;
+}
+
 bool channel_was_reset(const struct channel *channel)
 {
 	const uint32_t *nresets = channel->session->nresets;

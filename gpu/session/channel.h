@@ -63,6 +63,9 @@ void channel_stop(struct channel *channel);
 bool channel_was_reset(const struct channel *channel);
 bool channel_is_usable(const struct channel *channel);
 
+/* As the channel's owner reaches it, if the controller is a thread of this process; or NULL. */
+const uint32_t *channel_pulse(const struct channel *channel, uint32_t index);
+
 /* Describes the members as the channel's owner sees them. `nsid` is a lease's. */
 void channel_members(const struct channel *channel, uint32_t nsid, struct gnv_member *members);
 

@@ -9,25 +9,34 @@
 
 #include "common/util.h"
 #include "driver/block/file.h"
+#include "driver/proto/signals.h"
 #include "driver/soft/controller.h"
 #include "gpu/annex.h"
 #include "gpu/error.h"
 #include "gpu/session/lease.h"
+#include "gpu/session/pulse.h"
 
 struct local {
 	struct session session;
 	struct soft_controller *ctl;
+	struct pulse pulse;
 };
 
 struct local_lease {
 	struct lease lease;
 	struct soft_namespace ns;
 	struct block_dev dev;
+	struct block_dev page_parts; /* see locate() */
 };
 
 static struct soft_controller *controller(struct session *session)
 {
 	return container_of(session, struct local, session)->ctl;
+}
+
+static struct pulse *pulse_of(struct session *session)
+{
+	return &container_of(session, struct local, session)->pulse;
 }
 
 static int map(struct session *session, uintptr_t address, size_t len_bytes, int fd, bool is_device,
@@ -53,6 +62,8 @@ static int queue_create(struct session *session, const struct proto_queue_spec *
 	if (id < 0)
 		return fail_errno(id, "cannot make a queue");
 	queue->id = (uint32_t)id;
+	pulse_set_word(pulse_of(session), queue->id,
+		       &((struct signals *)(uintptr_t)spec->signals_iova)->pulse);
 	return 0;
 }
 
@@ -63,6 +74,7 @@ static void queue_stop(struct session *session, uint32_t id)
 
 static void queue_delete(struct session *session, uint32_t id)
 {
+	pulse_set_word(pulse_of(session), id, NULL);
 	soft_queue_delete(controller(session), id);
 }
 
@@ -74,16 +86,31 @@ static int start_polling(void *ctl)
 
 static void set_polling(struct session *session, bool polling)
 {
+	pulse_set_beating(pulse_of(session), polling);
 	if (polling) /* which wakes it by a descriptor */
 		annex_call(start_polling, controller(session));
 	else
 		soft_set_polling(controller(session), false);
 }
 
+/* A store beside it in the same page would undo a write by O_DIRECT. So where a page has several
+ * blocks, a write to only some of them goes through the kernel's cache. */
 static void locate(struct soft_namespace *ns, struct soft_run *run)
 {
-	run->dev = &container_of(ns, struct local_lease, ns)->dev;
+	struct local_lease *local = container_of(ns, struct local_lease, ns);
+	uint64_t page_blocks = (uint64_t)getpagesize() / BLOCK_BYTES;
+	uint64_t skipped = run->block % page_blocks;
+
+	run->dev = &local->dev;
 	run->off_bytes = run->block * BLOCK_BYTES;
+	if (!ns->for_writes)
+		return;
+	if (skipped || run->nblocks < page_blocks) {
+		run->dev = &local->page_parts;
+		run->nblocks = MIN(run->nblocks, page_blocks - skipped);
+	} else {
+		run->nblocks = round_down(run->nblocks, page_blocks);
+	}
 }
 
 static int go_direct(int fd, void *arg)
@@ -109,10 +136,16 @@ static int add_lease(struct session *session, const struct source *source, uint6
 		     const struct gnv_span *span, struct lease **out)
 {
 	int nsid, fd = source_annexed_fd(source);
+	int buffered_fd = fd;
 	struct local_lease *local;
 
-	if (fd < 0)
-		return fd;
+	if (fd >= 0 && span && getpagesize() > (int)BLOCK_BYTES)
+		buffered_fd = source_annexed_buffered_fd(source);
+	if (buffered_fd < 0 && fd >= 0 &&
+	    !((span->off_bytes | span->end_bytes) % (uint64_t)getpagesize()))
+		buffered_fd = fd; /* whole pages can do without */
+	if (buffered_fd < 0)
+		return buffered_fd;
 	local = malloc(sizeof(*local));
 	if (!local)
 		return fail_errno(-ENOMEM, "cannot take a lease");
@@ -127,6 +160,9 @@ static int add_lease(struct session *session, const struct source *source, uint6
 		.buffered = !source->direct,
 	};
 	if (span) {
+		local->page_parts = local->dev;
+		local->page_parts.fd = buffered_fd;
+		local->page_parts.buffered = true;
 		lease_set_span(&local->lease, span->off_bytes, span->end_bytes - span->off_bytes);
 		soft_namespace_for_writes(&local->ns, &local->lease.span);
 	}
@@ -222,6 +258,7 @@ static int destroy_controller(void *ctl)
 
 static void close_session(struct session *session)
 {
+	pulse_stop(pulse_of(session));
 	close_if_open(session->wake_fd);
 	annex_call(destroy_controller, controller(session));
 	free(container_of(session, struct local, session));
@@ -234,10 +271,12 @@ static int start_controller(struct local *local)
 	if (err)
 		return err;
 	local->session.wake_fd = annex_copy_out(soft_wake_fd(local->ctl));
-	if (local->session.wake_fd >= 0)
-		return 0;
-	annex_call(destroy_controller, local->ctl);
-	return local->session.wake_fd;
+	err = MIN(local->session.wake_fd, 0) ?: pulse_start(&local->pulse);
+	if (err) {
+		close_if_open(local->session.wake_fd);
+		annex_call(destroy_controller, local->ctl);
+	}
+	return err;
 }
 
 int local_open(const struct settings *settings, struct session **out)

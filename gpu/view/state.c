@@ -203,6 +203,7 @@ void view_state_pack(const struct view_plan *plan, void *image, uint8_t *base)
 	for (uint32_t i = 0; i < channel->nqueues; i++) {
 		ports[i].queue = gpu_queue(channel, i);
 		ports[i].timeout_ns = plan->timeout_ms * NS_PER_MS;
+		ports[i].pulse = channel_pulse(channel, i);
 		ports[i].flush_iova = channel->flush_iova;
 		memcpy(ports[i].crdt, channel->session->members[i / channel->shape.nqueues].crdt,
 		       sizeof(ports[i].crdt));

@@ -21,8 +21,9 @@ struct gnv_region {
 struct gnv_port { /* NOLINT(clang-analyzer-optin.performance.Padding): a line that never changes */
 	struct gnv_queue *queue;
 	uint64_t timeout_ns;
-	uint64_t flush_iova; /* if not 0, a block to read into before trusting peer DMA */
-	uint16_t crdt[3];    /* see gnv_retry_delay_ms() */
+	const uint32_t *pulse; /* if not NULL, only time in which it moves counts as waiting */
+	uint64_t flush_iova;   /* if not 0, a block to read into before trusting peer DMA */
+	uint16_t crdt[3];      /* see gnv_retry_delay_ms() */
 
 	__attribute__((aligned(128)))
 	uint32_t unawaited[GNV_MAX_DEPTH / 32]; /* a bit for each slot */

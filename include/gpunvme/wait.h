@@ -51,7 +51,8 @@ struct gnv_wait {
 	uint64_t deadline_ns; /* of the present part of the timeout */
 	uint32_t head;
 	uint32_t credit; /* completions that may still renew the deadline */
-	uint32_t nparts; /* that have passed */
+	uint32_t parts;  /* how many have passed; and above that byte, the pulse at the last one's
+			    end */
 };
 
 GNV_INLINE struct gnv_wait gnv_wait_begin(struct gnv_queue *q, uint32_t credit)
@@ -62,11 +63,17 @@ GNV_INLINE struct gnv_wait gnv_wait_begin(struct gnv_queue *q, uint32_t credit)
 }
 
 /* The clock runs on while a kernel is paused, by a debugger for one. So the timeout passes in
- * parts, each of which starts when the last is seen to be over: a pause costs only one. */
-GNV_INLINE bool gnv_wait_again(struct gnv_wait *wait, uint64_t timeout_ns)
+ * parts, each of which starts when the last is seen to be over: a pause costs only one. A kernel
+ * runs on, though, when its process is stopped along with a controller in it. Hence the pulse. */
+GNV_INLINE bool gnv_wait_again(struct gnv_wait *wait, const struct gnv_port *port)
 {
-	wait->deadline_ns = gnv_now_ns() + timeout_ns / GNV_TIMEOUT_PARTS;
-	return wait->nparts++ < GNV_TIMEOUT_PARTS;
+	uint32_t pulse = port->pulse ? gnv_load_acquire_system(port->pulse) << 8 : 0;
+	uint32_t nparts = wait->parts & 0xff;
+
+	nparts += !port->pulse || pulse != wait->parts - nparts;
+	wait->parts = pulse | nparts;
+	wait->deadline_ns = gnv_now_ns() + port->timeout_ns / GNV_TIMEOUT_PARTS;
+	return nparts <= GNV_TIMEOUT_PARTS;
 }
 
 GNV_INLINE uint32_t gnv_nap_ns(uint32_t nnaps, uint32_t most_ns)
@@ -89,7 +96,7 @@ GNV_INLINE uint32_t gnv_wait_watch(struct gnv_port *port, struct gnv_wait *wait)
 	if (!wait->deadline_ns || (moved && moved <= wait->credit))
 		*wait = { gnv_now_ns() + port->timeout_ns / GNV_TIMEOUT_PARTS, wait->head,
 			  wait->credit, 0 };
-	else if (gnv_now_ns() > wait->deadline_ns && !gnv_wait_again(wait, port->timeout_ns))
+	else if (gnv_now_ns() > wait->deadline_ns && !gnv_wait_again(wait, port))
 		gnv_store_relaxed(&port->queue->failed, 1);
 	return moved;
 }

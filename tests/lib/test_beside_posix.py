@@ -1,12 +1,16 @@
 """The library beside POSIX calls on the same files: the model, single races, and stopped time."""
 
+import ctypes
+import errno
+import mmap
 import os
 import signal
 import time
+from pathlib import Path
 
 import pytest
-from probes import crc32c, store
-from volume import BUILD, MIB, run
+from probes import WRITING, crc32c, store
+from volume import BUILD, KIB, MIB, run
 
 COHERENCE = BUILD / "tests/lib/coherence"
 RACES = BUILD / "tests/lib/races"
@@ -14,6 +18,9 @@ RACES = BUILD / "tests/lib/races"
 OPERATIONS = int(os.environ.get("COHERENCE_OPERATIONS", "15000"))
 SEED = int(os.environ.get("COHERENCE_SEED", "1"))
 PATIENCE_S = 600 + OPERATIONS // 200
+
+LIBC = ctypes.CDLL(None)
+PTRACE_DETACH, PTRACE_SEIZE, PTRACE_INTERRUPT, WAIT_ALL = 17, 0x4206, 0x4207, 0x40000000
 
 LOCK_RACES = {"locks": 300, "late_close": 3, "inherited": 3}
 PAGE_RACES = {
@@ -70,6 +77,66 @@ def test_time_in_which_a_reader_on_local_was_stopped_is_no_timeout(scratch, star
         for reader in readers:
             reader.process.send_signal(signal.SIGCONT)
     assert [reader("")[1] for reader in readers] == [0] * len(readers)
+
+
+def test_a_kernel_on_local_outwaits_a_controller_that_is_stopped(scratch, start):
+    """A GPU runs on while its process is stopped. So only the library's threads are."""
+    data = store(scratch / "file", 10000)
+    client = start(scratch / "file", GPUNVME_TIMEOUT_MS=1000)
+    assert client("view")[:2] == [0, "local"]
+    tasks = Path(f"/proc/{client.process.pid}/task").iterdir()
+    tids = [int(task.name) for task in tasks if (task / "comm").read_text().startswith("gnv-")]
+    try:
+        for tid in tids:
+            assert LIBC.ptrace(PTRACE_SEIZE, tid, None, None) == 0
+            LIBC.ptrace(PTRACE_INTERRUPT, tid, None, None)
+            os.waitpid(tid, WAIT_ALL)
+        client.send("kernel", 0, 10000)
+        assert not client.answers_within(2)
+    finally:
+        for tid in tids:
+            LIBC.ptrace(PTRACE_DETACH, tid, None, None)
+    assert client.receive() == [0, crc32c(data)] and client("put") == [0]
+
+
+def test_a_kernel_on_local_still_times_out_if_its_file_system_hangs(volume, start):
+    store(volume / "file", 10000)
+    client = start(volume / "file", GPUNVME_PATH="local", GPUNVME_TIMEOUT_MS=1000)
+    assert client("view")[:2] == [0, "local"]
+    volume.daemon.send_signal(signal.SIGSTOP)
+    try:
+        os.waitpid(volume.pid, os.WUNTRACED)
+        client.send("kernel", 0, 10000)
+        assert client.answers_within(60)
+    finally:
+        volume.daemon.send_signal(signal.SIGCONT)
+    assert client.receive()[0] == client("put")[0] == -errno.ETIMEDOUT
+
+
+def cached_blocks(path):
+    with open(path, "r+b") as file, mmap.mmap(file.fileno(), 0) as mapping:
+        found = ctypes.create_string_buffer(len(mapping) // mmap.PAGESIZE)
+        first = ctypes.byref(ctypes.c_char.from_buffer(mapping))
+        assert LIBC.mincore(first, ctypes.c_size_t(len(mapping)), found) == 0
+        del first
+    return {index for index, byte in enumerate(found.raw) if byte & 1}
+
+
+@pytest.mark.skipif(mmap.PAGESIZE != 4096, reason="it tells blocks apart by their pages")
+@pytest.mark.parametrize("kind", ["view", "stream"])
+def test_kernels_on_local_write_parts_of_large_pages_through_the_cache(scratch, start, kind):
+    """Linux orders those writes with a store to the same page, and direct ones it does not."""
+    path, off, n = scratch / "file", 56 * KIB, 140 * KIB
+    path.touch()
+    os.truncate(path, MIB)
+    client = start(path, LD_PRELOAD=BUILD / "tests/lib/preload/pages.so", **WRITING)
+    if kind == "view":
+        assert client("writable", off, n)[0] == 0
+        assert (client("store", off, n), client("put")) == ([n], [0])
+    else:
+        assert client("stream_write", off, n) == [n]
+    assert cached_blocks(path) >= {14, 15, 48}
+    assert path.read_bytes() == bytes(off) + b"W" * n + bytes(MIB - off - n)
 
 
 def test_a_call_that_was_stopped_while_it_waited_keeps_the_rest_of_its_time(volume, start):
