@@ -8,6 +8,7 @@
 
 #include "common/crypto/crc32c.h"
 #include "common/util.h"
+#include "fs/core/names/acl.h"
 
 struct blob blob_of(const char *bytes, size_t len_bytes)
 {
@@ -38,6 +39,15 @@ struct name_text model_name(unsigned name)
 	return out;
 }
 
+static int read_acl(struct fs *fs, uint64_t ino, const char *name, uint32_t *user)
+{
+	uint32_t words[11]; /* a version, and five entries of two words */
+	ssize_t len = fs_getxattr(fs, ino, name, words, sizeof(words));
+
+	*user = len == sizeof(words) ? words[4] : 0;
+	return len == -ENODATA ? 0 : (int)MIN(len, 0);
+}
+
 /* One buffer stays in the CPU's cache, and needs no bounce. */
 static int read_node(struct model_node *node, struct fs *fs, struct rig *rig, model_known_fn *known,
 		     const void *ctx)
@@ -60,6 +70,10 @@ static int read_node(struct model_node *node, struct fs *fs, struct rig *rig, mo
 	node->data = blob_of(buf, len);
 	node->data.bytes =
 		known(ctx, node->ino, node->data) ?: memcpy(rig_alloc(rig, len), buf, len);
+	err = read_acl(fs, node->ino, ACL_ACCESS_NAME, &node->access_user)
+		      ?: read_acl(fs, node->ino, ACL_DEFAULT_NAME, &node->default_user);
+	if (err)
+		return err;
 	len = fs_getxattr(fs, node->ino, MODEL_XATTR, NULL, 0);
 	if (len <= 0)
 		return len == -ENODATA ? 0 : (int)len;
@@ -122,6 +136,7 @@ static bool node_equal(const struct model *a, const struct model *b, uint64_t in
 	const struct model_node *x = model_node(a, ino), *y = model_node(b, ino);
 
 	return x->mode == y->mode && blob_equal(x->xattr, y->xattr) &&
+	       x->access_user == y->access_user && x->default_user == y->default_user &&
 	       (ino == except_ino || blob_equal(x->data, y->data));
 }
 

@@ -22,8 +22,9 @@ struct model_node {
 	mode_t mode;
 	struct blob data; /* or a link's target */
 	struct blob xattr;
-	bool held;      /* as by an open descriptor */
-	size_t changed; /* the last step that changed it */
+	uint32_t access_user, default_user; /* whom each of its ACLs names; 0 if it has none */
+	bool held;                          /* as by an open descriptor */
+	size_t changed;                     /* the last step that changed it */
 };
 
 struct model_entry {

@@ -6,8 +6,10 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "fs/core/names/acl.h"
 #include "fs/core/state.h"
 #include "tests/unit/lease_holder.h"
+#include "tests/unit/sample.h"
 #include "tests/unit/unit.h"
 
 #define MAX_FILES 12 /* at their largest they nearly fill a volume, so blocks are soon reused */
@@ -103,6 +105,7 @@ static int do_create(struct workload *w)
 	char *target = memset(rig_alloc(w->rig, FS_SYMLINK_MAX + 1), 0, FS_SYMLINK_MAX + 1);
 	struct fs_new what = { .mode = kinds[below(w, ARRAY_SIZE(kinds))], .target = target };
 	struct model_entry place = pick_place(w);
+	uint32_t user = model_node(w->model, place.dir)->default_user;
 	bool named = !S_ISREG(what.mode) || below(w, 8);
 	struct stat st;
 	int err;
@@ -115,10 +118,13 @@ static int do_create(struct workload *w)
 	if (err)
 		return err;
 	place.ino = st.st_ino;
-	*model_node(w->model, 0) = (struct model_node){ .ino = st.st_ino,
-							.mode = what.mode,
-							.data = blob_of(target, strlen(target)),
-							.held = !named };
+	*model_node(w->model, 0) =
+		(struct model_node){ .ino = st.st_ino,
+				     .mode = what.mode,
+				     .data = blob_of(target, strlen(target)),
+				     .access_user = S_ISLNK(what.mode) ? 0 : user,
+				     .default_user = S_ISDIR(what.mode) ? user : 0,
+				     .held = !named };
 	touch(w, st.st_ino);
 	if (named) {
 		*model_entry(w->model, 0, 0) = place;
@@ -348,6 +354,25 @@ static int do_attribute(struct workload *w)
 			   0);
 }
 
+/* No state may show an ACL without its mode, or a new inode without the ACLs that it inherits. */
+static int do_acl(struct workload *w)
+{
+	struct model_node *node = pick_node(w, below(w, 2) ? S_IFDIR : 0);
+	uint32_t user = 1 + (uint32_t)below(w, 1000);
+	mode_t mode = below(w, 01000);
+
+	if (S_ISLNK(node->mode))
+		return 0;
+	touch(w, node->ino);
+	if (S_ISDIR(node->mode) && below(w, 2)) {
+		node->default_user = user;
+		return sample_set_acl(w->fs, node->ino, ACL_DEFAULT_NAME, mode, user);
+	}
+	node->access_user = user;
+	node->mode = (node->mode & ~0777) | mode;
+	return sample_set_acl(w->fs, node->ino, ACL_ACCESS_NAME, mode, user);
+}
+
 /* Most often of what has just changed: a file that was written, or a directory with a new name. */
 static int do_fsync(struct workload *w)
 {
@@ -378,7 +403,7 @@ static const struct operation {
 	{ "comb", 4, false, NULL, do_comb },          { "truncate", 7, true, NULL, do_truncate },
 	{ "fallocate", 6, true, NULL, do_fallocate }, { "attribute", 5, false, do_attribute, NULL },
 	{ "fsync", 15, false, do_fsync, NULL },       { "sync", 2, false, do_sync, NULL },
-	{ "publish", 10, true, NULL, do_publish },
+	{ "publish", 10, true, NULL, do_publish },    { "acl", 4, false, do_acl, NULL },
 };
 
 static const struct operation *pick_operation(struct workload *w)

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "fs/core/names/acl.h"
 #include "mkfs/fsck/fsck.h"
 #include "tests/fuzz/image.h"
 #include "tests/unit/sample.h"
@@ -70,6 +71,8 @@ static void change_all(struct fs *fs)
 	fs_setattr(fs, SAMPLE_SPARSE, &(struct stat){ .st_size = MIB + 1 }, FS_SET_SIZE, NULL);
 	fs_setxattr(fs, SAMPLE_XATTRS, "user.long", data, 5000, 0);
 	fs_removexattr(fs, SAMPLE_DIR, "user.short");
+	sample_set_acl(fs, SAMPLE_XATTRS, ACL_ACCESS_NAME, 0640, 1000);
+	sample_set_acl(fs, SAMPLE_MANY, ACL_DEFAULT_NAME, 0750, 1000);
 	fs_create(fs, SAMPLE_MANY, "new", &(struct fs_new){ .mode = S_IFDIR }, NULL);
 	fs_link(fs, SAMPLE_FILE, SAMPLE_MANY, "linked", NULL);
 	fs_rename(fs, SAMPLE_DIR, "sub", SAMPLE_MANY, "moved", 0);

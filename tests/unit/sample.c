@@ -3,6 +3,7 @@
 
 #include <fcntl.h>
 #include <inttypes.h>
+#include <linux/posix_acl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -10,6 +11,7 @@
 
 #include "common/crypto/crc32c.h"
 #include "fs/core/commit.h"
+#include "fs/core/names/acl.h"
 #include "fs/core/names/inode.h"
 #include "fs/core/names/orphan.h"
 #include "fs/core/txn.h"
@@ -100,6 +102,21 @@ int sample_populate(struct fs *fs, unsigned nsmall_files)
 		err = make(fs, SAMPLE_MANY, text, S_IFREG | 0644, 20 + i % 100);
 	}
 	return err;
+}
+
+int sample_set_acl(struct fs *fs, uint64_t ino, const char *name, mode_t mode, uint32_t user)
+{
+	const struct {
+		uint32_t version;
+		struct acl_entry entries[5];
+	} value = { 2,
+		    { { ACL_USER_OBJ, mode >> 6 & 7, UINT32_MAX },
+		      { ACL_USER, 6, user },
+		      { ACL_GROUP_OBJ, 0, UINT32_MAX },
+		      { ACL_MASK, mode >> 3 & 7, UINT32_MAX },
+		      { ACL_OTHER, mode & 7, UINT32_MAX } } };
+
+	return fs_setxattr(fs, ino, name, &value, sizeof(value), 0);
 }
 
 int sample_leave_orphans(struct fs *fs)

@@ -22,6 +22,9 @@ enum {
 /* These return 0 or -errno. */
 int sample_populate(struct fs *fs, unsigned nsmall_files);
 
+/* Gives the inode an ACL of that name, which names `user`, and otherwise says what `mode` does. */
+int sample_set_acl(struct fs *fs, uint64_t ino, const char *name, mode_t mode, uint32_t user);
+
 /* Commits an unlinked file that is still open, and a truncate that has not begun. End with
  * fs_free(), since fs_close() would finish both. */
 int sample_leave_orphans(struct fs *fs);
