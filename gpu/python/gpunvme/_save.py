@@ -6,12 +6,12 @@ import json
 import math
 import os
 import re
-import stat
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ._access import Access, grant_access, read_access
 from ._cuda import beside_captures
 from ._errors import brief
 from ._file import File, StrPath
@@ -82,29 +82,20 @@ def _sync_folder(folder: Path) -> None:
         os.close(descriptor)
 
 
-def _old_mode(path: Path) -> int | None:
-    try:
-        mode = path.stat().st_mode
-    except FileNotFoundError:
-        return None
-    if not stat.S_ISREG(mode):
-        code = errno.EISDIR if stat.S_ISDIR(mode) else errno.EINVAL
-        raise OSError(code, "not a regular file", str(path))
-    return stat.S_IMODE(mode)
-
-
 @contextlib.contextmanager
-def _replacing(path: Path, mode: int | None, require_direct: bool) -> Iterator[File]:
+def _replacing(path: Path, access: Access | None, require_direct: bool) -> Iterator[File]:
     """A temporary file, which takes the name `path` if all goes well. Its folder is not synced."""
     temporary = path.with_name(f".gpunvme-{os.urandom(8).hex()}.tmp")
     try:
-        descriptor = os.open(temporary, os.O_RDWR | os.O_CREAT | os.O_EXCL, (mode or 0o666) | 0o600)
+        descriptor = os.open(
+            temporary, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600 if access else 0o666
+        )
         try:
             with File(descriptor, "r+", require_direct=require_direct) as file:
                 file.name = str(path)
                 yield file
-                if mode is not None:
-                    os.fchmod(descriptor, mode)
+                if access:
+                    grant_access(descriptor, access)
                 file.fsync()
         finally:
             os.close(descriptor)
@@ -152,16 +143,16 @@ def _own_shards(index: Path, stem: str) -> list[Path]:
 def _save_shards(
     shards: list[list[_Item]], index: Path, metadata: Mapping[str, str] | None, require_direct: bool
 ) -> None:
-    mode, stem = _old_mode(index), index.name.removesuffix(INDEX_SUFFIX)
+    access, stem = read_access(index), index.name.removesuffix(INDEX_SUFFIX)
     old = _own_shards(index, stem)
     new = dict(zip(_shard_paths(index.parent, stem, len(shards), old), shards, strict=True))
     listing = {
         "metadata": {"total_size": sum(item.nbytes for items in shards for item in items)},
         "weight_map": {item.name: path.name for path, items in new.items() for item in items},
     }
-    with _replacing(index, mode, False) as index_file, contextlib.ExitStack() as undo:
+    with _replacing(index, access, False) as index_file, contextlib.ExitStack() as undo:
         for path, items in new.items():
-            with _replacing(path, mode, require_direct) as file:
+            with _replacing(path, access, require_direct) as file:
                 _write_tensors(file, items, metadata)
             undo.callback(path.unlink, missing_ok=True)
         _sync_folder(index.parent)
@@ -198,6 +189,6 @@ def save_safetensors(
     if max_shard_bytes is not None:
         _save_shards(_split(items, max_shard_bytes), target, metadata, require_direct)
         return
-    with _replacing(target, _old_mode(target), require_direct) as file:
+    with _replacing(target, read_access(target), require_direct) as file:
         _write_tensors(file, items, metadata)
     _sync_folder(target.parent)
