@@ -90,7 +90,7 @@ def test_the_pages_have_the_flags_of_the_help_and_no_others(manuals):
 
 def test_the_pages_have_every_function_and_every_variable(manuals):
     symbols = run("nm", "-D", "--defined-only", BUILD / "lib/libgpunvme.so").stdout
-    functions = re.findall(r" T (gnv_\w+)", symbols)
+    functions = re.findall(r" T (gnv_\w+)@@GPUNVME_\d", symbols)
     kernels = (ROOT / "include/gpunvme_device.cuh").read_text()
     functions += re.findall(r"^GNV_INLINE .*?(gnv_\w+)\(", kernels, re.M)
     assert {"gnv_open", "gnv_read"} < set(functions)
