@@ -32,8 +32,7 @@ static int or_errno(int result)
 	return result < 0 ? -errno : result;
 }
 
-/* Opens the same file anew, with flags of its own. */
-static int reopen(int fd, int oflags)
+int source_reopen(int fd, int oflags)
 {
 	char path[48];
 
@@ -59,7 +58,7 @@ static int reopen_annexed(void *arg)
 	struct source *source = arg;
 	int fd = fcntl(source->annexed.fd, F_GETLEASE) == F_WRLCK
 			 ? -EWOULDBLOCK
-			 : reopen(source->annexed.fd, source->oflags);
+			 : source_reopen(source->annexed.fd, source->oflags);
 
 	if (fd >= 0)
 		close(atomic_exchange(&source->annexed.fd, fd));
@@ -141,7 +140,7 @@ int source_borrow(struct source *source, int fd)
 	annexed_fd = source_annexed_fd(source);
 	if (annexed_fd < 0)
 		return annexed_fd;
-	source->path_fd = reopen(fd, O_PATH);
+	source->path_fd = source_reopen(fd, O_PATH);
 	return 0;
 }
 
@@ -292,7 +291,7 @@ static int without_o_direct(struct source *source, int fd)
 		return buffered_fd;
 	pthread_mutex_lock(&open_lock);
 	if (fds->buffered_fd < 0)
-		fds->buffered_fd = reopen(fd, O_WRONLY | (oflags & O_SYNC));
+		fds->buffered_fd = source_reopen(fd, O_WRONLY | (oflags & O_SYNC));
 	buffered_fd = fds->buffered_fd;
 	pthread_mutex_unlock(&open_lock);
 	return buffered_fd;

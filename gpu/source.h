@@ -39,6 +39,9 @@ struct source {
 	uint32_t mem_align;     /* on `local` */
 };
 
+/* Opens the file of a descriptor of this thread's anew, with flags of its own. Or -errno. */
+int source_reopen(int fd, int oflags);
+
 /* Takes `fd` over. */
 void source_own(struct source *source, int fd);
 

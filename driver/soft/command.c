@@ -303,6 +303,8 @@ struct soft_command *soft_command_next_ended(struct soft_engine *engine)
 			STAILQ_INSERT_TAIL(&engine->waiting, part, link);
 			continue;
 		}
+		if (part->req.result == -EIO && part->req.op == BLOCK_READ && command->ns->reread)
+			command->ns->reread(&part->req);
 		status = command->ns->for_writes ? write_status(command->ns, part)
 						 : read_status(command->ns, part);
 		count_part(engine, part, status);

@@ -40,6 +40,8 @@ struct soft_namespace {
 			 struct block_queue *io);
 	bool (*is_waiting)(struct soft_namespace *ns, const struct soft_run *run,
 			   const struct block_queue *io);
+	/* After a read has failed: may make it in another way, and set its result. Optional. */
+	void (*reread)(struct block_req *req);
 	/* Checks a run's data, and may mend it. Optional. */
 	int (*verify)(struct soft_namespace *ns, const struct soft_run *run, void *data);
 	/* Before and after a run is written. Optional. */

@@ -113,6 +113,29 @@ static void locate(struct soft_namespace *ns, struct soft_run *run)
 	}
 }
 
+/* ext4 fails a read by O_DIRECT that meets a block which a store through a mapping has only just
+ * reserved. A real fault shows through the kernel's cache as well, once its clean pages are gone.
+ */
+static void reread(struct block_req *req)
+{
+	int fd = source_reopen(req->dev->fd, O_RDONLY | O_NONBLOCK);
+	ssize_t count;
+
+	if (fd < 0)
+		return;
+	posix_fadvise(fd, (off_t)req->off_bytes, (off_t)req->len_bytes, POSIX_FADV_DONTNEED);
+	req->moved_bytes = 0;
+	do {
+		count = pread(fd, (char *)req->buf + req->moved_bytes,
+			      req->len_bytes - req->moved_bytes,
+			      (off_t)(req->off_bytes + req->moved_bytes));
+		req->moved_bytes += (uint64_t)MAX(count, 0);
+	} while (count > 0 && req->moved_bytes < req->len_bytes);
+	if (count >= 0)
+		req->result = count ? 0 : -ENODATA;
+	close(fd);
+}
+
 static int go_direct(int fd, void *arg)
 {
 	struct block_dev dev = { .fd = fd, .mem_align = BLOCK_BYTES };
@@ -151,7 +174,9 @@ static int add_lease(struct session *session, const struct source *source, uint6
 		return fail_errno(-ENOMEM, "cannot take a lease");
 	lease_init(&local->lease, session, size_bytes);
 	local->lease.map.dma_align = MAX(source->mem_align, sizeof(uint32_t));
-	local->ns = (struct soft_namespace){ .size_bytes = size_bytes, .locate = locate };
+	local->ns = (struct soft_namespace){ .size_bytes = size_bytes,
+					     .locate = locate,
+					     .reread = reread };
 	local->dev = (struct block_dev){
 		.fd = fd,
 		.mem_align = source->mem_align,

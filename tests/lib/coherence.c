@@ -118,6 +118,8 @@ static ssize_t by_direct_read(struct actor *a, uint8_t *buf)
 				       round_up((size_t)skip + a->slot->len_bytes, 4096),
 				       a->slot->off - skip));
 
+	if (count == -EIO && !on_volume) /* ext4's own answer, beside a store into a hole */
+		return by_read(a, buf);
 	memmove(buf, buf + skip, a->slot->len_bytes);
 	return count < 0 ? count : MIN(MAX(count - skip, 0), (ssize_t)a->slot->len_bytes);
 }

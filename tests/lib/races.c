@@ -3,6 +3,7 @@
 #include <err.h>
 #include <errno.h>
 #include <pthread.h>
+#include <signal.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdio.h>
@@ -171,6 +172,48 @@ static void allocation(unsigned nrounds)
 	}
 }
 
+static volatile sig_atomic_t grows_by_writing;
+
+/* Lets the daemon finish what it was asked, caches the old last page, and grows the file. */
+static void interrupt(int signal)
+{
+	int saved = errno;
+
+	(void)signal;
+	sleep_ns(2 * NS_PER_MS);
+	nwrong += pread(fd, &(char){ 0 }, 1, 1000) != 1;
+	nwrong += grows_by_writing ? pwrite(fd, data + WRITE_BYTES, 100, WRITE_BYTES) != 100
+				   : fallocate(fd, 0, 0, WRITE_BYTES + 100) != 0;
+	errno = saved;
+}
+
+/* A signal holds an extending write up at any of its steps, while the file grows in another way. */
+static void interrupt_writes(unsigned nrounds)
+{
+	uint64_t took_ns = NS_PER_MS;
+
+	sigaction(SIGALRM, &(struct sigaction){ .sa_handler = interrupt }, NULL);
+	for (unsigned i = 0; i < nrounds; i++) {
+		uint64_t start_ns;
+
+		must(!ftruncate(fd, 0) && pwrite(fd, data, 1500, 0) == 1500, "starting again");
+		start_ns = now_ns();
+		if (i % 8)
+			ualarm(1 + (useconds_t)((uint64_t)lrand48() % took_ns / NS_PER_US), 0);
+		write_by_library(data, WRITE_BYTES, 0);
+		ualarm(0, 0);
+		if (i % 8 == 0)
+			took_ns = MIN(now_ns() - start_ns, NS_PER_S / 2);
+		expect(data, WRITE_BYTES, 0);
+	}
+}
+
+static void interrupt_by_writes(unsigned nrounds)
+{
+	grows_by_writing = true;
+	interrupt_writes(nrounds);
+}
+
 static void grow_and_cut(void)
 {
 	must(!ftruncate(fd, 4000) && !ftruncate(fd, 3000), "ftruncate");
@@ -203,6 +246,30 @@ static void stores(unsigned nrounds)
 		write_by_library(data + i % 1000, WRITE_BYTES, 2048);
 		expect(data + i % 1000, WRITE_BYTES, 2048);
 	}
+}
+
+static void store_in_a_new_hole(void)
+{
+	static volatile uint8_t *map;
+
+	map = map ?: mmap(NULL, WRITE_BYTES, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+	must(map != MAP_FAILED && !fallocate(fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 4096,
+					     WRITE_BYTES - 4096),
+	     "punching");
+	for (size_t off = 4096; off < WRITE_BYTES; off += 4096) {
+		nap();
+		map[off] = 1;
+	}
+}
+
+/* ext4 fails a read by O_DIRECT that meets a block which a store has only just reserved. */
+static void holes(unsigned nrounds)
+{
+	write_by_library(data, WRITE_BYTES, 0);
+	start_loop(store_in_a_new_hole);
+	for (unsigned i = 0; i < nrounds; i++)
+		nwrong += gnv_pread(file, got, WRITE_BYTES, 0) != WRITE_BYTES ||
+			  memcmp(got, data, 4096) != 0;
 }
 
 /* Two processes share a handle, and a range. */
@@ -301,10 +368,19 @@ int main(int argc, char **argv)
 		const char *name;
 		void (*run)(unsigned nrounds);
 	} races[] = {
-		{ "neighbours", neighbours }, { "batch", batch },         { "appends", appends },
-		{ "allocation", allocation }, { "twins", twins },         { "locks", locks },
-		{ "late_close", late_close }, { "inherited", inherited }, { "cuts", cuts },
+		{ "neighbours", neighbours },
+		{ "batch", batch },
+		{ "appends", appends },
+		{ "allocation", allocation },
+		{ "twins", twins },
+		{ "locks", locks },
+		{ "late_close", late_close },
+		{ "inherited", inherited },
+		{ "cuts", cuts },
 		{ "stores", stores },
+		{ "holes", holes },
+		{ "late_allocation", interrupt_writes },
+		{ "late_append", interrupt_by_writes },
 	};
 
 	for (size_t i = 0; i < sizeof(data); i++)

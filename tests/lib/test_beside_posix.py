@@ -30,6 +30,8 @@ PAGE_RACES = {
     "allocation": 200,
     "twins": 50,
     "stores": 100,
+    "late_allocation": 200,
+    "late_append": 200,
 }
 
 
@@ -59,7 +61,7 @@ def test_a_race_on_a_volume(race, rounds, make_volume):
     assert run(RACES, volume.path, race, rounds).stdout == "proxy: 0 wrong\n"
 
 
-@pytest.mark.parametrize("race, rounds", (LOCK_RACES | {"cuts": 2000}).items())
+@pytest.mark.parametrize("race, rounds", (LOCK_RACES | {"cuts": 2000, "holes": 500}).items())
 def test_a_race_on_local(race, rounds, scratch):
     assert run(RACES, scratch, race, rounds).stdout == "local: 0 wrong\n"
 
