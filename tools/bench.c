@@ -161,12 +161,13 @@ static void report(struct bench *bench, const char *name, const struct bench_run
 
 	if (bench->as_json)
 		json_array_append_new(
-			bench->rows,
-			json_pack("{ss sf sf sI sI sf sf}", "work", name, "bytes_per_second", bytes,
-				  "operations_per_second", operations, "latency_p50_ns",
-				  (json_int_t)stats->latency_p50_ns, "latency_p99_ns",
-				  (json_int_t)stats->latency_p99_ns, "process_cpu_cores", own,
-				  "machine_cpu_cores", all));
+			bench->rows, json_pack("{ss sI sI sf sf sI sI sf sf}", "work", name,
+					       "bytes", (json_int_t)run->nbytes, "operations",
+					       (json_int_t)run->noperations, "bytes_per_second",
+					       bytes, "operations_per_second", operations,
+					       "latency_p50_ns", (json_int_t)stats->latency_p50_ns,
+					       "latency_p99_ns", (json_int_t)stats->latency_p99_ns,
+					       "process_cpu_cores", own, "machine_cpu_cores", all));
 	else
 		printf("%-10s %9.1f %10.0f %8.0f %8.0f %8.2f %8.2f\n", name, bytes / 1e6,
 		       operations, (double)stats->latency_p50_ns / 1e3,

@@ -5,6 +5,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "common/perf_mark.h"
 #include "gpu/write_whole.h"
 #include "tools/bench.h"
 
@@ -55,6 +56,7 @@ static uint64_t own_cpu_ns(void)
 
 static void start(struct bench_clock *clock)
 {
+	perf_mark(true);
 	clock->all_cpu_ns -= busy_ns();
 	clock->own_cpu_ns -= own_cpu_ns();
 	clock->wall_ns -= now_ns();
@@ -65,6 +67,7 @@ static void stop(struct bench_clock *clock)
 	clock->wall_ns += now_ns();
 	clock->own_cpu_ns += own_cpu_ns();
 	clock->all_cpu_ns += busy_ns();
+	perf_mark(false);
 }
 
 static int tally(struct bench_run *run, const struct gnv_range *range)

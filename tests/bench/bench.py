@@ -7,11 +7,23 @@ import pickle
 import tempfile
 from pathlib import Path
 
-from harness import Bench
+import costs
+from harness import Bench, Row
 from volume import BUILD
 
 GROUPS = ["library", "loaders", "protocol", "mount"]  # each is a rows_*.py with a measure()
 KEPT = BUILD / "bench"  # each group's last whole run, for the plot
+
+
+def print_costs(rows: list[Row]) -> None:
+    lines = [line for row in rows if (line := row.cost_text())]
+    if not lines:
+        return
+    print("\nCosts of an operation. A transfer's CPU time is for a GiB, and its counts for a MiB\n")
+    print("| work | CPU (client + daemon) | peer's CPU | system calls (yields) |", end="")
+    print(" requests to the daemon | copies of a byte |", "|---" * 6 + "|", *lines, sep="\n")
+    if not costs.can_count():
+        print("\nThe counts were skipped: they need root, and perf")
 
 
 def main() -> None:
@@ -29,13 +41,16 @@ def main() -> None:
     KEPT.mkdir(exist_ok=True)
     print(f"Medians of {args.rounds} interleaved runs, with their ranges\n")
     print("| work | ratio | target | gpunvme | peer |\n|---|---|---|---|---|", flush=True)
+    measured = []
     for group in args.groups or GROUPS:
         where = os.getenv("TMPDIR", "/var/tmp")
         with tempfile.TemporaryDirectory(prefix="gpunvme-", dir=where) as folder:
             bench = Bench(Path(folder), args.rounds, *sizes, args.only)
             importlib.import_module(f"rows_{group}").measure(bench)
+        measured += bench.rows
         if not args.only:
             (KEPT / group).write_bytes(pickle.dumps(bench.rows))
+    print_costs(measured)
     if args.plot:
         kept = [KEPT / group for group in GROUPS if (KEPT / group).exists()]
         rows = [row for file in kept for row in pickle.loads(file.read_bytes())]

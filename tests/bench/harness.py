@@ -7,24 +7,32 @@ import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import cast
 
+import costs
 import numpy as np
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from volume import MIB  # noqa: E402
+from volume import GIB, MIB  # noqa: E402
 
 ROW_WORDS = 100  # of 4 bytes, in a gathered row
 UNITS = {"MB/s": 1e6, "k/s": 1e3, "M/s": 1e6}
 
-# One run. It takes a seed, checks its bytes, and gives bytes or operations a second.
+# One run. It takes a seed, checks its bytes, and gives bytes or operations a second. If it
+# gives a costs.Rate, its row is in the table of costs too.
 Run = Callable[[int], float]
+
+
+def brief(number: float) -> str:
+    return f"{number:,.0f}" if number >= 100 else f"{number:.3g}"
 
 
 @dataclass
 class Rates:
     name: str
     values: list[float] = field(default_factory=list)
+    counted: costs.Rate | None = None  # one more run, whose rate means nothing
 
     @property
     def median(self) -> float:
@@ -32,10 +40,36 @@ class Rates:
 
     def text(self, unit: str) -> str:
         def show(rate: float) -> str:
-            scaled = rate / UNITS[unit]
-            return f"{scaled:,.0f}" if scaled >= 100 else f"{scaled:.3g}"
+            return brief(rate / UNITS[unit])
 
         return f"{show(self.median)} ({show(min(self.values))} to {show(max(self.values))})"
+
+    def cpu_text(self, unit: str) -> str:
+        """For each GiB of a transfer, and otherwise for each operation."""
+        runs = [run for run in self.values if isinstance(run, costs.Rate)]
+        if not runs:
+            return ""
+        name, scales = "µs", [1e6 / run.noperations for run in runs]
+        if unit == "MB/s":
+            name, scales = "ms/GiB", [1e3 * GIB / run.nbytes for run in runs]
+        pairs = list(zip((run.usage for run in runs), scales, strict=True))
+        client = statistics.median(usage.client_s * scale for usage, scale in pairs)
+        daemon = statistics.median(usage.daemon_s * scale for usage, scale in pairs)
+        shares = f" ({brief(client)} + {brief(daemon)})" if daemon else ""
+        return f"{brief(client + daemon)} {name}{shares}"
+
+    def count_cells(self, unit: str) -> list[str]:
+        """For each MiB of a transfer, and otherwise for each operation."""
+        if self.counted is None:
+            return ["", "", ""]
+        counts, nbytes = self.counted.usage.counts, self.counted.nbytes
+        n = nbytes / MIB if unit == "MB/s" else self.counted.noperations
+        return [
+            f"{brief(counts['system_calls'] / n)} ({brief(counts['yields'] / n)})",
+            brief((counts["fuse_replies"] + counts["sends"] / 2) / n),
+            # What went by the mount was copied too, but nobody counts it.
+            f"{counts['staged'] / nbytes:.2f}" if counts["moved"] >= nbytes > 0 else "",
+        ]
 
 
 @dataclass
@@ -66,6 +100,13 @@ class Row:
         ]
         return f"| {' | '.join(cells)} |"
 
+    def cost_text(self) -> str | None:
+        if not (ours := self.ours.cpu_text(self.unit)):
+            return None
+        peer = self.peer and self.peer.cpu_text(self.unit)
+        cells = [self.work, ours, f"{self.peer.name}: {peer}" if self.peer and peer else ""]
+        return f"| {' | '.join(cells + self.ours.count_cells(self.unit))} |"
+
 
 @dataclass
 class Bench:
@@ -91,6 +132,11 @@ class Bench:
             first = turn % len(names)
             for name in names[first:] + names[:first]:
                 rates[name].values.append(runs[name](next(self.seeds)))
+        for name in names if costs.can_count() else []:
+            last = rates[name].values[-1]
+            if isinstance(last, costs.Rate) and last.usage.daemon_s:
+                with costs.counting():
+                    rates[name].counted = cast(costs.Rate, runs[name](next(self.seeds)))
         return rates
 
     def add(self, row: Row) -> None:

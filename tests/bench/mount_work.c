@@ -15,6 +15,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "common/perf_mark.h"
 #include "common/util.h"
 #include "tests/unit/unit.h"
 
@@ -221,9 +222,11 @@ static double run(const struct work *work, struct job *job)
 		unit_pattern(job->buf, len_bytes, 0, job->seed);
 	else
 		memset(job->buf, 1, len_bytes);
+	perf_mark(true);
 	elapsed_ns = now_ns();
 	work->run(job);
 	elapsed_ns = now_ns() - elapsed_ns;
+	perf_mark(false);
 	if (work->kind != WRITES)
 		verify(job, len_bytes, work->kind == READS ? READ_SALT : job->seed);
 	free(job->offsets);

@@ -6,6 +6,7 @@ import shutil
 from functools import partial
 from pathlib import Path
 
+from costs import Usage, metered
 from harness import Bench, Rates, Row, fastest
 from mounts import Gpunvme
 from volume import BUILD, GIB, MIB, Volume, run
@@ -18,19 +19,19 @@ WORKS = {
     "bulk-read": (
         "bulk read",
         "MB/s",
-        0.9,
+        0.95,
         [["--bs=512k", "--iodepth=32"], ["--bs=1m", "--iodepth=64"]],
     ),
     "bulk-write": (
         "bulk write and fsync",
         "MB/s",
-        0.9,
+        0.95,
         [["--bs=512k", "--iodepth=32"], ["--bs=1m", "--iodepth=64"]],
     ),
     "random-64": (
         "4 KiB random reads at depth 64",
         "k/s",
-        0.9,
+        0.95,
         [["--iodepth=64"], ["--iodepth=64", *BATCHING]],
     ),
     "random-1": ("4 KiB random reads at depth 1", "k/s", 0.65, [["--iodepth=1"]]),
@@ -56,34 +57,38 @@ def fio(work: str, way: list[str], image: Path, span: tuple[int, int], seed: int
         cwd=image.parent,
         env=os.environ | {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"},
     )
-    side = json.loads(result.stdout)["jobs"][0]["write" if "write" in work else "read"]
-    return float(side["bw_bytes" if "bulk" in work else "iops"])
+    job = json.loads(result.stdout)["jobs"][0]
+    side = job["write" if "write" in work else "read"]
+    usage = Usage((job["usr_cpu"] + job["sys_cpu"]) / 100 * job["job_runtime"] / 1000)
+    rate = side["bw_bytes" if "bulk" in work else "iops"]
+    return usage.rate(rate, side["total_ios"], side["io_bytes"])
 
 
-def ours(work: str, path: Path, *options: object, seed: int = 0) -> float:
+def ours(work: str, volume: Volume, *options: object, seed: int = 0) -> float:
     command = [BUILD / "bin/gpunvme", "bench", "--json", "--only", work, "--seed", seed]
-    report = json.loads(run(*command, *options, path, timeout=3600).stdout)
+    output, usage = metered(*command, *options, volume / "file", volume=volume)
+    report = json.loads(output)
     assert report["path"] == "proxy" and report["bytes_compared"], report
-    return float(
-        report["rows"][0]["bytes_per_second" if "bulk" in work else "operations_per_second"]
-    )
+    row = report["rows"][0]
+    rate = row["bytes_per_second" if "bulk" in work else "operations_per_second"]
+    return usage.rate(rate, row["operations"], row["bytes"])
 
 
 def cold_read(work: str, volume: Volume, *options: object, seed: int) -> float:
     """The daemon starts with none of the file's extents or checksums in its cache."""
-    return ours(work, volume.remount() / "file", *options, seed=seed)
+    return ours(work, volume.remount(), *options, seed=seed)
 
 
 def checked_write(volume: Volume, size_bytes: int, *options: object, seed: int) -> float:
     (volume / "file").unlink(missing_ok=True)
-    rate = ours("bulk-write", volume.remount() / "file", "--size", size_bytes, *options)
+    rate = ours("bulk-write", volume.remount(), "--size", size_bytes, *options)
     cold_read("bulk-read", volume, seed=seed)
     return rate
 
 
 def make_file(volume: Volume, size_bytes: int) -> tuple[int, int]:
     """Returns where its longest extent lies in the image, so that fio can use the same blocks."""
-    ours("bulk-write", volume / "file", "--size", size_bytes)
+    ours("bulk-write", volume, "--size", size_bytes)
     report = json.loads(run(BUILD / "bin/gpunvme", "stat", "--json", volume / "file").stdout)
     longest = max(report["extents"], key=lambda extent: extent["blocks"])
     assert longest["blocks"] * BLOCK >= 0.9 * size_bytes, report["extents"]
@@ -157,7 +162,7 @@ def measure_encrypted(bench: Bench, plain: Volume) -> None:
                 for name, at in volumes.items()
             }
         )
-        bench.add(Row("library: encrypted bulk read", "MB/s", 0.7, *rates.values()))
+        bench.add(Row("library: encrypted bulk read", "MB/s", 0.8, *rates.values()))
         volume.unmount()
 
 

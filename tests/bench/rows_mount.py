@@ -7,9 +7,12 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from costs import metered
 from harness import Bench, Row, warm_memory
 from mounts import Ext4, Fuse2fs, Gpunvme, Mount
 from volume import BUILD, MIB, OPTIONS, run
+
+PROGRAM = BUILD / "tests/bench/mount_work"
 
 
 @dataclass
@@ -36,7 +39,16 @@ def works(nmib: int) -> list[Work]:
 
 
 def timed(verb: str, path: Path, count: int, seed: int) -> float:
-    return float(run(BUILD / "tests/bench/mount_work", verb, path, count, seed, timeout=900).stdout)
+    return float(run(PROGRAM, verb, path, count, seed, timeout=900).stdout)
+
+
+def costed(work: Work, mount: Mount, path: Path, seed: int) -> float:
+    """A peer's CPU time is not reported: its threads in the kernel, or its daemon, are not seen."""
+    if not isinstance(mount, Gpunvme):
+        return timed(work.verb, path, work.count, seed)
+    output, usage = metered(PROGRAM, work.verb, path, work.count, seed, volume=mount.volume)
+    nbytes = work.count * (MIB if work.unit == "MB/s" else 4096)
+    return usage.rate(float(output), work.count, nbytes)
 
 
 def run_once(work: Work, mount: Mount, seed: int) -> float:
@@ -47,18 +59,18 @@ def run_once(work: Work, mount: Mount, seed: int) -> float:
         warm_memory(work.count * MIB)
     if work.verb == "create":
         path.mkdir()
-        rate = timed("create", path, work.count, seed)
+        rate = costed(work, mount, path, seed)
         mount.remount()
         timed("check-files", path, work.count, seed)
         shutil.rmtree(path)
     elif work.verb in ("write", "append"):
-        rate = timed(work.verb, path, work.count, seed)
+        rate = costed(work, mount, path, seed)
         nblocks = path.stat().st_size // 4096
         mount.remount()
         timed("check-file", path, nblocks, seed)
         os.remove(path)
     else:
-        rate = timed(work.verb, mount.path / "source", work.count, seed)
+        rate = costed(work, mount, mount.path / "source", seed)
     mount.remount()  # so that it has nothing left to do during the next one's run
     return rate
 
