@@ -14,11 +14,13 @@
  *   must be in global or shared memory. They synchronize those threads before and after.
  * - The calls are compiled into the caller. With a library of another device ABI they return
  *   -EPROTO, and gnv_view_put() says to rebuild.
- * - Needs sm_70 or later. */
+ * - Needs sm_70 or later. NVRTC compiles it too, with no other header. */
 #ifndef GPUNVME_DEVICE_CUH
 #define GPUNVME_DEVICE_CUH
 
+#ifndef __CUDACC_RTC__
 #include "gpunvme.h"
+#endif
 #include "gpunvme/async.h"
 #include "gpunvme/call.h"
 #include "gpunvme/runtime.h"

@@ -8,7 +8,7 @@
 #ifndef GPUNVME_ABI_H
 #define GPUNVME_ABI_H
 
-#include <stdint.h>
+#include "libc.h"
 
 #define GNV_ABI 1U
 
@@ -17,6 +17,17 @@ struct gnv_abi {
 	uint32_t library;
 	uint32_t refused; /* that of a kernel which found another here, or 0 */
 };
+
+#ifdef __CUDACC_RTC__
+
+/* NVRTC refuses the host calls of gpunvme.h, which declares this for everyone else. */
+typedef struct gnv_view {
+	uint64_t size;
+	const struct gnv_file_state *state;
+	struct gnv_view_owner *owner;
+} gnv_view;
+
+#else
 
 /* The CUDA runtime that is linked into a program, or into one of its shared objects. Only it knows
  * of a launch that it refused, and the library has no other way to reach it. */
@@ -37,4 +48,5 @@ void gnv_runtime_remove(struct gnv_runtime *runtime);
 }
 #endif
 
+#endif
 #endif

@@ -8,9 +8,7 @@
 #ifndef GPUNVME_ARCH_H
 #define GPUNVME_ARCH_H
 
-#include <stdbool.h>
-#include <stddef.h>
-#include <stdint.h>
+#include "libc.h"
 
 #if defined(__CUDACC__) || defined(GNV_ARCH_PRIMITIVES)
 #include "arch_cuda.h"

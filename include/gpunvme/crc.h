@@ -18,14 +18,14 @@
 #define GNV_CRC_ZEROS 2080U /* the CRC of a block of zeros */
 #define GNV_CRC_TABLE_WORDS 2081U
 
-static inline uint32_t gnv_crc_over_zeros(const uint32_t *table, uint32_t crc, uint32_t len_bytes)
+GNV_HOST_INLINE uint32_t gnv_crc_over_zeros(const uint32_t *table, uint32_t crc, uint32_t len_bytes)
 {
 	while (len_bytes--)
 		crc = crc >> 8 ^ table[crc & 0xff];
 	return crc;
 }
 
-static inline void gnv_crc_table_init(uint32_t *table)
+GNV_HOST_INLINE void gnv_crc_table_init(uint32_t *table)
 {
 	for (uint32_t i = 0; i < 256; i++) {
 		table[i] = i;

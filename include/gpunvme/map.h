@@ -2,8 +2,6 @@
 #ifndef GPUNVME_MAP_H
 #define GPUNVME_MAP_H
 
-#include <string.h>
-
 #include "queue.h"
 
 struct gnv_extent {

@@ -3,8 +3,6 @@
 #ifndef GPUNVME_NVME_H
 #define GPUNVME_NVME_H
 
-#include <assert.h>
-
 #include "arch.h"
 
 #define GNV_BLOCK_BYTES 4096U /* a file block */

@@ -61,7 +61,7 @@ struct gnv_queue { /* NOLINT(clang-analyzer-optin.performance.Padding): a line f
 };
 
 /* Finishes a zeroed queue whose pointers and depth are set. Its CQ must be zeroed too. */
-static inline void gnv_queue_init(struct gnv_queue *q, uint32_t nbuffers)
+GNV_HOST_INLINE void gnv_queue_init(struct gnv_queue *q, uint32_t nbuffers)
 {
 	q->nfree = q->depth - 1;
 	/* Asynchronous reads may never be awaited, so they leave what gnv_least_grant() needs. */

@@ -5,8 +5,6 @@
 #ifndef GPUNVME_REQUEST_H
 #define GPUNVME_REQUEST_H
 
-#include <errno.h>
-
 #include "view.h"
 
 struct gnv_request {

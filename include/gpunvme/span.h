@@ -14,7 +14,7 @@ struct gnv_span {
 	uint32_t tail_bytes;
 };
 
-static inline struct gnv_span gnv_span_of(uint64_t off_bytes, uint64_t len_bytes)
+GNV_HOST_INLINE struct gnv_span gnv_span_of(uint64_t off_bytes, uint64_t len_bytes)
 {
 	uint64_t to_block = (0 - off_bytes) % GNV_BLOCK_BYTES;
 	uint64_t head = len_bytes < to_block ? len_bytes : to_block;

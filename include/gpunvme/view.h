@@ -105,9 +105,11 @@ struct gnv_file_state {
 	uint32_t write_fault;
 };
 
+#ifndef __CUDACC_RTC__
 static_assert(offsetof(struct gnv_file_state, view) == 0 &&
 		      offsetof(struct gnv_view_state, abi) == 0,
 	      "kernels of every version look here");
+#endif
 
 /* What gnv_kernel_transfer() moves: into `buf`, or through a write view out of it. */
 struct gnv_transfer {
