@@ -21,6 +21,8 @@ static const char *const fault_texts[] = {
 		"a kernel wrote to a read view; take one with gnv_view_get_writable()",
 	[GNV_FAULT_NO_FILE] = "a kernel asked for a file past the view's last",
 	[GNV_FAULT_NO_ROW] = "a kernel used an index outside its table or array",
+	[GNV_FAULT_BEFORE] =
+		"a kernel read before the view's range; offsets count from the start of the file",
 };
 
 static int fail_by_reset(void)
@@ -78,13 +80,14 @@ enum view_use view_results_use(const struct view_plan *plan, const void *image)
 {
 	const uint32_t *written = view_state_part(plan, image, VIEW_WRITTEN);
 	const struct gnv_span *span = &plan->leases[0]->span;
+	const struct gnv_writes *noted = view_state_part(plan, image, VIEW_WRITES);
 	const struct gnv_view_state *state = image;
 	uint64_t nwritten = 0;
 
 	if (!state->used)
 		return VIEW_UNUSED;
-	if (!plan->writable || (span->head_bytes && !state->edges_written[GNV_EDGE_HEAD]) ||
-	    (span->tail_bytes && !state->edges_written[GNV_EDGE_TAIL]))
+	if (!plan->writable || (span->head_bytes && !noted->edges_written[GNV_EDGE_HEAD]) ||
+	    (span->tail_bytes && !noted->edges_written[GNV_EDGE_TAIL]))
 		return VIEW_USED;
 	for (uint64_t i = 0; i < div_round_up(span->nblocks, 32); i++)
 		nwritten += gnv_popcount(written[i]);
@@ -94,12 +97,12 @@ enum view_use view_results_use(const struct view_plan *plan, const void *image)
 int view_results_publish(const struct view_plan *plan, const void *image, const gnv_file *file)
 {
 	const uint8_t *edges = view_state_part(plan, image, VIEW_EDGES);
-	const struct gnv_view_state *state = image;
+	const struct gnv_writes *noted = view_state_part(plan, image, VIEW_WRITES);
 	struct lease *lease = plan->leases[0];
 	struct lease_writes writes = {
 		.written = view_state_part(plan, image, VIEW_WRITTEN),
-		.head = state->edges_written[GNV_EDGE_HEAD] ? edges : NULL,
-		.tail = state->edges_written[GNV_EDGE_TAIL] ? edges + GNV_BLOCK_BYTES : NULL,
+		.head = noted->edges_written[GNV_EDGE_HEAD] ? edges : NULL,
+		.tail = noted->edges_written[GNV_EDGE_TAIL] ? edges + GNV_BLOCK_BYTES : NULL,
 	};
 	int err;
 

@@ -68,6 +68,7 @@ static void lay_out(struct view_plan *plan, const struct channel *channel, const
 	const size_t len_bytes[VIEW_NPARTS] = {
 		[VIEW_STATE] = sizeof(struct gnv_view_state),
 		[VIEW_PORTS] = channel->nqueues * sizeof(struct gnv_port),
+		[VIEW_WRITES] = plan->writable ? sizeof(struct gnv_writes) : 0,
 		[VIEW_WRITTEN] = bitmap_bytes,
 		[VIEW_WRITE_CRCS] =
 			channel->session->hello.is_ssd ? nwrite_blocks * sizeof(uint32_t) : 0,
@@ -142,6 +143,7 @@ static void pack_file(const struct view_plan *plan, void *image, uint8_t *base, 
 	*file = (struct gnv_file_state){
 		.view = (struct gnv_view_state *)base,
 		.map = lease->map,
+		.writes = plan->writable ? view_state_part(plan, base, VIEW_WRITES) : NULL,
 		.first_block = done->nblocks,
 		.key = lease->key ? plan->keys + done->nfiles : NULL,
 		.read_fault = plan->writable ? GNV_FAULT_WRITE_ONLY : 0,
@@ -166,6 +168,7 @@ static void pack_file(const struct view_plan *plan, void *image, uint8_t *base, 
 
 static void pack_shared(const struct view_plan *plan, struct gnv_view_state *state, uint8_t *base)
 {
+	struct gnv_writes *writes = view_state_part(plan, state, VIEW_WRITES);
 	const struct channel *channel = plan->channel;
 
 	state->abi.library = GNV_ABI;
@@ -181,14 +184,14 @@ static void pack_shared(const struct view_plan *plan, struct gnv_view_state *sta
 	state->cache.sets = view_state_part(plan, base, VIEW_CACHE_SETS);
 	if (!plan->writable)
 		return;
-	state->writes = (struct gnv_writes){
+	*writes = (struct gnv_writes){
 		.span = plan->leases[0]->span,
 		.written = view_state_part(plan, base, VIEW_WRITTEN),
 		.locked = view_state_part(plan, base, VIEW_LOCKED),
 		.edges = view_state_part(plan, base, VIEW_EDGES),
 	};
 	if (channel->session->hello.is_ssd)
-		state->writes.crcs = view_state_part(plan, base, VIEW_WRITE_CRCS);
+		writes->crcs = view_state_part(plan, base, VIEW_WRITE_CRCS);
 }
 
 void view_state_pack(const struct view_plan *plan, void *image, uint8_t *base)

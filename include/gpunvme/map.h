@@ -32,6 +32,9 @@ struct gnv_map {
 	uint32_t stripe_shift;       /* a stripe is 1 << stripe_shift blocks */
 	uint64_t member_first_block; /* where the stripes start on each member */
 	uint32_t dma_align;          /* of a destination that a controller fills itself */
+	/* Where the extents are across the bus: the first block of every (1 << index_shift)th. */
+	uint32_t index_shift;
+	const uint64_t *index;
 };
 
 enum gnv_piece_kind {
@@ -79,9 +82,22 @@ GNV_INLINE uint64_t gnv_extent_search(const void *extents, size_t nwords, uint64
 /* That extent of a map, or NULL. */
 GNV_INLINE const struct gnv_extent *gnv_map_find(const struct gnv_map *map, uint64_t file_block)
 {
-	uint64_t i = gnv_extent_search(map->extents, sizeof(struct gnv_extent) / sizeof(uint64_t),
-				       map->nextents, file_block);
+	uint64_t i = 0, count = map->nextents;
 
+	if (map->index) {
+		for (uint64_t high = ((count - 1) >> map->index_shift) + 1; high - i > 1;) {
+			uint64_t middle = (i + high) / 2;
+
+			if (map->index[middle] <= file_block)
+				i = middle;
+			else
+				high = middle;
+		}
+		i <<= map->index_shift;
+		count = gnv_min(count - i, UINT64_C(1) << map->index_shift);
+	}
+	i += gnv_extent_search(map->extents + i, sizeof(struct gnv_extent) / sizeof(uint64_t),
+			       count, file_block);
 	return i < map->nextents ? &map->extents[i] : NULL;
 }
 

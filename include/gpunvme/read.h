@@ -11,6 +11,8 @@ GNV_INLINE uint32_t gnv_read_begin(const struct gnv_file_state *file, void *dst,
 {
 	uint32_t fault = off_bytes < 0 ? (uint32_t)GNV_FAULT_NEGATIVE : file->read_fault;
 
+	if (!fault && len_bytes && (uint64_t)off_bytes < file->start_bytes)
+		fault = GNV_FAULT_BEFORE;
 	len_bytes = fault ? 0 : gnv_map_clamp(&file->map, (uint64_t)off_bytes, len_bytes);
 	*request = { file, (uint8_t *)dst, (uint64_t)off_bytes, len_bytes, 0 };
 	return fault;

@@ -56,13 +56,13 @@ GNV_INLINE uint32_t gnv_stage_read(bool wide, struct gnv_job job)
 /* Every block that is written to a controller comes through here, with its lock held. */
 GNV_INLINE void gnv_stage_write(bool wide, struct gnv_job job)
 {
-	const struct gnv_view_state *view = job.file->view;
-	const uint32_t *table = view->writes.crcs ? view->crc_table : NULL;
-	uint64_t index = job.off_bytes / GNV_BLOCK_BYTES - view->writes.span.first_block;
+	const struct gnv_writes *writes = job.file->writes;
+	const uint32_t *table = writes->crcs ? job.file->view->crc_table : NULL;
+	uint64_t index = job.off_bytes / GNV_BLOCK_BYTES - writes->span.first_block;
 	uint32_t to = job.buf == job.blocks ? 0 : GNV_BLOCK_BYTES;
 
 	if (job.file->key) { /* and then it is not in place */
-		gnv_stage_cipher(wide, GNV_CIPHER_ENCRYPT, job, view->writes.crcs + index);
+		gnv_stage_cipher(wide, GNV_CIPHER_ENCRYPT, job, writes->crcs + index);
 		return;
 	}
 	for (uint32_t at = 0; at < job.len_bytes; at += GNV_BLOCK_BYTES, index++) {
@@ -70,7 +70,7 @@ GNV_INLINE void gnv_stage_write(bool wide, struct gnv_job job)
 					      0, to);
 
 		if (table && !(wide && gnv_lane()))
-			view->writes.crcs[index] = crc;
+			writes->crcs[index] = crc;
 	}
 }
 

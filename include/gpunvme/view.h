@@ -45,13 +45,14 @@ struct gnv_cache {
 	uint32_t nsets; /* 0 if there is no cache */
 };
 
-/* What a write view has written. Bits and checksums count from the range's first whole block. */
+/* What has been written to a file. Bits and checksums count from the range's first whole block. */
 struct gnv_writes {
 	struct gnv_span span;
 	uint32_t *written;
 	uint32_t *locked; /* while a thread writes the block */
-	uint32_t *crcs;   /* NULL where the controller computes them */
+	uint32_t *crcs;   /* NULL where the controller computes them; may be in host memory */
 	uint8_t *edges;   /* a block's room for the head, and one for the tail */
+	uint32_t edges_written[2];
 };
 
 enum gnv_edge {
@@ -73,6 +74,7 @@ enum gnv_fault {
 	GNV_FAULT_READ_ONLY,
 	GNV_FAULT_NO_FILE,
 	GNV_FAULT_NO_ROW,
+	GNV_FAULT_BEFORE,
 };
 
 struct gnv_view_state { /* NOLINT(clang-analyzer-optin.performance.Padding): as in a port */
@@ -85,20 +87,20 @@ struct gnv_view_state { /* NOLINT(clang-analyzer-optin.performance.Padding): as 
 	const struct gnv_region *regions; /* sorted by address */
 	const uint32_t *crc_table;
 	struct gnv_cache cache;
-	struct gnv_writes writes;
 
 	/* Written by kernels. */
 	__attribute__((aligned(128))) uint32_t fault; /* the first */
 	uint32_t error;                               /* and its errno */
 	uint32_t timed_out;
 	uint32_t used; /* some kernel has made a call */
-	uint32_t edges_written[2];
 };
 
 /* One file of a view. A gnv_view points to one. */
 struct gnv_file_state {
 	struct gnv_view_state *view;
 	struct gnv_map map;
+	uint64_t start_bytes;      /* of the range that may be read; the map's size is its end */
+	struct gnv_writes *writes; /* NULL unless it may be written */
 	uint64_t first_block; /* numbers its blocks in the view, after those of earlier files */
 	const struct gnv_xts_key *key; /* what its blocks are encrypted with, or NULL */
 	uint32_t read_fault;           /* if not 0, why it cannot be read */

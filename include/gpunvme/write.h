@@ -11,11 +11,12 @@
 GNV_INLINE uint32_t gnv_write_check(const struct gnv_file_state *file, uint64_t len_bytes,
 				    int64_t off_bytes)
 {
-	const struct gnv_span *span = &file->view->writes.span;
 	uint64_t from = (uint64_t)off_bytes, to = from + len_bytes;
+	const struct gnv_span *span;
 
 	if (file->write_fault || !len_bytes)
 		return file->write_fault;
+	span = &file->writes->span;
 	if (from < span->off_bytes || from > span->end_bytes || len_bytes > span->end_bytes - from)
 		return GNV_FAULT_OUTSIDE;
 	if ((from % GNV_BLOCK_BYTES && from != span->off_bytes) ||
@@ -36,18 +37,16 @@ GNV_INLINE uint32_t gnv_write_begin(const struct gnv_file_state *file, const voi
 }
 
 /* Keeps an edge for the host, which merges it with the bytes beside it. */
-GNV_INLINE void gnv_write_edge(struct gnv_view_state *view, enum gnv_edge edge, const uint8_t *src,
-			       uint32_t len_bytes)
+GNV_INLINE void gnv_write_edge(const struct gnv_file_state *file, enum gnv_edge edge,
+			       const uint8_t *src, uint32_t len_bytes)
 {
-	uint8_t *dst = view->writes.edges + edge * GNV_BLOCK_BYTES;
-
 	if (!len_bytes)
 		return;
 	for (uint32_t i = 0; i < len_bytes; i++)
-		dst[i] = src[i];
-	gnv_store_relaxed(&view->edges_written[edge], 1);
-	gnv_count(view->ports, GNV_BYTES_STAGED, len_bytes);
-	gnv_count(view->ports, GNV_BYTES_WRITTEN, len_bytes);
+		file->writes->edges[edge * GNV_BLOCK_BYTES + i] = src[i];
+	gnv_store_relaxed(&file->writes->edges_written[edge], 1);
+	gnv_count(file->view->ports, GNV_BYTES_STAGED, len_bytes);
+	gnv_count(file->view->ports, GNV_BYTES_WRITTEN, len_bytes);
 }
 
 /* Leaves the request its whole blocks. */
@@ -56,10 +55,10 @@ GNV_INLINE void gnv_write_edges(struct gnv_request *request)
 	uint32_t head = request->off_bytes % GNV_BLOCK_BYTES ? gnv_request_front(request, 1) : 0;
 	uint32_t tail = (uint32_t)((request->len_bytes - head) % GNV_BLOCK_BYTES);
 
-	gnv_write_edge(request->file->view, GNV_EDGE_HEAD, request->buf, head);
+	gnv_write_edge(request->file, GNV_EDGE_HEAD, request->buf, head);
 	gnv_request_advance(request, head);
 	request->len_bytes -= tail;
-	gnv_write_edge(request->file->view, GNV_EDGE_TAIL, request->buf + request->len_bytes, tail);
+	gnv_write_edge(request->file, GNV_EDGE_TAIL, request->buf + request->len_bytes, tail);
 }
 
 /* The bits of `nblocks` from `index` on, as far as they are in one word. */
@@ -116,8 +115,9 @@ GNV_INLINE uint32_t gnv_write_execute(uint32_t group, struct gnv_port *port, uin
 GNV_INLINE uint32_t gnv_write_round(const struct gnv_round *round, bool together,
 				    struct gnv_request *request, struct gnv_piece *piece)
 {
-	const struct gnv_writes *writes = &request->file->view->writes;
-	uint64_t index = request->off_bytes / GNV_BLOCK_BYTES - writes->span.first_block;
+	const struct gnv_writes *writes = request->file->writes;
+	uint64_t index =
+		round->wants ? request->off_bytes / GNV_BLOCK_BYTES - writes->span.first_block : 0;
 	uint32_t locked = round->wants ? gnv_blocks_lock(writes, index, piece->nblocks) : 0;
 	uint32_t writers = gnv_group_ballot(round->group, locked != 0);
 	uint32_t slot = GNV_NONE, command = 0, fault = 0;

@@ -154,12 +154,12 @@ START_TEST(racing_writes_leave_each_block_with_its_own_checksum)
 	for (uint64_t block = 0; block < Rig::FILE_BLOCKS; block++) {
 		uint64_t into = block - extent.file_block;
 
-		ck_assert(!(rig.state->writes.locked[block / 32] >> block % 32 & 1));
-		ck_assert_int_eq(rig.state->writes.written[block / 32] >> block % 32 & 1,
+		ck_assert(!(rig.file->writes->locked[block / 32] >> block % 32 & 1));
+		ck_assert_int_eq(rig.file->writes->written[block / 32] >> block % 32 & 1,
 				 into < extent.nblocks);
 		if (into < extent.nblocks)
 			ck_assert_uint_eq(crc32c(rig.block_on_disk(extent.block + into), BLOCK),
-					  rig.state->writes.crcs[block]);
+					  rig.file->writes->crcs[block]);
 	}
 	rig.expect_all_returned();
 }

@@ -274,11 +274,19 @@ struct Rig {
 		state->files = file = make<gnv_file_state>(1);
 		state->nfiles = 1;
 		file->view = state;
-		file->map = { contents.size(), whole, 1, nullptr, members, 1, 0, 0, 4 };
+		file->map = { contents.size(), whole, 1, nullptr, members, 1, 0, 0, 4, 0, nullptr };
 		if (shape.nmembers)
-			file->map = { contents.size(), extents.data(), extents.size(),
-				      crcs.data(),     members,        shape.nmembers,
-				      STRIPE_SHIFT,    FIRST_BLOCK,    4 };
+			file->map = { contents.size(),
+				      extents.data(),
+				      extents.size(),
+				      crcs.data(),
+				      members,
+				      shape.nmembers,
+				      STRIPE_SHIFT,
+				      FIRST_BLOCK,
+				      4,
+				      0,
+				      nullptr };
 		state->crc_table = table;
 		state->nports = nall_queues();
 		state->ports = make<gnv_port>(nall_queues());
@@ -301,10 +309,13 @@ struct Rig {
 	{
 		for (Disk &disk : disks)
 			disk.ns.for_writes = true;
-		state->writes = { gnv_span_of(0, FILE_BLOCKS * BLOCK),
+		file->writes = make<gnv_writes>(1);
+		*file->writes = { gnv_span_of(0, FILE_BLOCKS * BLOCK),
 				  make<uint32_t>(FILE_BLOCKS / 32),
-				  make<uint32_t>(FILE_BLOCKS / 32), make<uint32_t>(FILE_BLOCKS),
-				  nullptr };
+				  make<uint32_t>(FILE_BLOCKS / 32),
+				  make<uint32_t>(FILE_BLOCKS),
+				  nullptr,
+				  {} };
 	}
 
 	/* Returns memory that the controllers can reach in place. */
