@@ -114,6 +114,15 @@ def test_a_read_only_mount_fails_once_another_host_writes_and_so_does_its_page_c
     assert f"(process {far.pid})" in near.log
 
 
+def test_a_reader_elsewhere_has_failed_when_the_image_is_mounted_for_writing(hosts, image):
+    near, _ = hosts
+    with opened(near.mount("ro") / "f", os.O_RDONLY | os.O_DIRECT) as fd:
+        assert os.pread(fd, 3, 0) == b"old"
+        (image.mount() / "f").write_bytes(b"new")
+        with pytest.raises(OSError, match="Input/output"):
+            os.pread(fd, 3, 0)
+
+
 def test_a_stopped_daemon_that_was_replaced_writes_nothing(hosts, image):
     near, far = hosts
     near.mount("commit=1000")

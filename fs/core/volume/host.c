@@ -43,6 +43,14 @@ enum owner_presence host_presence(const struct block_dev *dev)
 	return dev->is_file && is_on_local_disk(dev->fd) ? OWNER_LOCKING : OWNER_BEATING;
 }
 
+/* Linux grants a write lease only on a file that nobody else has open. Should somebody open it in
+ * that moment, we get a signal that is ignored by default. */
+bool host_image_has_others(const struct block_dev *dev)
+{
+	return fcntl(dev->fd, F_SETSIG, SIGURG) || fcntl(dev->fd, F_SETLEASE, F_WRLCK) ||
+	       fcntl(dev->fd, F_SETLEASE, F_UNLCK);
+}
+
 /* A machine's ID is not to be shown, and its clones often differ only in their names. */
 static void hash_file(const char *path, const char *salt, uint8_t out[16])
 {

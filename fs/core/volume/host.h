@@ -11,6 +11,9 @@ enum owner_presence host_presence(const struct block_dev *dev);
 /* The number of a kernel block device that is open for writing, and so held by O_EXCL; or 0. */
 uint64_t host_claimed_device(const struct block_dev *dev);
 
+/* Whether an image may be open for someone else too: a loop device, a guest, or a file server. */
+bool host_image_has_others(const struct block_dev *dev);
+
 /* Whether the process is known to have ended, with no look at the device. */
 bool host_saw_it_end(const struct disk_owner *self, const struct disk_owner *other);
 

@@ -408,6 +408,8 @@ static int claim(struct owner *owner, struct diag *diag)
 		return 0;
 	if (owner->must_fence)
 		sleep_ns(beats_ns(&owner->seen.at[HOLDER], TERM_BEATS));
+	else if (owner->self.presence == OWNER_LOCKING && host_image_has_others(dev))
+		sleep_ns(READER_TERM_NS);
 	/* So a writer that beats waits for the readers, as after a lapse. */
 	owner->good_until_ns = 0;
 	if (renew(owner))
