@@ -5,7 +5,10 @@
 #include <assert.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <stdio.h>
 #include <sys/ioctl.h>
+#include <sys/socket.h>
+#include <sys/un.h>
 
 #include "common/diag.h"
 
@@ -33,19 +36,31 @@ static_assert(sizeof(struct attach_reply) == 80 && offsetof(struct attach_reply,
 	      "the attach ioctl is the same in every version");
 
 /* Comes before each hello. The daemon looks at the calling thread's privileges, and if asked takes
- * a socket out of its process. */
+ * a socket out of its process. If it can't, it opens a door, and `text` says why. */
 struct connect_call {
 	/* The caller's. */
-	uint64_t cookie; /* the socket's SO_COOKIE */
-	int32_t fd;      /* one end of a socket pair, or -1 to connect by name afterwards */
+	uint64_t cookie;     /* the socket's SO_COOKIE */
+	int32_t fd;          /* one end of a socket pair, or -1 to connect by name afterwards */
+	uint32_t has_folder; /* of the mount, so a door is of use */
 
 	/* The daemon's. */
 	int32_t err;
 	uint32_t daemon_uid;
 	struct attach_token token; /* for the hello; also stands for those privileges */
-	struct diag text;          /* with an error */
+	char door[48]; /* if not empty: send the socket to this name, in any folder of the mount */
+	struct diag text; /* with an error, or a door */
 };
 
 #define CONNECT_IOCTL _IOWR('G', 0xb6, struct connect_call)
+
+/* A socket's address is short, and a folder's path may not be. */
+static inline struct sockaddr_un connect_door_address(const struct connect_call *call, int dir_fd)
+{
+	struct sockaddr_un address = { .sun_family = AF_UNIX };
+
+	snprintf(address.sun_path, sizeof(address.sun_path), "/proc/thread-self/fd/%d/%.47s",
+		 dir_fd, call->door);
+	return address;
+}
 
 #endif

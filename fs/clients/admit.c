@@ -1,9 +1,10 @@
 /* Lets clients in.
  *
- * There are two ways, since neither reaches everyone. The socket's name means nothing in another
+ * There are three ways, since none reaches everyone. The socket's name means nothing in another
  * network namespace. Taking a socket out of the client's process crosses any namespace, but needs
  * the right to trace that process: a daemon without CAP_SYS_PTRACE has it over no other user, and
- * under Yama only over the user namespaces that its own user made. */
+ * under Yama only over the user namespaces that its own user made. A door (fs/fuse/door.h) needs no
+ * right, but can't be made in a read-only mount. */
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
@@ -141,30 +142,40 @@ static bool is_offered_socket(int fd, uint64_t cookie, struct ucred *caller)
 	return true;
 }
 
+void clients_admit(struct clients *clients, const struct caller *caller, int fd, uint64_t cookie)
+{
+	if (is_offered_socket(fd, cookie, &(struct ucred){ caller->pid, caller->euid, 0 }))
+		admit_socket(clients, fd);
+	else
+		close(fd);
+}
+
 static int explain_no_access(int err, struct diag *diag)
 {
-	if (err == -EMFILE || err == -ENFILE)
+	if (err == -EMFILE || err == -ENFILE || err == -EBADF)
 		return err;
 	if (err == -ESRCH)
-		return diag_set(diag, err,
+		return diag_set(diag, -EPERM,
 				"the daemon cannot take a socket from a process whose main thread "
 				"has ended; keep that thread until the first file is open");
-	return diag_set(diag, err,
+	return diag_set(diag, -EPERM,
 			"the daemon cannot take a socket from this process (%s); mount as root "
-			"with CAP_SYS_PTRACE, or share the daemon's network namespace",
+			"with CAP_SYS_PTRACE, share the daemon's network namespace, or give the "
+			"container the file's folder",
 			strerror(-err));
 }
 
+/* -EPERM if the process is out of our reach. */
 static int take_socket(struct clients *clients, const struct caller *caller,
 		       struct connect_call *call)
 {
-	const struct ucred peer = { .pid = caller->pid, .uid = caller->uid, .gid = (gid_t)-1 };
+	const struct ucred peer = { .pid = caller->pid, .uid = caller->euid, .gid = (gid_t)-1 };
 	struct connection *conn = NULL;
 	bool offered;
 	int fd, err;
 
 	if (!caller->pid)
-		return diag_set(&call->text, -ESRCH,
+		return diag_set(&call->text, -EPERM,
 				"the daemon cannot see this process; mount in the host's PID "
 				"namespace, or share the daemon's network namespace");
 	err = prepare(clients, &peer, &conn, &call->text);
@@ -190,16 +201,18 @@ static int take_socket(struct clients *clients, const struct caller *caller,
 	return err;
 }
 
-void clients_connect(struct clients *clients, uint64_t ino, pid_t tid, uid_t uid,
-		     struct connect_call *call)
+bool clients_connect(struct clients *clients, uint64_t ino, pid_t tid, uid_t uid,
+		     struct connect_call *call, struct caller *caller)
 {
-	struct caller caller;
-	int err = caller_identify(tid, uid, &caller);
+	int err = caller_identify(tid, uid, caller);
 
 	if (!err && call->fd >= 0)
-		err = take_socket(clients, &caller, call);
-	if (!err)
-		tokens_issue(clients, &(struct grant){ ino, O_ACCMODE, caller }, &call->token);
+		err = take_socket(clients, caller, call);
+	if (!err || err == -EPERM)
+		tokens_issue(clients,
+			     &(struct grant){ .ino = ino, .oflags = O_ACCMODE, .caller = *caller },
+			     &call->token);
 	call->err = refusal_explain(err, &call->text);
 	call->daemon_uid = geteuid();
+	return err == -EPERM;
 }

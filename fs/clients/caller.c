@@ -53,6 +53,7 @@ static bool lists_group(const char *text, gid_t gid)
 
 struct status {
 	pid_t pid;
+	uid_t euid;
 	uint64_t capabilities; /* in its own user namespace */
 	bool in_group;
 };
@@ -71,6 +72,8 @@ static int read_status(int thread_fd, gid_t group, struct status *out)
 
 		if (!strncmp(line, "Tgid:", strlen("Tgid:")))
 			out->pid = (pid_t)strtol(value, NULL, 10);
+		else if (!strncmp(line, "Uid:", strlen("Uid:")))
+			out->euid = (uid_t)strtoul(value + 1 + strcspn(value + 1, "\t"), NULL, 10);
 		else if (!strncmp(line, "CapEff:", strlen("CapEff:")))
 			out->capabilities = strtoull(value, NULL, 16);
 		else if (!strncmp(line, "Groups:", strlen("Groups:")))
@@ -121,11 +124,11 @@ static int close_thread(int thread_fd, int err)
 
 int caller_identify(pid_t tid, uid_t uid, struct caller *out)
 {
-	struct status status = { 0 };
+	struct status status = { .euid = uid };
 	int thread_fd = open_thread(tid);
 	int err = thread_fd < 0 ? thread_fd : read_status(thread_fd, (gid_t)-1, &status);
 
-	*out = (struct caller){ .uid = uid, .pid = status.pid };
+	*out = (struct caller){ .uid = uid, .euid = status.euid, .pid = status.pid };
 	if (status.capabilities && shares_user_namespace(thread_fd))
 		out->capabilities = status.capabilities;
 	return close_thread(thread_fd, err);

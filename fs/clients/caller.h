@@ -9,7 +9,8 @@
 #include <sys/types.h>
 
 struct caller {
-	uid_t uid;
+	uid_t uid;             /* for files */
+	uid_t euid;            /* what its sockets show; another after setfsuid() */
 	pid_t pid;             /* of the process; 0 if the daemon cannot see it */
 	uint64_t capabilities; /* effective in the daemon's user namespace */
 };

@@ -10,6 +10,7 @@
 #include "driver/proto/attach_ioctl.h"
 #include "driver/proto/stats_ioctl.h"
 
+struct caller;
 struct clients;
 struct fs;
 struct guard;
@@ -40,9 +41,13 @@ void clients_issue_token(struct clients *clients, uint64_t ino, int oflags,
 			 struct attach_reply *out);
 
 /* Answers CONNECT_IOCTL, while the thread `tid` waits for the answer. The daemon's part of `call`
- * is zeroed. */
-void clients_connect(struct clients *clients, uint64_t ino, pid_t tid, uid_t uid,
-		     struct connect_call *call);
+ * is zeroed. Returns true if it failed only because the caller's socket is out of reach. */
+bool clients_connect(struct clients *clients, uint64_t ino, pid_t tid, uid_t uid,
+		     struct connect_call *call, struct caller *caller);
+
+/* Takes over what that caller has then sent through a door. It may block, so call it from no
+ * worker. */
+void clients_admit(struct clients *clients, const struct caller *caller, int fd, uint64_t cookie);
 
 void clients_get_stats(struct clients *clients, struct gnv_volume_stats *stats);
 

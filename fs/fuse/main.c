@@ -200,7 +200,7 @@ static int serve(struct daemon *daemon, struct diag *diag)
 	announce_closing(&daemon->devices);
 	if (signalled)
 		mount_write_back(&daemon->mount);
-	ops_finish_errands(&daemon->server);
+	server_finish_errands(&daemon->server);
 	/* Dropping a page waits for its READ, which takes a worker. */
 	fs_set_invalidate(daemon->server.fs, NULL, NULL);
 	workers_stop(workers);
@@ -221,6 +221,7 @@ static int mount_and_serve(struct daemon *daemon, struct diag *diag)
 	err = mount_start(&daemon->mount, &daemon->options, &ops, &daemon->server, diag);
 	if (err)
 		return err;
+	daemon->server.mount = &daemon->mount;
 	daemon->server.session = daemon->mount.session;
 	daemon->server.unmounters = &daemon->unmounters;
 	/* Only now, so that a mount that fails has not migrated the volume. */

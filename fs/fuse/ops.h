@@ -19,9 +19,6 @@ void ops_add_files(struct fuse_lowlevel_ops *ops);
 void ops_add_fallocate(struct fuse_lowlevel_ops *ops);
 void ops_add_ioctl(struct fuse_lowlevel_ops *ops);
 
-/* Waits for the requests that other threads are to answer, and refuses more. Those need workers. */
-void ops_finish_errands(struct server *server);
-
 /* Returns 0 if the caller is root, or whoever mounted. */
 int ops_check_owner(fuse_req_t req);
 

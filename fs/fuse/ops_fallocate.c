@@ -23,36 +23,13 @@ struct errand {
 	bool grows_within_a_page;
 };
 
-static bool count_errand(struct server *server)
-{
-	bool allowed;
-
-	pthread_mutex_lock(&server->lock);
-	allowed = !server->errands_refused;
-	server->nerrands += allowed;
-	pthread_mutex_unlock(&server->lock);
-	return allowed;
-}
-
 static void end_errand(struct errand *errand)
 {
 	struct server *server = errand->server;
 
 	fuse_reply_err(errand->req, -errand->err);
 	free(errand);
-	pthread_mutex_lock(&server->lock);
-	if (!--server->nerrands)
-		pthread_cond_broadcast(&server->errands_ended);
-	pthread_mutex_unlock(&server->lock);
-}
-
-void ops_finish_errands(struct server *server)
-{
-	pthread_mutex_lock(&server->lock);
-	server->errands_refused = true;
-	while (server->nerrands)
-		pthread_cond_wait(&server->errands_ended, &server->lock);
-	pthread_mutex_unlock(&server->lock);
+	server_end_errand(server);
 }
 
 /* When fallocate grows a file, Linux zeroes the rest of its old last page, which by then may have
@@ -162,7 +139,7 @@ static void op_fallocate(fuse_req_t req, fuse_ino_t ino, int mode, off_t off, of
 		return;
 	}
 	errand = calloc(1, sizeof(*errand));
-	if (!errand || !count_errand(server)) {
+	if (!errand || !server_begin_errand(server)) {
 		fuse_reply_err(req, errand ? ENOTCONN : ENOMEM);
 		free(errand);
 		return;

@@ -9,6 +9,7 @@
 #include "driver/proto/scrub_ioctl.h"
 #include "fs/core/data/lease.h"
 #include "fs/core/volume/key.h"
+#include "fs/fuse/door.h"
 #include "fs/fuse/ops.h"
 
 static void reply_attach(fuse_req_t req, uint64_t ino, struct handle *handle)
@@ -24,11 +25,13 @@ static void reply_connect(fuse_req_t req, uint64_t ino, const void *in)
 {
 	const struct fuse_ctx *ctx = fuse_req_ctx(req);
 	struct connect_call call;
+	struct caller caller;
 
 	memset(&call, 0, sizeof(call));
 	memcpy(&call, in, offsetof(struct connect_call, err));
-	clients_connect(server_of(req)->clients, ino, ctx->pid, ctx->uid, &call);
-	fuse_reply_ioctl(req, 0, &call, sizeof(call));
+	if (!clients_connect(server_of(req)->clients, ino, ctx->pid, ctx->uid, &call, &caller) ||
+	    !call.has_folder || !door_open(req, &call, &caller))
+		fuse_reply_ioctl(req, 0, &call, sizeof(call));
 }
 
 /* `only_ino` is 0 for the whole volume. */

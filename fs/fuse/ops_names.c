@@ -1,6 +1,7 @@
 /* The handlers for directories and the names in them. */
 #include <errno.h>
 
+#include "fs/fuse/door.h"
 #include "fs/fuse/ops.h"
 #include "fs/fuse/workers.h"
 
@@ -45,10 +46,10 @@ static void op_lookup(fuse_req_t req, fuse_ino_t dir, const char *name)
 	struct stat st;
 	int err = fs_lookup(server_of(req)->fs, dir, name, &st);
 
-	if (err == -ENOENT)
-		reply_entry(req, 0, &absent);
-	else
+	if (err != -ENOENT)
 		reply_entry(req, err, &st);
+	else if (!door_reply_entry(req, name, false))
+		reply_entry(req, 0, &absent);
 }
 
 static void op_forget(fuse_req_t req, fuse_ino_t ino, uint64_t count)
@@ -77,6 +78,8 @@ static void op_mknod(fuse_req_t req, fuse_ino_t dir, const char *name, mode_t mo
 {
 	struct stat st;
 
+	if (S_ISSOCK(mode) && door_reply_entry(req, name, true))
+		return;
 	reply_entry(req, make(req, dir, name, (struct fs_new){ .mode = mode, .rdev = rdev }, &st),
 		    &st);
 }

@@ -118,6 +118,34 @@ int server_open_sync_flag(struct server *server, uint64_t ino)
 	return flag;
 }
 
+bool server_begin_errand(struct server *server)
+{
+	bool allowed;
+
+	pthread_mutex_lock(&server->lock);
+	allowed = !server->errands_refused;
+	server->nerrands += allowed;
+	pthread_mutex_unlock(&server->lock);
+	return allowed;
+}
+
+void server_end_errand(struct server *server)
+{
+	pthread_mutex_lock(&server->lock);
+	if (!--server->nerrands)
+		pthread_cond_broadcast(&server->errands_ended);
+	pthread_mutex_unlock(&server->lock);
+}
+
+void server_finish_errands(struct server *server)
+{
+	pthread_mutex_lock(&server->lock);
+	server->errands_refused = true;
+	while (server->nerrands)
+		pthread_cond_wait(&server->errands_ended, &server->lock);
+	pthread_mutex_unlock(&server->lock);
+}
+
 static bool is_writer(const struct handle *handle)
 {
 	return (handle->oflags & O_ACCMODE) != O_RDONLY;

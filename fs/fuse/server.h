@@ -28,6 +28,7 @@ struct server {
 	struct readahead *readahead;
 	void *read_memory;
 	atomic_bool sync; /* every change is durable before its reply; a remount may alter it */
+	const struct mount *mount;
 	struct fuse_session *session;
 	struct unmounters *unmounters;
 	bool maps_direct_files; /* the kernel can map a file that bypasses its cache */
@@ -35,7 +36,9 @@ struct server {
 	pthread_mutex_t lock;        /* guards the rest */
 	LIST_HEAD(, handle) handles; /* an unmount may drop the last RELEASEs */
 	unsigned nsync_handles;      /* those with O_DSYNC */
-	unsigned nerrands;           /* see ops_fallocate.c */
+	LIST_HEAD(, door) doors;
+	uint64_t ndoors_made;
+	unsigned nerrands;
 	bool errands_refused;
 	pthread_cond_t errands_ended;
 };
@@ -57,6 +60,12 @@ int server_settle(struct server *server, uint64_t ino, int oflags, int err);
 
 /* O_DSYNC if the inode is open with that flag anywhere, or else 0. */
 int server_open_sync_flag(struct server *server, uint64_t ino);
+
+/* An errand is a request that another thread may answer, and that needs workers meanwhile. It is
+ * refused once the third call, which waits for them all, has begun. */
+bool server_begin_errand(struct server *server);
+void server_end_errand(struct server *server);
+void server_finish_errands(struct server *server);
 
 static inline struct server *server_of(fuse_req_t req)
 {

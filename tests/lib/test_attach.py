@@ -102,35 +102,66 @@ def test_a_container_sees_its_daemon_die(contained, make_volume, scratch, start)
     assert client("view")[0] == -errno.ENOTCONN
 
 
-def test_a_process_whose_main_thread_has_ended_is_told_so(volume, needs_root):
-    store(volume / "file", 1)
+@pytest.mark.parametrize("kind", ["root", "rootless"])
+def test_a_daemon_that_may_not_trace_serves_a_container_and_leaves_nothing(
+    kind, contained, make_volume, scratch, start
+):
+    volume = make_volume().format().mount("allow_other", preexec_fn=without_ptrace)
+    data = share_file(volume)
+    client = start(scratch / "data/file", wrapper=contained(CONTAINERS[kind], volume), **WRITING)
+    assert client.path == "proxy"
+    assert_keeps_promises(client, volume / "folder/file", data)
+    assert os.listdir(volume.path) == ["folder"] and os.listdir(volume / "folder") == ["file"]
+    client.exit()
+    volume.unmount()
+
+
+ODD_PROCESSES = {
+    "whose main thread has ended": """
+        threading.Thread(target=report_when_alone).start()
+        ctypes.CDLL(None).pthread_exit(None)
+    """,
+    "that has called setfsuid": """
+        ctypes.CDLL(None).setfsuid(65534)
+        report()
+    """,
+}
+
+
+@pytest.mark.parametrize("ending", ODD_PROCESSES.values(), ids=ODD_PROCESSES)
+def test_proxy_is_had_in_another_network_by_a_process(ending, make_volume, needs_root):
+    volume = make_volume().format().mount("allow_other")
+    share_file(volume)
     script = """if True:
         import ctypes, os, sys, threading, time
+        lib, file = ctypes.CDLL(sys.argv[1]), ctypes.c_void_p()
+        lib.gnv_path_name.restype = ctypes.c_char_p
         def report():
+            lib.gnv_open(os.fsencode(sys.argv[2]), os.O_RDONLY, 0, ctypes.byref(file))
+            os.write(1, lib.gnv_path_name(file))
+            os._exit(0)
+        def report_when_alone():
             while ") Z " not in open("/proc/self/stat").read():
                 time.sleep(0.01)
-            lib, file = ctypes.CDLL(sys.argv[1]), ctypes.c_void_p()
-            lib.gnv_path_reason.restype = ctypes.c_char_p
-            lib.gnv_open(os.fsencode(sys.argv[2]), os.O_RDONLY, 0, ctypes.byref(file))
-            os.write(1, lib.gnv_path_reason(file))
-            os._exit(0)
-        threading.Thread(target=report).start()
-        ctypes.CDLL(None).pthread_exit(None)
+            report()
     """
-    command = sys.executable, "-c", script, BUILD / "lib/libgpunvme.so", volume / "file"
-    assert "main thread has ended" in run("unshare", "--net", *command).stdout
+    command = "-c", script + ending, BUILD / "lib/libgpunvme.so", volume / "folder/file"
+    assert run("unshare", "--net", sys.executable, *command).stdout == "proxy"
 
 
-def test_a_daemon_that_may_not_trace_is_reached_by_name_or_says_why(make_volume, start, needs_root):
+def test_a_daemon_that_is_out_of_reach_in_every_way_says_why(make_volume, start, needs_root):
     volume = make_volume().format().mount(preexec_fn=without_ptrace)
-    file, apart = volume / "file", ["unshare", "--net"]
+    file = volume / "file"
     data = store(file, SIZE)
     assert_keeps_promises(start(file, **WRITING), file, data)
     data = store(file, SIZE)
-    asked = start(file, wrapper=apart, GPUNVME_PATH="local", **WRITING)
+    (alone := volume.path.parent / "alone").touch()
+    script = f'mount --bind {file} {alone} && exec "$@"'
+    apart = ["unshare", "--net", "--mount", "sh", "-c", script, "sh"]
+    asked = start(alone, wrapper=apart, GPUNVME_PATH="local", **WRITING)
     assert asked("view")[:2] == [0, "local"] and asked("kernel", 0, SIZE) == [0, crc32c(data)]
-    client = start(file, wrapper=apart, **WRITING)
-    assert_makes_no_promise(client, data, "CAP_SYS_PTRACE", "network namespace")
+    client = start(alone, wrapper=apart, **WRITING)
+    assert_makes_no_promise(client, data, "CAP_SYS_PTRACE", "network namespace", "file's folder")
     assert asked("stream_write", 0, SIZE) == [SIZE]
 
 

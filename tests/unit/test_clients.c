@@ -5,6 +5,7 @@
 #include <sys/eventfd.h>
 #include <sys/mman.h>
 
+#include "fs/clients/caller.h"
 #include "fs/clients/guard.h"
 #include "tests/unit/fs_bed.h"
 #include "tests/unit/raw_client.h"
@@ -89,7 +90,7 @@ static int offer(int fd, int cookie_of)
 
 	expect_ok(getsockopt(cookie_of, SOL_SOCKET, SO_COOKIE, &offered.cookie,
 			     &(socklen_t){ sizeof(offered.cookie) }));
-	clients_connect(clients, mine, gettid(), geteuid(), &offered);
+	clients_connect(clients, mine, gettid(), geteuid(), &offered, &(struct caller){ 0 });
 	return offered.err;
 }
 
