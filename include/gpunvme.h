@@ -164,6 +164,28 @@ int gnv_batch_cancel(gnv_batch *batch);
  * whether or not its event was taken. NULL is allowed. */
 int gnv_batch_finish(gnv_batch *batch);
 
+/* Scatter lists: many ranges of many files, in one call */
+
+struct gnv_segment {
+	uint32_t file;     /* an index into the list's files */
+	uint32_t reserved; /* 0 */
+	off_t off;
+	size_t n;
+	void *buf;
+};
+
+/* Segments may come in any order. Those that write one file must not overlap, and a gap between two
+ * of them must start and end at multiples of 4096. One file's failure stops no other. */
+struct gnv_scatter_list {
+	uint32_t size;
+	uint32_t direction;
+	gnv_file *const *files;
+	size_t nfiles;
+	const struct gnv_segment *segments;
+	size_t nsegments;
+	ssize_t *results; /* out, for each file: the bytes of its segments that moved, or -errno */
+};
+
 /* Stream-ordered calls, in which a kernel of the library's drives the queues */
 
 struct CUstream_st;
