@@ -40,6 +40,7 @@ namespace simt
 /* Only the pages that a lane touches cost memory. */
 constexpr size_t STACK_BYTES = 256 << 10;
 constexpr size_t GUARD_BYTES = 64 << 10;
+constexpr size_t SPARE_BYTES = 512; /* for the calls that a lane makes between its switches */
 constexpr int SAVED_REGISTERS = 6;
 
 static std::atomic<void (*)()> entry_function;
@@ -105,6 +106,50 @@ void fiber_destroy(const Fiber &fiber)
 {
 	ASAN_UNPOISON_MEMORY_REGION((void *)fiber.stack.start, STACK_BYTES);
 	munmap((void *)(fiber.stack.start - GUARD_BYTES), GUARD_BYTES + STACK_BYTES);
+}
+
+/* The odd cache line staggers the stacks. */
+static size_t packed_stack_bytes()
+{
+#if defined(__SANITIZE_ADDRESS__) || !defined(__OPTIMIZE__)
+	return (64 << 10) + 64;
+#else
+	return (use_ucontext ? 32 << 10 : 4 << 10) + 64;
+#endif
+}
+
+PackedFibers::PackedFibers(size_t count) : memory{ 0, count * packed_stack_bytes() }
+{
+	void *map = mmap(nullptr, memory.size, PROT_READ | PROT_WRITE,
+			 MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+
+	if (map == MAP_FAILED)
+		die("no memory for %zu lanes' stacks: %s", count, strerror(errno));
+	if (packed_stack_bytes() < 2 * page_bytes()) /* so that most pages are touched anyway */
+		madvise(map, memory.size, MADV_HUGEPAGE);
+	memory.start = (uintptr_t)map;
+}
+
+PackedFibers::~PackedFibers()
+{
+	ASAN_UNPOISON_MEMORY_REGION((void *)memory.start, memory.size);
+	munmap((void *)memory.start, memory.size);
+}
+
+Fiber PackedFibers::take(void (*entry)())
+{
+	size_t size = packed_stack_bytes();
+	char *stack = (char *)memory.start + ntaken++ * size;
+
+	entry_function = entry;
+	return { use_ucontext ? first_context(stack, stack + size) : first_frame(stack + size),
+		 { (uintptr_t)stack, size } };
+}
+
+void fiber_check_room(const Fiber &running)
+{
+	if ((uintptr_t)__builtin_frame_address(0) < running.stack.start + SPARE_BYTES)
+		die("a lane has outgrown its stack of %zu bytes", running.stack.size);
 }
 
 __attribute__((noinline)) static void switch_context(void **save, void *resume)

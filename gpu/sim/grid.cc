@@ -15,6 +15,7 @@ __thread Grid *running;
 
 constexpr uint64_t ROUND_NS = 200; /* virtual time in which every ready warp takes a step */
 constexpr unsigned MAX_BUDGET = 4;
+constexpr unsigned EXACT_TIME_BUDGET = 64; /* such a run looks for no race, and switches cost */
 constexpr unsigned EXACT_SLEEPS = 2;
 /* A stretched sleep stays within __nanosleep()'s real limit if the kernel can see it. */
 constexpr uint64_t MAX_VISIBLE_SLEEP_NS = 1000000, MAX_HIDDEN_SLEEP_NS = 1000000000;
@@ -73,16 +74,21 @@ Grid::Grid(const Launch &l)
       random_state(l.options.seed)
 {
 	unsigned nthreads = volume(l.config.block);
+	unsigned most_threads =
+		std::max(l.options.resident_threads ?: MAX_RESIDENT_THREADS, nthreads);
 
-	blocks.resize(std::min<uint64_t>({ nblocks, std::max(l.options.resident_blocks, 1u),
-					   MAX_RESIDENT_THREADS / nthreads }));
+	blocks.resize(std::min<uint64_t>(
+		{ nblocks, std::max(l.options.resident_blocks, 1u), most_threads / nthreads }));
+	if (blocks.size() * nthreads > MAX_RESIDENT_THREADS)
+		packed = std::make_unique<PackedFibers>(blocks.size() * nthreads);
 	for (Block &block : blocks) {
 		block.warps.resize((nthreads + warpSize - 1) / warpSize);
 		for (unsigned i = 0; i < nthreads; i++) {
 			Warp &w = block.warps[i / warpSize];
 
 			w.block = &block;
-			w.lanes[i % warpSize].fiber = take_fiber();
+			w.lanes[i % warpSize].fiber =
+				packed ? packed->take(run_lanes_forever) : take_fiber();
 			w.lanes[i % warpSize].index = coordinates(i, l.config.block);
 		}
 	}
@@ -93,7 +99,7 @@ Grid::~Grid()
 	std::lock_guard<std::mutex> hold(spare_lock);
 
 	for (Block &block : blocks) {
-		for (unsigned i = 0; i < volume(launch.config.block); i++) {
+		for (unsigned i = 0; !packed && i < volume(launch.config.block); i++) {
 			const Warp &w = block.warps[i / warpSize];
 			const Fiber &fiber = w.lanes[i % warpSize].fiber;
 
@@ -176,6 +182,7 @@ void Grid::switch_from(Fiber &from)
 
 void Grid::suspend()
 {
+	fiber_check_room(lane->fiber);
 	switch_from(lane->fiber);
 }
 
@@ -205,7 +212,7 @@ void Grid::run_lanes(Warp &w)
 			__builtin_prefetch(static_cast<char *>(w.lanes[i].fiber.saved) + 64 * line);
 	}
 	first_lane = r % warpSize;
-	step_budget = r / warpSize % MAX_BUDGET;
+	step_budget = launch.options.exact_time ? EXACT_TIME_BUDGET : r / warpSize % MAX_BUDGET;
 	warp = &w;
 	blockIdx = w.block->index;
 	switch_from(home);
@@ -213,7 +220,8 @@ void Grid::run_lanes(Warp &w)
 
 /* A lane that keeps sleeping at one place is polling in vain, so each sleep there lasts twice as
  * long as the one before. Thousands that wait in line then cost little, beside the few that work.
- * Lanes that ask for the same time in the same step wake together. */
+ * Lanes that ask for the same time in the same step wake together. In exact time, a sleep is what
+ * PTX promises: from nothing to twice what was asked. */
 void Grid::put_to_sleep(Warp &w)
 {
 	uint64_t most_ns =
@@ -234,7 +242,10 @@ void Grid::put_to_sleep(Warp &w)
 			most_ns, (asked_ns + 1ull)
 					 << (std::max(sleeps, EXACT_SLEEPS) - EXACT_SLEEPS));
 
-		alarms.push({ now_ns + ns + random() % ns, &w, group });
+		ns = launch.options.exact_time
+			     ? std::min(random() % (2 * uint64_t{ asked_ns } + 1), most_ns)
+			     : ns + random() % ns;
+		alarms.push({ now_ns + ns, &w, group });
 		w.dozing &= ~group;
 	}
 }
@@ -262,12 +273,14 @@ void Grid::step()
 {
 	size_t pick = random() % ready.size();
 	Warp &w = *ready[pick];
+	const uint32_t live = w.live, waiting = w.meeting | w.barred;
 
 	run_lanes(w);
 	if (trapped)
 		return;
 	put_to_sleep(w);
-	settle_warp(*this, w);
+	if (w.gathering || w.live != live || (w.meeting | w.barred) != waiting)
+		settle_warp(*this, w);
 	if (!w.runnable) {
 		w.ready = false;
 		ready[pick] = ready.back();
@@ -300,6 +313,23 @@ void Grid::advance_time()
 	/* Skip ahead when all sleep, and when those awake may be spinning for a sleeper. */
 	if (++steps_since_alarm > MAX_ROUNDS_AWAKE * ready.size())
 		now_ns = std::max(now_ns, alarms.top().due_ns);
+	wake_sleepers();
+}
+
+/* A round costs 1 ns, so that lanes that spin still see the sleepers wake. */
+void Grid::advance_exact_time()
+{
+	if (++steps_in_round >= ready.size()) {
+		steps_in_round = 0;
+		now_ns++;
+	}
+	if (ready.empty() && !alarms.empty())
+		now_ns = std::max(now_ns, alarms.top().due_ns);
+	wake_sleepers();
+}
+
+void Grid::wake_sleepers()
+{
 	for (; !alarms.empty() && alarms.top().due_ns <= now_ns; alarms.pop()) {
 		alarms.top().warp->runnable |= alarms.top().mask;
 		make_ready(*alarms.top().warp);
@@ -309,17 +339,29 @@ void Grid::advance_time()
 
 bool Grid::run()
 {
+	const simt_options &options = launch.options;
+	const auto call = [&](void (*hook)(void *)) {
+		if (hook)
+			hook(options.hook_arg);
+	};
+
 	running = this;
 	gridDim = launch.config.grid;
 	blockDim = launch.config.block;
 	for (Block &block : blocks)
 		start_block(block);
 	while (!ready.empty() && !trapped) {
-		step();
-		if (launch.options.hook)
-			launch.options.hook(launch.options.hook_arg);
-		advance_time();
+		if (options.exact_time) { /* a lane that wakes must see what happened meanwhile */
+			call(options.hook);
+			step();
+			advance_exact_time();
+		} else {
+			step();
+			call(options.hook);
+			advance_time();
+		}
 	}
+	call(options.end_hook);
 	running = nullptr;
 	return !trapped;
 }

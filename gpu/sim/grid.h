@@ -139,9 +139,12 @@ private:
 	void put_to_sleep(Warp &w);
 	void settle_block(Block &block);
 	void advance_time();
+	void advance_exact_time();
+	void wake_sleepers();
 	void share_cpu();
 
 	Fiber home = fiber_of_thread();
+	std::unique_ptr<PackedFibers> packed; /* if the lanes are too many for a mapping each */
 	std::vector<Block> blocks; /* the resident ones; each is reused for a later index */
 	uint64_t nblocks, next_block = 0;
 	std::vector<Warp *> ready;
@@ -149,7 +152,7 @@ private:
 	uint64_t random_state;
 	uint32_t todo = 0; /* lanes that have yet to run in this step */
 	unsigned first_lane = 0, step_budget = 0;
-	uint64_t steps_since_alarm = 0, busy_wall_ns = 0;
+	uint64_t steps_since_alarm = 0, steps_in_round = 0, busy_wall_ns = 0;
 };
 
 /* The kernel that this thread runs. */

@@ -126,7 +126,7 @@ void __nanosleep(unsigned ns)
 {
 	simt::Grid &grid = simt::kernel("__nanosleep");
 	simt::Lane &lane = *grid.lane;
-	uint64_t chain = simt::fiber_call_chain(lane.fiber);
+	uint64_t chain = grid.launch.options.exact_time ? 0 : simt::fiber_call_chain(lane.fiber);
 
 	/* A back-off that starts over has seen progress. */
 	lane.sleeps = chain == lane.sleep_chain && ns >= lane.sleep_ns ? lane.sleeps + 1 : 0;

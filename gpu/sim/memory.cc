@@ -341,6 +341,20 @@ CUresult cuMemFree_v2(CUdeviceptr address)
 	return address ? release(address, Kind::device, CUDA_ERROR_INVALID_VALUE) : CUDA_SUCCESS;
 }
 
+CUresult cuMemGetInfo_v2(size_t *free_bytes, size_t *total_bytes)
+{
+	SIMT_ENTER(context);
+	size_t used_bytes = 0;
+
+	for (const auto &[start, memory] : memories) {
+		if (memory.kind == Kind::device && memory.context == current_context())
+			used_bytes += memory.range.size;
+	}
+	put(free_bytes, DEVICE_BYTES - std::min(used_bytes, DEVICE_BYTES));
+	put(total_bytes, DEVICE_BYTES);
+	return CUDA_SUCCESS;
+}
+
 CUresult cuMemHostAlloc(void **host, size_t size, unsigned flags)
 {
 	SIMT_ENTER(context);

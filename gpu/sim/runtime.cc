@@ -164,6 +164,8 @@ cudaError_t cudaHostAlloc(void **host, size_t size, unsigned flags)
 { return size ? call(cuMemHostAlloc, host, size, flags) : note(simt::put(host, nullptr)); }
 cudaError_t cudaFree(void *address) { return call(cuMemFree, (CUdeviceptr)address); }
 cudaError_t cudaFreeHost(void *host) { return call(cuMemFreeHost, host); }
+cudaError_t cudaMemGetInfo(size_t *free_bytes, size_t *total_bytes)
+{ return call(cuMemGetInfo, free_bytes, total_bytes); }
 cudaError_t cudaHostRegister(void *host, size_t size, unsigned flags)
 { return call(cuMemHostRegister, host, size, flags); }
 cudaError_t cudaHostUnregister(void *host) { return call(cuMemHostUnregister, host); }

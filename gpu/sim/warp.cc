@@ -167,9 +167,15 @@ void settle_warp(Grid &grid, Warp &warp)
 {
 	for (uint32_t left = warp.meeting, group; left; left &= ~group) {
 		const Lane &lane = warp.lanes[*Lanes{ left }];
+		uint32_t needed = lane.mask & warp.live;
 
-		group = same_collective(warp, left, lane);
-		if (group == (lane.mask & warp.live))
+		/* Most waits last many steps, and this spares a look at each of their lanes. */
+		if (needed & ~warp.meeting) {
+			group = left & -left;
+			continue;
+		}
+		group = same_collective(warp, left & needed, lane);
+		if (group == needed)
 			complete(grid, warp, group);
 	}
 	if (warp.gathering)

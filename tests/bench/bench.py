@@ -11,8 +11,10 @@ import costs
 from harness import Bench, Row
 from volume import BUILD
 
-GROUPS = ["library", "loaders", "protocol", "mount"]  # each is a rows_*.py with a measure()
+GROUPS = ["library", "loaders", "protocol", "mount", "model"]  # rows_*.py, each with a measure()
 KEPT = BUILD / "bench"  # each group's last whole run, for the plot
+PEERS_AXIS = "ratio to the peer: median and range; a black mark is the target"
+MODEL_AXIS = "A MODEL, not hardware: share of the modelled limit; a black mark is the target"
 
 
 def print_costs(rows: list[Row]) -> None:
@@ -26,6 +28,13 @@ def print_costs(rows: list[Row]) -> None:
         print("\nThe counts were skipped: they need root, and perf")
 
 
+def draw(path: Path, groups: list[str], axis: str) -> None:
+    kept = [KEPT / group for group in groups if (KEPT / group).exists()]
+    if rows := [row for file in kept for row in pickle.loads(file.read_bytes())]:
+        importlib.import_module("plot").draw(rows, path, axis)
+        print(f"\nA plot is in {path}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("groups", nargs="*", help=f"some of: {' '.join(GROUPS)}")
@@ -33,7 +42,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--gib", type=float, default=1, help="the size of a file")
     parser.add_argument("--large-gib", type=float, default=64, help="and the most for a large one")
-    parser.add_argument("--plot", type=Path, help="draw the figures into this SVG file")
+    parser.add_argument("--plot", type=Path, help="draw the figures here, and the model's beside")
     args = parser.parse_args()
     if unknown := set(args.groups) - set(GROUPS):
         parser.error(f"no such group: {' '.join(unknown)}")
@@ -52,10 +61,8 @@ def main() -> None:
             (KEPT / group).write_bytes(pickle.dumps(bench.rows))
     print_costs(measured)
     if args.plot:
-        kept = [KEPT / group for group in GROUPS if (KEPT / group).exists()]
-        rows = [row for file in kept for row in pickle.loads(file.read_bytes())]
-        importlib.import_module("plot").draw(rows, args.plot)
-        print(f"\nThe plot is in {args.plot}")
+        draw(args.plot, [group for group in GROUPS if group != "model"], PEERS_AXIS)
+        draw(args.plot.with_stem("model"), ["model"], MODEL_AXIS)
 
 
 if __name__ == "__main__":

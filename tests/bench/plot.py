@@ -7,10 +7,10 @@ from harness import Row
 from matplotlib.figure import Figure
 
 MET, MISSED, INK = "#2a7f62", "#c8553d", "#222222"
-TICKS = [0.25, 0.5, 1, 2, 4, 8, 16, 32]
+TICKS = [0.125, 0.25, 0.5, 1, 2, 4, 8, 16, 32]
 
 
-def draw(rows: list[Row], path: Path) -> None:
+def draw(rows: list[Row], path: Path, axis: str) -> None:
     rows = [row for row in reversed(rows) if row.peer]
     if not rows:
         return
@@ -29,7 +29,7 @@ def draw(rows: list[Row], path: Path) -> None:
     limits = axes.get_xlim()
     axes.set_xticks(TICKS, [f"{tick:g}" for tick in TICKS])
     axes.set(xlim=limits, ylim=(-0.7, len(rows) - 0.3))
-    axes.set_xlabel("ratio to the peer: median and range; a black mark is the target")
+    axes.set_xlabel(axis)
     axes.grid(axis="x", color="#dddddd")
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)

@@ -180,7 +180,7 @@ static void serve(void *mailbox)
 START_TEST(thousands_that_wait_in_line_cost_little)
 {
 	auto *box = managed_zeros<Mailbox>();
-	simt_options options = { 1, 20, 32, true, serve, box };
+	simt_options options = { 1, 20, 32, true, serve, box, nullptr, false, 0 };
 
 	simt_set_options(&options);
 	take_turns<<<32, 128>>>(box);
@@ -217,7 +217,7 @@ __global__ void wait_a_minute(uint64_t *elapsed_ns)
 START_TEST(a_virtual_clock_repeats_exactly)
 {
 	auto *elapsed_ns = managed_zeros<uint64_t>(2);
-	simt_options options = { 1, 0, 1, true, nullptr, nullptr };
+	simt_options options = { 1, 0, 1, true, nullptr, nullptr, nullptr, false, 0 };
 
 	for (int i = 0; i < 2; i++) {
 		simt_set_options(&options);

@@ -34,8 +34,11 @@ template <class T> T *managed_zeros(size_t count = 1)
 
 inline void schedule(uint64_t seed, unsigned divergence, unsigned resident_blocks = 32)
 {
-	simt_options options = { seed, divergence, resident_blocks, false, nullptr, nullptr };
+	simt_options options = {};
 
+	options.seed = seed;
+	options.divergence = divergence;
+	options.resident_blocks = resident_blocks;
 	simt_set_options(&options);
 }
 

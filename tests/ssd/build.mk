@@ -20,3 +20,14 @@ $(B)/tests/ssd/mount.gpunvme: $(DAEMON_OBJECTS) $(SSD_OBJECTS) $(CORE_LIB) $(DRI
 .PHONY: test-ssd
 test-ssd: all $(SSD_PROGRAMS) $(SIMT_LIB) ## test the tools on emulated SSDs, and doctor and bind
 	@GPUNVME_BUILD=$(B) $(PYTHON) -m pytest -q tests/ssd
+
+# The server model. It binds its symbols early, since the loader would overrun a lane's small stack.
+SERVER_MODEL := $(B)/tests/bench/server
+TEST_PROGRAMS += $(SERVER_MODEL)
+bench test-ssd: server-model
+
+$(SERVER_MODEL): $(B)/obj/tests/bench/server.simt.o $(SIMT_KERNELS) $(SIMT_LIB) $(GPU_LIB)
+	$(call link,-z now $(GPU_LDFLAGS) $(SIMT_LDFLAGS))
+
+.PHONY: server-model
+server-model: $(SERVER_MODEL) $(SSD_PROGRAMS)

@@ -240,7 +240,7 @@ static int plug_in(struct emulator *ssd)
 	control->bus_master = control->client_queues = control->commands_held = 0;
 	control->decoding = 1;
 	emulator_power_on(ssd);
-	err = thread_start(&ssd->thread, "emulated-ssd", serve, bus);
+	err = emulator_clock_start() ?: thread_start(&ssd->thread, "emulated-ssd", serve, bus);
 	ssd->has_thread = !err;
 	if (!err)
 		LIST_INSERT_HEAD(&emulator_machine.ssds, ssd, link);
@@ -263,6 +263,7 @@ int nvme_bus_open(const char *address, struct nvme_bus **out, struct diag *diag)
 	ssd->bus.irq_fd = ssd->bus.request_fd = ssd->bus.error_fd = -1;
 	ssd->bar_fd = ssd->image_fd = -1;
 	TAILQ_INIT(&ssd->commands);
+	TAILQ_INIT(&ssd->timed);
 	err = open_files(ssd, address, diag);
 	if (!err) {
 		err = plug_in(ssd);

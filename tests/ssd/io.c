@@ -27,11 +27,16 @@ static bool is_on_the_medium(const struct emulator *ssd, uint64_t lba, uint64_t 
 	return lba <= end && nlbas <= end - lba;
 }
 
+uint64_t emulator_data_bytes(const struct emulator *ssd, const struct gnv_sqe *sqe)
+{
+	return is_transfer(sqe) ? count_lbas(sqe) << ssd->control->lba_shift : 0;
+}
+
 uint16_t emulator_prepare_io(struct emulator *ssd, struct emulator_command *command)
 {
 	const struct ssd_control *control = ssd->control;
 	const struct gnv_sqe *sqe = &command->sqe;
-	uint64_t len_bytes = count_lbas(sqe) << control->lba_shift;
+	uint64_t len_bytes = emulator_data_bytes(ssd, sqe);
 
 	if (sqe->nsid != control->nsid)
 		return NVME_SC_INVALID_NS;
@@ -68,7 +73,7 @@ static uint16_t transfer(struct emulator *ssd, const struct emulator_command *co
 	*(is_read ? &control->client_reads : &control->client_writes) += command->sq_id > 1;
 	if (faulty && has_media_error(ssd, &command->sqe))
 		return failure;
-	if (faulty && is_read && control->misdirect_dma)
+	if (faulty && (is_read ? control->misdirect_dma : control->lose_writes))
 		return NVME_SC_SUCCESS;
 	for (unsigned i = 0; i < command->nspans; i++) {
 		uint64_t len = command->spans[i].len_bytes;

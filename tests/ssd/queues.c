@@ -38,23 +38,30 @@ void emulator_add_sq(struct emulator *ssd, uint16_t id, uint64_t iova, uint32_t 
 	ssd->control->client_queues += id > 1;
 }
 
-static void forget(struct emulator *ssd, struct emulator_command *command)
+static void forget(struct emulator *ssd, struct emulator_commands *list,
+		   struct emulator_command *command)
 {
 	ssd->control->commands_held -= !command->has_run;
-	TAILQ_REMOVE(&ssd->commands, command, link);
+	TAILQ_REMOVE(list, command, link);
 	free(command->spans);
 	free(command);
 }
 
-void emulator_remove_sq(struct emulator *ssd, uint16_t id)
+static void forget_all(struct emulator *ssd, struct emulator_commands *list, uint16_t sq_id)
 {
 	struct emulator_command *command, *next;
 
-	for (command = TAILQ_FIRST(&ssd->commands); command; command = next) {
+	for (command = TAILQ_FIRST(list); command; command = next) {
 		next = TAILQ_NEXT(command, link);
-		if (command->sq_id == id)
-			forget(ssd, command);
+		if (command->sq_id == sq_id)
+			forget(ssd, list, command);
 	}
+}
+
+void emulator_remove_sq(struct emulator *ssd, uint16_t id)
+{
+	forget_all(ssd, &ssd->commands, id);
+	forget_all(ssd, &ssd->timed, id);
 	ssd->control->client_queues -= id > 1 && ssd->sqs[id].ring.depth;
 	ssd->sqs[id].ring.depth = 0;
 }
@@ -85,7 +92,8 @@ static void *reach_ring(struct emulator *ssd, uint64_t iova, uint64_t len_bytes)
 	return entries;
 }
 
-static bool fetch(struct emulator *ssd, uint16_t id)
+struct emulator_command *emulator_fetch(struct emulator *ssd, uint16_t id,
+					struct emulator_commands *list)
 {
 	struct emulator_sq *sq = &ssd->sqs[id];
 	struct ssd_control *control = ssd->control;
@@ -94,21 +102,21 @@ static bool fetch(struct emulator *ssd, uint16_t id)
 	if (!sq->ring.depth || !ring_sq_pending(&sq->ring) ||
 	    (emulator_is_faulty(ssd, id) && control->drop_doorbells) || control->fatal ||
 	    control->pulled)
-		return false;
+		return NULL;
 	sq->ring.entries = reach_ring(ssd, sq->iova, sq->ring.depth * sizeof(struct gnv_sqe));
 	command = sq->ring.entries ? calloc(1, sizeof(*command)) : NULL;
 	if (!command || !ring_sq_fetch(&sq->ring, &command->sqe)) {
 		free(command);
-		return false;
+		return NULL;
 	}
 	command->sq_id = id;
 	command->fetched_ns = now_ns();
 	if (id && !(emulator_is_faulty(ssd, id) && control->late_prp))
 		command->status = emulator_prepare_io(ssd, command);
-	TAILQ_INSERT_TAIL(&ssd->commands, command, link);
+	TAILQ_INSERT_TAIL(list, command, link);
 	control->commands[id]++;
 	control->commands_held++;
-	return true;
+	return command;
 }
 
 static bool must_wait(struct emulator *ssd, const struct emulator_command *command)
@@ -178,24 +186,40 @@ static bool post(struct emulator *ssd, const struct emulator_command *command)
 	return true;
 }
 
+bool emulator_complete(struct emulator *ssd, struct emulator_commands *list,
+		       struct emulator_command *command)
+{
+	if (!command->has_run)
+		run(ssd, command);
+	if (!post(ssd, command))
+		return false;
+	forget(ssd, list, command);
+	return true;
+}
+
 bool emulator_step(struct emulator *ssd)
 {
 	struct emulator_command *command, *next;
+	uint32_t last_id = ssd->nqueues;
 	bool moved = false;
 
 	if (!emulator_is_running(ssd))
 		return false;
-	for (uint32_t id = 0; id <= ssd->nqueues; id++)
-		for (uint32_t i = 0; i < ssd->sqs[id].ring.depth && fetch(ssd, (uint16_t)id); i++)
+	if (emulator_clock_is_running())
+		last_id = FIRST_CLIENT_QUEUE - 1;
+	else
+		TAILQ_CONCAT(&ssd->commands, &ssd->timed, link);
+	for (uint32_t id = 0; id <= last_id; id++)
+		for (uint32_t i = 0; i < ssd->sqs[id].ring.depth &&
+				     emulator_fetch(ssd, (uint16_t)id, &ssd->commands);
+		     i++)
 			moved = true;
 	for (command = TAILQ_FIRST(&ssd->commands); command; command = next) {
 		if (!command->has_run && !must_wait(ssd, command))
 			run(ssd, command);
 		next = TAILQ_NEXT(command, link); /* only now, since a deletion removes others */
-		if (command->has_run && post(ssd, command)) {
-			forget(ssd, command);
+		if (command->has_run && emulator_complete(ssd, &ssd->commands, command))
 			moved = true;
-		}
 	}
 	return moved;
 }

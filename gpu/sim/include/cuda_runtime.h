@@ -78,6 +78,7 @@ cudaError_t cudaMallocHost(void **host, size_t size);
 cudaError_t cudaHostAlloc(void **host, size_t size, unsigned flags);
 cudaError_t cudaFree(void *address);
 cudaError_t cudaFreeHost(void *host);
+cudaError_t cudaMemGetInfo(size_t *free_bytes, size_t *total_bytes);
 cudaError_t cudaHostRegister(void *host, size_t size, unsigned flags);
 cudaError_t cudaHostUnregister(void *host);
 cudaError_t cudaHostGetDevicePointer(void **address, void *host, unsigned flags);

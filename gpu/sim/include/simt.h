@@ -20,6 +20,12 @@ struct simt_options {
 	 * can reach device memory, and must make no CUDA call. */
 	void (*hook)(void *arg);
 	void *hook_arg;
+	void (*end_hook)(void *arg); /* the same, once the kernel has ended */
+	/* With virtual_clock: only sleeps take time, and none is stretched. */
+	bool exact_time;
+	/* The most threads of a launch that run at once; 0 is 8,192. With more than that, each has
+	 * a small stack and no guard. */
+	unsigned resident_threads;
 };
 
 /* The options start as the environment's. Setting them restarts the seed's sequence. */
