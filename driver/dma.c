@@ -59,7 +59,7 @@ static int commit_huge(const struct dma_region *region)
 	return 0;
 }
 
-int dma_create(struct dma_region *region, const char *name, size_t len_bytes, bool bulk)
+int dma_create(struct dma_region *region, const char *name, size_t len_bytes)
 {
 	int fd, err;
 
@@ -79,7 +79,17 @@ int dma_create(struct dma_region *region, const char *name, size_t len_bytes, bo
 		return err;
 	}
 	region->fd = fd;
-	err = bulk ? commit_huge(region) : 0;
+	return 0;
+}
+
+int dma_create_bulk(struct dma_region *region, const char *name, size_t len_bytes, node_set nodes)
+{
+	int err = dma_create(region, name, len_bytes);
+
+	if (err)
+		return err;
+	nodes_place_memory(region->ptr, len_bytes, nodes);
+	err = commit_huge(region);
 	if (err)
 		dma_release(region);
 	return err;

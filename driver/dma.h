@@ -6,15 +6,20 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "common/nodes.h"
+
 struct dma_region {
 	uint8_t *ptr;
 	size_t len_bytes;
 	int fd; /* -1 once it is no longer needed for sharing */
 };
 
-/* Makes zeroed shared memory that cannot shrink, and that fork() does not copy. `bulk` asks for
- * huge pages, and commits the memory now. `name` shows in /proc/PID/maps. */
-int dma_create(struct dma_region *region, const char *name, size_t len_bytes, bool bulk);
+/* Makes zeroed shared memory that cannot shrink, and that fork() does not copy. `name` shows in
+ * /proc/PID/maps. */
+int dma_create(struct dma_region *region, const char *name, size_t len_bytes);
+
+/* The same on huge pages near `nodes`, which are committed now. */
+int dma_create_bulk(struct dma_region *region, const char *name, size_t len_bytes, node_set nodes);
 
 /* Maps what another process made. Refuses memory that could shrink under us, since touching it
  * would then be SIGBUS. `fd` stays the caller's. */

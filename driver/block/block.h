@@ -10,6 +10,7 @@
 #include <stdint.h>
 
 #include "common/diag.h"
+#include "common/nodes.h"
 
 #define BLOCK_BYTES 4096U
 
@@ -53,6 +54,7 @@ struct block_dev {
 	const struct block_ops *ops;
 	const char *name; /* as the user typed it */
 	uint64_t size_bytes;
+	node_set nodes; /* that it, or the disk under an image, is attached to */
 	uint32_t mem_align;
 	int fd; /* -1 unless this is a file or a kernel block device */
 	bool writable;

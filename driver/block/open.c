@@ -7,6 +7,7 @@
 #include <string.h>
 #include <sys/ioctl.h>
 #include <sys/stat.h>
+#include <sys/sysmacros.h>
 #include <unistd.h>
 
 #include "common/util.h"
@@ -152,6 +153,7 @@ static int open_and_lock(struct file_dev *file, struct diag *diag)
 {
 	struct block_dev *dev = &file->dev;
 	struct stat st;
+	dev_t disk;
 	int err;
 
 	/* Look first: opening a FIFO blocks, and opening some character devices acts on them. */
@@ -170,6 +172,8 @@ static int open_and_lock(struct file_dev *file, struct diag *diag)
 		return diag_set(diag, -errno, "%s: %s", dev->name, strerror(errno));
 	dev->is_file = S_ISREG(st.st_mode);
 	dev->size_bytes = (uint64_t)st.st_size;
+	disk = dev->is_file ? st.st_dev : st.st_rdev;
+	dev->nodes = nodes_of_sysfs("/sys/dev/block/%u:%u", major(disk), minor(disk));
 	return dev->is_file ? 0 : examine_block_device(file, diag);
 }
 

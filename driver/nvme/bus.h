@@ -49,6 +49,7 @@ struct nvme_bus {
 	int request_fd;  /* the same, or -1, for when the kernel wants the device back */
 	int error_fd;    /* and for an uncorrectable PCIe error */
 	uint32_t pci_id; /* the vendor's ID, above the device's */
+	node_set nodes;
 	uint64_t timeout_ns; /* how long commands may go without progress */
 	uint64_t checkup_ns; /* between two looks at the SSD's health */
 	struct nvme_lock lock;

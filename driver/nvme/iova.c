@@ -213,6 +213,7 @@ int nvme_dma_alloc(const struct ssd *ssd, uint64_t len_bytes, struct nvme_dma *o
 		return diag_set(diag, -ENOMEM, "%s: out of memory", ssd->name);
 	/* After a fork, copy-on-write could leave us with pages that the SSD can't see. */
 	madvise(addr, len_bytes, MADV_DONTFORK);
+	nodes_place_memory(addr, len_bytes, ssd->dev.nodes);
 	err = map(ssd, addr, len_bytes, false, &out->iova, diag);
 	if (err) {
 		munmap(addr, len_bytes);

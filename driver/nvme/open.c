@@ -123,6 +123,7 @@ static int bring_up(struct ssd *ssd, struct diag *diag)
 {
 	int err;
 
+	ssd->dev.nodes = ssd->bus->nodes;
 	nvme_dma_survey(ssd);
 	sleep_ns(nvme_rest_after_open_ns(ssd->bus->pci_id));
 	err = nvme_read_capabilities(ssd, diag);

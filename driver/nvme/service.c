@@ -77,6 +77,8 @@ int nvme_service_start(struct ssd *ssd, struct diag *diag)
 	ssd->io.running = true;
 	err = thread_start(&ssd->io.thread, "gnv-nvme", serve, ssd);
 	ssd->io.has_thread = !err;
+	if (!err)
+		nodes_place_thread(ssd->io.thread, ssd->dev.nodes);
 	return err ? diag_set(diag, err, "%s: cannot start a thread: %s", ssd->name, strerror(-err))
 		   : 0;
 }

@@ -219,6 +219,7 @@ int nvme_bus_open(const char *address, struct nvme_bus **out, struct diag *diag)
 			 .request_fd = -1,
 			 .error_fd = -1,
 			 .pci_id = pci_id("", address),
+			 .nodes = nodes_of_sysfs(PCI_DEVICES "/%s", address),
 			 .timeout_ns = COMMAND_TIMEOUT_NS,
 			 .checkup_ns = CHECKUP_NS },
 		.group_fd = -1,

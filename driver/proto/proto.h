@@ -134,6 +134,7 @@ struct proto_hello {
 	uint32_t no_uring; /* the software controller runs on threads */
 	uint32_t buffered; /* or without O_DIRECT */
 	uint64_t member_first_block;
+	uint64_t nodes;      /* the members' NUMA nodes, as a node_set */
 	uint32_t sends_keys; /* the client does the cipher */
 	uint32_t reserved;
 };

@@ -34,13 +34,13 @@ static int identify(struct connection *conn, const struct attach_token *token)
 static int hello(struct connection *conn, const struct proto_request *request,
 		 struct proto_reply *reply, struct proto_fds *fds)
 {
+	const struct lease_layout *layout = lease_layout(conn->clients->config.fs);
 	struct diag why_proxy = { "" };
 	/* Only one who has a file open here may use up the daemon's threads and memory. */
 	int wake_fd, err = identify(conn, &request->hello.token);
 
 	if (!err)
-		err = dma_create(&conn->shared_region, "gpunvme-connection", sizeof(*conn->shared),
-				 false);
+		err = dma_create(&conn->shared_region, "gpunvme-connection", sizeof(*conn->shared));
 	if (err)
 		return err;
 	dma_keep_sparse(&conn->shared_region);
@@ -54,6 +54,8 @@ static int hello(struct connection *conn, const struct proto_request *request,
 		wake_fd = proxy_route_open(conn, &reply->hello);
 	if (wake_fd < 0)
 		return wake_fd;
+	for (uint32_t i = 0; i < layout->nmembers; i++)
+		reply->hello.nodes |= layout->members[i]->nodes;
 	reply->text = why_proxy;
 	*fds = (struct proto_fds){ { conn->shared_region.fd, conn->clients->writers.fd, wake_fd },
 				   3 };

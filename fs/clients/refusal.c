@@ -73,7 +73,7 @@ static void refuse_v1(struct connection *conn, const struct diag *why)
 
 	proto_close_fds(&fds);
 	if (err || tokens_redeem(conn->clients, &hello.token, &grant) ||
-	    dma_create(shared, "gpunvme-refusal", V1_SHARED_BYTES, false))
+	    dma_create(shared, "gpunvme-refusal", V1_SHARED_BYTES))
 		return;
 	dma_keep_sparse(shared);
 	memcpy(shared->ptr + V1_MEMBERS_OFF_BYTES, member, sizeof(member));

@@ -6,7 +6,7 @@
 
 int writers_init(struct dma_region *writers)
 {
-	int err = dma_create(writers, "gpunvme-writers", PROTO_WRITERS * sizeof(uint32_t), false);
+	int err = dma_create(writers, "gpunvme-writers", PROTO_WRITERS * sizeof(uint32_t));
 
 	if (err)
 		return err;

@@ -267,6 +267,16 @@ static int obtain_key(struct daemon *daemon, struct diag *diag)
 	return err;
 }
 
+/* Every later thread inherits this, and its memory is on the node where it first touches it. */
+static void move_near(const struct fs_devices *devices)
+{
+	node_set nodes = 0;
+
+	for (unsigned i = 0; i < devices->count; i++)
+		nodes |= devices->devs[i]->nodes;
+	nodes_place_thread(pthread_self(), nodes);
+}
+
 static int run(struct daemon *daemon, struct diag *diag)
 {
 	struct options *options = &daemon->options;
@@ -288,6 +298,7 @@ static int run(struct daemon *daemon, struct diag *diag)
 				      diag);
 	if (err)
 		return err;
+	move_near(&daemon->devices);
 	/* After the fork, which would not pass on the locks of its memory. */
 	err = obtain_key(daemon, diag) ?: run_on_devices(daemon, diag);
 	key_free(daemon->key);

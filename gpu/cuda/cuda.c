@@ -119,6 +119,16 @@ void cuda_leave(void)
 	cuda_driver.cuCtxPopCurrent_v2(&context);
 }
 
+node_set cuda_nodes(void)
+{
+	int device, node;
+
+	if (cuda_driver.cuCtxGetDevice(&device) ||
+	    cuda_driver.cuDeviceGetAttribute(&node, CUDA_NEAREST_NODE, device))
+		return 0;
+	return nodes_only(node);
+}
+
 int cuda_await_usable(cuda_stream stream, uint64_t deadline_ns)
 {
 	uint64_t since_ns = now_ns();

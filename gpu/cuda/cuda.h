@@ -5,6 +5,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+#include "common/nodes.h"
 #include "gpu/cuda/api.h"
 
 struct cuda_driver {
@@ -50,6 +51,9 @@ int cuda_stream_context(cuda_stream stream, cuda_context *context);
 
 int cuda_enter(cuda_context context);
 void cuda_leave(void);
+
+/* Where the current context's GPU is attached. Drivers before CUDA 12.2 don't say. */
+node_set cuda_nodes(void);
 
 /* -EBUSY if a stream of the program's is being captured. The legacy stream is unusable while a
  * blocking one is, and that capture has until the deadline to end. */

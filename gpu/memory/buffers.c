@@ -312,7 +312,7 @@ int gnv_mem_alloc(gnv_file *file, size_t n, enum gnv_memory memory, void **out)
 	if (err)
 		return err;
 	if (memory == GNV_MEMORY_HOST)
-		err = memory_host_create(&buffer->memory, buffer->session, n);
+		err = memory_host_create(&buffer->memory, buffer->session, n, 0);
 	else
 		err = cuda_current(&context) ?: memory_device_create(&buffer->memory, n, true);
 	ptr = buffer->memory.ptr;

@@ -23,11 +23,11 @@ static int map(struct memory *memory, struct session *session, uint8_t *ptr, siz
 	return 0;
 }
 
-static int share(struct memory *memory, size_t len_bytes)
+static int share(struct memory *memory, size_t len_bytes, node_set nodes)
 {
 	int err = len_bytes < SIZE_MAX / 2
-			  ? dma_create(&memory->shared, "gpunvme-dma",
-				       round_up(len_bytes, (uint64_t)getpagesize()), true)
+			  ? dma_create_bulk(&memory->shared, "gpunvme-dma",
+					    round_up(len_bytes, (uint64_t)getpagesize()), nodes)
 			  : -ENOMEM;
 
 	if (err)
@@ -46,9 +46,10 @@ static int finish_sharing(struct memory *memory, int err)
 	return err;
 }
 
-int memory_host_create(struct memory *memory, struct session *session, size_t len_bytes)
+int memory_host_create(struct memory *memory, struct session *session, size_t len_bytes,
+		       node_set nodes)
 {
-	return share(memory, len_bytes)
+	return share(memory, len_bytes, nodes ?: session->hello.nodes)
 		       ?: finish_sharing(memory, map(memory, session, memory->ptr,
 						     memory->len_bytes, memory->shared.fd));
 }
@@ -57,7 +58,7 @@ int memory_pinned_create(struct memory *memory, size_t len_bytes)
 {
 	uint8_t *address;
 
-	return share(memory, len_bytes)
+	return share(memory, len_bytes, cuda_nodes())
 		       ?: finish_sharing(memory, memory_kernel_address(memory, &address));
 }
 

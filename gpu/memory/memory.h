@@ -34,10 +34,12 @@ struct memory {
 	int dma_buf_fd;
 };
 
-/* Zeroed shared memory, mapped for the session's controller. */
-int memory_host_create(struct memory *memory, struct session *session, size_t len_bytes);
+/* Zeroed shared memory, mapped for the session's controller. It is near `nodes`, or if that is 0
+ * near the session's devices. */
+int memory_host_create(struct memory *memory, struct session *session, size_t len_bytes,
+		       node_set nodes);
 
-/* Host memory that the current context can copy to and from asynchronously. */
+/* Host memory near the current context's GPU, which it can copy to and from asynchronously. */
 int memory_pinned_create(struct memory *memory, size_t len_bytes);
 
 /* Memory of the current context. With `whole_pages` it is fit for memory_device_map(). */

@@ -2,7 +2,7 @@
 
 # A header, then Debian's package, for each library that libgpunvme needs.
 CLIENT_NEEDS := liburing.h:liburing-dev isa-l/crc.h:libisal-dev nvme/types.h:libnvme-dev \
-	openssl/provider.h:libssl-dev
+	openssl/provider.h:libssl-dev numa.h:libnuma-dev
 
 $(B)/python/libgpunvme.so.0: $(GPU_LIB).0
 	@mkdir -p $(@D)

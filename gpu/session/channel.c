@@ -87,7 +87,8 @@ static int make_memory(struct channel *channel, uint32_t nqueues, struct carvers
 		size_t unit = sizes.host.used_bytes > HUGE_PAGE_BYTES ? HUGE_PAGE_BYTES : 1;
 
 		err = memory_host_create(&channel->host_memory, channel->session,
-					 round_up(sizes.host.used_bytes, unit));
+					 round_up(sizes.host.used_bytes, unit),
+					 channel->gpu ? cuda_nodes() : 0);
 		carvers->host.ptr = channel->host_memory.ptr;
 		carvers->host.iova = channel->host_memory.iova;
 		if (!err && channel->gpu)

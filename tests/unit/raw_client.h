@@ -46,7 +46,7 @@ static inline int raw_connect(struct raw_client *raw, struct clients *clients)
 				    .sock = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0) };
 	if (connect(raw->sock, (struct sockaddr *)&address, len))
 		return -ENOTCONN;
-	if (dma_create(&raw->region, "raw", sizeof(*raw->memory), false))
+	if (dma_create(&raw->region, "raw", sizeof(*raw->memory)))
 		return -ENOMEM;
 	raw->memory = (struct raw_memory *)raw->region.ptr;
 	return 0;

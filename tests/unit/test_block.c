@@ -188,7 +188,7 @@ START_TEST(only_memory_that_cannot_shrink_is_attached)
 
 	ck_assert_int_eq(ftruncate(unsealed, MIB), 0);
 	ck_assert_int_eq(dma_attach(&seen, unsealed, MIB, true), -EINVAL);
-	ck_assert_int_eq(dma_create(&made, "test", 3 * MIB, true), 0);
+	ck_assert_int_eq(dma_create_bulk(&made, "test", 3 * MIB, 0), 0);
 	ck_assert_int_eq(dma_attach(&seen, made.fd, 4 * MIB, true), -EINVAL);
 	ck_assert_int_eq(dma_attach(&seen, made.fd, 3 * MIB, true), 0);
 	made.ptr[3 * MIB - 1] = 7;
