@@ -1,5 +1,5 @@
 /* timing FOLDER [MIB [LIBCUFILE]]: times each way to move a file to and from GPU memory, or else
- * that cuFile library, and checks the bytes.
+ * that cuFile library, and checks the bytes. Its rows include the server model's.
  * Every read starts with the page cache dropped, and every write ends with an fsync. */
 #include <algorithm>
 #include <cstdlib>
@@ -16,7 +16,8 @@
 #include "gpu/cufile/api.h"
 
 constexpr size_t CHUNK_BYTES = 16 * MIB; /* of the baseline's pinned buffer */
-constexpr size_t TILE_BYTES = MIB, ROW_BYTES = 4096;
+constexpr size_t TILE_BYTES = MIB, ROW_BYTES = 4096, SECTOR_BYTES = 512;
+constexpr size_t STREAM_BYTES = 16 * MIB, SPARSE_BYTES = 10 * TIB;
 constexpr int NTRIES = 3;
 
 static __global__ void move_tiles(gnv_view view, char *buf, bool write)
@@ -30,12 +31,32 @@ static __global__ void move_tiles(gnv_view view, char *buf, bool write)
 }
 
 /* Each row once, in a scattered order: the multiplier is a prime larger than their count. */
-static __global__ void read_rows(gnv_view view, char *buf)
+static __host__ __device__ size_t scatter(size_t index, size_t nrows)
 {
-	const size_t index = (size_t)blockIdx.x * blockDim.x + threadIdx.x;
-	const size_t off = index * 2654435761U % (view.size / ROW_BYTES) * ROW_BYTES;
+	return index * 2654435761U % nrows;
+}
 
-	gnv_gather_warp(view, buf + off, ROW_BYTES, off);
+enum class By {
+	thread,
+	warp,
+	library
+};
+
+/* Reads the rows from `first` on in that order, and gives the first thread's time. */
+template <By by>
+static __global__ void read_rows(gnv_view view, char *buf, size_t row_bytes, size_t first,
+				 long long *cycles)
+{
+	const size_t index = first + (size_t)blockIdx.x * blockDim.x + threadIdx.x;
+	const size_t off = scatter(index, view.size / row_bytes) * row_bytes;
+	const long long start = clock64();
+
+	if (by == By::warp)
+		gnv_gather_warp(view, buf + index * row_bytes, row_bytes, off);
+	else
+		gnv_read(view, buf + index * row_bytes, row_bytes, off);
+	if (cycles && index == first)
+		*cycles = clock64() - start;
 }
 
 static void require(bool ok, const char *what)
@@ -51,6 +72,7 @@ struct Bench {
 	int fd, direct_fd;
 	gnv_file *file = nullptr;
 	char *buf = nullptr, *pinned = nullptr;
+	char *spare = nullptr; /* no controller can reach it; swap it with `buf` for staged rows */
 	double baselines[2] = {};
 
 	Bench(const std::string &folder, size_t size_bytes)
@@ -66,6 +88,7 @@ struct Bench {
 			"write");
 		check(gnv_fdopen(fd, 0, &file));
 		check(gnv_mem_alloc(file, size, GNV_MEMORY_DEVICE, (void **)&buf));
+		check(cudaMalloc(&spare, size));
 		check(cudaMallocHost(&pinned, CHUNK_BYTES));
 	}
 
@@ -81,19 +104,27 @@ struct Bench {
 		check(cudaDeviceSynchronize());
 	}
 
-	void verify(const char *name, bool write)
+	/* Of the first `nrows` rows in scatter()'s order. All in order is one row of `size`. */
+	void verify(const char *name, bool write, size_t row_bytes, size_t nrows)
 	{
-		if (!write)
+		if (write)
+			require(pread(fd, seen.data(), size, 0) == (ssize_t)size, "pread");
+		else
 			check(cudaMemcpy(seen.data(), buf, size, cudaMemcpyDeviceToHost));
-		if ((write && pread(fd, seen.data(), size, 0) != (ssize_t)size) || seen != contents)
-			errx(1, "%s: the bytes are wrong", name);
+		for (size_t i = 0; i < nrows; i++)
+			if (memcmp(&seen[i * row_bytes / 8],
+				   &contents[scatter(i, size / row_bytes) * row_bytes / 8],
+				   row_bytes) != 0)
+				errx(1, "%s: the bytes are wrong", name);
 	}
 
 	/* The first way in each direction is the baseline. */
-	void time(const char *name, bool write, const std::function<void()> &move)
+	void time(const char *name, bool write, const std::function<void()> &move,
+		  size_t row_bytes = 0)
 	{
 		double best = 0;
 
+		row_bytes = row_bytes ? row_bytes : size;
 		for (int i = 0; i < NTRIES; i++) {
 			prepare(write);
 			const uint64_t start_ns = now_ns();
@@ -101,7 +132,7 @@ struct Bench {
 			move();
 			require(!write || !fsync(fd), "fsync");
 			best = std::max(best, 1e3 * (double)size / (double)(now_ns() - start_ns));
-			verify(name, write);
+			verify(name, write, row_bytes, size / row_bytes);
 		}
 		if (!baselines[write])
 			baselines[write] = best;
@@ -128,27 +159,24 @@ struct Bench {
 		check(write ? gnv_pwrite(file, buf, size, 0) : gnv_pread(file, buf, size, 0));
 	}
 
-	void by_stream(bool write) const
+	void by_stream(bool write, size_t n) const
 	{
 		ssize_t result = 0;
 
-		check(write ? gnv_stream_write(file, buf, size, 0, &result, NULL)
-			    : gnv_stream_read(file, buf, size, 0, &result, NULL));
+		check(write ? gnv_stream_write(file, buf, n, 0, &result, NULL)
+			    : gnv_stream_read(file, buf, n, 0, &result, NULL));
 		check(cudaDeviceSynchronize());
 		if (result < 0)
 			errx(1, "on a stream: %s", strerror((int)-result));
 	}
 
-	void by_kernel(bool write, bool in_rows = false) const
+	void by_kernel(bool write) const
 	{
 		gnv_view view;
 
 		check(write ? gnv_view_get_writable(file, 0, size, NULL, &view)
 			    : gnv_view_get(file, NULL, &view));
-		if (in_rows)
-			read_rows<<<(unsigned)(size / ROW_BYTES / 256), 256>>>(view, buf);
-		else
-			move_tiles<<<(unsigned)(size / TILE_BYTES), 256>>>(view, buf, write);
+		move_tiles<<<(unsigned)(size / TILE_BYTES), 256>>>(view, buf, write);
 		check(cudaGetLastError());
 		check(gnv_view_put(view, NULL));
 	}
@@ -204,16 +232,166 @@ struct Cufile {
 	}
 };
 
+static void time_bulk(Bench &bench, bool write, const std::string &how)
+{
+	const auto time = [&](const std::string &name, const std::function<void()> &move) {
+		bench.time((name + how).c_str(), write, move);
+	};
+
+	time(write ? "gnv_pwrite" : "gnv_pread", [&] { bench.by_host_call(write); });
+	time(write ? "gnv_stream_write" : "gnv_stream_read",
+	     [&] { bench.by_stream(write, bench.size); });
+	time(write ? "gnv_write_block, 1 MiB each" : "gnv_read_block, 1 MiB each",
+	     [&] { bench.by_kernel(write); });
+}
+
+/* Rows of less than a block are read with no checksums. */
+static void time_rows(Bench &bench, const char *name, By by, size_t row_bytes)
+{
+	const size_t nrows = bench.size / row_bytes;
+	const unsigned nblocks = (unsigned)(nrows / 256);
+	std::vector<uint64_t> order(nrows);
+	gnv_rows rows = {};
+	gnv_file *file;
+	void *indices;
+
+	for (size_t i = 0; i < nrows; i++)
+		order[i] = scatter(i, nrows);
+	check(cudaMalloc(&indices, 8 * nrows));
+	check(cudaMemcpy(indices, order.data(), 8 * nrows, cudaMemcpyHostToDevice));
+	rows.size = sizeof(rows);
+	rows.indices = indices;
+	rows.nindices = nrows;
+	rows.dst = bench.buf;
+	rows.row_bytes = row_bytes;
+	check(gnv_fdopen(bench.fd, row_bytes < ROW_BYTES ? GNV_NO_VERIFY : 0, &file));
+	const auto move = [&] {
+		gnv_view view;
+
+		check(gnv_view_get(file, NULL, &view));
+		if (by == By::library)
+			check(gnv_view_gather(view, &rows, NULL));
+		else if (by == By::warp)
+			read_rows<By::warp><<<nblocks, 256>>>(view, bench.buf, row_bytes, 0, NULL);
+		else
+			read_rows<By::thread>
+				<<<nblocks, 256>>>(view, bench.buf, row_bytes, 0, NULL);
+		check(cudaGetLastError());
+		check(gnv_view_put(view, NULL));
+	};
+
+	bench.time(name, false, move, row_bytes);
+	check(gnv_close(file));
+	check(cudaFree(indices));
+}
+
 static void time_library(Bench &bench, bool write)
 {
-	bench.time(write ? "gnv_pwrite" : "gnv_pread", write, [&] { bench.by_host_call(write); });
-	bench.time(write ? "gnv_stream_write" : "gnv_stream_read", write,
-		   [&] { bench.by_stream(write); });
-	bench.time(write ? "gnv_write_block, 1 MiB each" : "gnv_read_block, 1 MiB each", write,
-		   [&] { bench.by_kernel(write); });
-	if (!write)
-		bench.time("gnv_gather_warp, 4 KiB scattered", false,
-			   [&] { bench.by_kernel(false, true); });
+	time_bulk(bench, write, "");
+	std::swap(bench.buf, bench.spare);
+	time_bulk(bench, write, ", staged");
+	if (!write) {
+		time_rows(bench, "gnv_read, 4 KiB scattered", By::thread, ROW_BYTES);
+		time_rows(bench, "gnv_gather_warp, 4 KiB scattered", By::warp, ROW_BYTES);
+		time_rows(bench, "gnv_view_gather, 4 KiB scattered", By::library, ROW_BYTES);
+		time_rows(bench, "gnv_read, 512 B unverified", By::thread, SECTOR_BYTES);
+		time_rows(bench, "gnv_view_gather, 512 B unverified", By::library, SECTOR_BYTES);
+	}
+	std::swap(bench.buf, bench.spare);
+}
+
+/* A figure that is no rate. */
+static void amount(const char *name, double value, const char *unit)
+{
+	printf("%-36s = %.2f %s\n", name, value, unit);
+}
+
+/* A latency is the time that one lane takes for one row. No row is read twice. */
+static void measure_one_warp(Bench &bench)
+{
+	long long *cycles;
+	size_t nread = 0;
+	gnv_view view;
+
+	bench.prepare(false);
+	check(cudaMallocManaged(&cycles, sizeof(*cycles)));
+	check(gnv_view_get(bench.file, NULL, &view));
+	const auto least_cycles = [&](unsigned nlanes) {
+		long long least = INT64_MAX;
+
+		for (int i = 0; i < NTRIES; i++, nread += nlanes) {
+			read_rows<By::warp>
+				<<<1, nlanes>>>(view, bench.buf, ROW_BYTES, nread, cycles);
+			check(cudaDeviceSynchronize());
+			least = std::min(least, *cycles);
+		}
+		return (double)least;
+	};
+	const double all = least_cycles(32), one = least_cycles(1);
+
+	check(gnv_view_put(view, NULL));
+	bench.verify("one warp", false, ROW_BYTES, nread);
+	amount("one warp's 32 rows", all / one, "latencies");
+	check(cudaFree(cycles));
+}
+
+static void measure_mean_command(Bench &bench)
+{
+	const size_t len_bytes = std::min(STREAM_BYTES, bench.size);
+	gnv_stats before = {}, after = {};
+
+	before.size = after.size = sizeof(gnv_stats);
+	std::swap(bench.buf, bench.spare);
+	bench.prepare(false);
+	check(gnv_get_stats(bench.file, &before));
+	bench.by_stream(false, len_bytes);
+	check(gnv_get_stats(bench.file, &after));
+	bench.verify("the mean command", false, len_bytes, 1);
+	std::swap(bench.buf, bench.spare);
+	amount("mean command of a stream read",
+	       (double)len_bytes / KIB / (double)(after.commands - before.commands), "KiB");
+}
+
+static double free_device_kib()
+{
+	size_t free_bytes, total_bytes;
+
+	check(cudaMemGetInfo(&free_bytes, &total_bytes));
+	return (double)free_bytes / KIB;
+}
+
+static void measure_view(const char *name, const std::function<int(gnv_view *)> &take)
+{
+	const double before_kib = free_device_kib();
+	const uint64_t start_ns = now_ns();
+	gnv_view view;
+
+	check(take(&view));
+	amount(name, (double)(now_ns() - start_ns) / NS_PER_US, "us");
+	amount(name, before_kib - free_device_kib(), "KiB of device memory");
+	check(gnv_view_put(view, NULL));
+}
+
+/* It must come first, since the library keeps the memory of views that were put. */
+static void measure_views(const Bench &bench)
+{
+	std::string path = bench.path + ".XXXXXX";
+	const int fd = mkstemp(path.data());
+	gnv_file *other;
+
+	require(fd >= 0 && !unlink(path.c_str()) && pwrite(fd, "x", 1, 0) == 1, path.c_str());
+	check(gnv_fdopen(fd, 0, &other));
+	const auto of_other = [&](gnv_view *view) { return gnv_view_get(other, NULL, view); };
+
+	measure_view("a first view, with its queues", of_other);
+	if (pwrite(fd, "x", 1, SPARSE_BYTES - 1) == 1)
+		measure_view("a view of a sparse 10 TiB", of_other);
+	else
+		printf("skipped a view of a sparse 10 TiB: %s\n", strerror(errno));
+	measure_view("a view of the file",
+		     [&](gnv_view *view) { return gnv_view_get(bench.file, NULL, view); });
+	check(gnv_close(other));
+	close(fd);
 }
 
 int main(int argc, char **argv)
@@ -236,6 +414,11 @@ int main(int argc, char **argv)
 	printf("%zu MiB on the %s path; the best of %d, and its ratio to %s POSIX calls\n",
 	       size_mib, gnv_path_name(bench.file), NTRIES,
 	       bench.direct_fd == bench.fd ? "buffered" : "O_DIRECT");
+	if (!cufile) {
+		measure_views(bench);
+		measure_one_warp(bench);
+		measure_mean_command(bench);
+	}
 	for (const bool write : { false, true }) {
 		bench.time(write ? "cudaMemcpy + pwrite" : "pread + cudaMemcpy", write,
 			   [&] { bench.by_posix(write); });

@@ -229,6 +229,38 @@ START_TEST(a_virtual_clock_repeats_exactly)
 }
 END_TEST
 
+__global__ void nap_together(unsigned *narrived, uint64_t *elapsed_ns)
+{
+	atomicAdd(narrived, 1);
+	while (gnv_load_relaxed(narrived) < gridDim.x * blockDim.x)
+		__nanosleep(1000);
+	if (blockIdx.x || threadIdx.x)
+		return;
+	uint64_t start = gnv_now_ns();
+
+	for (int i = 0; i < 10000; i++)
+		__nanosleep(1000);
+	*elapsed_ns = gnv_now_ns() - start;
+}
+
+START_TEST(in_exact_time_no_sleep_is_stretched_and_more_threads_can_be_resident)
+{
+	auto *narrived = managed_zeros<unsigned>(2);
+	auto *elapsed_ns = managed_zeros<uint64_t>();
+	simt_options options = simt_get_options();
+
+	options.virtual_clock = options.exact_time = true;
+	options.resident_threads = 9 * 1024;
+	options.end_hook = [](void *nended) { ++*static_cast<unsigned *>(nended); };
+	options.hook_arg = &narrived[1];
+	simt_set_options(&options);
+	nap_together<<<9, 1024>>>(narrived, elapsed_ns);
+	OK(cudaDeviceSynchronize());
+	ck_assert_double_eq_tol(*elapsed_ns, 1e7, 2e5);
+	ck_assert_uint_eq(narrived[1], 1);
+}
+END_TEST
+
 static const char *const misuse_reports[] = {
 	"lanes ffffff00 wait in __ballot_sync with mask ffffffff",
 	"lanes 000000ff wait in __syncthreads",
@@ -291,6 +323,7 @@ void unit_add_tests(TCase *tests)
 	tcase_add_test(tests, thousands_that_wait_in_line_cost_little);
 	tcase_add_test(tests, lanes_can_wait_for_another_thread);
 	tcase_add_test(tests, a_virtual_clock_repeats_exactly);
+	tcase_add_test(tests, in_exact_time_no_sleep_is_stretched_and_more_threads_can_be_resident);
 	tcase_add_loop_test(tests, misuse_is_reported, 0, sizeof(misuse_reports) / sizeof(char *));
 	tcase_add_test(tests, a_stack_overflow_faults);
 }

@@ -11,6 +11,7 @@ from typing import Any
 from .context import BUNDLE, SIMULATOR
 
 FIGURE = re.compile(r"^(\S.*?) +(\d+) MB/s(?: +([\d.]+))?$", re.M)
+AMOUNT = re.compile(r"^(\S.*?) += (-?\d+\.\d\d) (\S.*)$", re.M)  # a figure that is no rate
 TAP = re.compile(r"^(ok|not ok) \d+ - [^:]*:[^:]*:(\w+): (.*)$", re.M)
 CHECK_TIMEOUT = "Test timeout expired"
 KEPT_CHARS, SHOWN_CHARS = 40_000, 1500  # of a case's output
@@ -25,6 +26,7 @@ class Result:
     reason: str = ""
     seconds: float = 0
     figures: list[dict[str, Any]] = field(default_factory=list)
+    amounts: list[dict[str, Any]] = field(default_factory=list)
     tests: list[dict[str, str]] = field(default_factory=list)
     output: str = ""
 
@@ -37,6 +39,10 @@ class Result:
         self.figures = [
             {"name": name, "mb_per_s": int(rate), "ratio": float(ratio) if ratio else None}
             for name, rate, ratio in FIGURE.findall(text)
+        ]
+        self.amounts = [
+            {"name": name, "value": float(value), "unit": unit}
+            for name, value, unit in AMOUNT.findall(text)
         ]
         for verdict, name, message in TAP.findall(text):
             status = "passed" if verdict == "ok" else "failed"
@@ -116,6 +122,8 @@ class Report:
             for row in result.figures:
                 ratio = "" if row["ratio"] is None else f" {row['ratio']:6.2f}"
                 print(f"  {row['name']:37}{row['mb_per_s']:8}{ratio}")
+            for row in result.amounts:
+                print(f"  {row['name']:37}{row['value']:8g} {row['unit']}")
 
     def print_summary(self) -> None:
         self.print_table()
