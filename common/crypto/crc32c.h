@@ -5,10 +5,25 @@
 #include <isa-l/crc.h>
 #include <stdint.h>
 
+#ifdef __x86_64__
+/* ISA-L 2.30 returns with the upper halves of its AVX-512 registers in use. Until they are cleared,
+ * this thread's SSE instructions are slower, and so is OpenSSL's AES. */
+__attribute__((target("avx"))) static inline void crc32c_clean_registers(void)
+{
+	__builtin_ia32_vzeroupper();
+}
+#endif
+
 /* The standard form: "123456789" gives 0xe3069283. `len_bytes` is below 2 GiB. */
 static inline uint32_t crc32c(const void *buf, uint32_t len_bytes)
 {
-	return ~crc32_iscsi((unsigned char *)buf, (int)len_bytes, ~0U);
+	uint32_t crc = ~crc32_iscsi((unsigned char *)buf, (int)len_bytes, ~0U);
+
+#ifdef __x86_64__
+	if (__builtin_cpu_supports("avx"))
+		crc32c_clean_registers();
+#endif
+	return crc;
 }
 
 #define CRC32C_BLOCK_BYTES 4096U
