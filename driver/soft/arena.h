@@ -1,5 +1,5 @@
 /* Memory of the controller's own for commands' data, on huge pages, from which the kernel builds
- * requests much faster. The caller does the locking. */
+ * requests much faster. Each thread has its own. */
 #ifndef DRIVER_SOFT_ARENA_H
 #define DRIVER_SOFT_ARENA_H
 

@@ -10,30 +10,21 @@
 
 #define MEDIA_STATUS(code) (NVME_SCT_MEDIA << 8 | (code))
 
-/* For memory that is scattered, or too ill-aligned for the device, and for data to be converted. */
-struct soft_bounce {
-	uint8_t *data;
-	uint64_t nblocks;
-	unsigned nspans;
-	struct prp_span spans[];
-};
-
 static void part_done(struct block_req *req)
 {
-	struct soft_engine *engine = req->ctx;
+	struct soft_io *io = req->ctx;
 
-	engine->device_bytes -= req->len_bytes;
-	STAILQ_INSERT_TAIL(&engine->ended, container_of(req, struct soft_part, req), link);
+	STAILQ_INSERT_TAIL(&io->ended, container_of(req, struct soft_part, req), link);
 }
 
-static uint16_t check_command(const struct soft_engine *engine, const struct gnv_sqe *sqe,
+static uint16_t check_command(const struct soft_targets *targets, const struct gnv_sqe *sqe,
 			      struct soft_run *all, struct soft_namespace **ns)
 {
 	uint64_t ns_blocks;
 
 	if (sqe->opcode != GNV_OP_READ && sqe->opcode != GNV_OP_WRITE)
 		return NVME_SC_INVALID_OPCODE;
-	*ns = sqe->nsid <= SOFT_MAX_NSID ? engine->namespaces[sqe->nsid] : NULL;
+	*ns = sqe->nsid <= SOFT_MAX_NSID ? targets->namespaces[sqe->nsid] : NULL;
 	if (!*ns)
 		return NVME_SC_INVALID_NS;
 	if ((*ns)->for_writes != (sqe->opcode == GNV_OP_WRITE))
@@ -48,6 +39,73 @@ static uint16_t check_command(const struct soft_engine *engine, const struct gnv
 	    all->nblocks > ns_blocks - all->block)
 		return NVME_SC_LBA_RANGE;
 	return NVME_SC_SUCCESS;
+}
+
+static void drop_copy(struct soft_command *command)
+{
+	free(command->spans);
+	free(command->data);
+}
+
+/* Scattered pages hold no region, so they are looked up again for each copy, with the lock. */
+static uint16_t take_memory(const struct soft_iommu *iommu, struct soft_command *command,
+			    const struct gnv_sqe *sqe)
+{
+	struct prp_span spans[PRP_MAX_SPANS(SOFT_MAX_BLOCKS * BLOCK_BYTES)];
+	size_t len_bytes = (size_t)command->nblocks * BLOCK_BYTES;
+	uint16_t status = prp_walk(iommu, sqe, len_bytes, spans, &command->nspans);
+
+	if (status)
+		return status;
+	command->region =
+		command->nspans == 1 ? soft_iommu_find(iommu, spans->iova, len_bytes) : NULL;
+	if (command->region) {
+		command->region->ncommands++;
+		command->data = soft_region_ptr(command->region, spans->iova);
+		return NVME_SC_SUCCESS;
+	}
+	command->spans = malloc(command->nspans * sizeof(*spans));
+	command->data = aligned_alloc(BLOCK_BYTES, len_bytes);
+	if (!command->spans || !command->data)
+		status = NVME_SC_INTERNAL;
+	else if (command->ns->for_writes)
+		status = prp_gather(iommu, spans, command->nspans, command->data);
+	if (status)
+		drop_copy(command);
+	else
+		memcpy(command->spans, spans, command->nspans * sizeof(*spans));
+	return status;
+}
+
+bool soft_command_accept(const struct soft_targets *targets, struct soft_command *command,
+			 const struct gnv_sqe *sqe)
+{
+	struct soft_run all = { 0 };
+
+	command->cid = sqe->cid;
+	command->status = check_command(targets, sqe, &all, &command->ns);
+	if (command->status)
+		return false;
+	command->block = all.block;
+	command->nblocks = (unsigned)all.nblocks;
+	command->status = take_memory(&targets->iommu, command, sqe);
+	if (command->status)
+		return false;
+	command->ns->ncommands++;
+	return true;
+}
+
+void soft_command_retire(const struct soft_targets *targets, struct soft_command *command)
+{
+	command->ns->ncommands--;
+	if (command->region) {
+		command->region->ncommands--;
+		return;
+	}
+	if (!command->status && !command->ns->for_writes)
+		command->status = prp_scatter(&targets->iommu, command->spans, command->nspans,
+					      command->data);
+	drop_copy(command);
 }
 
 /* Returns the number of runs, and the alignment that their devices need. */
@@ -67,61 +125,10 @@ static unsigned locate_all(struct soft_namespace *ns, struct soft_run all, struc
 	return (unsigned)(run - runs);
 }
 
-static struct soft_bounce *bounce_create(struct arena *arena, const struct prp_span *spans,
-					 unsigned nspans, uint64_t nblocks)
-{
-	struct soft_bounce *bounce = malloc(sizeof(*bounce) + nspans * sizeof(*spans));
-
-	if (!bounce)
-		return NULL;
-	bounce->data = arena ? arena_take(arena, nblocks)
-			     : aligned_alloc(BLOCK_BYTES, nblocks * BLOCK_BYTES);
-	if (!bounce->data) {
-		free(bounce);
-		return NULL;
-	}
-	bounce->nblocks = nblocks;
-	bounce->nspans = nspans;
-	memcpy(bounce->spans, spans, nspans * sizeof(*spans));
-	return bounce;
-}
-
-/* Finds the memory that the devices are to use, or sets the command's status and returns NULL. */
-static uint8_t *take_memory(struct soft_engine *engine, struct soft_command *command,
-			    const struct gnv_sqe *sqe, uint64_t nblocks, uint32_t align)
-{
-	struct prp_span spans[PRP_MAX_SPANS(SOFT_MAX_BLOCKS * BLOCK_BYTES)];
-	bool converts = command->ns->convert;
-	unsigned nspans;
-
-	command->status = prp_walk(&engine->iommu, sqe, nblocks * BLOCK_BYTES, spans, &nspans);
-	if (command->status)
-		return NULL;
-	if (nspans == 1 && (converts || spans->iova % align == 0))
-		command->region = soft_iommu_find(&engine->iommu, spans->iova, spans->len_bytes);
-	if (!command->region || converts) {
-		command->bounce =
-			bounce_create(converts ? &engine->arena : NULL, spans, nspans, nblocks);
-		if (!command->bounce) {
-			command->status = NVME_SC_INTERNAL;
-			return NULL;
-		}
-		engine->load += nblocks;
-		command->data = command->bounce->data;
-	}
-	if (command->region) {
-		command->region->ncommands++;
-		command->data = soft_region_ptr(command->region, spans->iova);
-	} else if (command->ns->for_writes) {
-		command->status = prp_gather(&engine->iommu, spans, nspans, command->data);
-	}
-	return command->bounce ? command->bounce->data : command->data;
-}
-
 /* The submitter's side of what a device has at `data`. */
 static uint8_t *submitter_data(const struct soft_command *command, uint8_t *data)
 {
-	return command->bounce ? command->data + (data - command->bounce->data) : data;
+	return command->bounce ? command->data + (data - command->bounce) : data;
 }
 
 static int prepare_write(const struct soft_command *command, const struct soft_run *run,
@@ -131,11 +138,13 @@ static int prepare_write(const struct soft_command *command, const struct soft_r
 
 	if (ns->convert)
 		return ns->convert(ns, run, data, submitter_data(command, data));
+	if (command->bounce)
+		memcpy(data, submitter_data(command, data), run->nblocks * BLOCK_BYTES);
 	return ns->seal ? ns->seal(ns, run, data) : 0;
 }
 
-static void start_part(struct soft_engine *engine, struct soft_command *command,
-		       const struct soft_run *run, uint8_t *data)
+static void start_part(struct soft_io *io, struct soft_command *command, const struct soft_run *run,
+		       uint8_t *data)
 {
 	struct soft_namespace *ns = command->ns;
 	struct soft_part *part = NULL;
@@ -148,7 +157,7 @@ static void start_part(struct soft_engine *engine, struct soft_command *command,
 	}
 	part->command = command;
 	part->run = *run;
-	part->started_ns = engine->time_ns;
+	part->started_ns = io->time_ns;
 	part->req = (struct block_req){
 		.dev = run->dev,
 		.op = ns->for_writes ? BLOCK_WRITE : BLOCK_READ,
@@ -156,64 +165,47 @@ static void start_part(struct soft_engine *engine, struct soft_command *command,
 		.len_bytes = run->nblocks * BLOCK_BYTES,
 		.buf = data,
 		.done = part_done,
-		.ctx = engine,
+		.ctx = io,
 	};
 	command->nparts++;
-	engine->load++;
-	engine->device_bytes += part->req.len_bytes;
 	if (ns->prefetch)
-		ns->prefetch(ns, run, engine->io);
-	block_queue_add(engine->io, &part->req);
+		ns->prefetch(ns, run, io->queue);
+	block_queue_add(io->queue, &part->req);
 }
 
-static void end_command(struct soft_engine *engine, struct soft_command *command)
+static void end_command(struct soft_io *io, struct soft_command *command)
 {
-	struct soft_bounce *bounce = command->bounce;
-
-	command->ns->ncommands--;
-	if (command->region)
-		command->region->ncommands--;
-	if (!bounce)
-		return;
-	if (!command->region && !command->status && !command->ns->for_writes)
-		command->status =
-			prp_scatter(&engine->iommu, bounce->spans, bounce->nspans, bounce->data);
-	engine->load -= bounce->nblocks;
-	arena_give(&engine->arena, bounce->data, bounce->nblocks);
-	free(bounce);
+	if (command->bounce)
+		arena_give(&io->arena, command->bounce, command->nblocks);
 }
 
-bool soft_command_start(struct soft_engine *engine, struct soft_command *command,
-			const struct gnv_sqe *sqe)
+bool soft_command_start(struct soft_io *io, struct soft_command *command)
 {
-	struct soft_run all = { 0 }, runs[SOFT_MAX_BLOCKS];
-	unsigned nruns;
+	struct soft_run all = { .block = command->block, .nblocks = command->nblocks };
+	struct soft_run runs[SOFT_MAX_BLOCKS];
+	uint8_t *data = command->data;
 	uint32_t align;
-	uint8_t *data;
+	unsigned nruns = locate_all(command->ns, all, runs, &align);
 
-	command->cid = sqe->cid;
 	command->nparts = 0;
-	command->region = NULL;
 	command->bounce = NULL;
-	command->status = check_command(engine, sqe, &all, &command->ns);
-	if (command->status)
-		return true;
-	command->nblocks = (unsigned)all.nblocks;
-	nruns = locate_all(command->ns, all, runs, &align);
-	data = take_memory(engine, command, sqe, all.nblocks, align);
-	if (!data)
-		return true;
-	command->ns->ncommands++;
+	if (command->ns->convert || (uintptr_t)data % align) {
+		data = command->bounce = arena_take(&io->arena, command->nblocks);
+		if (!data) {
+			command->status = NVME_SC_INTERNAL;
+			return true;
+		}
+	}
 	for (unsigned i = 0; i < nruns && !command->status;
 	     data += runs[i++].nblocks * BLOCK_BYTES) {
 		if (runs[i].dev)
-			start_part(engine, command, &runs[i], data);
+			start_part(io, command, &runs[i], data);
 		else
 			memset(submitter_data(command, data), 0, runs[i].nblocks * BLOCK_BYTES);
 	}
 	if (command->nparts)
 		return false;
-	end_command(engine, command);
+	end_command(io, command);
 	return true;
 }
 
@@ -252,69 +244,80 @@ static uint16_t read_status(struct soft_namespace *ns, const struct soft_part *p
 		memset(req->buf, 0, req->len_bytes);
 		return MEDIA_STATUS(NVME_SC_GUARD_CHECK);
 	}
+	if (part->command->bounce)
+		memcpy(submitter_data(part->command, req->buf), req->buf, req->len_bytes);
 	return NVME_SC_SUCCESS;
 }
 
-static void count_part(const struct soft_engine *engine, const struct soft_part *part, bool failed)
+static void count_part(const struct soft_io *io, const struct soft_part *part, bool failed)
 {
 	struct gnv_counters *counters = part->run.counters;
+	bool staged = part->command->bounce || !part->command->region;
 	uint64_t len_bytes = failed ? 0 : part->req.len_bytes;
 
 	if (!counters)
 		return;
 	counters_add(counters, GNV_COMMANDS, 1);
 	counters_add(counters, GNV_ERRORS, failed);
-	counters_add(counters, part->command->bounce ? GNV_BYTES_STAGED : GNV_BYTES_IN_PLACE,
-		     len_bytes);
+	counters_add(counters, staged ? GNV_BYTES_STAGED : GNV_BYTES_IN_PLACE, len_bytes);
 	counters_add(counters, GNV_BYTES_WRITTEN, part->req.op == BLOCK_WRITE ? len_bytes : 0);
-	__atomic_fetch_add(
-		&counters->latency[gnv_latency_bucket(engine->time_ns - part->started_ns)], 1,
-		__ATOMIC_RELAXED);
+	__atomic_fetch_add(&counters->latency[gnv_latency_bucket(io->time_ns - part->started_ns)],
+			   1, __ATOMIC_RELAXED);
 }
 
-unsigned soft_engine_poll(struct soft_engine *engine, bool wait)
+int soft_io_init(struct soft_io *io)
 {
-	unsigned count = block_queue_poll(engine->io, wait);
-
-	if (count) {
-		STAILQ_CONCAT(&engine->waiting, &engine->ended);
-		STAILQ_CONCAT(&engine->ended, &engine->waiting);
-	}
-	return count;
+	*io = (struct soft_io){ 0 };
+	STAILQ_INIT(&io->ended);
+	STAILQ_INIT(&io->waiting);
+	return block_queue_create(&io->queue);
 }
 
-static bool is_waiting(const struct soft_engine *engine, const struct soft_part *part)
+void soft_io_destroy(struct soft_io *io)
+{
+	block_queue_destroy(io->queue);
+	arena_destroy(&io->arena);
+}
+
+void soft_io_poll(struct soft_io *io, bool wait)
+{
+	if (block_queue_poll(io->queue, wait)) {
+		STAILQ_CONCAT(&io->waiting, &io->ended);
+		STAILQ_CONCAT(&io->ended, &io->waiting);
+	}
+}
+
+static bool is_waiting(const struct soft_io *io, const struct soft_part *part)
 {
 	struct soft_namespace *ns = part->command->ns;
 
-	return ns->is_waiting && ns->is_waiting(ns, &part->run, engine->io);
+	return ns->is_waiting && ns->is_waiting(ns, &part->run, io->queue);
 }
 
-struct soft_command *soft_command_next_ended(struct soft_engine *engine)
+struct soft_command *soft_command_next_ended(struct soft_io *io)
 {
 	struct soft_part *part;
 
-	while ((part = STAILQ_FIRST(&engine->ended))) {
+	while ((part = STAILQ_FIRST(&io->ended))) {
 		struct soft_command *command = part->command;
 		uint16_t status;
 
-		STAILQ_REMOVE_HEAD(&engine->ended, link);
-		if (is_waiting(engine, part)) {
-			STAILQ_INSERT_TAIL(&engine->waiting, part, link);
+		STAILQ_REMOVE_HEAD(&io->ended, link);
+		if (is_waiting(io, part)) {
+			STAILQ_INSERT_TAIL(&io->waiting, part, link);
 			continue;
 		}
 		if (part->req.result == -EIO && part->req.op == BLOCK_READ && command->ns->reread)
 			command->ns->reread(&part->req);
 		status = command->ns->for_writes ? write_status(command->ns, part)
 						 : read_status(command->ns, part);
-		count_part(engine, part, status);
-		engine->load--;
+		count_part(io, part, status);
 		if (!command->status)
 			command->status = status;
 		if (part != &command->first)
 			free(part);
 		if (!--command->nparts) {
-			end_command(engine, command);
+			end_command(io, command);
 			return command;
 		}
 	}

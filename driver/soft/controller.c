@@ -1,24 +1,17 @@
-/* The software controller's queues and its thread. */
+/* The software controller's queues, memory and namespaces. */
 #include "driver/soft/controller.h"
 
 #include <errno.h>
 #include <nvme/types.h>
-#include <sched.h>
-#include <stdatomic.h>
 #include <stdlib.h>
 
-#include "common/thread.h"
-#include "common/waker.h"
 #include "driver/proto/signals.h"
-#include "driver/soft/command.h"
 #include "driver/soft/ring.h"
+#include "driver/soft/state.h"
 #include "gpunvme/queue.h"
 
-#define MAX_LOAD 4096               /* no more is fetched above this */
-#define FETCH_BATCH 16              /* from one queue in one round, so that none starves the rest */
-#define MAX_DEVICE_BYTES (16 * MIB) /* in flight; it bounds the bounce buffers */
-/* Verified in one round. The devices get no new work meanwhile, and would run dry. */
-#define END_BATCH_BLOCKS 32
+#define FETCH_BATCH 16 /* from one queue in one round, so that none starves the rest */
+#define DEAL_BLOCKS 32 /* small commands go to one engine together, and share a system call */
 
 struct soft_queue {
 	struct ring_sq sq;
@@ -30,36 +23,8 @@ struct soft_queue {
 	bool stopped;
 	unsigned nrunning;
 	unsigned nunposted; /* running, or waiting for room in the CQ */
-	STAILQ_HEAD(, soft_command) ended;
+	struct soft_commands ended;
 };
-
-struct soft_controller {
-	pthread_t thread;
-	bool has_thread;
-	atomic_uint ncallers; /* who want the lock, which the thread holds while it works */
-	atomic_bool polling;
-
-	pthread_mutex_t lock; /* guards the rest */
-	pthread_cond_t command_ended;
-	struct soft_engine engine;
-	struct soft_queue *queues[SOFT_MAX_QUEUES + 1];
-	LIST_HEAD(, soft_queue) live;
-	uint32_t lowest_free_nsid;
-	bool asleep;
-	bool stopping;
-};
-
-static void enter(struct soft_controller *ctl)
-{
-	ctl->ncallers++;
-	pthread_mutex_lock(&ctl->lock);
-}
-
-static void leave(struct soft_controller *ctl)
-{
-	ctl->ncallers--;
-	pthread_mutex_unlock(&ctl->lock);
-}
 
 static void drain(struct soft_controller *ctl, const unsigned *ncommands)
 {
@@ -67,10 +32,9 @@ static void drain(struct soft_controller *ctl, const unsigned *ncommands)
 		pthread_cond_wait(&ctl->command_ended, &ctl->lock);
 }
 
-static bool can_fetch(const struct soft_controller *ctl, const struct soft_queue *queue)
+static bool can_fetch(const struct soft_queue *queue)
 {
-	return ring_sq_pending(&queue->sq) && queue->nunposted < queue->sq.depth &&
-	       ctl->engine.load < MAX_LOAD && ctl->engine.device_bytes < MAX_DEVICE_BYTES;
+	return ring_sq_pending(&queue->sq) && queue->nunposted < queue->sq.depth;
 }
 
 static bool can_post(const struct soft_queue *queue)
@@ -80,24 +44,43 @@ static bool can_post(const struct soft_queue *queue)
 
 static bool fetch(struct soft_controller *ctl, struct soft_queue *queue)
 {
-	unsigned count = 0;
+	struct soft_engine *engine = NULL;
+	unsigned count = 0, ndealt = 0;
 
-	for (; count < FETCH_BATCH && can_fetch(ctl, queue); count++) {
-		struct soft_command *command = malloc(sizeof(*command));
+	for (; count < FETCH_BATCH && can_fetch(queue); count++) {
+		struct soft_command *command;
 		struct gnv_sqe sqe;
 
+		if (!engine || ndealt >= DEAL_BLOCKS) {
+			engine = soft_engine_choose(ctl);
+			ndealt = 0;
+		}
+		command = engine ? malloc(sizeof(*command)) : NULL;
 		if (!command || !ring_sq_fetch(&queue->sq, &sqe)) {
 			free(command);
 			break;
 		}
 		command->queue = queue;
 		queue->nunposted++;
-		if (soft_command_start(&ctl->engine, command, &sqe))
+		if (!soft_command_accept(&ctl->targets, command, &sqe)) {
 			STAILQ_INSERT_TAIL(&queue->ended, command, link);
-		else
-			queue->nrunning++;
+			continue;
+		}
+		queue->nrunning++;
+		ndealt += command->nblocks;
+		soft_engine_deal(engine, command);
 	}
 	return count;
+}
+
+bool soft_queues_fetch(struct soft_controller *ctl)
+{
+	struct soft_queue *queue;
+	bool busy = false;
+
+	LIST_FOREACH(queue, &ctl->live, link)
+		busy |= fetch(ctl, queue);
+	return busy;
 }
 
 /* Only a lack of memory may pass. What a device reports, its own driver has retried already. */
@@ -129,107 +112,35 @@ static bool post(struct soft_queue *queue)
 	return cid_bits;
 }
 
-/* Checks a batch of the commands whose I/O is over. Returns whether there was one. */
-static bool end_commands(struct soft_controller *ctl)
+bool soft_queues_post(struct soft_controller *ctl)
 {
-	struct soft_command *command;
-	unsigned nblocks = 0;
-
-	while (nblocks < END_BATCH_BLOCKS && (command = soft_command_next_ended(&ctl->engine))) {
-		nblocks += command->nblocks;
-		command->queue->nrunning--;
-		STAILQ_INSERT_TAIL(&command->queue->ended, command, link);
-	}
-	if (nblocks && ctl->ncallers)
-		pthread_cond_broadcast(&ctl->command_ended);
-	return nblocks;
-}
-
-static bool step(struct soft_controller *ctl)
-{
-	struct soft_engine *engine = &ctl->engine;
 	struct soft_queue *queue;
 	bool busy = false;
 
-	engine->time_ns = now_ns();
-	LIST_FOREACH(queue, &ctl->live, link)
-		busy |= fetch(ctl, queue);
-	soft_engine_poll(engine, false);
-	busy |= end_commands(ctl);
 	LIST_FOREACH(queue, &ctl->live, link)
 		busy |= post(queue);
 	return busy;
 }
 
-bool soft_step(struct soft_controller *ctl)
+void soft_queues_retire(struct soft_controller *ctl, struct soft_command *command)
 {
-	bool busy;
-
-	pthread_mutex_lock(&ctl->lock);
-	busy = step(ctl);
-	pthread_mutex_unlock(&ctl->lock);
-	return busy;
+	soft_command_retire(&ctl->targets, command);
+	command->queue->nrunning--;
+	STAILQ_INSERT_TAIL(&command->queue->ended, command, link);
+	pthread_cond_broadcast(&ctl->command_ended);
 }
 
-/* Returns whether there is work that a submitter may not wake us for. */
-static bool set_asleep(struct soft_controller *ctl, bool asleep)
+bool soft_queues_set_asleep(struct soft_controller *ctl, bool asleep)
 {
+	bool work = false, has_room = soft_engine_choose(ctl);
 	struct soft_queue *queue;
-	bool work = false;
 
 	ctl->asleep = asleep;
 	LIST_FOREACH(queue, &ctl->live, link) {
 		signals_set_asleep(queue->signals, asleep);
-		work |= can_fetch(ctl, queue) || can_post(queue);
+		work |= (has_room && can_fetch(queue)) || can_post(queue);
 	}
 	return work;
-}
-
-static void sleep_until_woken(struct soft_controller *ctl)
-{
-	if (!set_asleep(ctl, true)) {
-		pthread_mutex_unlock(&ctl->lock);
-		soft_engine_poll(&ctl->engine, true);
-		pthread_mutex_lock(&ctl->lock);
-	}
-	set_asleep(ctl, false);
-}
-
-/* Lets callers have the lock, and a submitter on this core have the core. */
-static void give_way(struct soft_controller *ctl, bool nap)
-{
-	pthread_mutex_unlock(&ctl->lock);
-	if (nap)
-		sleep_ns(SIGNALS_NAP_NS);
-	else
-		sched_yield();
-	pthread_mutex_lock(&ctl->lock);
-}
-
-static void *serve(void *arg)
-{
-	struct soft_controller *ctl = arg;
-	uint64_t busy_ns = 0;
-
-	pthread_mutex_lock(&ctl->lock);
-	while (!ctl->stopping) {
-		enum signals_rest rest;
-
-		if (step(ctl)) {
-			busy_ns = ctl->engine.time_ns;
-			if (ctl->ncallers)
-				give_way(ctl, true);
-			continue;
-		}
-		rest = signals_rest(now_ns() - busy_ns, ctl->polling);
-		if (rest == SIGNALS_SLEEP)
-			sleep_until_woken(ctl);
-		else
-			give_way(ctl, rest == SIGNALS_NAP || ctl->ncallers);
-	}
-	pthread_mutex_unlock(&ctl->lock);
-	block_queue_drain(ctl->engine.io); /* a prefetch may outlast its command */
-	return NULL;
 }
 
 int soft_create(unsigned flags, struct soft_controller **out)
@@ -241,20 +152,13 @@ int soft_create(unsigned flags, struct soft_controller **out)
 		return -ENOMEM;
 	pthread_mutex_init(&ctl->lock, NULL);
 	pthread_cond_init(&ctl->command_ended, NULL);
-	STAILQ_INIT(&ctl->engine.ended);
-	STAILQ_INIT(&ctl->engine.waiting);
 	ctl->lowest_free_nsid = 1;
-	ctl->engine.namespaces = calloc(SOFT_MAX_NSID + 1, sizeof(*ctl->engine.namespaces));
-	err = ctl->engine.namespaces ? block_queue_create(&ctl->engine.io) : -ENOMEM;
-	if (!err)
-		err = waker_share(block_queue_waker(ctl->engine.io));
+	ctl->targets.namespaces = calloc(SOFT_MAX_NSID + 1, sizeof(*ctl->targets.namespaces));
+	err = soft_engines_start(ctl, !(flags & SOFT_NO_THREAD));
+	if (!err && !ctl->targets.namespaces)
+		err = -ENOMEM;
 	if (!err && flags & SOFT_OWN_PROCESS)
-		err = soft_iommu_add(&ctl->engine.iommu, GNV_PAGE_BYTES, (void *)GNV_PAGE_BYTES,
-				     UINT64_C(1) << 63);
-	if (!err && !(flags & SOFT_NO_THREAD)) {
-		err = thread_start(&ctl->thread, "gnv-ctl", serve, ctl);
-		ctl->has_thread = !err;
-	}
+		err = soft_map(ctl, GNV_PAGE_BYTES, (void *)GNV_PAGE_BYTES, UINT64_C(1) << 63);
 	if (err)
 		soft_destroy(ctl);
 	else
@@ -269,17 +173,9 @@ void soft_destroy(struct soft_controller *ctl)
 	for (uint32_t id = 1; id <= SOFT_MAX_QUEUES; id++)
 		if (ctl->queues[id])
 			soft_queue_delete(ctl, id);
-	if (ctl->has_thread) {
-		enter(ctl);
-		ctl->stopping = true;
-		leave(ctl);
-		block_queue_wake(ctl->engine.io);
-		pthread_join(ctl->thread, NULL);
-	}
-	block_queue_destroy(ctl->engine.io);
-	soft_iommu_clear(&ctl->engine.iommu);
-	arena_destroy(&ctl->engine.arena);
-	free(ctl->engine.namespaces);
+	soft_engines_stop(ctl);
+	soft_iommu_clear(&ctl->targets.iommu);
+	free(ctl->targets.namespaces);
 	pthread_cond_destroy(&ctl->command_ended);
 	pthread_mutex_destroy(&ctl->lock);
 	free(ctl);
@@ -289,9 +185,9 @@ int soft_map(struct soft_controller *ctl, uint64_t iova, void *ptr, uint64_t len
 {
 	int err;
 
-	enter(ctl);
-	err = soft_iommu_add(&ctl->engine.iommu, iova, ptr, len_bytes);
-	leave(ctl);
+	pthread_mutex_lock(&ctl->lock);
+	err = soft_iommu_add(&ctl->targets.iommu, iova, ptr, len_bytes);
+	pthread_mutex_unlock(&ctl->lock);
 	return err;
 }
 
@@ -300,18 +196,18 @@ int soft_unmap(struct soft_controller *ctl, uint64_t iova)
 	struct soft_region *region;
 	int err = 0;
 
-	enter(ctl);
-	region = soft_iommu_find(&ctl->engine.iommu, iova, 1);
+	pthread_mutex_lock(&ctl->lock);
+	region = soft_iommu_find(&ctl->targets.iommu, iova, 1);
 	if (!region || region->iova != iova) {
 		err = -EINVAL;
 	} else if (region->nqueues) {
 		err = -EBUSY;
 	} else {
-		soft_iommu_remove(&ctl->engine.iommu, region);
+		soft_iommu_remove(&ctl->targets.iommu, region);
 		drain(ctl, &region->ncommands);
 		free(region);
 	}
-	leave(ctl);
+	pthread_mutex_unlock(&ctl->lock);
 	return err;
 }
 
@@ -323,7 +219,7 @@ static int add_queue(struct soft_controller *ctl, struct soft_queue *queue,
 	for (queue->id = 1; ctl->queues[queue->id]; queue->id++)
 		if (queue->id == SOFT_MAX_QUEUES)
 			return -EBUSY;
-	if (!spec->signals_iova || !soft_iommu_pin_rings(&ctl->engine.iommu, spec, &queue->rings))
+	if (!spec->signals_iova || !soft_iommu_pin_rings(&ctl->targets.iommu, spec, &queue->rings))
 		return -EFAULT;
 	queue->signals = (void *)soft_region_ptr(rings->signals, spec->signals_iova);
 	queue->sq.entries = (void *)soft_region_ptr(rings->sq, spec->sq_iova);
@@ -350,9 +246,9 @@ int soft_queue_create(struct soft_controller *ctl, const struct soft_queue_spec 
 	queue = calloc(1, sizeof(*queue));
 	if (!queue)
 		return -ENOMEM;
-	enter(ctl);
+	pthread_mutex_lock(&ctl->lock);
 	id = add_queue(ctl, queue, spec);
-	leave(ctl);
+	pthread_mutex_unlock(&ctl->lock);
 	if (id < 0)
 		free(queue);
 	return id;
@@ -378,9 +274,9 @@ int soft_queue_stop(struct soft_controller *ctl, uint32_t id)
 {
 	int err;
 
-	enter(ctl);
+	pthread_mutex_lock(&ctl->lock);
 	err = stop_queue(ctl, id) ? 0 : -EINVAL;
-	leave(ctl);
+	pthread_mutex_unlock(&ctl->lock);
 	return err;
 }
 
@@ -389,13 +285,13 @@ int soft_queue_delete(struct soft_controller *ctl, uint32_t id)
 	struct soft_command *command;
 	struct soft_queue *queue;
 
-	enter(ctl);
+	pthread_mutex_lock(&ctl->lock);
 	queue = stop_queue(ctl, id);
 	if (queue) {
 		ctl->queues[id] = NULL;
 		soft_iommu_unpin_rings(&queue->rings);
 	}
-	leave(ctl);
+	pthread_mutex_unlock(&ctl->lock);
 	if (!queue)
 		return -EINVAL;
 	while ((command = STAILQ_FIRST(&queue->ended))) {
@@ -411,13 +307,13 @@ int soft_attach(struct soft_controller *ctl, struct soft_namespace *ns)
 	uint32_t nsid;
 
 	ns->ncommands = 0;
-	enter(ctl);
-	for (nsid = ctl->lowest_free_nsid; nsid <= SOFT_MAX_NSID && ctl->engine.namespaces[nsid];)
+	pthread_mutex_lock(&ctl->lock);
+	for (nsid = ctl->lowest_free_nsid; nsid <= SOFT_MAX_NSID && ctl->targets.namespaces[nsid];)
 		nsid++;
 	if (nsid <= SOFT_MAX_NSID)
-		ctl->engine.namespaces[nsid] = ns;
+		ctl->targets.namespaces[nsid] = ns;
 	ctl->lowest_free_nsid = nsid;
-	leave(ctl);
+	pthread_mutex_unlock(&ctl->lock);
 	return nsid <= SOFT_MAX_NSID ? (int)nsid : -EMFILE;
 }
 
@@ -425,27 +321,10 @@ void soft_detach(struct soft_controller *ctl, uint32_t nsid)
 {
 	struct soft_namespace *ns;
 
-	enter(ctl);
-	ns = ctl->engine.namespaces[nsid];
-	ctl->engine.namespaces[nsid] = NULL;
+	pthread_mutex_lock(&ctl->lock);
+	ns = ctl->targets.namespaces[nsid];
+	ctl->targets.namespaces[nsid] = NULL;
 	ctl->lowest_free_nsid = MIN(ctl->lowest_free_nsid, nsid);
 	drain(ctl, &ns->ncommands);
-	leave(ctl);
-}
-
-void soft_set_polling(struct soft_controller *ctl, bool polling)
-{
-	ctl->polling = polling;
-	if (polling)
-		block_queue_wake(ctl->engine.io);
-}
-
-int soft_wake_fd(const struct soft_controller *ctl)
-{
-	return block_queue_waker(ctl->engine.io)->shared_fd;
-}
-
-bool soft_has_uring(const struct soft_controller *ctl)
-{
-	return block_queue_has_uring(ctl->engine.io);
+	pthread_mutex_unlock(&ctl->lock);
 }

@@ -26,7 +26,7 @@ struct soft_run {
 	uint64_t tag;                  /* the namespace's own */
 };
 
-/* Its owner embeds it. The callbacks run on the controller's thread. */
+/* Its owner embeds it. The callbacks run on the controller's threads, several at once. */
 struct soft_namespace {
 	uint64_t size_bytes; /* the last block may be cut short on its device, and is zero-filled */
 	uint64_t first_block; /* those before it can't be named */
@@ -65,7 +65,7 @@ static inline void soft_namespace_for_writes(struct soft_namespace *ns, const st
 
 enum {
 	SOFT_OWN_PROCESS = 1 << 0, /* every address is a pointer of this process: nothing to map */
-	SOFT_NO_THREAD = 1 << 1,   /* the caller runs soft_step(), until nothing is in flight */
+	SOFT_NO_THREAD = 1 << 1,   /* the caller runs soft_step(), one thread at a time */
 };
 
 struct soft_queue_spec {
@@ -77,6 +77,9 @@ struct soft_queue_spec {
 
 int soft_create(unsigned flags, struct soft_controller **out);
 void soft_destroy(struct soft_controller *ctl);
+
+/* It uses more threads as its load grows, up to this many, and no more than there are cores. */
+void soft_limit_threads(struct soft_controller *ctl, unsigned nthreads);
 
 int soft_map(struct soft_controller *ctl, uint64_t iova, void *ptr, uint64_t len_bytes);
 

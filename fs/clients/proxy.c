@@ -111,9 +111,16 @@ static void mark_written(struct client_writes *writes, const struct soft_run *ru
 {
 	uint64_t first = run->block - writes->span.first_block;
 
-	for (uint64_t i = first; i < first + run->nblocks; i++) {
-		writes->written[i / 32] &= ~(1U << i % 32);
-		writes->written[i / 32] |= (uint32_t)written << i % 32;
+	/* Another of the controller's threads may have a run in the same word. */
+	for (uint64_t i = first, end = first + run->nblocks, count; i < end; i += count) {
+		uint32_t bits;
+
+		count = MIN(end - i, 32 - i % 32);
+		bits = UINT32_MAX >> (32 - count) << i % 32;
+		if (written)
+			__atomic_fetch_or(&writes->written[i / 32], bits, __ATOMIC_RELAXED);
+		else
+			__atomic_fetch_and(&writes->written[i / 32], ~bits, __ATOMIC_RELAXED);
 	}
 }
 

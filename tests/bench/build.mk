@@ -13,3 +13,9 @@ bench: $(B)/tests/bench/mount_work
 
 $(B)/tests/bench/mount_work: $(call objects,tests/bench/mount_work.c tests/unit/pattern.c)
 	$(call link,$(call pkg_libs,liburing))
+
+TEST_PROGRAMS += $(B)/tests/bench/null_device
+bench: $(B)/tests/bench/null_device
+
+$(B)/tests/bench/null_device: $(call objects,tests/bench/null_device.c tests/unit/pattern.c) $(DRIVER_LIB)
+	$(call link,$(DRIVER_LIBS))

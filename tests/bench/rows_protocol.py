@@ -1,20 +1,35 @@
-"""The queue protocol alone."""
+"""The queue protocol alone, and the software controller alone."""
 
 import os
+from functools import partial
 
+from costs import metered
 from harness import Bench, Row
-from volume import BUILD, run
+from volume import BUILD, GIB, run
 
-WORK = "the queue protocol against a null controller"
+PROTOCOL = "the queue protocol against a null controller"
+THREADS = "encrypted reads from a null device, by two controller threads"
 
 
-def measure(bench: Bench) -> None:
-    if not bench.wants(WORK):
-        return
-    if len(os.sched_getaffinity(0)) < 2:
-        bench.skip(WORK, "it needs two cores")
-        return
+def measure_protocol(bench: Bench) -> None:
     rates = bench.take_turns(
         {"ours": lambda _: float(run(BUILD / "tests/bench/null_queue").stdout)}
     )
-    bench.add(Row(WORK, "M/s", 20, rates["ours"], None))
+    bench.add(Row(PROTOCOL, "M/s", 20, rates["ours"], None))
+
+
+def measure_threads(bench: Bench) -> None:
+    def once(nthreads: int, _seed: int) -> float:
+        output, usage = metered(BUILD / "tests/bench/null_device", nthreads, volume=None)
+        return usage.rate(float(output), 1, GIB)
+
+    rates = bench.take_turns({"two": partial(once, 2), "one thread": partial(once, 1)})
+    bench.add(Row(THREADS, "MB/s", 1.1, *rates.values()))
+
+
+def measure(bench: Bench) -> None:
+    for work, measure_work in {PROTOCOL: measure_protocol, THREADS: measure_threads}.items():
+        if bench.wants(work) and len(os.sched_getaffinity(0)) < 2:
+            bench.skip(work, "it needs two cores")
+        elif bench.wants(work):
+            measure_work(bench)

@@ -1,9 +1,14 @@
 /* The software controller, against a submitter that breaks the rules. */
+#include <dirent.h>
 #include <errno.h>
 #include <nvme/types.h>
 #include <pthread.h>
+#include <sched.h>
 #include <stdatomic.h>
+#include <stdio.h>
 #include <string.h>
+#include <sys/eventfd.h>
+#include <sys/resource.h>
 
 #include "driver/proto/signals.h"
 #include "driver/soft/controller.h"
@@ -103,7 +108,7 @@ static bool has_cqe(uint32_t position)
 {
 	uint32_t phase = position & DEPTH ? 0 : GNV_CQE_PHASE;
 
-	return (rig.rings.cq[position % DEPTH].outcome & GNV_CQE_PHASE) == phase;
+	return (gnv_load_acquire(&rig.rings.cq[position % DEPTH].outcome) & GNV_CQE_PHASE) == phase;
 }
 
 static uint32_t take_status(void)
@@ -352,6 +357,178 @@ START_TEST(a_read_whose_checksums_are_late_waits_for_them_and_holds_no_other_bac
 }
 END_TEST
 
+#define HEAVY_BLOCKS 40
+
+static atomic_uint nconverting, noverlaps;
+
+/* It sleeps, so that threads overlap however few cores are free. */
+static int convert_slowly(struct soft_namespace *ns, const struct soft_run *run, void *dst,
+			  const void *src)
+{
+	(void)ns;
+	noverlaps += nconverting++ != 0;
+	sleep_ns(100 * NS_PER_US);
+	memcpy(dst, src, run->nblocks * PAGE);
+	nconverting--;
+	return 0;
+}
+
+static void wake_controller(void)
+{
+	if (signals_watcher_asleep(&rig.rings.signals))
+		eventfd_write(soft_wake_fd(rig.ctl), 1);
+}
+
+static void set_up_heavy(void)
+{
+	set_up(0);
+	rig.ns.convert = convert_slowly;
+	nconverting = noverlaps = 0;
+	for (uint32_t page = 0; page < DATA_PAGES; page++)
+		rig.rings.lists[page] = DATA_IOVA + page * PAGE;
+}
+
+static struct gnv_sqe heavy_read(uint32_t block)
+{
+	return read_of(block, HEAVY_BLOCKS, DATA_IOVA + block * PAGE, LISTS_IOVA + (block + 1) * 8);
+}
+
+/* Fills the one queue, and checks what comes. */
+static void read_heavily(void)
+{
+	memset(rig.data, GUARD, sizeof(rig.data));
+	for (uint32_t i = 0; i < DEPTH - 1; i++)
+		ring(heavy_read(i * HEAVY_BLOCKS));
+	wake_controller();
+	for (; rig.head != rig.tail; rig.head++) {
+		while (!has_cqe(rig.head))
+			sleep_ns(20 * NS_PER_US);
+		ck_assert_uint_eq(gnv_load_acquire(&rig.rings.cq[rig.head % DEPTH].outcome) >>
+					  GNV_CQE_STATUS_SHIFT,
+				  0);
+	}
+	gnv_store_release(&rig.rings.signals.cq_head, rig.head % DEPTH);
+	for (uint32_t block = 0; block < (DEPTH - 1) * HEAVY_BLOCKS; block++)
+		expect_file_bytes(block * PAGE, PAGE, block * PAGE);
+}
+
+static unsigned count_entries(const char *path)
+{
+	DIR *dir = opendir(path);
+	unsigned count = 0;
+
+	while (readdir(dir))
+		count++;
+	closedir(dir);
+	return count;
+}
+
+static long switches_of_other_threads(void)
+{
+	struct rusage all, own;
+
+	getrusage(RUSAGE_THREAD, &own);
+	getrusage(RUSAGE_SELF, &all);
+	return all.ru_nvcsw + all.ru_nivcsw - own.ru_nvcsw - own.ru_nivcsw;
+}
+
+/* Each wait here ends only if the behaviour is there, and otherwise the test times out. */
+START_TEST(one_busy_queue_gets_more_threads_and_an_idle_one_gives_them_back)
+{
+	unsigned nthreads, nfds;
+	long nswitches;
+
+	set_up_heavy();
+	nthreads = count_entries("/proc/self/task");
+	nfds = count_entries("/proc/self/fd");
+	for (int again = 0; again < 2; again++) {
+		for (noverlaps = 0; noverlaps < 20;)
+			read_heavily();
+		while (count_entries("/proc/self/task") > nthreads)
+			sleep_ns(10 * NS_PER_MS);
+		ck_assert_uint_eq(count_entries("/proc/self/fd"), nfds);
+	}
+	do {
+		nswitches = switches_of_other_threads();
+		sleep_ns(250 * NS_PER_MS);
+	} while (switches_of_other_threads() != nswitches);
+	ck_assert(rig.rings.signals.asleep);
+	soft_destroy(rig.ctl);
+}
+END_TEST
+
+START_TEST(a_limit_on_threads_holds)
+{
+	set_up_heavy();
+	soft_limit_threads(rig.ctl, 1);
+	for (int i = 0; i < 20; i++)
+		read_heavily();
+	ck_assert_uint_eq(noverlaps, 0);
+	soft_destroy(rig.ctl);
+}
+END_TEST
+
+/* Heavy reads, whose entries, lists and doorbells change under the controller. */
+static void *scribble(void *stop)
+{
+	for (uint64_t seed = 1; !*(atomic_bool *)stop; sleep_ns(20 * NS_PER_US)) {
+		uint64_t pick = unit_random(&seed);
+		uint32_t page = (pick >> 8) % DATA_PAGES;
+
+		rig.rings.sq[pick % DEPTH] = heavy_read((pick >> 24) % NS_BLOCKS);
+		rig.rings.lists[page] =
+			DATA_IOVA + (pick >> 60 ? page : page + 1 + DATA_PAGES / 2) * PAGE;
+		gnv_store_release(&rig.rings.signals.sq_tail, (pick >> 40) % (DEPTH + 1));
+		gnv_store_release(&rig.rings.signals.cq_head, (pick >> 48) % (DEPTH + 1));
+		wake_controller();
+	}
+	return NULL;
+}
+
+START_TEST(no_thread_outlasts_what_is_taken_from_a_scribbling_submitter)
+{
+	atomic_bool stop = false;
+	pthread_t thread;
+
+	set_up_heavy();
+	pthread_create(&thread, NULL, scribble, &stop);
+	for (unsigned round = 0; round < 12; round++) {
+		for (noverlaps = 0; !noverlaps;)
+			sleep_ns(100 * NS_PER_US);
+		if (round % 2) {
+			soft_detach(rig.ctl, 1);
+			ck_assert_uint_eq(nconverting, 0);
+			ck_assert_int_eq(soft_attach(rig.ctl, &rig.ns), 1);
+			continue;
+		}
+		ck_assert_int_eq(soft_unmap(rig.ctl, DATA_IOVA), 0);
+		memset(rig.data, GUARD, DATA_PAGES * PAGE);
+		sleep_ns(5 * NS_PER_MS);
+		ck_assert(untouched(0, sizeof(rig.data)));
+		ck_assert_int_eq(soft_map(rig.ctl, DATA_IOVA, rig.data, DATA_PAGES * PAGE), 0);
+	}
+	ck_assert_int_eq(soft_queue_stop(rig.ctl, 1), 0);
+	ck_assert_uint_eq(nconverting, 0);
+	stop = true;
+	pthread_join(thread, NULL);
+	ck_assert(untouched(DATA_PAGES * PAGE, sizeof(rig.data)));
+	soft_destroy(rig.ctl);
+}
+END_TEST
+
+static void add_tests_of_threads(TCase *tests)
+{
+	cpu_set_t cpus;
+
+	if (!sched_getaffinity(0, sizeof(cpus), &cpus) && CPU_COUNT(&cpus) < 2) {
+		puts("skipped: the tests of a second thread need two cores");
+		return;
+	}
+	tcase_add_test(tests, one_busy_queue_gets_more_threads_and_an_idle_one_gives_them_back);
+	tcase_add_test(tests, a_limit_on_threads_holds);
+	tcase_add_test(tests, no_thread_outlasts_what_is_taken_from_a_scribbling_submitter);
+}
+
 const char unit_name[] = "software controller";
 
 void unit_add_tests(TCase *tests)
@@ -364,4 +541,5 @@ void unit_add_tests(TCase *tests)
 		       a_read_whose_checksums_are_late_waits_for_them_and_holds_no_other_back);
 	tcase_add_test(tests, bad_mappings_and_queues_are_refused);
 	tcase_add_loop_test(tests, nothing_is_taken_away_under_a_command, 0, 3);
+	add_tests_of_threads(tests);
 }
