@@ -257,6 +257,15 @@ static void expect_written(gnv_file *file, size_t len_bytes)
 			errx(1, "the bytes written at %zu are wrong", at);
 }
 
+static gnv_stats stats_of(const gnv_file *file)
+{
+	gnv_stats stats = {};
+
+	stats.size = sizeof(stats);
+	check(gnv_get_stats(file, &stats));
+	return stats;
+}
+
 /* Makes the queues, whose probe is a kernel, before anything is measured. */
 static void warm_up(gnv_file *file)
 {
@@ -356,6 +365,8 @@ static void bulk(const Args &args)
 	const Model model;
 
 	(args[3] == "stream" ? on_a_stream : by_blocks)(file, buf, len_bytes, write);
+	if ((stats_of(file).bytes_in_place > len_bytes / 2) != in_place)
+		errx(1, "the transfer was not %s", args[4].c_str());
 	if (write)
 		expect_written(file, len_bytes);
 	else
@@ -398,16 +409,13 @@ static void mean_command(const Args &args)
 	gnv_file *file = open_file(args[0]);
 	char *buf = device_memory(file, len_bytes);
 	std::unique_ptr<Model> model;
-	gnv_stats stats = {};
 
 	warm_up(file);
 	if (!strcmp(gnv_path_name(file), "direct"))
 		model = std::make_unique<Model>();
 	on_a_stream(file, buf, len_bytes, false);
 	expect_contents(buf, 0, len_bytes);
-	stats.size = sizeof(stats);
-	check(gnv_get_stats(file, &stats));
-	printf("%f\n", (double)len_bytes / (double)stats.commands);
+	printf("%f\n", (double)len_bytes / (double)stats_of(file).commands);
 }
 
 /* FILE staged|in-place: the launches for a host call that reads all of it into device memory. */
