@@ -29,10 +29,19 @@ static int device_key()
 	return key;
 }
 
+static bool hides()
+{
+	static const bool value = env_number("GNV_SIMT_HIDE", 1, 1);
+
+	return value;
+}
+
 static void hide(Range pages)
 {
 	void *start = (void *)pages.start;
 
+	if (!hides())
+		return;
 	if (device_key() >= 0 ? pkey_mprotect(start, pages.size, READ_WRITE, device_key())
 			      : mprotect(start, pages.size, nrevealed ? READ_WRITE : PROT_NONE))
 		die("cannot protect device memory: %s", strerror(errno));

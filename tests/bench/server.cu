@@ -505,6 +505,7 @@ int main(int argc, char **argv)
 
 	if (argc < 4 || !works.count(argv[1]))
 		errx(2, "usage: server WORK FILE ARGS...; see tests/bench/rows_model.py");
+	setenv("GNV_SIMT_HIDE", "0", 1);
 	setenv("GNV_SIMT_BAR", "memfd", 1);
 	setenv("GNV_SIMT_ATTRIBUTE_16", std::to_string(SMS).c_str(), 1);
 	setenv("GNV_SIMT_ATTRIBUTE_39", "2048", 1); /* threads on an SM, with few registers */
