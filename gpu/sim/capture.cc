@@ -1,11 +1,16 @@
-/* The test double's stream captures: which calls spoil one. A graph keeps none of its work. */
+/* The test double's stream captures: which calls spoil one, and the graphs that they make. */
 #include <set>
 #include <string_view>
 #include <thread>
 
 #include "gpu/sim/driver.h"
 
+/* One stream's work, in order. */
 struct CUgraph_st {
+	std::vector<simt::Work> work;
+};
+
+struct CUgraphExec_st : CUgraph_st {
 };
 
 namespace simt
@@ -15,6 +20,7 @@ struct Capture {
 	CUstreamCaptureMode mode;
 	std::thread::id thread;
 	bool spoiled;
+	CUgraph_st graph = {};
 };
 
 static auto &captures = *new std::map<const void *, Capture>; /* by StreamFacts::identity */
@@ -85,6 +91,11 @@ CUresult capture_use(const StreamFacts &stream, bool waits, bool *captured)
 	found->second.spoiled = waits;
 	return waits ? CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED : CUDA_SUCCESS;
 }
+
+void capture_keep(const StreamFacts &stream, Work work)
+{
+	captures.at(stream.identity).graph.work.push_back(std::move(work));
+}
 } // namespace simt
 
 using namespace simt;
@@ -128,7 +139,8 @@ CUresult cuStreamEndCapture(CUstream handle, CUgraph *graph)
 	if (capture.mode != CU_STREAM_CAPTURE_MODE_RELAXED &&
 	    capture.thread != std::this_thread::get_id())
 		return CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD;
-	return capture.spoiled ? CUDA_ERROR_STREAM_CAPTURE_INVALIDATED : put(graph, new CUgraph_st);
+	return capture.spoiled ? CUDA_ERROR_STREAM_CAPTURE_INVALIDATED
+			       : put(graph, new CUgraph_st(capture.graph));
 }
 
 CUresult cuStreamIsCapturing(CUstream handle, CUstreamCaptureStatus *status)
@@ -150,5 +162,34 @@ CUresult cuGraphDestroy(CUgraph graph)
 	if (!graph)
 		return CUDA_ERROR_INVALID_VALUE;
 	delete graph;
+	return CUDA_SUCCESS;
+}
+
+CUresult cuGraphInstantiateWithFlags(CUgraphExec *exec, CUgraph graph, unsigned long long flags)
+{
+	SIMT_ENTER(context);
+	if (!exec || !graph || flags)
+		return CUDA_ERROR_INVALID_VALUE;
+	return put(exec, new CUgraphExec_st{ *graph });
+}
+
+CUresult cuGraphLaunch(CUgraphExec exec, CUstream stream)
+{
+	SIMT_ENTER(context);
+	if (!exec)
+		return CUDA_ERROR_INVALID_VALUE;
+	for (const Work &work : exec->work) {
+		if (CUresult error = enqueue(stream, work))
+			return error;
+	}
+	return CUDA_SUCCESS;
+}
+
+CUresult cuGraphExecDestroy(CUgraphExec exec)
+{
+	SIMT_ENTER(init);
+	if (!exec)
+		return CUDA_ERROR_INVALID_VALUE;
+	delete exec;
 	return CUDA_SUCCESS;
 }

@@ -142,6 +142,8 @@ void drop_streams(CUcontext context);
 CUresult admit_beside_captures(const char *name);
 /* For a call that gives the stream work, or `waits` for it. Captured work must not run. */
 CUresult capture_use(const StreamFacts &stream, bool waits, bool *captured);
+/* Adds it to the stream's graph instead. */
+void capture_keep(const StreamFacts &stream, Work work);
 
 /* module.cc */
 bool valid_config(const Config &config);

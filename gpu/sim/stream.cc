@@ -227,7 +227,15 @@ CUresult stream_facts(CUstream handle, StreamFacts *facts)
 
 CUresult enqueue(CUstream handle, Work work, bool wait)
 {
-	USE_STREAM(stream, handle, wait);
+	FIND_STREAM(stream, handle);
+	bool captured;
+
+	if (CUresult error = capture_use(facts_of(stream), wait, &captured))
+		return error;
+	if (captured) {
+		capture_keep(facts_of(stream), std::move(work));
+		return CUDA_SUCCESS;
+	}
 	Mark end = push(stream, std::move(work));
 
 	return wait ? finish(stream->context, { end }) : CUDA_SUCCESS;
