@@ -6,6 +6,7 @@
 #include <stdbool.h>
 
 #define EXIT_USAGE 2
+#define EXIT_DAMAGED 4 /* as in fsck(8) */
 
 int command_cat(int argc, char **argv);
 int command_stat(int argc, char **argv);
@@ -13,6 +14,7 @@ int command_top(int argc, char **argv);
 int command_run(int argc, char **argv);
 int command_bench(int argc, char **argv);
 int command_scrub(int argc, char **argv);
+int command_defrag(int argc, char **argv);
 int command_doctor(int argc, char **argv);
 int command_key(int argc, char **argv);
 int command_umount(int argc, char **argv);

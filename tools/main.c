@@ -33,6 +33,8 @@ static const struct command {
 	  "time the library on a scratch file in FOLDER, or on FILE, which is only read if it exists" },
 	{ "scrub", command_scrub, "[--json] MOUNT|FILE",
 	  "check every checksum of a mounted volume, or of one file, and name what is damaged" },
+	{ "defrag", command_defrag, "[--json] FILE...",
+	  "make files contiguous again after scattered writes, while they are in use" },
 	{ "umount", command_umount, "[--lazy] [--force] MOUNT",
 	  "unmount a volume, wait for its last commit, and say if that failed" },
 	{ "doctor", command_doctor, "[--json] [PATH]",

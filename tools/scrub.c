@@ -13,8 +13,6 @@
 #include "tools/commands.h"
 #include "tools/json.h"
 
-#define EXIT_DAMAGED 4 /* as in fsck(8) */
-
 struct scrub {
 	const char *path;
 	json_t *damage; /* NULL unless the report is JSON */

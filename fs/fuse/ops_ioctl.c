@@ -1,4 +1,5 @@
-/* The ioctls: a token or a connection for the library, a step of a scrub, and statistics. */
+/* The ioctls: a token or a connection for the library, a step of a scrub or of defragmenting,
+ * and statistics. */
 #include <errno.h>
 #include <linux/fs.h>
 #include <stdio.h>
@@ -6,7 +7,9 @@
 
 #include "common/util.h"
 #include "driver/proto/commit_ioctl.h"
+#include "driver/proto/defrag_ioctl.h"
 #include "driver/proto/scrub_ioctl.h"
+#include "fs/core/data/defrag.h"
 #include "fs/core/data/lease.h"
 #include "fs/core/volume/key.h"
 #include "fs/fuse/door.h"
@@ -66,6 +69,29 @@ static void reply_scrub(fuse_req_t req, uint64_t only_ino, const struct scrub_st
 	if (scrub.damaged_ino)
 		fs_inode_path(fs, scrub.damaged_ino, step.path, sizeof(step.path));
 	fuse_reply_ioctl(req, 0, &step, sizeof(step));
+}
+
+/* Moving blocks takes space and wears the devices, so it is for those who could write them. */
+static void reply_defrag(fuse_req_t req, uint64_t ino, const struct handle *handle, const void *in)
+{
+	struct defrag_call call = { 0 };
+	struct defrag pass;
+	int mode = handle->oflags & O_ACCMODE, result = -EBADF;
+
+	_Static_assert(sizeof(pass) <= sizeof(call.state), "the state fits");
+	memcpy(&pass, in, sizeof(pass));
+	if (mode == O_WRONLY || mode == O_RDWR)
+		result = defrag_step(server_of(req)->fs, ino, &pass);
+	if (result < 0) {
+		fuse_reply_err(req, -result);
+		return;
+	}
+	memcpy(call.state, &pass, sizeof(pass));
+	call.position_bytes = pass.at * BLOCK_BYTES;
+	call.moved_bytes = pass.nmoved * BLOCK_BYTES;
+	call.damaged_bytes = pass.ndamaged * BLOCK_BYTES;
+	call.done = !result;
+	fuse_reply_ioctl(req, 0, &call, sizeof(call));
 }
 
 static void reply_page(fuse_req_t req, uint64_t ino, const void *in)
@@ -131,6 +157,8 @@ static void op_ioctl(fuse_req_t req, fuse_ino_t ino, unsigned command, void *arg
 		reply_connect(req, ino, in);
 	else if (command == SCRUB_IOCTL)
 		reply_scrub(req, is_directory ? 0 : ino, in);
+	else if (command == DEFRAG_IOCTL && !is_directory)
+		reply_defrag(req, ino, handle_of(fi), in);
 	else if (command == STATS_PAGE_IOCTL)
 		reply_page(req, ino, in);
 	else if (command == STATS_VOLUME_IOCTL)

@@ -20,6 +20,8 @@
 #include <unistd.h>
 
 #include "common/huge.h"
+#include "driver/proto/defrag_ioctl.h"
+#include "driver/proto/scrub_ioctl.h"
 #include "fs/fuse/log.h"
 
 #define MAX_WORKERS 16
@@ -185,10 +187,13 @@ static bool receive(struct worker *worker)
 static bool is_slow(const struct fuse_in_header *request)
 {
 	const struct fuse_write_in *write = (const void *)(request + 1);
+	const struct fuse_ioctl_in *call = (const void *)(request + 1);
 
 	switch (request->opcode) {
 	case FUSE_WRITE:
 		return write->flags & O_DSYNC || request->len >= LARGE_BYTES;
+	case FUSE_IOCTL:
+		return call->cmd == DEFRAG_IOCTL || call->cmd == SCRUB_IOCTL;
 	case FUSE_FSYNC:
 	case FUSE_FSYNCDIR:
 	case FUSE_SYNCFS:

@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "fs/core/data/defrag.h"
 #include "fs/core/names/acl.h"
 #include "fs/core/state.h"
 #include "tests/unit/lease_holder.h"
@@ -308,6 +309,19 @@ static int do_comb(struct workload *w, struct model_node *file)
 	return end_change(w, file, err);
 }
 
+/* It changes nothing in the model, so every state must show the file's bytes. Some passes are
+ * abandoned, as by a kill. */
+static int do_defrag(struct workload *w, struct model_node *file)
+{
+	struct defrag pass = { 0 };
+	int result;
+
+	do
+		result = defrag_step(w->fs, file->ino, &pass);
+	while (result > 0 && below(w, 8));
+	return pass.ndamaged ? -EIO : MIN(result, 0);
+}
+
 static int do_truncate(struct workload *w, struct model_node *file)
 {
 	struct stat to = { .st_size = below(w, below(w, 3) ? file->data.len_bytes / 2 + 1
@@ -404,6 +418,7 @@ static const struct operation {
 	{ "fallocate", 6, true, NULL, do_fallocate }, { "attribute", 5, false, do_attribute, NULL },
 	{ "fsync", 15, false, do_fsync, NULL },       { "sync", 2, false, do_sync, NULL },
 	{ "publish", 10, true, NULL, do_publish },    { "acl", 4, false, do_acl, NULL },
+	{ "defrag", 10, true, NULL, do_defrag },
 };
 
 static const struct operation *pick_operation(struct workload *w)

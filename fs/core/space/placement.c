@@ -9,6 +9,7 @@
 #define LARGE_RUN_BLOCKS 256
 #define MAX_WINDOW_BLOCKS (GROUP_BLOCKS / 2)
 #define MAX_AHEAD_BLOCKS (64 * MIB / BLOCK_BYTES)
+#define SET_ASIDE (UINT64_C(1) << 63) /* in an entry's `ino`: its window is not for writes */
 
 static struct placement *find(struct fs *fs, uint64_t ino)
 {
@@ -46,7 +47,7 @@ void placement_drop_windows(struct fs *fs)
 		drop_window(fs, &fs->placements[i]);
 }
 
-void placement_end(struct fs *fs, uint64_t ino)
+static void forget(struct fs *fs, uint64_t ino)
 {
 	struct placement *placement = find(fs, ino);
 
@@ -54,6 +55,12 @@ void placement_end(struct fs *fs, uint64_t ino)
 		return;
 	drop_window(fs, placement);
 	*placement = (struct placement){ 0 };
+}
+
+void placement_end(struct fs *fs, uint64_t ino)
+{
+	forget(fs, ino);
+	forget(fs, ino | SET_ASIDE);
 }
 
 static struct placement *recycle_oldest(struct fs *fs)
@@ -65,6 +72,17 @@ static struct placement *recycle_oldest(struct fs *fs)
 			oldest = &fs->placements[i];
 	drop_window(fs, oldest);
 	return oldest;
+}
+
+void placement_set_aside(struct fs *fs, uint64_t ino, struct run run)
+{
+	forget(fs, ino | SET_ASIDE);
+	if (!run.nblocks)
+		return;
+	*recycle_oldest(fs) = (struct placement){ .ino = ino | SET_ASIDE,
+						  .last_used = ++fs->placement_clock,
+						  .window = run };
+	fs->nwindow_blocks += run.nblocks;
 }
 
 /* The block that would make `file_block` adjacent to the one before it, or 0. */

@@ -62,6 +62,17 @@ int space_claim_at(struct space *space, uint64_t goal, uint64_t want, struct run
 	return 1;
 }
 
+bool space_is_free(struct space *space, struct run run)
+{
+	uint64_t first = run.block % GROUP_BLOCKS, end = first + run.nblocks;
+	struct bitmap *bitmap;
+
+	return in_zone(space->data, run.block) && run.nblocks <= GROUP_BLOCKS - first &&
+	       run.nblocks <= space->groups[run.block / GROUP_BLOCKS].longest &&
+	       !space_bitmap(space, run.block / GROUP_BLOCKS, &bitmap) &&
+	       bits_find(bitmap->busy, first, end, true) == end;
+}
+
 /* Returns as space_claim_at() does. So does claim_from(). */
 static int claim_in(struct space *space, uint64_t group, uint64_t first, uint64_t want,
 		    struct run *out)

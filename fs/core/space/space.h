@@ -119,6 +119,9 @@ int space_claim_within(struct space *space, struct run range, uint64_t min_block
 /* The same for data blocks that start at `goal`. Returns 1, or 0 if that block is not free. */
 int space_claim_at(struct space *space, uint64_t goal, uint64_t want, struct run *out);
 
+/* Whether `run` is all free data blocks, of one group. Not if its bitmap can't be read. */
+bool space_is_free(struct space *space, struct run run);
+
 /* Held to free, and held to used, for a part of one claim or one freed run. */
 void space_unclaim(struct space *space, struct run run);
 void space_use(struct space *space, struct run run);

@@ -1,0 +1,167 @@
+/* gpunvme defrag: has the daemon make files contiguous, and reports what that did. */
+#include <errno.h>
+#include <inttypes.h>
+#include <linux/magic.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <sys/vfs.h>
+
+#include "common/progress.h"
+#include "common/units.h"
+#include "driver/proto/defrag_ioctl.h"
+#include "driver/proto/stats_ioctl.h"
+#include "tools/commands.h"
+#include "tools/json.h"
+
+/* On a full volume, each pass frees places for the next. A writer could keep that up for ever. */
+#define MAX_PASSES 32
+
+struct outcome {
+	uint64_t nextents_before, nextents;
+	uint64_t moved_bytes, damaged_bytes;
+};
+
+static int count_extents(int fd, uint64_t *count)
+{
+	struct stats_extents extents = { 0 };
+
+	if (ioctl(fd, STATS_EXTENTS_IOCTL, &extents))
+		return -errno;
+	*count = extents.nextents;
+	return 0;
+}
+
+static int run_pass(int fd, uint64_t size_bytes, struct outcome *outcome)
+{
+	struct progress progress = { 0 };
+	struct defrag_call call = { 0 };
+	int err = 0;
+
+	while (!err && !call.done) {
+		err = ioctl(fd, DEFRAG_IOCTL, &call) ? -errno : 0;
+		progress_show(&progress, "defragmenting", call.position_bytes, size_bytes);
+	}
+	progress_clear(&progress);
+	outcome->moved_bytes += call.moved_bytes;
+	outcome->damaged_bytes = MAX(outcome->damaged_bytes, call.damaged_bytes);
+	if (!err && call.moved_bytes && fsync(fd))
+		err = -errno;
+	return err ?: count_extents(fd, &outcome->nextents);
+}
+
+static int run_passes(int fd, uint64_t size_bytes, struct outcome *outcome)
+{
+	int nfruitless = 0, err = count_extents(fd, &outcome->nextents);
+
+	outcome->nextents_before = outcome->nextents;
+	for (int i = 0; !err && i < MAX_PASSES && nfruitless < 2 && outcome->nextents > 1; i++) {
+		struct outcome before = *outcome;
+
+		err = run_pass(fd, size_bytes, outcome);
+		if (outcome->moved_bytes == before.moved_bytes)
+			break;
+		nfruitless = outcome->nextents < before.nextents ? 0 : nfruitless + 1;
+	}
+	return err;
+}
+
+/* Nothing but a regular file on a FUSE mount is opened for writing. */
+static int defrag(const char *path, struct outcome *outcome)
+{
+	struct statfs fs;
+	struct stat st;
+	int fd, err;
+
+	if (stat(path, &st) || statfs(path, &fs))
+		return -errno;
+	if (!S_ISREG(st.st_mode))
+		return -EISDIR;
+	if (fs.f_type != FUSE_SUPER_MAGIC)
+		return -ENOTTY;
+	fd = open(path, O_WRONLY | O_NONBLOCK | O_NOCTTY | O_CLOEXEC);
+	if (fd < 0)
+		return -errno;
+	err = run_passes(fd, (uint64_t)st.st_size, outcome);
+	close(fd);
+	return err;
+}
+
+static const char *explain(int err)
+{
+	switch (-err) {
+	case EISDIR:
+		return "not a regular file";
+	case ENOTTY:
+	case ENOSYS:
+		return "not on a mounted gpunvme volume, or its daemon is an older one; remount";
+	case EACCES:
+		return "defragmenting needs permission to write to it";
+	case ENOSPC:
+		return "stopped for lack of space; free some, or let the views of this file be put";
+	default:
+		return strerror(-err);
+	}
+}
+
+static void report(const char *path, const struct outcome *outcome, bool as_json)
+{
+	char name[4 * PATH_MAX];
+	json_t *line;
+
+	if (!as_json) {
+		printf("%s: %" PRIu64 " -> %" PRIu64 " extents, %s moved\n",
+		       diag_escape(name, sizeof(name), path), outcome->nextents_before,
+		       outcome->nextents, units_size(outcome->moved_bytes).text);
+		return;
+	}
+	line = json_pack("{so}", "file", json_text(path));
+	json_set_count(line, "extents_before", outcome->nextents_before);
+	json_set_count(line, "extents", outcome->nextents);
+	json_set_count(line, "moved_bytes", outcome->moved_bytes);
+	json_set_count(line, "damaged_bytes", outcome->damaged_bytes);
+	json_dumpf(line, stdout, 0);
+	putchar('\n');
+	json_decref(line);
+}
+
+static int defrag_and_report(const char *path, bool as_json)
+{
+	struct outcome outcome = { 0 };
+	int err = defrag(path, &outcome);
+
+	if (err)
+		return command_fail(EXIT_FAILURE, "%s: %s", path, explain(err));
+	report(path, &outcome, as_json);
+	fflush(stdout);
+	if (!outcome.damaged_bytes)
+		return 0;
+	return command_fail(EXIT_DAMAGED,
+			    "%s: %s is damaged, and was not moved; `gpunvme scrub` says where",
+			    path, units_size(outcome.damaged_bytes).text);
+}
+
+int command_defrag(int argc, char **argv)
+{
+	static const struct option options[] = {
+		{ "json", no_argument, NULL, 'j' },
+		{ "help", no_argument, NULL, 'h' },
+		{ 0 },
+	};
+	bool as_json = false;
+	int option, worst = 0;
+
+	while ((option = command_next_option(argc, argv, ":h", options))) {
+		if (option != 'j')
+			return option < 0 ? EXIT_USAGE : command_help(*argv);
+		as_json = true;
+	}
+	if (optind == argc)
+		return command_fail(EXIT_USAGE, "defrag: name a file; see `gpunvme defrag --help`");
+	for (int i = optind; i < argc; i++) {
+		int status = defrag_and_report(argv[i], as_json);
+
+		worst = MAX(worst, status);
+	}
+	return worst;
+}
