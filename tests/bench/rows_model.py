@@ -10,7 +10,7 @@ from functools import cached_property
 from itertools import product
 from pathlib import Path
 
-from harness import Bench, Rates, Row
+from harness import Bench, Rates, Row, brief
 from ssd.ssd import CLIENTS, Ssd
 from volume import BUILD, GIB, KIB, MIB, TIB, Volume, run
 
@@ -36,7 +36,7 @@ class Modelled(Row):
 
     def text(self) -> str:
         def show(rates: Rates) -> str:
-            return f"{rates.median / SCALES.get(self.unit, 1):.4g}"
+            return brief(rates.median / SCALES.get(self.unit, 1))
 
         target = ""
         if self.target is not None:
