@@ -14,6 +14,9 @@
  *   must be in global or shared memory. They synchronize those threads before and after.
  * - The calls are compiled into the caller. With a library of another device ABI they return
  *   -EPROTO, and gnv_view_put() says to rebuild.
+ * - Define GNV_WITHOUT_CACHE or GNV_WITHOUT_CIPHER before including this, to leave that code out.
+ *   The first makes reads ignore a view's cache. With the second, calls that would have to do an
+ *   encrypted file's cipher return -ENOTSUP.
  * - Needs sm_70 or later. NVRTC compiles it too, with no other header. */
 #ifndef GPUNVME_DEVICE_CUH
 #define GPUNVME_DEVICE_CUH
@@ -29,7 +32,7 @@
 
 /* Reads `n` bytes at `off` into `dst`, at any alignment, in global, shared or local memory.
  *
- * Any thread may call it, under any divergence. Lanes that arrive together share a doorbell, and
+ * Any thread may call it, under any divergence. Lanes that arrive together wait together, and
  * those that want the same block share a command. Short only at the end of the file. After an error
  * the contents of `dst` are undefined. -EIO: a media error or a wrong checksum. -ETIMEDOUT: the
  * controller stopped answering. -EINVAL: `off` is negative. -EBADF: it is a write view. */

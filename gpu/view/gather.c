@@ -6,8 +6,8 @@
 #include "gpu/view/view.h"
 
 #define BLOCK_THREADS 128U
-#define MAX_BLOCKS 256U       /* more lanes would only wait for slots */
-#define PART_BYTES (32 * KIB) /* a longer row is shared among lanes */
+#define MAX_BLOCKS 256U        /* more lanes would only wait for slots */
+#define PART_BYTES (128 * KIB) /* a longer row is shared among lanes */
 
 /* A kernel that touches plain host memory would end the whole context, on most systems. One that
  * runs past an allocation would end it too, or spoil the next. */

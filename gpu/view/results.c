@@ -21,6 +21,8 @@ static const char *const fault_texts[] = {
 		"a kernel wrote to a read view; take one with gnv_view_get_writable()",
 	[GNV_FAULT_NO_FILE] = "a kernel asked for a file past the view's last",
 	[GNV_FAULT_NO_ROW] = "a kernel used an index outside its table or array",
+	[GNV_FAULT_NO_CIPHER] =
+		"the file is encrypted, and a kernel was built with GNV_WITHOUT_CIPHER; build it without that",
 	[GNV_FAULT_BEFORE] =
 		"a kernel read before the view's range; offsets count from the start of the file",
 };

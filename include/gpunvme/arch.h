@@ -39,6 +39,15 @@ GNV_INLINE uint32_t gnv_bit_index(uint32_t bit)
 	return gnv_popcount(bit - 1);
 }
 
+/* Counted from 0, and from the lowest. */
+GNV_INLINE uint32_t gnv_nth_bit(uint32_t bits, uint32_t nth)
+{
+	GNV_ROLLED
+	for (; nth; nth--)
+		bits &= bits - 1;
+	return gnv_lowest_bit(bits);
+}
+
 GNV_INLINE uint32_t gnv_group_rank(uint32_t group)
 {
 	return gnv_popcount(group & ((1U << gnv_lane()) - 1));

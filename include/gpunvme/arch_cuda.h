@@ -105,12 +105,6 @@ GNV_INLINE uint64_t gnv_group_read_64(uint32_t group, uint32_t from, uint64_t va
 	return __shfl_sync(group, (unsigned long long)value, __ffs((int)from) - 1);
 }
 
-/* The leader's value. */
-GNV_INLINE uint32_t gnv_group_broadcast(uint32_t group, uint32_t value)
-{
-	return gnv_group_read(group, group, value);
-}
-
 /* Before sm_80 there is no instruction for these two. */
 GNV_INLINE uint32_t gnv_group_sum(uint32_t group, uint32_t value)
 {

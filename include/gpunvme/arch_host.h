@@ -9,6 +9,11 @@ GNV_INLINE uint32_t gnv_load_relaxed(const uint32_t *word)
 	return __atomic_load_n(word, __ATOMIC_RELAXED);
 }
 
+GNV_INLINE uint32_t gnv_load_relaxed_system(const uint32_t *word)
+{
+	return gnv_load_relaxed(word);
+}
+
 GNV_INLINE uint32_t gnv_load_acquire(const uint32_t *word)
 {
 	return __atomic_load_n(word, __ATOMIC_ACQUIRE);

@@ -18,6 +18,14 @@ GNV_INLINE uint64_t gnv_load_relaxed_64(const uint64_t *word)
 	return value;
 }
 
+GNV_INLINE uint32_t gnv_load_relaxed_system(const uint32_t *word)
+{
+	uint32_t value;
+
+	asm volatile("ld.relaxed.sys.u32 %0, [%1];" : "=r"(value) : "l"(word) : "memory");
+	return value;
+}
+
 GNV_INLINE uint32_t gnv_load_acquire(const uint32_t *word)
 {
 	uint32_t value;

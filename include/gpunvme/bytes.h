@@ -7,6 +7,8 @@
 
 #include "crc.h"
 
+#define GNV_UNITS_IN_FLIGHT 4U
+
 GNV_INLINE uint4 gnv_unit_load(const uint8_t *src)
 {
 	uint32_t words[4] = { 0, 0, 0, 0 };
@@ -59,25 +61,38 @@ GNV_INLINE uint32_t gnv_crc_finish(bool wide, const uint32_t *table, uint32_t cr
 
 /* One pass over a block, of which `src` has all. It copies bytes `from` up to `to` to the same
  * place in the block that would start at `dst`; and with a table, returns the CRC32C of all that it
- * loaded. The source may be across the bus, so the next load is always in flight. */
+ * loaded, or else 0. The source may be across the bus, so several loads are in flight at once. */
 GNV_INLINE uint32_t gnv_block_pass(bool wide, const uint32_t *table, uintptr_t dst,
 				   const uint8_t *src, uint32_t from, uint32_t to)
 {
 	uint32_t step = wide ? GNV_ROW_BYTES : GNV_UNIT_BYTES, crc = 0;
 	uint32_t at = (table ? 0 : from - from % step) + (wide ? gnv_lane() * GNV_UNIT_BYTES : 0);
 	uint32_t end = table ? GNV_BLOCK_BYTES : to;
-	uint4 next = at < end ? gnv_unit_load(src + at) : make_uint4(0, 0, 0, 0);
 
-	for (; at < end; at += step) {
-		uint4 value = next;
+	while (at < end) {
+		uint4 units[GNV_UNITS_IN_FLIGHT] = {};
+		uint32_t nunits = GNV_UNITS_IN_FLIGHT;
 
-		if (at + step < end)
-			next = gnv_unit_load(src + at + step);
-		if (table)
-			crc = gnv_unit_crc(wide, table, crc, value);
-		if (at < to && at + GNV_UNIT_BYTES > from)
-			gnv_unit_store((uint8_t *)(dst + at), value, (int32_t)(from - at),
-				       (int32_t)(to - at));
+		if ((uintptr_t)src % GNV_UNIT_BYTES == 0) {
+			for (uint32_t i = 0; i < GNV_UNITS_IN_FLIGHT; i++)
+				if (at + i * step < end)
+					units[i] = *(const uint4 *)(src + at + (size_t)i * step);
+		} else { /* which is 4 loads, or 16 */
+			units[0] = gnv_unit_load(src + at);
+			nunits = 1;
+		}
+		GNV_ROLLED
+		for (; nunits && at < end; nunits--, at += step) {
+			uint4 value = units[0];
+
+			for (uint32_t i = 1; i < GNV_UNITS_IN_FLIGHT; i++)
+				units[i - 1] = units[i]; /* registers cannot be indexed */
+			if (table)
+				crc = gnv_unit_crc(wide, table, crc, value);
+			if (at < to && at + GNV_UNIT_BYTES > from)
+				gnv_unit_store((uint8_t *)(dst + at), value, (int32_t)(from - at),
+					       (int32_t)(to - at));
+		}
 	}
 	return gnv_crc_finish(wide, table, crc);
 }

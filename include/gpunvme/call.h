@@ -3,28 +3,8 @@
 #define GPUNVME_CALL_H
 
 #include "read.h"
+#include "share.h"
 #include "write.h"
-
-/* Who makes a call. From GNV_BY_WARP on they pass the same arguments, and share the range. */
-enum gnv_callers {
-	GNV_BY_THREAD,
-	GNV_BY_LANES, /* all of a warp, each with a range of its own */
-	GNV_BY_WARP,
-	GNV_BY_BLOCK,
-	GNV_BY_GRID, /* of one dimension; each block has its own result */
-};
-
-/* Cuts a request down to this thread's part. */
-GNV_INLINE void gnv_callers_share(enum gnv_callers callers, struct gnv_request *request)
-{
-	if (callers >= GNV_BY_GRID)
-		gnv_request_share(request, blockIdx.x, gridDim.x);
-	if (callers >= GNV_BY_BLOCK)
-		gnv_request_share(request, gnv_thread_in_block() / 32,
-				  (gnv_threads_in_block() + 31) / 32);
-	if (callers >= GNV_BY_WARP)
-		gnv_request_share(request, gnv_lane(), gnv_popcount(gnv_whole_warp()));
-}
 
 /* Orders each caller's accesses to the buffer against the others'. */
 GNV_INLINE void gnv_callers_sync(enum gnv_callers callers)
@@ -55,14 +35,34 @@ GNV_INLINE uint32_t gnv_callers_agree(enum gnv_callers callers, uint32_t fault)
 	return agreed;
 }
 
+/* Moves a request; and if the callers share a range, this thread's later parts of that. */
+GNV_INLINE uint32_t gnv_callers_move(enum gnv_callers callers, bool is_write, uint32_t warp,
+				     struct gnv_share *share, struct gnv_request *request)
+{
+	bool together = callers != GNV_BY_THREAD;
+
+	for (;;) {
+		uint32_t fault = is_write ? gnv_write_request(warp, together, request)
+					  : gnv_read_request(warp, together, request);
+
+		if (callers < GNV_BY_WARP)
+			return fault;
+		warp = gnv_whole_warp();
+		gnv_share_next(share, request);
+		if (gnv_group_ballot(warp, fault != 0) ||
+		    !gnv_group_ballot(warp, request->len_bytes != 0))
+			return fault;
+	}
+}
+
 /* `callers` and `is_write` are constants. Returns the count or -errno. */
 GNV_INLINE int64_t gnv_call(enum gnv_callers callers, bool is_write,
 			    const struct gnv_file_state *file, void *buf, uint64_t len_bytes,
 			    int64_t off_bytes)
 {
-	bool together = callers != GNV_BY_THREAD;
-	uint32_t warp = together ? gnv_whole_warp() : __activemask();
+	uint32_t warp = callers == GNV_BY_THREAD ? __activemask() : gnv_whole_warp();
 	struct gnv_request request;
+	struct gnv_share share = { 0, 0, 0 };
 	uint32_t fault;
 	int64_t result;
 
@@ -72,10 +72,12 @@ GNV_INLINE int64_t gnv_call(enum gnv_callers callers, bool is_write,
 			 : gnv_read_begin(file, buf, len_bytes, off_bytes, &request);
 	result = fault ? gnv_view_fail(file->view, fault) : (int64_t)request.len_bytes;
 	gnv_keep_in_memory(&result);
-	gnv_callers_share(callers, &request);
+	if (callers >= GNV_BY_WARP) {
+		gnv_keep_in_memory(&share);
+		gnv_share_first(callers, &share, &request);
+	}
 	gnv_callers_sync(callers);
-	fault = is_write ? gnv_write_request(warp, together, request)
-			 : gnv_read_request(warp, together, request);
+	fault = gnv_callers_move(callers, is_write, warp, &share, &request);
 	if (fault)
 		result = gnv_view_fail(file->view, fault);
 	gnv_callers_sync(callers);

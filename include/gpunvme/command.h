@@ -31,39 +31,48 @@ GNV_INLINE struct gnv_dma gnv_command_staging(const struct gnv_port *port, uint3
 	return gnv_staging(port->queue, gnv_command_slot(command), gnv_command_buffer(command));
 }
 
-/* Finds the piece its memory, and trims it to fit. Every lane of the group has a slot. */
-GNV_INLINE uint32_t gnv_command_make(uint32_t group, struct gnv_port *port, uint32_t slot,
+/* Trims the piece to the memory that it has been given. */
+GNV_INLINE uint32_t gnv_command_make(const struct gnv_queue *q, uint32_t slot, uint32_t buffer,
 				     struct gnv_piece *piece)
 {
-	uint32_t nblocks = piece->nblocks, buffer = gnv_piece_stage(port->queue, piece);
-
-	gnv_group_count(group, port, GNV_BANK_WAITS,
-			buffer == GNV_NONE && piece->nblocks < nblocks);
+	if (piece->kind == GNV_PIECE_STAGED)
+		gnv_piece_trim(piece, buffer == GNV_NONE ? GNV_SLOT_BLOCKS : q->buffer_blocks);
 	return slot | (buffer + 1) << GNV_COMMAND_BUFFER_SHIFT |
 	       (piece->kind == GNV_PIECE_IN_PLACE ? GNV_COMMAND_IN_PLACE : 0) |
 	       piece->nblocks << GNV_COMMAND_BLOCKS_SHIFT;
 }
 
-GNV_INLINE void gnv_command_submit(uint32_t group, struct gnv_port *port, uint32_t command,
-				   uint8_t opcode, const struct gnv_request *request,
+/* A lane may pass no command. Blocks that are to be checked, or that lanes share, are moved
+ * `whole`; of others, only the sectors that hold the piece's bytes. */
+GNV_INLINE void gnv_command_submit(const struct gnv_round *round, uint32_t command, uint8_t opcode,
+				   bool whole, const struct gnv_request *request,
 				   const struct gnv_piece *piece)
 {
-	uint64_t len_bytes = GNV_BLOCK_BYTES;
-	uint64_t iova = command & GNV_COMMAND_IN_PLACE ? gnv_request_iova(request, &len_bytes)
-						       : gnv_command_staging(port, command).iova;
-	struct gnv_sqe sqe = gnv_piece_command(&request->file->map, port->queue, piece,
-					       gnv_command_slot(command), iova);
+	struct gnv_sqe sqe = {};
 
-	sqe.opcode = opcode;
-	gnv_group_submit(group, port, &sqe);
+	if (command) {
+		uint64_t len_bytes = GNV_BLOCK_BYTES;
+		uint64_t iova = command & GNV_COMMAND_IN_PLACE
+					? gnv_request_iova(request, &len_bytes)
+					: gnv_command_staging(round->port, command).iova;
+		uint32_t from = whole ? 0 : piece->skip_bytes;
+		uint32_t to = whole ? piece->nblocks * GNV_BLOCK_BYTES
+				    : from + (uint32_t)piece->len_bytes;
+
+		sqe = gnv_sectors_command(&request->file->map, round->port->queue, piece,
+					  gnv_command_slot(command), iova, from, to);
+		sqe.opcode = opcode;
+	}
+	gnv_round_submit(round, command != 0, &sqe);
 }
 
 /* The front of the request that the command covers: nothing, for no command. */
 GNV_INLINE struct gnv_job gnv_command_job(const struct gnv_port *port, uint32_t command,
 					  const struct gnv_request *request)
 {
-	struct gnv_job job = { request->file, request->buf,       request->buf,
-			       NULL,          request->off_bytes, 0 };
+	struct gnv_job job = {
+		request->file, request->buf, request->buf, NULL, request->off_bytes, 0, 0
+	};
 
 	if (command)
 		job.len_bytes = gnv_request_front(request, gnv_command_blocks(command));
@@ -72,36 +81,36 @@ GNV_INLINE struct gnv_job gnv_command_job(const struct gnv_port *port, uint32_t 
 	return job;
 }
 
-/* Counts the bytes that the group's lanes have moved, and returns them in the leader. */
-GNV_INLINE uint32_t gnv_group_count_bytes(uint32_t group, struct gnv_port *port, uint32_t command,
+/* Counts the bytes that the lanes have moved. Returns each queue's in one of its lanes. */
+GNV_INLINE uint32_t gnv_round_count_bytes(const struct gnv_round *round, uint32_t command,
 					  uint32_t len_bytes)
 {
-	uint32_t all = gnv_group_sum(group, len_bytes);
-	uint32_t in_place = gnv_group_sum(group, command & GNV_COMMAND_IN_PLACE ? len_bytes : 0);
+	uint32_t all = gnv_group_sum(round->peers, len_bytes);
+	uint32_t in_place =
+		gnv_group_sum(round->peers, command & GNV_COMMAND_IN_PLACE ? len_bytes : 0);
 
-	if (gnv_group_rank(group))
+	if (!gnv_leads(round->peers))
 		return 0;
-	gnv_count(port, GNV_BYTES_IN_PLACE, in_place);
-	gnv_count(port, GNV_BYTES_STAGED, all - in_place);
+	gnv_count(round->port, GNV_BYTES_IN_PLACE, in_place);
+	gnv_count(round->port, GNV_BYTES_STAGED, all - in_place);
 	return all;
 }
 
 /* Frees what the lanes' commands held, which have completed. A lane may pass 0. */
-GNV_INLINE void gnv_group_release(uint32_t group, struct gnv_port *port, uint32_t command)
+GNV_INLINE void gnv_round_release(const struct gnv_round *round, uint32_t command)
 {
-	uint32_t nslots = gnv_popcount(gnv_group_ballot(group, command != 0));
-	uint32_t word = gnv_command_slot(command) / 32;
-	uint32_t neighbours = gnv_group_match(group, word);
+	uint32_t lanes = gnv_round_vote(round, command != 0), word = gnv_command_slot(command) / 32;
+	uint32_t neighbours = gnv_group_match(round->group, word) & round->peers;
 	uint32_t bits = gnv_group_sum(neighbours, command ? 1U << command % 32 : 0);
 
 	if (gnv_command_buffer(command) != GNV_NONE)
-		gnv_buffer_put(port->queue, gnv_command_buffer(command));
-	gnv_group_sync(group); /* the lanes' use of their slots before one frees them */
-	if (bits && !gnv_group_rank(neighbours))
-		gnv_slots_free(port->queue, word, bits);
-	gnv_group_sync(group); /* all of the group's slots come back at once, for a whole warp */
-	if (nslots && !gnv_group_rank(group))
-		gnv_slots_announce(port->queue, nslots);
+		gnv_buffer_put(round->port->queue, gnv_command_buffer(command));
+	gnv_group_sync(round->group); /* the lanes' use of their slots before one frees them */
+	if (bits && gnv_leads(neighbours))
+		gnv_slots_free(round->port->queue, word, bits);
+	gnv_group_sync(round->group); /* a queue's slots come back at once, for a whole warp */
+	if (gnv_leads(lanes))
+		gnv_slots_announce(round->port->queue, gnv_popcount(lanes));
 }
 
 #endif

@@ -1,8 +1,8 @@
-/* Reading from the controller: rounds in which the lanes of a warp fetch one piece each. */
+/* Reading from the controllers: rounds in which the lanes of a warp fetch one piece each. */
 #ifndef GPUNVME_FETCH_H
 #define GPUNVME_FETCH_H
 
-#include "command.h"
+#include "grant.h"
 
 /* Fills holes up to the next piece that needs a command. Returns its port, or NULL at the end. */
 GNV_INLINE struct gnv_port *gnv_fetch_plan(struct gnv_request *request, struct gnv_piece *piece)
@@ -23,116 +23,134 @@ GNV_INLINE void gnv_fetch_flush(struct gnv_port *port, const struct gnv_file_sta
 				uint32_t slot)
 {
 	uint32_t member = (uint32_t)(port - file->view->ports) / file->map.members->nqueues;
+	const struct gnv_round alone = { port, 1U << gnv_lane(), 1U << gnv_lane() };
 	struct gnv_piece label = { 0, 0, 0, 1, 0, member, GNV_PIECE_STAGED };
 	struct gnv_sqe sqe =
 		gnv_piece_command(&file->map, port->queue, &label, slot, port->flush_iova);
 
-	gnv_group_submit(1U << gnv_lane(), port, &sqe);
+	gnv_round_submit(&alone, true, &sqe);
 }
 
 /* On some GPUs a CQE does not make the SSD's earlier writes visible to a running kernel. The SSD's
- * fetch of any later SQE, from GPU memory, does. So this waits until more commands have completed
- * than had been submitted, and submits one itself only if the queue runs dry first.
- * Returns the status of that one, GNV_DONE if there was none, or 0 if the queue has failed. */
-GNV_INLINE uint32_t gnv_fetch_await_flush(struct gnv_port *port, const struct gnv_file_state *file,
-					  uint32_t slot)
+ * fetch of any later SQE, from GPU memory, does. So a lane that `waits` does so until more commands
+ * have completed on its queue than had been submitted, and submits one itself only if the queue
+ * runs dry first. Returns the status of that one, GNV_DONE if there was none, or 0 if the queue has
+ * failed. */
+GNV_INLINE uint32_t gnv_fetch_await_flush(const struct gnv_round *round, bool waits,
+					  const struct gnv_file_state *file, uint32_t slot)
 {
-	struct gnv_queue *q = port->queue;
-	struct gnv_wait wait = gnv_wait_begin(q, GNV_LOST_LAPS * q->depth);
-	uint32_t first = gnv_load_relaxed(&q->next_position), start_ticks = 0, status = 0;
+	struct gnv_queue *q = waits ? round->port->queue : NULL;
+	struct gnv_wait wait = gnv_wait_begin(waits ? round->port : NULL);
+	uint32_t first = waits ? gnv_load_relaxed(&q->next_position) : 0;
+	uint32_t start_ticks = 0, status = GNV_DONE, waiting;
 	bool submitted = false;
 
-	while (!status) {
-		if (!submitted && (int32_t)(wait.head - first) > 0)
-			return GNV_DONE;
-		if (!submitted && wait.head == gnv_load_relaxed(&q->next_position)) {
-			gnv_fetch_flush(port, file, slot);
+	while ((waiting = gnv_group_ballot(round->group, waits))) {
+		uint32_t head;
+
+		if (gnv_wait_step(round, waiting, &wait)) {
+			status = 0;
+			waits = false;
+		} else if (waits && submitted && gnv_slot_seems_done(q, slot)) {
+			status = gnv_slot_status(q, slot);
+			gnv_count_latency(round->port, start_ticks, 1);
+			waits = false;
+		}
+		if (!waits || submitted)
+			continue;
+		head = gnv_load_relaxed(&q->head);
+		if ((int32_t)(head - first) > 0) {
+			gnv_load_acquire(&q->head); /* before the data; pairs with gnv_cq_reap() */
+			waits = false;
+		} else if (head == gnv_load_relaxed(&q->next_position)) {
+			gnv_fetch_flush(round->port, file, slot);
 			start_ticks = gnv_now_ticks();
 			submitted = true;
 		}
-		if (gnv_wait_step(1U << gnv_lane(), port, &wait, 0) == GNV_SAW_FAILURE)
-			return 0;
-		status = submitted ? gnv_slot_status(q, slot) : 0;
 	}
-	gnv_count_latency(port, start_ticks, 1);
+	gnv_wait_end(round, &wait);
 	return status;
 }
 
-/* Waits until each lane's read can be seen, and returns its fault, with the status. */
-GNV_INLINE uint32_t gnv_fetch_wait(uint32_t group, struct gnv_port *port,
-				   const struct gnv_file_state *file, uint32_t command,
-				   uint32_t start_ticks)
+/* Waits until each lane's read can be seen, and returns its fault, with the status. A lane may
+ * pass no command. */
+GNV_INLINE uint32_t gnv_fetch_wait(const struct gnv_round *round, const struct gnv_file_state *file,
+				   uint32_t command, uint32_t start_ticks)
 {
 	uint32_t slot = gnv_command_slot(command), flushed = GNV_DONE;
-	uint32_t status = gnv_wait_for_commands(group, port, slot, start_ticks);
+	uint32_t status = gnv_round_wait(round, command != 0, slot, start_ticks);
+	uint32_t unseen = gnv_group_ballot(round->group, status && round->port->flush_iova);
 
-	if (status && port->flush_iova) {
-		gnv_group_sync(group); /* the lanes' statuses before the look at next_position */
-		if (!gnv_group_rank(group))
-			flushed = gnv_fetch_await_flush(port, file, slot);
-		flushed = gnv_group_broadcast(group, flushed);
+	if (unseen) {
+		unseen &= round->peers;
+		gnv_group_sync(round->group); /* the statuses before the look at next_position */
+		flushed = gnv_fetch_await_flush(round, gnv_leads(unseen), file, slot);
+		flushed = gnv_round_read(round, unseen, flushed);
 	}
+	if (!command)
+		return 0;
 	if (!status || !flushed)
 		return GNV_FAULT_TIMEOUT;
 	status = status == GNV_DONE ? flushed : status;
 	return status == GNV_DONE ? 0 : gnv_fault_with_status(GNV_FAULT_READ, status);
 }
 
-/* Hands each lane its part of a command that has ended with `fault`, and frees the commands.
- * A lane has none, has its own, or shares one that another `owns`. Returns the lane's fault,
- * or GNV_AGAIN. */
-GNV_INLINE uint32_t gnv_fetch_deliver(uint32_t group, bool together, struct gnv_port *port,
-				      uint32_t command, bool owns, uint32_t fault,
-				      uint64_t first_crc, struct gnv_request *request)
+/* Waits for the commands, hands each lane its part of one, and frees them. `owner` is the bit of
+ * the lane whose command and fault this lane takes: its own, unless it shares another's block.
+ * Returns the lane's fault, or GNV_AGAIN. */
+GNV_INLINE uint32_t gnv_fetch_finish(const struct gnv_round *round, bool together, uint32_t owner,
+				     uint32_t own_command, uint32_t fault, uint32_t start_ticks,
+				     uint64_t first_crc, struct gnv_request *request)
 {
-	struct gnv_job job = gnv_command_job(port, fault ? 0 : command, request);
+	/* The table may be in host memory, so this load takes its time while the command is out. */
+	uint32_t crc =
+		round->port && request->file->map.crcs ? request->file->map.crcs[first_crc] : 0;
+	uint32_t command;
+	struct gnv_job job;
 
-	fault = gnv_request_judge(request, port, fault);
+	fault |= gnv_fetch_wait(round, request->file, own_command, start_ticks);
+	fault = gnv_group_read(round->group, owner, fault);
+	command = gnv_group_read(round->group, owner, own_command);
+	job = gnv_command_job(round->port, fault ? 0 : command, request);
+	fault = gnv_request_judge(request, round->port, fault);
 	job.crcs = request->file->map.crcs ? request->file->map.crcs + first_crc : NULL;
-	fault |= gnv_group_stage(group, together, GNV_STAGE_READ, job);
+	job.first_crc = crc;
+	fault |= gnv_group_stage(round->group, together, GNV_STAGE_READ, job);
 	gnv_request_advance(request, job.len_bytes);
-	gnv_group_count_bytes(group, port, command, fault ? 0 : job.len_bytes);
-	gnv_group_count(group, port, GNV_ERRORS, owns && fault == GNV_FAULT_READ);
-	gnv_group_release(group, port, owns && fault != GNV_FAULT_TIMEOUT ? command : 0);
+	gnv_round_count_bytes(round, command, fault ? 0 : job.len_bytes);
+	gnv_round_count(round, GNV_ERRORS, own_command && fault == GNV_FAULT_READ);
+	gnv_round_release(round, fault == GNV_FAULT_TIMEOUT ? 0 : own_command);
 	return fault;
 }
 
 /* Of the lanes whose pieces start in the same block, picks one to fetch it: if it can, one whose
  * piece goes on into the next. Returns that lane's bit. What lanes share is staged. */
 GNV_INLINE uint32_t gnv_fetch_owner(const struct gnv_round *round,
-				    const struct gnv_request *request, struct gnv_piece *piece)
+				    const struct gnv_request *request, struct gnv_piece *piece,
+				    bool *shared)
 {
-	uint64_t block = round->wants ? gnv_request_block(request) : UINT64_MAX;
+	uint64_t block = round->port ? gnv_request_block(request) : UINT64_MAX;
 	uint32_t sharers = gnv_group_match(round->group, block);
 	uint32_t longer = sharers & gnv_group_ballot(round->group, piece->nblocks > 1);
 
-	if (sharers & (sharers - 1))
+	*shared = sharers & (sharers - 1);
+	if (*shared)
 		piece->kind = GNV_PIECE_STAGED;
-	return round->wants ? gnv_lowest_bit(longer ? longer : sharers) : 1U << gnv_lane();
+	return round->port ? gnv_lowest_bit(longer ? longer : sharers) : 1U << gnv_lane();
 }
 
-/* One round on one queue. A lane that gets no slot tries in the next. */
 GNV_INLINE uint32_t gnv_fetch_round(const struct gnv_round *round, bool together,
 				    struct gnv_request *request, struct gnv_piece *piece)
 {
-	uint32_t owner = gnv_fetch_owner(round, request, piece);
-	bool owns = round->wants && owner == 1U << gnv_lane();
-	uint32_t owners = gnv_group_ballot(round->group, owns);
-	uint32_t slot = GNV_NONE, command = 0, fault = 0;
+	bool shared;
+	uint32_t owner = gnv_fetch_owner(round, request, piece, &shared), fault = 0;
+	uint32_t command = gnv_round_grant(round, round->port && gnv_leads(owner),
+					   request->file->view, piece, &fault);
 
-	if (owns && !gnv_wait_for_slots(owners, round->port, &slot))
-		fault = GNV_FAULT_TIMEOUT;
-	owners = gnv_group_ballot(round->group, slot != GNV_NONE);
-	if (slot != GNV_NONE) {
-		command = gnv_command_make(owners, round->port, slot, piece);
-		gnv_command_submit(owners, round->port, command, GNV_OP_READ, request, piece);
-		fault = gnv_fetch_wait(owners, round->port, request->file, command,
-				       gnv_now_ticks());
-	}
-	command = gnv_group_read(round->group, owner, command);
-	fault = gnv_group_read(round->group, owner, fault);
-	fault = gnv_fetch_deliver(round->group, together, round->port, command, owns, fault,
-				  piece->first_crc, request);
+	gnv_command_submit(round, command, GNV_OP_READ, shared || request->file->map.crcs, request,
+			   piece);
+	fault = gnv_fetch_finish(round, together, owner, command, fault, gnv_now_ticks(),
+				 piece->first_crc, request);
 	return gnv_request_pause(request, fault);
 }
 
@@ -142,7 +160,7 @@ GNV_INLINE uint32_t gnv_fetch(uint32_t warp, bool together, struct gnv_request r
 	gnv_keep_in_memory(&request);
 	for (uint32_t fault = 0;;) {
 		struct gnv_piece piece = { 0, 0, 0, 0, 0, 0, GNV_PIECE_HOLE };
-		struct gnv_round round = { NULL, 0, false };
+		struct gnv_round round = { NULL, 0, 0 };
 
 		gnv_keep_in_memory(&piece);
 		gnv_keep_in_memory(&round);

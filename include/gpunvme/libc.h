@@ -49,6 +49,7 @@ using UINT64_C = uint64_t;
 #define ENOSPC 28
 #define ERANGE 34
 #define EPROTO 71
+#define ENOTSUP 95
 #define ETIMEDOUT 110
 
 #endif

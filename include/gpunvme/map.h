@@ -173,13 +173,17 @@ GNV_INLINE uint32_t gnv_piece_stage(struct gnv_queue *q, struct gnv_piece *piece
 	return buffer;
 }
 
-/* Builds the command that reads the piece's blocks to `iova`. */
-GNV_INLINE struct gnv_sqe gnv_piece_command(const struct gnv_map *map, struct gnv_queue *q,
-					    const struct gnv_piece *piece, uint32_t slot,
-					    uint64_t iova)
+/* Builds the command that reads the sectors that hold bytes `from` up to `to` of the piece's
+ * blocks. They land where they would if all the blocks were read to `iova`. */
+GNV_INLINE struct gnv_sqe gnv_sectors_command(const struct gnv_map *map, struct gnv_queue *q,
+					      const struct gnv_piece *piece, uint32_t slot,
+					      uint64_t iova, uint32_t from, uint32_t to)
 {
 	const struct gnv_member *member = &map->members[piece->member];
-	uint64_t lba = piece->block << member->lba_shift;
+	uint32_t sector_bytes = GNV_BLOCK_BYTES >> member->lba_shift;
+	uint32_t first = (from << member->lba_shift) / GNV_BLOCK_BYTES;
+	uint32_t last = ((to - 1) << member->lba_shift) / GNV_BLOCK_BYTES;
+	uint64_t lba = (piece->block << member->lba_shift) + first;
 	struct gnv_sqe sqe;
 
 	memset(&sqe, 0, sizeof(sqe));
@@ -188,9 +192,18 @@ GNV_INLINE struct gnv_sqe gnv_piece_command(const struct gnv_map *map, struct gn
 	sqe.nsid = member->nsid;
 	sqe.cdw10 = (uint32_t)lba;
 	sqe.cdw11 = (uint32_t)(lba >> 32);
-	sqe.cdw12 = (piece->nblocks << member->lba_shift) - 1;
-	gnv_sqe_set_data(q, &sqe, iova, piece->nblocks * GNV_BLOCK_BYTES);
+	sqe.cdw12 = last - first;
+	gnv_sqe_set_data(q, &sqe, iova + (uint64_t)first * sector_bytes,
+			 (last - first + 1) * sector_bytes);
 	return sqe;
+}
+
+/* Builds the command that reads the piece's blocks to `iova`. */
+GNV_INLINE struct gnv_sqe gnv_piece_command(const struct gnv_map *map, struct gnv_queue *q,
+					    const struct gnv_piece *piece, uint32_t slot,
+					    uint64_t iova)
+{
+	return gnv_sectors_command(map, q, piece, slot, iova, 0, piece->nblocks * GNV_BLOCK_BYTES);
 }
 
 #endif

@@ -46,6 +46,7 @@ struct gnv_queue { /* NOLINT(clang-analyzer-optin.performance.Padding): a line f
 	uint32_t free_buffers; /* a bit for each */
 	uint32_t failed;       /* a command may never complete: nothing here can be trusted again */
 	uint32_t async_room;   /* signed; how many more slots asynchronous reads may hold */
+	uint32_t async_buffers; /* and how many more buffers */
 
 	__attribute__((aligned(128))) uint32_t tail_lock;
 	uint32_t tail;          /* tail_lock */
@@ -64,8 +65,9 @@ struct gnv_queue { /* NOLINT(clang-analyzer-optin.performance.Padding): a line f
 GNV_HOST_INLINE void gnv_queue_init(struct gnv_queue *q, uint32_t nbuffers)
 {
 	q->nfree = q->depth - 1;
-	/* Asynchronous reads may never be awaited, so they leave what gnv_least_grant() needs. */
+	/* Asynchronous reads may never be awaited, so they leave what a round waits for. */
 	q->async_room = q->depth / 2 - 1;
+	q->async_buffers = nbuffers / 2;
 	for (uint32_t slot = 0; slot < q->nfree; slot++)
 		q->free_slots[slot / 32] |= 1U << slot % 32;
 	q->free_buffers = (uint32_t)((UINT64_C(1) << nbuffers) - 1);
@@ -147,7 +149,7 @@ GNV_INLINE void gnv_slots_announce(struct gnv_queue *q, uint32_t nslots)
 	gnv_atomic_add(&q->nfree, nslots);
 }
 
-/* Takes one of the shared buffers, or returns GNV_NONE. Nobody waits for one. */
+/* Takes one of the shared buffers, or returns GNV_NONE. */
 GNV_INLINE uint32_t gnv_buffer_take(struct gnv_queue *q)
 {
 	uint32_t seen = gnv_load_relaxed(&q->free_buffers);
@@ -165,6 +167,19 @@ GNV_INLINE uint32_t gnv_buffer_take(struct gnv_queue *q)
 		}
 	}
 	return GNV_NONE;
+}
+
+/* The same for an asynchronous read. Give it back to async_buffers, after gnv_buffer_put(). */
+GNV_INLINE uint32_t gnv_buffer_take_async(struct gnv_queue *q)
+{
+	uint32_t buffer;
+
+	if (!gnv_count_take(&q->async_buffers, 1, 1))
+		return GNV_NONE;
+	buffer = gnv_buffer_take(q);
+	if (buffer == GNV_NONE)
+		gnv_atomic_add(&q->async_buffers, 1);
+	return buffer;
 }
 
 GNV_INLINE void gnv_buffer_put(struct gnv_queue *q, uint32_t buffer)
@@ -273,13 +288,21 @@ GNV_INLINE uint32_t gnv_sq_publish(struct gnv_queue *q)
 	return nrung;
 }
 
+GNV_INLINE const uint32_t *gnv_cq_outcome(const struct gnv_queue *q, uint32_t position)
+{
+	return &q->cq[position & (q->depth - 1)].outcome;
+}
+
+GNV_INLINE bool gnv_cq_is_new(const struct gnv_queue *q, uint32_t position, uint32_t outcome)
+{
+	return (outcome & GNV_CQE_PHASE) == (position & q->depth ? 0 : GNV_CQE_PHASE);
+}
+
 /* Says whether the CQE at `position` has arrived. The acquire orders it before its data. */
 GNV_INLINE bool gnv_cq_peek(const struct gnv_queue *q, uint32_t position, uint32_t *outcome)
 {
-	uint32_t phase = position & q->depth ? 0 : GNV_CQE_PHASE; /* set on even laps */
-
-	*outcome = gnv_load_acquire_system(&q->cq[position & (q->depth - 1)].outcome);
-	return (*outcome & GNV_CQE_PHASE) == phase;
+	*outcome = gnv_load_acquire_system(gnv_cq_outcome(q, position));
+	return gnv_cq_is_new(q, position, *outcome);
 }
 
 /* A look with no lock, for a CQ on this side of the bus. */
@@ -290,18 +313,22 @@ GNV_INLINE bool gnv_cq_has_entries(const struct gnv_queue *q)
 	return gnv_cq_peek(q, gnv_load_acquire(&q->head), &outcome);
 }
 
-/* Takes head_lock if it is free and there is something to reap. The CQ may be across the bus,
- * so only the lock's holder looks at it. */
+/* Takes head_lock if it is free and there seems to be something to reap. The CQ may be across the
+ * bus, so only the lock's holder looks at it. A look that finds nothing orders nothing. */
 GNV_INLINE bool gnv_cq_lock(struct gnv_queue *q)
 {
-	uint32_t outcome;
+	uint32_t head;
 
-	if (!gnv_try_lock(&q->head_lock))
+	if (gnv_load_relaxed(&q->head_lock) || gnv_atomic_exchange(&q->head_lock, 1))
 		return false;
-	if (gnv_cq_peek(q, q->head, &outcome))
-		return true;
-	gnv_unlock(&q->head_lock);
-	return false;
+	head = gnv_load_relaxed(&q->head);
+	if (!gnv_cq_is_new(q, head, gnv_load_relaxed_system(gnv_cq_outcome(q, head)))) {
+		/* A plain store would hide the last reaper's release from the next. */
+		gnv_atomic_exchange(&q->head_lock, 0);
+		return false;
+	}
+	gnv_fence_acq_rel(); /* the lock before the head; pairs with gnv_cq_reap() */
+	return true;
 }
 
 GNV_INLINE void gnv_cq_record(struct gnv_queue *q, uint32_t outcome)
@@ -315,12 +342,12 @@ GNV_INLINE void gnv_cq_record(struct gnv_queue *q, uint32_t outcome)
 }
 
 /* Moves a batch of CQEs, anyone's, into the completion table, a lane for each; rings once; and
- * drops the lock that the leader got from gnv_cq_lock(). Returns how many it moved. */
+ * drops the lock that one of the group got from gnv_cq_lock(). Returns how many it moved. */
 GNV_INLINE uint32_t gnv_cq_reap(uint32_t group, struct gnv_queue *q)
 {
 	uint32_t rank = gnv_group_rank(group), head, nreaped = 0, missing;
 
-	gnv_group_sync(group); /* the leader's lock before the lanes' loads */
+	gnv_group_sync(group); /* the lock before the lanes' loads */
 	head = gnv_load_relaxed(&q->head);
 	do {
 		uint32_t outcome, count;
@@ -339,6 +366,12 @@ GNV_INLINE uint32_t gnv_cq_reap(uint32_t group, struct gnv_queue *q)
 	gnv_store_release(&q->head, head + nreaped); /* who sees it move sees the statuses */
 	gnv_unlock(&q->head_lock);
 	return nreaped;
+}
+
+/* For a poll. Only gnv_slot_status() orders the command's data. */
+GNV_INLINE bool gnv_slot_seems_done(const struct gnv_queue *q, uint32_t slot)
+{
+	return gnv_load_relaxed(&q->status[slot]) != 0;
 }
 
 /* 0 while the command is out; then GNV_DONE, with all 15 bits of the NVMe status. */

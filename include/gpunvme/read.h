@@ -13,6 +13,7 @@ GNV_INLINE uint32_t gnv_read_begin(const struct gnv_file_state *file, void *dst,
 
 	if (!fault && len_bytes && (uint64_t)off_bytes < file->start_bytes)
 		fault = GNV_FAULT_BEFORE;
+	fault = fault ? fault : gnv_cipher_fault(file);
 	len_bytes = fault ? 0 : gnv_map_clamp(&file->map, (uint64_t)off_bytes, len_bytes);
 	*request = { file, (uint8_t *)dst, (uint64_t)off_bytes, len_bytes, 0 };
 	return fault;
@@ -50,9 +51,9 @@ GNV_INLINE uint32_t gnv_read_lines(uint32_t warp, bool together, uint32_t own_li
 				   struct gnv_request *request)
 {
 	const struct gnv_view_state *view = request->file->view;
-	struct gnv_port *port = &view->ports[gnv_warp_number() % view->nports];
+	const struct gnv_round all = { &view->ports[gnv_warp_number() % view->nports], warp, warp };
 	bool missed = own_line != GNV_NONE && own_line & GNV_CACHE_MISS;
-	struct gnv_job job = { request->file, request->buf, NULL, NULL, request->off_bytes, 0 };
+	struct gnv_job job = { request->file, request->buf, NULL, NULL, request->off_bytes, 0, 0 };
 	uint32_t pinner, line;
 
 	if (missed)
@@ -68,37 +69,39 @@ GNV_INLINE uint32_t gnv_read_lines(uint32_t warp, bool together, uint32_t own_li
 	if (own_line != GNV_NONE)
 		gnv_cache_unpin(&view->cache, own_line);
 	gnv_request_advance(request, job.len_bytes);
-	gnv_group_count(warp, port, GNV_CACHE_MISSES, missed);
-	gnv_group_count(warp, port, GNV_CACHE_HITS, job.len_bytes && !missed);
+	gnv_round_count(&all, GNV_CACHE_MISSES, missed);
+	gnv_round_count(&all, GNV_CACHE_HITS, job.len_bytes && !missed);
 	if (!gnv_group_ballot(warp, line != GNV_NONE))
 		__nanosleep(GNV_NAP_COMMAND_NS);
 	return fault;
 }
 
-/* Reads each lane's request, and returns its fault. */
-GNV_INLINE uint32_t gnv_read_request(uint32_t warp, bool together, struct gnv_request request)
+/* Reads each lane's request, which it leaves empty at its end, and returns its fault. */
+GNV_INLINE uint32_t gnv_read_request(uint32_t warp, bool together, struct gnv_request *request)
 {
 	uint32_t fault = 0;
 
-	gnv_keep_in_memory(&request);
+	gnv_keep_in_memory(request);
 	gnv_keep_in_memory(&warp);
 	gnv_keep_in_memory(&fault);
-	warp = gnv_group_match(warp, (uintptr_t)request.file->view);
+	warp = gnv_group_match(warp, (uintptr_t)request->file->view);
 	for (;;) {
-		struct gnv_request fetch = request;
+		struct gnv_request fetch = *request;
 		uint32_t line = GNV_NONE, fetched;
 
 		gnv_keep_in_memory(&line);
-		if (request.file->view->cache.nsets) {
-			fault = gnv_request_check(&request, fault);
-			if (!gnv_group_ballot(warp, request.len_bytes != 0))
+		if (gnv_view_has_cache(request->file->view)) {
+			fault = gnv_request_check(request, fault);
+			if (!gnv_group_ballot(warp, request->len_bytes != 0))
 				return fault;
-			line = gnv_read_pin(warp, &request, &fetch);
+			line = gnv_read_pin(warp, request, &fetch);
 		}
 		fetched = gnv_fetch(warp, together, fetch);
-		if (!request.file->view->cache.nsets)
+		if (!gnv_view_has_cache(request->file->view)) {
+			gnv_request_advance(request, request->len_bytes);
 			return fetched;
-		fault |= gnv_read_lines(warp, together, line, fetched, &request);
+		}
+		fault |= gnv_read_lines(warp, together, line, fetched, request);
 	}
 }
 

@@ -1,4 +1,4 @@
-/* What one GPU thread has left to read or write: how it is shared out, planned and failed.
+/* What one GPU thread has left to read or write: how it is planned and failed.
  *
  * `together` says that the lanes of `warp` stay until the last is done, and share one another's
  * copies. It is always a constant. */
@@ -21,6 +21,29 @@ struct gnv_request {
 #define GNV_AGAIN (1U << 31)
 #define GNV_NS_PER_MS UINT64_C(1000000)
 #define GNV_NAP_RETRY_NS 100000U
+
+/* A program may leave these two out of its kernels. See gpunvme_device.cuh. */
+#ifdef GNV_WITHOUT_CACHE
+#define GNV_WITH_CACHE false
+#else
+#define GNV_WITH_CACHE true
+#endif
+#ifdef GNV_WITHOUT_CIPHER
+#define GNV_WITH_CIPHER false
+#else
+#define GNV_WITH_CIPHER true
+#endif
+
+GNV_INLINE bool gnv_view_has_cache(const struct gnv_view_state *view)
+{
+	return GNV_WITH_CACHE && view->cache.nsets;
+}
+
+/* Why this kernel cannot do a file's cipher, or 0. */
+GNV_INLINE uint32_t gnv_cipher_fault(const struct gnv_file_state *file)
+{
+	return !GNV_WITH_CIPHER && file->key ? (uint32_t)GNV_FAULT_NO_CIPHER : 0;
+}
 
 /* Every call starts here. If it is false, nothing else in the view's state can be understood. */
 GNV_INLINE bool gnv_view_enter(struct gnv_view_state *view)
@@ -50,6 +73,8 @@ GNV_INLINE int gnv_fault_errno(uint32_t fault)
 	case GNV_FAULT_NO_FILE:
 	case GNV_FAULT_NO_ROW:
 		return ERANGE;
+	case GNV_FAULT_NO_CIPHER:
+		return ENOTSUP;
 	default:
 		return EINVAL;
 	}
@@ -184,39 +209,6 @@ GNV_INLINE uint32_t gnv_request_pause(const struct gnv_request *request, uint32_
 	while (gnv_now_ns() < until_ns && !gnv_load_relaxed(&request->file->view->timed_out))
 		__nanosleep(GNV_NAP_RETRY_NS);
 	return 0;
-}
-
-/* The lanes that act together on one queue in a round. */
-struct gnv_round {
-	struct gnv_port *port;
-	uint32_t group;
-	bool wants; /* this lane has a piece for that queue, and is not only there to help */
-};
-
-/* Forms the next round from each lane's port, which is NULL once it is done. Returns false when
- * this lane may leave. Lanes that stay together take one queue at a time, since otherwise some
- * would hold slots while they waited for others to get theirs. */
-GNV_INLINE bool gnv_round_form(uint32_t *warp, bool together, struct gnv_port *port,
-			       struct gnv_round *round)
-{
-	uint32_t busy = gnv_group_ballot(*warp, port != NULL);
-
-	if (together ? !busy : !port)
-		return false;
-	if (together) {
-		/* Each warp starts at its own lane, so that warps spread over the members. */
-		uint32_t above = busy & GNV_FULL_WARP << gnv_warp_number() % 32;
-
-		round->group = *warp;
-		round->port = (struct gnv_port *)gnv_group_read_64(*warp, above ? above : busy,
-								   (uintptr_t)port);
-	} else {
-		*warp = busy;
-		round->group = gnv_group_match(busy, (uintptr_t)port);
-		round->port = port;
-	}
-	round->wants = round->port == port;
-	return true;
 }
 
 #endif

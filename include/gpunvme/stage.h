@@ -21,6 +21,7 @@ struct gnv_job {
 	const uint32_t *crcs; /* what a read's blocks must have, or NULL */
 	uint64_t off_bytes;
 	uint32_t len_bytes;
+	uint32_t first_crc; /* a copy of crcs[0], or 0 */
 };
 
 GNV_INLINE bool gnv_stage_cipher(bool wide, enum gnv_cipher_mode mode, struct gnv_job job,
@@ -41,13 +42,14 @@ GNV_INLINE uint32_t gnv_stage_read(bool wide, struct gnv_job job)
 	uintptr_t dst = (uintptr_t)job.buf - from;
 	bool in_place = job.buf == job.blocks;
 
-	if (job.file->key)
+	if (GNV_WITH_CIPHER && job.file->key)
 		return gnv_stage_cipher(wide, GNV_CIPHER_CHECK, job, job.crcs) ? 0 : GNV_FAULT_READ;
 	for (uint32_t at = 0; at < end; at += GNV_BLOCK_BYTES, from = 0) {
 		uint32_t to = in_place ? 0 : (uint32_t)gnv_min(end - at, GNV_BLOCK_BYTES);
-		uint32_t crc = gnv_block_pass(wide, table, dst + at, job.blocks + at, from, to);
+		/* Before the pass, which then hides a load from host memory. */
+		uint32_t crc = table && at ? job.crcs[at / GNV_BLOCK_BYTES] : job.first_crc;
 
-		if (table && crc != job.crcs[at / GNV_BLOCK_BYTES])
+		if (gnv_block_pass(wide, table, dst + at, job.blocks + at, from, to) != crc)
 			return GNV_FAULT_READ;
 	}
 	return 0;
@@ -61,7 +63,7 @@ GNV_INLINE void gnv_stage_write(bool wide, struct gnv_job job)
 	uint64_t index = job.off_bytes / GNV_BLOCK_BYTES - writes->span.first_block;
 	uint32_t to = job.buf == job.blocks ? 0 : GNV_BLOCK_BYTES;
 
-	if (job.file->key) { /* and then it is not in place */
+	if (GNV_WITH_CIPHER && job.file->key) { /* and then it is not in place */
 		gnv_stage_cipher(wide, GNV_CIPHER_ENCRYPT, job, writes->crcs + index);
 		return;
 	}
@@ -94,6 +96,7 @@ GNV_INLINE struct gnv_job gnv_job_borrow(uint32_t from, struct gnv_job job)
 	job.crcs = (uint32_t *)gnv_group_read_64(warp, from, (uintptr_t)job.crcs);
 	job.off_bytes = gnv_group_read_64(warp, from, job.off_bytes);
 	job.len_bytes = gnv_group_read(warp, from, job.len_bytes);
+	job.first_crc = gnv_group_read(warp, from, job.first_crc);
 	return job;
 }
 

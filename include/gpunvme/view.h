@@ -75,6 +75,7 @@ enum gnv_fault {
 	GNV_FAULT_NO_FILE,
 	GNV_FAULT_NO_ROW,
 	GNV_FAULT_BEFORE,
+	GNV_FAULT_NO_CIPHER,
 };
 
 struct gnv_view_state { /* NOLINT(clang-analyzer-optin.performance.Padding): as in a port */

@@ -6,7 +6,7 @@
 #ifndef GPUNVME_WRITE_H
 #define GPUNVME_WRITE_H
 
-#include "command.h"
+#include "grant.h"
 
 GNV_INLINE uint32_t gnv_write_check(const struct gnv_file_state *file, uint64_t len_bytes,
 				    int64_t off_bytes)
@@ -22,7 +22,7 @@ GNV_INLINE uint32_t gnv_write_check(const struct gnv_file_state *file, uint64_t 
 	if ((from % GNV_BLOCK_BYTES && from != span->off_bytes) ||
 	    (to % GNV_BLOCK_BYTES && to != span->end_bytes))
 		return GNV_FAULT_RAGGED;
-	return 0;
+	return gnv_cipher_fault(file);
 }
 
 /* Makes a request, or an empty one and a fault. */
@@ -67,105 +67,118 @@ GNV_INLINE uint32_t gnv_block_bits(uint64_t index, uint32_t nblocks)
 	return (uint32_t)(((UINT64_C(1) << gnv_min(nblocks, 32)) - 1) << index % 32);
 }
 
-/* Locks the blocks from `index` up to the first that is taken. Returns their bits. */
+/* Locks the blocks from `index` up to the first that is taken. Returns how many that is. */
 GNV_INLINE uint32_t gnv_blocks_lock(const struct gnv_writes *writes, uint64_t index,
 				    uint32_t nblocks)
 {
-	uint32_t *word = &writes->locked[index / 32], want = gnv_block_bits(index, nblocks);
-	uint32_t taken = gnv_atomic_or(word, want) & want;
-	uint32_t kept = want & (gnv_lowest_bit(taken) - 1);
+	uint32_t nlocked = 0, taken;
 
-	if (want & ~taken & ~kept)
-		gnv_atomic_and(word, ~(want & ~taken & ~kept));
+	do {
+		uint32_t *word = &writes->locked[(index + nlocked) / 32];
+		uint32_t want = gnv_block_bits(index + nlocked, nblocks - nlocked), kept;
+
+		taken = gnv_atomic_or(word, want) & want;
+		kept = want & (gnv_lowest_bit(taken) - 1);
+		if (want & ~taken & ~kept)
+			gnv_atomic_and(word, ~(want & ~taken & ~kept));
+		nlocked += gnv_popcount(kept);
+	} while (!taken && nlocked < nblocks);
 	/* The bits before the checksums and the command; pairs with the unlock. */
 	gnv_fence_acq_rel();
-	return kept;
+	return nlocked;
 }
 
-GNV_INLINE void gnv_blocks_unlock(const struct gnv_writes *writes, uint64_t index, uint32_t bits)
+/* Unlocks `nlocked` blocks, and notes that the first `nwritten` of them have been written. */
+GNV_INLINE void gnv_blocks_unlock(const struct gnv_writes *writes, uint64_t index, uint32_t nlocked,
+				  uint32_t nwritten)
 {
 	/* The checksums and the completion before the bits; pairs with the lock. */
 	gnv_fence_acq_rel();
-	gnv_atomic_and(&writes->locked[index / 32], ~bits);
+	GNV_ROLLED
+	for (uint32_t n = 0, bits; n < nlocked; n += gnv_popcount(bits)) {
+		bits = gnv_block_bits(index + n, nlocked - n);
+		if (n < nwritten)
+			gnv_atomic_or(&writes->written[(index + n) / 32],
+				      gnv_block_bits(index + n, nwritten - n));
+		gnv_atomic_and(&writes->locked[(index + n) / 32], ~bits);
+	}
 }
 
-/* Runs a command for each lane, whose blocks are staged. Returns its fault, or GNV_AGAIN. */
-GNV_INLINE uint32_t gnv_write_execute(uint32_t group, struct gnv_port *port, uint32_t command,
+/* Runs each lane's command, if it has one, whose blocks are staged. Returns its fault, or
+ * GNV_AGAIN. */
+GNV_INLINE uint32_t gnv_write_execute(const struct gnv_round *round, uint32_t command,
 				      struct gnv_request *request, const struct gnv_piece *piece)
 {
 	uint32_t status, fault = 0, len_bytes = gnv_command_blocks(command) * GNV_BLOCK_BYTES;
 
-	gnv_command_submit(group, port, command, GNV_OP_WRITE, request, piece);
-	status = gnv_wait_for_commands(group, port, gnv_command_slot(command), gnv_now_ticks());
-	if (!status)
-		return GNV_FAULT_TIMEOUT;
-	if (status != GNV_DONE) {
+	gnv_command_submit(round, command, GNV_OP_WRITE, true, request, piece);
+	status = gnv_round_wait(round, command != 0, gnv_command_slot(command), gnv_now_ticks());
+	if (command && !status) {
+		fault = GNV_FAULT_TIMEOUT;
+	} else if (command && status != GNV_DONE) {
 		fault = (status & GNV_STATUS_MASK) == GNV_STATUS_NO_SPACE ? GNV_FAULT_NO_SPACE
 									  : GNV_FAULT_WRITE;
-		fault = gnv_request_judge(request, port, gnv_fault_with_status(fault, status));
+		fault = gnv_request_judge(request, round->port,
+					  gnv_fault_with_status(fault, status));
 	}
-	gnv_count(port, GNV_BYTES_WRITTEN,
-		  gnv_group_count_bytes(group, port, command, fault ? 0 : len_bytes));
-	gnv_group_count(group, port, GNV_ERRORS, fault && !(fault & GNV_AGAIN));
-	gnv_group_release(group, port, command);
+	gnv_count(round->port, GNV_BYTES_WRITTEN,
+		  gnv_round_count_bytes(round, command, fault ? 0 : len_bytes));
+	gnv_round_count(round, GNV_ERRORS, status && fault && !(fault & GNV_AGAIN));
+	gnv_round_release(round, status ? command : 0);
 	return fault;
 }
 
-/* One round on one queue. A lane that gets no lock or no slot tries in the next. */
+GNV_INLINE uint64_t gnv_write_index(const struct gnv_request *request)
+{
+	return request->off_bytes / GNV_BLOCK_BYTES - request->file->writes->span.first_block;
+}
+
+/* A lane that gets no lock, no slot or no buffer tries in the next round. */
 GNV_INLINE uint32_t gnv_write_round(const struct gnv_round *round, bool together,
 				    struct gnv_request *request, struct gnv_piece *piece)
 {
-	const struct gnv_writes *writes = request->file->writes;
-	uint64_t index =
-		round->wants ? request->off_bytes / GNV_BLOCK_BYTES - writes->span.first_block : 0;
-	uint32_t locked = round->wants ? gnv_blocks_lock(writes, index, piece->nblocks) : 0;
-	uint32_t writers = gnv_group_ballot(round->group, locked != 0);
-	uint32_t slot = GNV_NONE, command = 0, fault = 0;
+	uint32_t nlocked = 0, fault = 0, command, nwritten;
 
-	if (!writers)
+	if (round->port)
+		nlocked = gnv_blocks_lock(request->file->writes, gnv_write_index(request),
+					  piece->nblocks);
+	if (!gnv_group_ballot(round->group, nlocked != 0))
 		__nanosleep(GNV_NAP_COMMAND_NS);
-	if (locked && !gnv_wait_for_slots(writers, round->port, &slot))
-		fault = GNV_FAULT_TIMEOUT;
-	writers = gnv_group_ballot(round->group, slot != GNV_NONE);
-	if (slot != GNV_NONE) {
-		gnv_piece_trim(piece, gnv_popcount(locked));
-		command = gnv_command_make(writers, round->port, slot, piece);
-	}
+	gnv_piece_trim(piece, nlocked);
+	command = gnv_round_grant(round, nlocked != 0, request->file->view, piece, &fault);
 	gnv_group_stage(round->group, together, GNV_STAGE_WRITE,
 			gnv_command_job(round->port, command, request));
-	if (command)
-		fault = gnv_write_execute(writers, round->port, command, request, piece);
-	if (command && !fault) {
-		gnv_request_advance(request, gnv_command_blocks(command) * GNV_BLOCK_BYTES);
-		gnv_atomic_or(&writes->written[index / 32],
-			      gnv_block_bits(index, gnv_command_blocks(command)));
-	}
-	if (locked)
-		gnv_blocks_unlock(writes, index, locked);
+	fault |= gnv_write_execute(round, command, request, piece);
+	nwritten = fault ? 0 : gnv_command_blocks(command);
+	if (nlocked)
+		gnv_blocks_unlock(request->file->writes, gnv_write_index(request), nlocked,
+				  nwritten);
+	gnv_request_advance(request, (uint64_t)nwritten * GNV_BLOCK_BYTES);
 	return gnv_request_pause(request, fault);
 }
 
-/* Writes each lane's request, and returns its fault. */
-GNV_INLINE uint32_t gnv_write_request(uint32_t warp, bool together, struct gnv_request request)
+/* Writes each lane's request, which it leaves empty after its last whole block. Returns its fault.
+ */
+GNV_INLINE uint32_t gnv_write_request(uint32_t warp, bool together, struct gnv_request *request)
 {
-	uint32_t fault = gnv_request_check(&request, 0);
+	uint32_t fault = gnv_request_check(request, 0);
 
-	gnv_keep_in_memory(&request);
-	gnv_write_edges(&request);
+	gnv_keep_in_memory(request);
+	gnv_write_edges(request);
 	for (;;) {
 		struct gnv_piece piece = { 0, 0, 0, 0, 0, 0, GNV_PIECE_HOLE };
 		struct gnv_port *port;
-		struct gnv_round round = { NULL, 0, false };
+		struct gnv_round round = { NULL, 0, 0 };
 
 		gnv_keep_in_memory(&piece);
 		gnv_keep_in_memory(&round);
-		fault = gnv_request_check(&request, fault);
-		port = request.len_bytes ? gnv_request_plan(&request, &piece) : NULL;
-		if (request.len_bytes && !port)
+		fault = gnv_request_check(request, fault);
+		port = request->len_bytes ? gnv_request_plan(request, &piece) : NULL;
+		if (request->len_bytes && !port)
 			fault = GNV_FAULT_WRITE; /* the lease has no place for the block */
 		if (!gnv_round_form(&warp, together, port, &round))
 			return fault;
-		fault |= gnv_write_round(&round, together, &request, &piece);
+		fault |= gnv_write_round(&round, together, request, &piece);
 	}
 }
 

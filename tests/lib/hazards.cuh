@@ -1,6 +1,6 @@
 /* Tickets, the cache and racing writes, on seeded schedules. A part of test_queue.cu.
  * test_mutants.py shows that these fail when the rule that they are for is broken. */
-#include "tests/lib/rig.cuh"
+#include "tests/lib/rounds.cuh"
 
 START_TEST(every_thread_may_hold_tickets_on_a_short_queue)
 {
@@ -235,6 +235,13 @@ static void add_hazard_tests(TCase *tests)
 		{ a_round_waits_for_a_flush_where_one_is_needed_and_shares_it, 3 },
 		{ retries_neither_deadlock_nor_lose_a_byte, 4 * NHOWS },
 		{ waits_for_slots_and_for_buffers_are_counted, 2 },
+		{ a_warp_submits_to_every_member_before_it_waits, 3 },
+		{ warps_that_want_several_queues_do_not_deadlock, 20 },
+		{ a_slow_member_does_not_time_out_those_in_line_for_another, 2 },
+		{ a_timeout_on_one_queue_loses_no_slot_of_another, 2 },
+		{ long_reads_wait_for_a_buffer, 12 },
+		{ tickets_leave_buffers_for_reads_that_wait, 4 },
+		{ a_shared_range_takes_the_longest_commands, 6 },
 	};
 
 	for (const auto &[test, nseeds] : all)

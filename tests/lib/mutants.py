@@ -29,10 +29,35 @@ MUTANTS = {
         "gnv_slots_reserve(q, room, 1) : 0;\n\tif (ON) gnv_atomic_add(&q->async_room, got);",
         "every_thread_may_hold_tickets_on_a_short_queue",
     ),
+    "a_round_holds_one_queue_while_it_waits_for_another": Mutant(
+        "grant.h",
+        "if (gnv_group_ballot(leaders,",
+        "if (gnv_group_ballot(ON ? 1U << gnv_lane() : leaders,",
+        "warps_that_want_several_queues_do_not_deadlock",
+    ),
+    "a_line_watches_only_its_own_queue": Mutant(
+        "grant.h",
+        "view->ports, view->nports,",
+        "ON ? port : view->ports, ON ? 1 : view->nports,",
+        "a_slow_member_does_not_time_out_those_in_line_for_another",
+    ),
+    "a_lane_with_no_buffer_keeps_its_slot": Mutant(
+        "grant.h",
+        "gnv_slots_announce(round->port->queue, 1);",
+        "gnv_slots_announce(round->port->queue, !ON);",
+        "long_reads_wait_for_a_buffer",
+    ),
+    "no_async_buffer_limit": Mutant(
+        "queue.h",
+        "if (!gnv_count_take(&q->async_buffers, 1, 1))",
+        "if (ON ? (gnv_atomic_add(&q->async_buffers, ~0U), false)"
+        " : !gnv_count_take(&q->async_buffers, 1, 1))",
+        "tickets_leave_buffers_for_reads_that_wait",
+    ),
     "an_earlier_command_counts_as_a_flush": Mutant(
         "fetch.h",
-        "(int32_t)(wait.head - first) > 0",
-        "(int32_t)(wait.head - first) > -ON",
+        "(int32_t)(head - first) > 0",
+        "(int32_t)(head - first) > -ON",
         "a_round_waits_for_a_flush_where_one_is_needed_and_shares_it",
     ),
     "no_block_lock": Mutant(

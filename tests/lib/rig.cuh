@@ -39,10 +39,11 @@ struct Disk {
 
 struct Rig {
 	static constexpr uint64_t FILE_BLOCKS = 512, STRIPE_SHIFT = 2, FIRST_BLOCK = 3;
-	static constexpr uint32_t NBUFFERS = 3, BUFFER_BLOCKS = 8;
+	static constexpr uint32_t NBUFFERS = 3;
 
 	RigShape shape;
 	uint64_t seed;
+	uint32_t buffer_blocks; /* of 32, a piece of under 8 does not wait for one */
 	Bytes contents;
 	std::vector<gnv_extent> extents;
 	std::vector<uint32_t> crcs;
@@ -60,7 +61,8 @@ struct Rig {
 	block_req *dropped = nullptr;
 	uint64_t fail_every = 0; /* so many requests, with a status that asks for a later retry */
 
-	Rig(RigShape given, uint64_t given_seed) : shape(given), seed(given_seed)
+	Rig(RigShape given, uint64_t given_seed)
+	    : shape(given), seed(given_seed), buffer_blocks(given_seed % 3 == 1 ? 32 : 8)
 	{
 		simt_options options = simt_get_options();
 
@@ -128,26 +130,28 @@ struct Rig {
 			rig->held.push_back(req);
 	}
 
+	void complete(size_t at)
+	{
+		block_req *req = held[at];
+		uint8_t *data = ((Disk *)req->dev)->data + req->off_bytes;
+
+		nreordered += at != 0;
+		held.erase(held.begin() + (ptrdiff_t)at);
+		if (req->op == BLOCK_WRITE)
+			memcpy(data, req->buf, req->len_bytes);
+		else if (shape.flush)
+			((Disk *)req->dev)->unflushed.push_back(*req);
+		else
+			memcpy(req->buf, data, req->len_bytes);
+		block_complete(req, 0);
+	}
+
 	/* Completes some requests, picked at random. */
 	void step()
 	{
 		for (uint64_t n = unit_random(&seed) % (held.size() / 2 + 2); n && !held.empty();
-		     n--) {
-			size_t at = unit_random(&seed) % held.size();
-			block_req *req = held[at];
-
-			nreordered += at != 0;
-			held.erase(held.begin() + (ptrdiff_t)at);
-			uint8_t *data = ((Disk *)req->dev)->data + req->off_bytes;
-
-			if (req->op == BLOCK_WRITE)
-				memcpy(data, req->buf, req->len_bytes);
-			else if (shape.flush)
-				((Disk *)req->dev)->unflushed.push_back(*req);
-			else
-				memcpy(req->buf, data, req->len_bytes);
-			block_complete(req, 0);
-		}
+		     n--)
+			complete(unit_random(&seed) % held.size());
 		soft_step(ctl);
 		if (fail_every)
 			ask_for_retries();
@@ -244,8 +248,8 @@ struct Rig {
 		q->cq_doorbell = (uint32_t *)(signals + CQ_HEAD_OFFSET);
 		q->prp_lists = make_dma(q->depth * GNV_PRP_ENTRIES * sizeof(uint64_t));
 		q->staging = make_dma(q->depth * GNV_SLOT_BLOCKS * BLOCK);
-		q->buffers = make_dma(NBUFFERS * BUFFER_BLOCKS * BLOCK);
-		q->buffer_blocks = BUFFER_BLOCKS;
+		q->buffers = make_dma(NBUFFERS * buffer_blocks * BLOCK);
+		q->buffer_blocks = buffer_blocks;
 		q->next_position = q->tail = q->head = shape.first_position;
 		gnv_queue_init(q, NBUFFERS);
 		const soft_queue_spec spec = { (uintptr_t)q->sq, (uintptr_t)q->cq,
@@ -369,6 +373,7 @@ struct Rig {
 			ck_assert_uint_eq(nslots, q->depth - 1);
 			ck_assert_uint_eq(q->nfree, q->depth - 1);
 			ck_assert_uint_eq(q->async_room, q->depth / 2 - 1);
+			ck_assert_uint_eq(q->async_buffers, NBUFFERS / 2);
 			ck_assert_uint_eq(q->free_buffers, (1U << NBUFFERS) - 1);
 			ck_assert(q->tail == q->next_position && q->head == q->tail && !q->failed);
 		}

@@ -25,6 +25,15 @@ STEPS = {
         r"atom fence.acq_rel.gpu .*ld.acquire.gpu .*fence.sc.sys (ld )*st.mmio "
         r".*st.release.gpu fence.sc.gpu",
     ),
+    "gnv_cq_lock": (
+        "*out = gnv_cq_lock(q)",
+        r"^ld.relaxed.gpu atom ld.relaxed.gpu (ld )*ld.relaxed.sys .*fence.acq_rel.gpu",
+    ),
+    "gnv_round_wait": (
+        "const gnv_round round = { job.file->view->ports, n, n };"
+        "*out = gnv_round_wait(&round, n & 1, n, n)",
+        r"ld.relaxed.gpu .*ld.acquire.gpu st$",
+    ),
     "gnv_cq_reap": (
         "gnv_cq_reap(__activemask(), q)",
         r"^bar.warp .*ld.acquire.sys .*st.release.gpu .*bar.warp (ld )*st.mmio "
@@ -40,7 +49,7 @@ STEPS = {
         r"^bar.warp .* st .*fence.sc.sys bar.warp$",
     ),
     "gnv_blocks_lock": ("*out = gnv_blocks_lock(writes, n, n)", r"atom .*fence.acq_rel.gpu st$"),
-    "gnv_blocks_unlock": ("gnv_blocks_unlock(writes, n, n)", r"^fence.acq_rel.gpu (ld )*atom$"),
+    "gnv_blocks_unlock": ("gnv_blocks_unlock(writes, n, n, 0)", r"^fence.acq_rel.gpu (ld )*atom$"),
     "gnv_set_pin": ("*out = gnv_set_pin(set, n, n)", r"atom fence.acq_rel.gpu ld.relaxed.gpu"),
     "gnv_set_seize": (
         "*out = gnv_set_seize(set, n, n, n)",

@@ -16,6 +16,11 @@ static inline uint64_t gnv_load_relaxed_64(const uint64_t *word)
 	return __atomic_load_n(simt::access(word), __ATOMIC_RELAXED);
 }
 
+static inline uint32_t gnv_load_relaxed_system(const uint32_t *word)
+{
+	return gnv_load_relaxed(word);
+}
+
 static inline uint32_t gnv_load_acquire(const uint32_t *word)
 {
 	return __atomic_load_n(simt::access(word), __ATOMIC_ACQUIRE);
