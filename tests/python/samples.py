@@ -20,7 +20,7 @@ def store(path, data):
 
 def raw(tensor):
     """Its bytes, so that NaNs and types with no `==` compare too."""
-    flat = tensor.detach().resolve_conj().contiguous().reshape(-1)
+    flat = tensor.detach().resolve_conj().reshape(-1).clone(memory_format=torch.contiguous_format)
     return bytes(flat.view(torch.uint8).numpy()) if flat.numel() else b""
 
 

@@ -162,7 +162,7 @@ def test_a_thread_with_no_context_reads_into_an_array_of_the_default_stream(scra
     "fields, error, words",
     [
         ({"data": (4096, True)}, TypeError, "read-only"),
-        ({"strides": (4, 8)}, ValueError, "not contiguous"),
+        ({"strides": (0, 4)}, ValueError, "share memory"),
         ({"mask": object()}, TypeError, "mask"),
         ({"shape": (10_000,), "strides": None}, OSError, "past the end"),
     ],
@@ -170,6 +170,27 @@ def test_a_thread_with_no_context_reads_into_an_array_of_the_default_stream(scra
 def test_a_device_array_that_cannot_be_filled_is_refused(scratch, fields, error, words):
     with gpunvme.open(store(scratch / "f", DATA)) as file, pytest.raises(error, match=words):
         file.readinto(cuda_array(Allocation(800), **fields))
+
+
+def test_a_strided_array_of_an_unknown_framework_is_moved_by_its_runs(folder):
+    memory = Allocation(800).fill_late()
+    array = cuda_array(memory, shape=(5, 4, 3), strides=(16, 160, 4))
+    array.dtype, array.shape = np.dtype("u4"), (5, 4, 3)
+    want = np.full(200, 0x5A5A5A5A, "u4")
+    view = np.lib.stride_tricks.as_strided(want, (5, 4, 3), (16, 160, 4))
+    with gpunvme.open(store(folder / "f", DATA), "r+") as file:
+        assert file.readinto(array, offset=3) == 240
+        view[...] = np.frombuffer(DATA[3:243], "u4").reshape(5, 4, 3)
+        assert memory.fetch() == want.tobytes()
+        assert file.write(array, offset=0) == 240 and file.read(240, 0) == DATA[3:243]
+
+    whole = np.arange(120, dtype="u4").reshape(5, 8, 3)
+    safetensors.numpy.save_file({"w": whole}, folder / "whole")
+    gpunvme.load_safetensors(folder / "whole", out={"w": array}, slices={"w": np.s_[:, 4:]})
+    view[...] = whole[:, 4:]
+    assert memory.fetch() == want.tobytes()
+    gpunvme.save_safetensors({"w": array}, folder / "part")
+    assert np.array_equal(safetensors.numpy.load_file(folder / "part")["w"], view)
 
 
 def test_a_checkpoint_goes_from_device_to_device(folder):

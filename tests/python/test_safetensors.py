@@ -165,7 +165,7 @@ def test_a_model_is_filled_in_place_with_its_tied_weights(folder):
 
 
 def test_views_are_saved_by_their_values(scratch, monkeypatch):
-    monkeypatch.setattr(gpunvme._save, "_COPIES_AT_ONCE", 1000)
+    monkeypatch.setattr(gpunvme._bulk, "_WRITTEN_AT_ONCE", 1000)
     base = torch.arange(6000.0).reshape(60, 100)
     tensors = {
         "transposed": base.T,
@@ -272,7 +272,7 @@ DAMAGED = {
     "not valid JSON": by_hand(b'{"w":'),
     "not valid JSON: maximum recursion": by_hand(b'{"w":' + b"[" * 100_000),
     "not valid JSON: 'utf-8'": by_hand(b'{"\xff":1}'),
-    "'w' is there twice": by_hand(b'{"w":1,"w":2}'),
+    "'w' lacks one of": by_hand(b'{"w":1,"w":2}'),
     "must map strings": by_hand({"__metadata__": {"a": 1}}),
     "lacks one of": by_hand({"w": {}}),
     "unknown dtype 'F7'": by_hand({"w": entry(dtype="F7")}),

@@ -8,8 +8,9 @@
 from ._errors import FormatError, RowIndexError
 from ._file import File, open
 from ._lib import version as __version__
-from ._load import load_safetensors, safetensors_metadata
+from ._load import TensorInfo, list_safetensors, load_safetensors, safetensors_metadata
 from ._npy import Table, load_npy, open_npy
+from ._pretrained import from_pretrained
 from ._save import save_safetensors
 
 __all__ = [
@@ -17,7 +18,10 @@ __all__ = [
     "FormatError",
     "RowIndexError",
     "Table",
+    "TensorInfo",
     "__version__",
+    "from_pretrained",
+    "list_safetensors",
     "load_npy",
     "load_safetensors",
     "open",

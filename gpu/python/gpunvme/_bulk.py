@@ -1,160 +1,201 @@
-"""Reads many arrays of one file at once, into new host memory or into memory that exists."""
+"""Moves many arrays between memory and one file. Reads run in steps, on several threads."""
 
+import collections
 import contextlib
-import ctypes
-import mmap
+import functools
+import math
 import os
 import threading
-import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from . import _strided
+from ._arena import Stored as Stored
+from ._arena import new_arrays
 from ._errors import FormatError
 from ._file import File
 from ._frameworks import Framework
+from ._layout import Layout
 from ._memory import Memory, borrow
+from ._progress import Meter
 
 _BLOCK = 4096
-_HUGE_PAGE = 2 << 20
-_CACHE_LINE = 64
-_WORTH_A_BLOCK = 64 << 10  # of padding, so that an array can land in place
+_STEP_BYTES = 16 << 20
+_STEP_RUNS = 1 << 15
+_MAX_THREADS = 8
 _WORTH_REGISTERING = 4 << 20
 _REGISTERED_AT_ONCE = 1 << 30  # it takes room in the GPU's BAR
-_POPULATE_STEP = 16 << 20
-_POPULATE_THREADS = 4
-_POPULATE_WRITE = 23  # MADV_POPULATE_WRITE
-
-_madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
-    ("madvise", ctypes.CDLL(None))
-)
+_WRITTEN_AT_ONCE = 256 << 20  # which bounds the copies of arrays that are not contiguous
 
 
-class Stored(NamedTuple):
-    """An array in a file."""
+class Read(NamedTuple):
+    source: Layout  # in the file
+    target: Any  # of that shape, or else contiguous and of that size
+    memory: Memory  # the target's
+    convert_from: Any = None  # the source's dtype in the target's framework, if they differ
 
-    offset: int
+
+class _Step(NamedTuple):
+    run: Callable[[], None]
     nbytes: int
-    dtype: Any  # the framework's
-    shape: tuple[int, ...]
-    align: int
 
 
-def _read(file: File, ranges: Sequence[tuple[int, int, int]]) -> None:
-    if not file._read_ranges(ranges):
+def _read_ranges(file: File, ranges: Sequence[Sequence[int]], owners: object = None) -> None:
+    """A step holds the `owners` of the addresses in `ranges`."""
+    if not file._read_ranges([(address, nbytes, offset) for address, nbytes, offset in ranges]):
         raise FormatError(f"{file.name}: the file was cut off while it was being read")
 
 
-def _lay_out(arrays: Sequence[Stored]) -> tuple[list[int], list[tuple[int, int, int]]]:
-    """Gives each array's place, and the (place, nbytes, offset) to read.
-
-    Memory mirrors the file, so that whole blocks land in place and neighbours share one read,
-    except where that would misalign an array.
-    """
-    places: list[int] = []
-    ranges: list[tuple[int, int, int]] = []
-    end, file_end = 0, -1
-    for array in arrays:
-        can_mirror = array.offset % array.align == 0 and array.nbytes >= _WORTH_A_BLOCK
-        mirrors = (end - array.offset) % _BLOCK == 0
-        if array.offset == file_end and end % array.align == 0 and (mirrors or not can_mirror):
-            ranges[-1] = (ranges[-1][0], ranges[-1][1] + array.nbytes, ranges[-1][2])
-        else:
-            end += (array.offset - end) % _BLOCK if can_mirror else -end % _CACHE_LINE
-            ranges.append((end, array.nbytes, array.offset))
-        places.append(end)
-        end, file_end = end + array.nbytes, array.offset + array.nbytes
-    return places, ranges
+def _read_runs(file: File, source: Layout, place: Layout, memory: Memory) -> None:
+    """Short runs that lie close together are gathered, so that each block is read only once."""
+    naxes = max(source.outer_axes, place.outer_axes)
+    run_bytes = source.run_bytes(naxes)
+    if naxes and not place.outer_axes and source.strides[naxes - 1] - run_bytes < _BLOCK:
+        unit = math.gcd(*source.strides[:naxes])
+        rows = Layout(0, source.shape, tuple(stride // unit for stride in source.strides), 1)
+        out = memory.part(place.start, place.nbytes)
+        file.gather(rows.starts(naxes), run_bytes, out, offset=source.start, stride=unit)
+    else:
+        starts = zip(place.starts(naxes), source.starts(naxes), strict=True)
+        _read_ranges(file, [(address, run_bytes, offset) for address, offset in starts])
 
 
-class _Arena:
-    """One private mapping on huge pages. It is private so that fork() treats it like the heap."""
+def _read_part(file: File, read: Read, array: Any, index: Any) -> None:
+    """Through a stand-in if there is an `array` to copy that into, and otherwise directly."""
+    source = read.source.select(index)
+    if array is None:
+        whole = Layout.dense(read.memory.address, read.source.shape, source.itemsize)
+        _read_runs(file, source, (read.memory.layout or whole).select(index), read.memory)
+        return
+    stand_in = _strided.stand_in(array[index], read.convert_from)
+    memory = borrow(stand_in, writable=True)
+    _read_runs(file, source, Layout.dense(memory.address, source.shape, source.itemsize), memory)
+    _strided.copy(array[index], stand_in)
 
-    def __init__(self, nbytes: int) -> None:
-        slack = _HUGE_PAGE if nbytes >= _HUGE_PAGE else 0
-        self._map = mmap.mmap(-1, nbytes + slack, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        mapped_at = borrow(self._map, writable=True).address
-        self._start = -mapped_at % _HUGE_PAGE if slack else 0
-        self.address = mapped_at + self._start
-        self._nbytes = nbytes
-        self._advise(mmap.MADV_HUGEPAGE, 0, nbytes)
 
-    def _advise(self, advice: int, place: int, nbytes: int) -> None:
-        """Of the whole pages in a range. A kernel may lack the advice, or the pages be locked."""
-        start = place + -place % mmap.PAGESIZE
-        end = place + nbytes - (place + nbytes) % mmap.PAGESIZE
-        if start < end:
-            with contextlib.suppress(OSError):
-                self._map.madvise(advice, self._start + start, end - start)
+def _is_copied(read: Read) -> bool:
+    return read.memory.layout is not None or read.convert_from is not None
 
-    def _populate(self, places: range, stop: threading.Event) -> None:
-        """By libc, since mmap.madvise() keeps the GIL. A kernel before 5.14 just refuses."""
-        for place in places:
-            if stop.is_set() or _madvise(self.address + place, _POPULATE_STEP, _POPULATE_WRITE):
+
+def _steps_in_parts(file: File, read: Read) -> Iterator[_Step]:
+    array = _strided.as_array(read.target, read.memory) if _is_copied(read) else None
+    naxes = read.source.outer_axes
+    if array is None and read.memory.layout:
+        naxes = max(naxes, read.memory.layout.outer_axes)
+    for index in read.source.split(min(_STEP_BYTES, _STEP_RUNS * read.source.run_bytes(naxes))):
+        run = functools.partial(_read_part, file, read, array, index)
+        yield _Step(run, read.source.select(index).nbytes)
+
+
+def _steps(file: File, reads: Sequence[Read]) -> Iterator[_Step]:
+    """Contiguous arrays share steps, and neighbours in the file and in host memory share ranges."""
+    ranges: list[list[int]] = []
+    step_bytes, ends = 0, None
+    for read in reads:
+        if _is_copied(read) or read.source.outer_axes:
+            yield from _steps_in_parts(file, read) if read.source.nbytes else ()
+            continue
+        address, offset, left_bytes = read.memory.address, read.source.start, read.memory.nbytes
+        while left_bytes:
+            nbytes = min(left_bytes, _STEP_BYTES - offset % _STEP_BYTES)
+            if ranges and ends == (address, offset) and not read.memory.on_device:
+                ranges[-1][1] += nbytes
+            else:
+                ranges.append([address, nbytes, offset])
+            address, offset, left_bytes = address + nbytes, offset + nbytes, left_bytes - nbytes
+            step_bytes, ends = step_bytes + nbytes, (address, offset)
+            if step_bytes >= _STEP_BYTES or offset % _STEP_BYTES == 0:
+                yield _Step(functools.partial(_read_ranges, file, ranges, reads), step_bytes)
+                ranges, step_bytes = [], 0
+    if ranges:
+        yield _Step(functools.partial(_read_ranges, file, ranges, reads), step_bytes)
+
+
+def _run(steps: Iterable[_Step], meter: Meter) -> None:
+    """One core cannot zero new pages, copy and convert as fast as SSDs read, so several do."""
+    todo = collections.deque(steps)
+    done: collections.deque[int] = collections.deque()
+    errors: list[BaseException] = []
+
+    def report() -> None:
+        meter.add(sum(done.popleft() for _ in range(len(done))))
+
+    def work(then: Callable[[], None] = lambda: None) -> None:
+        while True:
+            try:
+                step = todo.popleft()
+            except IndexError:
                 return
+            try:
+                step.run()
+                done.append(step.nbytes)
+                then()
+            except BaseException as error:
+                errors.append(error)
+                todo.clear()
 
-    @contextlib.contextmanager
-    def filling(self) -> Iterator[None]:
-        """Zeroing new pages can be most of the work, so other cores share it. They start from the
-        end: beside the reads, both would zero the same page."""
-        places = range(0, self._nbytes - _POPULATE_STEP + 1, _POPULATE_STEP)[:0:-1]
-        nthreads = min(len(os.sched_getaffinity(0)) - 1, _POPULATE_THREADS, len(places))
-        stop = threading.Event()
-        with contextlib.ExitStack() as stack:
-            for i in range(nthreads):
-                args = places[i::nthreads], stop
-                thread = threading.Thread(target=self._populate, args=args, name="gpunvme")
-                with contextlib.suppress(RuntimeError):  # no more threads are to be had
-                    thread.start()
-                    stack.callback(thread.join)
-            stack.callback(stop.set)
-            yield
-        # Or else the kernel would make huge pages of freed parts again.
-        self._advise(mmap.MADV_NOHUGEPAGE, 0, self._nbytes)
-
-    def carve(self, place: int, nbytes: int) -> object:
-        """A buffer that gives its pages back when it dies. The last one takes the mapping along."""
-        part = (ctypes.c_ubyte * nbytes).from_address(self.address + place)
-        weakref.finalize(part, self._advise, mmap.MADV_DONTNEED, place, nbytes).atexit = False
-        return part
+    with contextlib.ExitStack() as threads:
+        for _ in range(min(len(os.sched_getaffinity(0)), _MAX_THREADS, len(todo)) - 1):
+            thread = threading.Thread(target=work, name="gpunvme")
+            with contextlib.suppress(RuntimeError):  # no more threads are to be had
+                thread.start()
+                threads.callback(thread.join)
+        threads.callback(todo.clear)
+        work(report)
+    if errors:
+        raise errors[0]
+    report()
 
 
-def _load_to_host(file: File, arrays: Sequence[Stored], framework: Framework) -> list[Any]:
-    places, ranges = _lay_out(arrays)
-    arena = _Arena(places[-1] + arrays[-1].nbytes)
-    with arena.filling():
-        _read(file, [(arena.address + place, nbytes, offset) for place, nbytes, offset in ranges])
-    return [
-        framework.wrap(arena.carve(place, array.nbytes), array.dtype, array.shape)
-        for place, array in zip(places, arrays, strict=True)
-    ]
-
-
-def fill(file: File, targets: Sequence[tuple[Memory, int]]) -> None:
-    """Reads into each memory from its offset. SSDs get to write large device memory themselves."""
-    on_ssd = file.path_name in ("direct", "relay")
-    ranges: list[tuple[int, int, int]] = []
-    registered_bytes = 0
+def fill(file: File, reads: Sequence[Read], meter: Meter | None = None) -> None:
+    """No two targets may overlap. SSDs get to write large device memory themselves."""
+    meter, on_ssd = meter or Meter(), file.path_name in ("direct", "relay")
+    first = registered_bytes = 0
     with contextlib.ExitStack() as registrations:
-        for memory, offset in targets:
-            if on_ssd and memory.on_device and memory.nbytes >= _WORTH_REGISTERING:
+        for i, read in enumerate(reads):
+            memory = read.memory
+            is_large = memory.on_device and memory.nbytes >= _WORTH_REGISTERING
+            if on_ssd and is_large and not _is_copied(read):
                 if registered_bytes + memory.nbytes > _REGISTERED_AT_ONCE:
-                    _read(file, ranges)
+                    _run(_steps(file, reads[first:i]), meter)
                     registrations.close()
-                    ranges, registered_bytes = [], 0
+                    first, registered_bytes = i, 0
                 with contextlib.suppress(FileExistsError):  # the caller has registered it
                     registrations.enter_context(file._register(memory))
                 registered_bytes += memory.nbytes
-            ranges.append((memory.address, memory.nbytes, offset))
-        _read(file, ranges)
+        _run(_steps(file, reads[first:]), meter)
 
 
 def load(file: File, arrays: Sequence[Stored], framework: Framework) -> list[Any]:
     """New arrays with the contents of `arrays`, which are in the file's order."""
-    if framework.on_device:
-        made = [framework.empty(array.dtype, array.shape) for array in arrays]
-        pairs = zip(made, arrays, strict=True)
-        fill(file, [(borrow(tensor, writable=True), array.offset) for tensor, array in pairs])
-        return made
-    with_bytes = [array for array in arrays if array.nbytes]
-    loaded = iter(_load_to_host(file, with_bytes, framework) if with_bytes else ())
-    return [next(loaded) if a.nbytes else framework.empty(a.dtype, a.shape) for a in arrays]
+    with new_arrays(arrays, framework) as made:
+        sources = [Layout.dense(array.offset, (array.nbytes,), 1) for array in arrays]
+        pairs = zip(sources, made, strict=True)
+        fill(file, [Read(source, new, borrow(new, writable=True)) for source, new in pairs])
+    return made
+
+
+class Appender:
+    """Writes arrays one after the other from the start of a file, many in each call."""
+
+    def __init__(self, file: File, meter: Meter) -> None:
+        self._file, self._meter = file, meter
+        self._pieces: list[Memory] = []
+        self._written_bytes = self._metered_bytes = 0
+        self.offset = 0  # of the next array
+
+    def add(self, value: Any, *, metered: bool = True) -> int:
+        """Returns its count of bytes. Its memory is in use until the next flush()."""
+        start = self.offset
+        for piece in _strided.pieces(value, _WRITTEN_AT_ONCE):
+            self._pieces.append(piece)
+            self.offset += piece.nbytes
+            self._metered_bytes += piece.nbytes if metered else 0
+            if self.offset - self._written_bytes >= _WRITTEN_AT_ONCE:
+                self.flush()
+        return self.offset - start
+
+    def flush(self) -> None:
+        self._file._write_all(self._pieces, self._written_bytes)
+        self._meter.add(self._metered_bytes)
+        self._pieces, self._written_bytes, self._metered_bytes = [], self.offset, 0

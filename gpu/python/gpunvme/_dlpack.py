@@ -48,6 +48,7 @@ class Export(NamedTuple):
     nbytes: int
     shape: list[int]
     strides: list[int] | None  # in elements
+    bits: int  # of an element
     read_only: bool
     on_device: bool
 
@@ -83,6 +84,7 @@ def export(array: Any) -> Export:
         (math.prod(shape) * bits + 7) // 8,
         shape,
         tensor.strides[: tensor.ndim] if tensor.strides else None,
+        bits,
         bool(flags & (_READ_ONLY | _IS_COPIED)),
         on_device,
     )

@@ -14,7 +14,7 @@ import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
-from . import _lib
+from . import _lib, _strided
 from ._cuda import beside_captures
 from ._errors import RowIndexError
 from ._indices import Indices, take_indices
@@ -159,11 +159,9 @@ class File(io.RawIOBase):
 
     def readinto(self, buffer: Any, offset: int | None = None) -> int:
         """Fills `buffer`, and returns the count of bytes, which is short only at the file's end."""
-        memory = borrow(buffer, writable=True)
-        with self._use(os.O_WRONLY) as handle:
-            count = check(
-                lib.gnv_pread(handle, memory.address, memory.nbytes, self._start(offset)), self.name
-            )
+        with _strided.filling(buffer) as pieces, self._use(os.O_WRONLY) as handle:
+            iov = (_lib.Iovec * len(pieces))(*(_lib.Iovec(*piece[:2]) for piece in pieces))
+            count = check(lib.gnv_preadv(handle, iov, len(iov), self._start(offset)), self.name)
         if offset is None:
             self._position += count
         return count
@@ -179,11 +177,12 @@ class File(io.RawIOBase):
 
     def write(self, buffer: Any, offset: int | None = None) -> int:
         """Writes all of `buffer` and returns its count of bytes, or raises OSError."""
-        memory = borrow(buffer, writable=False)
-        self._write_all([memory], self._start(offset))
+        pieces = list(_strided.pieces(buffer))
+        self._write_all(pieces, self._start(offset))
+        count = sum(piece.nbytes for piece in pieces)
         if offset is None:
-            self._position += memory.nbytes
-        return memory.nbytes
+            self._position += count
+        return count
 
     def _write_all(self, pieces: Sequence[Memory], offset: int) -> None:
         """A short write hides its error, which the attempt at the rest then gives."""
@@ -242,7 +241,21 @@ class File(io.RawIOBase):
         stride: int,
         nrows: int | None,
     ) -> None:
-        memory, count = borrow(out, writable=True), math.prod(indices.shape)
+        with _strided.filling(out) as pieces:
+            if len(pieces) > 1:
+                raise ValueError("on a GPU, out must be contiguous, or be PyTorch's or CuPy's")
+            self._gather_into(indices, row_bytes, pieces[0], offset, stride, nrows)
+
+    def _gather_into(
+        self,
+        indices: Indices,
+        row_bytes: int,
+        memory: Memory,
+        offset: int,
+        stride: int,
+        nrows: int | None,
+    ) -> None:
+        count = math.prod(indices.shape)
         if memory.nbytes != count * row_bytes:
             raise ValueError(
                 f"out has {memory.nbytes:,} bytes, but {count:,} rows of {row_bytes:,} bytes need "

@@ -18,6 +18,11 @@ def _need(module: str, purpose: str) -> Any:
         raise ModuleNotFoundError(f"{purpose}; run `pip install {module}`", name=module) from None
 
 
+def dtype_name(dtype: Any) -> str:
+    """PyTorch's name for a dtype of any framework. NumPy's scalar types, and names, will do."""
+    return str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
+
+
 class NumPy:
     on_device = False
 
@@ -29,7 +34,7 @@ class NumPy:
         if name.startswith(("bfloat", "float8")):
             purpose = f"NumPy has no {name}: ask for tensors with device='cpu', or add the type"
             return self.module.dtype(getattr(_need("ml_dtypes", purpose), name))
-        if name.startswith("float4"):
+        if name.startswith(("float4_", "float6_")):
             raise TypeError(f"NumPy has no {name}; ask for tensors with device='cpu'")
         return self.module.dtype(name)
 

@@ -1,6 +1,5 @@
 """The header of a safetensors file: a 64-bit length, then JSON that places every tensor."""
 
-import collections
 import json
 import math
 from collections.abc import Mapping, Sequence
@@ -20,6 +19,11 @@ class Dtype(NamedTuple):
     itemsize: int
     packed: int = 1  # so many of the header's elements make one of PyTorch's
 
+    @property
+    def converts(self) -> bool:
+        """Whether it is one of the floating types that a framework turns into each other."""
+        return "float" in self.name and self.packed == 1
+
 
 DTYPES = {
     "BOOL": Dtype("bool", 1),
@@ -35,6 +39,9 @@ DTYPES = {
     "F8_E8M0": Dtype("float8_e8m0fnu", 1),
     "F4": Dtype("float4_e2m1fn_x2", 1, packed=2),
 }
+# No framework has these, but the other tensors of their file can be loaded.
+_SIX_BITS = {f"F6_{kind}": Dtype(f"float6_{kind.lower()}_x4", 3, 4) for kind in ("E2M3", "E3M2")}
+_FIELDS = ("dtype", "shape", "data_offsets")
 CODES = {dtype.name: code for code, dtype in DTYPES.items()}
 
 
@@ -61,17 +68,10 @@ def is_shape(value: Any, itemsize: int) -> bool:
     )
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    result = dict(pairs)
-    if len(result) < len(pairs):
-        [(key, _)] = collections.Counter(key for key, _ in pairs).most_common(1)
-        raise ValueError(f"{brief(key)} is there twice")
-    return result
-
-
 def parse_json(data: bytes, what: str) -> dict[str, Any]:
+    """Of a key that is there twice the last value counts, as in safetensors and transformers."""
     try:
-        value = json.loads(data, object_pairs_hook=_without_repeats)
+        value = json.loads(data)
     except (ValueError, RecursionError) as error:
         raise FormatError(f"{what} is not valid JSON: {error}") from None
     if not isinstance(value, dict):
@@ -80,17 +80,24 @@ def parse_json(data: bytes, what: str) -> dict[str, Any]:
 
 
 def _parse_entry(name: str, fields: Any, data_offset: int) -> Entry:
-    if not isinstance(fields, dict) or not {"dtype", "shape", "data_offsets"} <= fields.keys():
+    """The reference reader also takes an entry as a list, and a dtype as an object's only key."""
+    if isinstance(fields, dict) and fields.keys() >= set(_FIELDS):
+        fields = [fields[key] for key in _FIELDS]
+    if not isinstance(fields, list) or len(fields) != len(_FIELDS):
         raise ValueError("lacks one of dtype, shape and data_offsets")
-    code, shape, span = fields["dtype"], fields["shape"], fields["data_offsets"]
-    if not isinstance(code, str) or code not in DTYPES:
+    code, shape, span = fields
+    if isinstance(code, dict) and list(code.values()) == [None]:
+        [code] = code
+    dtype = DTYPES.get(code) or _SIX_BITS.get(code) if isinstance(code, str) else None
+    if not dtype:
         raise ValueError(f"has the unknown dtype {brief(code)}")
-    dtype = DTYPES[code]
     if not is_shape(shape, dtype.itemsize):
         raise ValueError(f"has the impossible shape {brief(shape)}")
     if dtype.packed > 1:
-        if not shape or shape[-1] % dtype.packed:
-            raise ValueError(f"is {code}, but its rows are not whole bytes")
+        if math.prod(shape) % dtype.packed:
+            raise ValueError(f"is {code}, but is not whole bytes")
+        if shape[-1] % dtype.packed:  # rows share bytes, so only the whole has a shape
+            shape = [math.prod(shape)]
         shape = [*shape[:-1], shape[-1] // dtype.packed]
     if not (isinstance(span, list) and len(span) == 2 and all(is_shape([at], 1) for at in span)):
         raise ValueError(f"has the impossible data_offsets {brief(span)}")

@@ -57,7 +57,7 @@ _PROTOTYPES = {
     "gnv_path_name": (c_char_p, c_void_p),
     "gnv_path_reason": (c_char_p, c_void_p),
     "gnv_size": (off_t, c_void_p),
-    "gnv_pread": (c_ssize_t, c_void_p, c_void_p, c_size_t, off_t),
+    "gnv_preadv": (c_ssize_t, c_void_p, POINTER(Iovec), c_size_t, off_t),
     "gnv_pread_ranges": (c_int, c_void_p, POINTER(Range), c_size_t),
     "gnv_gather": (c_int, c_void_p, POINTER(Rows)),
     "gnv_pwritev": (c_ssize_t, c_void_p, POINTER(Iovec), c_size_t, off_t),

@@ -8,6 +8,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from . import _cuda, _dlpack
+from ._layout import Layout
+
+_WITH_STRIDES = 0x18  # PyBUF_STRIDES
 
 
 class Memory(NamedTuple):
@@ -15,6 +18,10 @@ class Memory(NamedTuple):
     nbytes: int
     owner: object  # the memory lasts as long as this does
     on_device: bool = False
+    layout: Layout | None = None  # unless it is contiguous in C order
+
+    def part(self, address: int, nbytes: int) -> "Memory":
+        return Memory(address, nbytes, self.owner, self.on_device)
 
 
 class _PyBuffer(ctypes.Structure):
@@ -38,47 +45,39 @@ def is_ndarray(value: object) -> bool:
     return numpy is not None and isinstance(value, (numpy.ndarray, numpy.generic))
 
 
-def _check(*, contiguous: bool, read_only: bool = False, objects: bool = False) -> None:
+def _check(*, read_only: bool, objects: bool = False) -> None:
     if read_only:
         raise TypeError("the destination is read-only")
     if objects:
         raise TypeError("the array holds Python objects, which have no bytes of their own")
-    if not contiguous:
-        raise ValueError("the memory is not contiguous in C order; use a contiguous copy")
 
 
-def _in_c_order(shape: Sequence[int], strides: Sequence[int] | None, unit: int) -> bool:
-    if strides is None or 0 in shape:
-        return True
-    for length, stride in zip(reversed(shape), reversed(strides), strict=True):
-        if length != 1 and stride != unit:
-            return False
-        unit *= length
-    return True
+def _strided(
+    memory: Memory, shape: Sequence[int], strides: Sequence[int] | None, itemsize: int
+) -> Memory:
+    if strides is None:
+        return memory
+    layout = Layout(memory.address, tuple(shape), tuple(strides), itemsize)
+    return memory._replace(layout=layout) if layout.outer_axes else memory
 
 
 def _from_buffer(view: memoryview, writable: bool) -> Memory:
-    _check(
-        contiguous=view.c_contiguous,
-        read_only=writable and view.readonly,
-        objects="O" in re.sub(":[^:]*:", "", view.format),
-    )
+    _check(read_only=writable and view.readonly, objects="O" in re.sub(":[^:]*:", "", view.format))
     raw = _PyBuffer()
-    _get_buffer(view, ctypes.byref(raw), 0)
-    address = raw.buf or 0
+    _get_buffer(view, ctypes.byref(raw), _WITH_STRIDES)
+    memory = Memory(raw.buf or 0, view.nbytes, view)
     _release_buffer(ctypes.byref(raw))
-    return Memory(address, view.nbytes, view)
+    strides = None if view.c_contiguous else view.strides
+    return _strided(memory, view.shape or (), strides, view.itemsize)
 
 
 def _from_ndarray(array: Any, writable: bool) -> Memory:
     """Not by the buffer protocol, which lacks types such as bfloat16 and datetime64."""
-    _check(
-        contiguous=array.flags.c_contiguous,
-        read_only=writable and not array.flags.writeable,
-        objects=array.dtype.hasobject,
-    )
+    _check(read_only=writable and not array.flags.writeable, objects=array.dtype.hasobject)
     array = sys.modules["numpy"].asarray(array)
-    return Memory(array.ctypes.data, array.nbytes, array)
+    memory = Memory(array.ctypes.data, array.nbytes, array)
+    strides = None if array.flags.c_contiguous else array.strides
+    return _strided(memory, array.shape, strides, array.itemsize)
 
 
 def _from_tensor(tensor: Any, writable: bool) -> Memory:
@@ -92,10 +91,13 @@ def _from_tensor(tensor: Any, writable: bool) -> Memory:
         raise TypeError("the tensor is sparse, quantized or nested; use a dense one")
     if tensor.is_conj() or tensor.is_neg():
         raise ValueError("the tensor is a lazy view; use resolve_conj() and resolve_neg()")
-    _check(contiguous=tensor.is_contiguous())
-    address, nbytes = tensor.data_ptr(), tensor.numel() * tensor.element_size()
+    address, itemsize = tensor.data_ptr(), tensor.element_size()
     storage = tensor.untyped_storage()
-    if nbytes and (not address or storage.nbytes() < nbytes):
+    memory = Memory(address, tensor.numel() * itemsize, storage, tensor.device.type == "cuda")
+    if not tensor.is_contiguous():
+        memory = _strided(memory, tensor.shape, [s * itemsize for s in tensor.stride()], itemsize)
+    reach_bytes = memory.layout.bounds[1] - address if memory.layout else memory.nbytes
+    if memory.nbytes and (not address or storage.nbytes() < reach_bytes):
         raise TypeError("the tensor has no memory of its own; if it is sharded, gather it first")
     if tensor.device.type == "cuda":
         # The library follows only blocking streams, and PyTorch's own are not.
@@ -105,7 +107,7 @@ def _from_tensor(tensor: Any, writable: bool) -> Memory:
                 stream.synchronize()
     if writable and not tensor.is_inference():
         torch.autograd.graph.increment_version(tensor)
-    return Memory(address, nbytes, storage, tensor.device.type == "cuda")
+    return memory
 
 
 def _from_cuda_array(array: object, interface: dict[str, Any], writable: bool) -> Memory:
@@ -113,25 +115,28 @@ def _from_cuda_array(array: object, interface: dict[str, Any], writable: bool) -
     shape, kind = interface["shape"], interface["typestr"][1]
     if interface.get("mask") is not None:
         raise TypeError("the array has a mask; use its data")
-    _check(contiguous=True, read_only=writable and read_only, objects=kind == "O")
+    _check(read_only=writable and read_only, objects=kind == "O")
     itemsize = int(interface["typestr"][2:].partition("[")[0]) * (4 if kind == "U" else 1)
-    _check(contiguous=_in_c_order(shape, interface.get("strides"), itemsize))
     if interface.get("stream") is not None:
         _cuda.wait_for(interface["stream"])
-    return Memory(address or 0, math.prod(shape) * itemsize, array, True)
+    memory = Memory(address or 0, math.prod(shape) * itemsize, array, True)
+    return _strided(memory, shape, interface.get("strides"), itemsize)
 
 
 def _from_dlpack(array: object, writable: bool) -> Memory:
     export = _dlpack.export(array)
-    _check(
-        contiguous=_in_c_order(export.shape, export.strides, 1),
-        read_only=writable and export.read_only,
-    )
-    return Memory(export.address, export.nbytes, (export.capsule, array), export.on_device)
+    _check(read_only=writable and export.read_only)
+    memory = Memory(export.address, export.nbytes, (export.capsule, array), export.on_device)
+    itemsize, odd_bits = divmod(export.bits, 8)
+    if odd_bits and _strided(memory, export.shape, export.strides, 1).layout:
+        raise ValueError("the elements are not whole bytes, so they must be contiguous")
+    strides = None if odd_bits or not export.strides else [s * itemsize for s in export.strides]
+    return _strided(memory, export.shape, strides, itemsize)
 
 
-def borrow(value: Any, *, writable: bool) -> Memory:
-    """The memory of `value`, once its owner's work on it is done or ordered before ours."""
+def _find(value: Any, writable: bool) -> Memory:
+    if isinstance(value, Memory):
+        return value
     if is_tensor(value):
         return _from_tensor(value, writable)
     if is_ndarray(value):
@@ -154,3 +159,22 @@ def borrow(value: Any, *, writable: bool) -> Memory:
     raise TypeError(
         f"{type(value).__name__} has no buffer protocol, DLPack or __cuda_array_interface__"
     )
+
+
+def examine(value: Any, *, writable: bool) -> Memory:
+    """The memory of `value`, once its owner's work on it is done or ordered before ours.
+
+    It may be strided. The module _strided moves such memory.
+    """
+    memory = _find(value, writable)
+    if writable and memory.layout and memory.layout.repeats_itself:
+        raise ValueError("the destination's elements share memory, as if expanded; use a copy")
+    return memory
+
+
+def borrow(value: Any, *, writable: bool) -> Memory:
+    """As examine(), for a use that needs one range of addresses."""
+    memory = examine(value, writable=writable)
+    if memory.layout:
+        raise ValueError("the memory is not contiguous in C order; use a contiguous copy")
+    return memory

@@ -6,20 +6,21 @@ import json
 import math
 import os
 import re
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ._access import Access, grant_access, read_access
+from ._bulk import Appender
 from ._cuda import beside_captures
 from ._errors import brief
 from ._file import File, StrPath
 from ._header import CODES, DTYPES, METADATA, Dtype, build_header
-from ._memory import borrow, is_ndarray, is_tensor
+from ._memory import is_ndarray, is_tensor
+from ._progress import Meter, Progress
 from ._shards import INDEX_SUFFIX, SUFFIX, read_index
 
-_COPIES_AT_ONCE = 256 << 20  # bytes, of the tensors that are not contiguous
+_SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([KMGT])(I?))?B?\s*")
 
 
 class _Item(NamedTuple):
@@ -44,37 +45,32 @@ def _describe(name: object, value: Any) -> _Item:
     return _Item(name, DTYPES[CODES[dtype]], tuple(map(int, value.shape)), value)
 
 
-def _dense(value: Any) -> Any:
-    """`value` if its memory is as the file wants it, or else a copy that is."""
-    if is_tensor(value) and value.layout == sys.modules["torch"].strided:
+def by_value(value: Any) -> Any:
+    """`value`, or a copy if its bytes are not those of its values in this machine's order."""
+    if is_tensor(value):
         with beside_captures(value.is_cuda):
-            return value.resolve_conj().resolve_neg().contiguous()
-    if is_ndarray(value):
-        return sys.modules["numpy"].require(value, value.dtype.newbyteorder("="), "C")
+            return value.resolve_conj().resolve_neg()
+    if is_ndarray(value) and not value.dtype.isnative:
+        return value.astype(value.dtype.newbyteorder("="))
     return value
 
 
-def _write_tensors(file: File, items: Sequence[_Item], metadata: Mapping[str, str] | None) -> None:
+def _write_tensors(
+    file: File, items: Sequence[_Item], metadata: Mapping[str, str] | None, meter: Meter
+) -> None:
     items = sorted(items, key=lambda item: -item.dtype.itemsize)  # which keeps each one aligned
-    pieces = [borrow(build_header([item[:3] for item in items], metadata), writable=False)]
-    offset = copied_bytes = 0
+    appender = Appender(file, meter)
+    appender.add(build_header([item[:3] for item in items], metadata), metered=False)
     for item in items:
         try:
-            dense = _dense(item.value)
-            pieces.append(borrow(dense, writable=False))
-            if pieces[-1].nbytes != item.nbytes:
+            if appender.add(by_value(item.value)) != item.nbytes:
                 raise ValueError("its memory is not of the size that its shape gives")
         except (TypeError, ValueError) as error:
             raise type(error)(f"{brief(item.name)}: {error}") from None
-        copied_bytes += 0 if dense is item.value else item.nbytes
-        if copied_bytes >= _COPIES_AT_ONCE:
-            file._write_all(pieces, offset)
-            offset += sum(piece.nbytes for piece in pieces)
-            pieces, copied_bytes = [], 0
-    file._write_all(pieces, offset)
+    appender.flush()
 
 
-def _sync_folder(folder: Path) -> None:
+def sync_folder(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
         os.fsync(descriptor)
@@ -83,7 +79,7 @@ def _sync_folder(folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def _replacing(path: Path, access: Access | None, require_direct: bool) -> Iterator[File]:
+def replacing(path: Path, access: Access | None, require_direct: bool) -> Iterator[File]:
     """A temporary file, which takes the name `path` if all goes well. Its folder is not synced."""
     temporary = path.with_name(f".gpunvme-{os.urandom(8).hex()}.tmp")
     try:
@@ -108,7 +104,17 @@ def _replacing(path: Path, access: Access | None, require_direct: bool) -> Itera
         raise
 
 
-def _split(items: Sequence[_Item], max_bytes: int) -> list[list[_Item]]:
+def _parse_size(size: float | str) -> float:
+    """As in huggingface_hub, a GB is 10**9 bytes. A GiB is 2**30."""
+    nbytes = size
+    if isinstance(size, str) and (parts := _SIZE.fullmatch(size.upper())):
+        nbytes = float(parts[1]) * (1024 if parts[3] else 1000) ** " KMGT".index(parts[2] or " ")
+    if isinstance(nbytes, str) or not nbytes >= 0:
+        raise ValueError(f"max_shard_bytes is {size!r}, but must be a size, such as 10**9 or '5GB'")
+    return nbytes
+
+
+def _split(items: Sequence[_Item], max_bytes: float) -> list[list[_Item]]:
     shards: list[list[_Item]] = [[]]
     used = 0
     for item in items:
@@ -132,7 +138,7 @@ def _shard_paths(folder: Path, stem: str, count: int, taken: Sequence[Path]) -> 
 
 def _own_shards(index: Path, stem: str) -> list[Path]:
     """The files that an earlier index names, if they are named after it."""
-    pattern = re.escape(stem) + r"(-[0-9a-f]{8})?-\d{5}-of-\d{5}" + re.escape(SUFFIX)
+    pattern = re.escape(stem) + r"(-[0-9a-f]{8})?-\d{5,}-of-\d{5,}" + re.escape(SUFFIX)
     try:
         paths = read_index(index)
     except OSError:
@@ -141,7 +147,11 @@ def _own_shards(index: Path, stem: str) -> list[Path]:
 
 
 def _save_shards(
-    shards: list[list[_Item]], index: Path, metadata: Mapping[str, str] | None, require_direct: bool
+    shards: list[list[_Item]],
+    index: Path,
+    metadata: Mapping[str, str] | None,
+    meter: Meter,
+    require_direct: bool,
 ) -> None:
     access, stem = read_access(index), index.name.removesuffix(INDEX_SUFFIX)
     old = _own_shards(index, stem)
@@ -150,15 +160,15 @@ def _save_shards(
         "metadata": {"total_size": sum(item.nbytes for items in shards for item in items)},
         "weight_map": {item.name: path.name for path, items in new.items() for item in items},
     }
-    with _replacing(index, access, False) as index_file, contextlib.ExitStack() as undo:
+    with replacing(index, access, False) as index_file, contextlib.ExitStack() as undo:
         for path, items in new.items():
-            with _replacing(path, access, require_direct) as file:
-                _write_tensors(file, items, metadata)
+            with replacing(path, access, require_direct) as file:
+                _write_tensors(file, items, metadata, meter)
             undo.callback(path.unlink, missing_ok=True)
-        _sync_folder(index.parent)
+        sync_folder(index.parent)
         index_file.write(json.dumps(listing, indent=2).encode() + b"\n")
         undo.pop_all()
-    _sync_folder(index.parent)
+    sync_folder(index.parent)
     for path in old:
         path.unlink(missing_ok=True)
 
@@ -168,13 +178,14 @@ def save_safetensors(
     path: StrPath,
     metadata: Mapping[str, str] | None = None,
     *,
-    max_shard_bytes: int | None = None,
+    max_shard_bytes: int | str | None = None,
+    progress: Progress = None,
     require_direct: bool = False,
 ) -> None:
     """Saves arrays or tensors, from any device. `path` holds the old checkpoint or all of the new.
 
     A tensor need not be contiguous, and tensors that share memory are each saved in full. With
-    `max_shard_bytes`, `path` is the index, such as model.safetensors.index.json.
+    `max_shard_bytes`, a number or "5GB", `path` is the index, such as model.safetensors.index.json.
     """
     if not isinstance(tensors, Mapping):
         raise TypeError(f"the tensors come first, in a dict, not a {type(tensors).__name__}")
@@ -186,9 +197,11 @@ def save_safetensors(
     items = [_describe(name, value) for name, value in tensors.items()]
     if target.name.endswith(INDEX_SUFFIX) != (max_shard_bytes is not None):
         raise ValueError(f"max_shard_bytes and a path that ends in {INDEX_SUFFIX} go together")
+    meter = Meter(progress, "saved", sum(item.nbytes for item in items))
     if max_shard_bytes is not None:
-        _save_shards(_split(items, max_shard_bytes), target, metadata, require_direct)
+        shards = _split(items, _parse_size(max_shard_bytes))
+        _save_shards(shards, target, metadata, meter, require_direct)
         return
-    with _replacing(target, read_access(target), require_direct) as file:
-        _write_tensors(file, items, metadata)
-    _sync_folder(target.parent)
+    with replacing(target, read_access(target), require_direct) as file:
+        _write_tensors(file, items, metadata, meter)
+    sync_folder(target.parent)

@@ -4,6 +4,7 @@ import errno
 import os
 import re
 from pathlib import Path
+from typing import NamedTuple
 
 from ._errors import FormatError, brief, lookalike
 from ._header import MAX_HEADER_BYTES, parse_json
@@ -11,7 +12,9 @@ from ._header import MAX_HEADER_BYTES, parse_json
 SUFFIX = ".safetensors"
 INDEX_SUFFIX = ".safetensors.index.json"
 
-Shards = dict[Path, list[str] | None]  # the tensors to take from each file, or None for all
+# A variant, such as fp16, may come before or after the numbers, and inside an index's suffix.
+_INDEX = re.compile(r"(.*)\.safetensors\.index(\.[^.]+)?\.json", re.DOTALL)
+_NUMBERED = re.compile(r"(.*?)(?<!\d)(\d+)([-_]of[-_](\d+)(.*)\.safetensors)", re.DOTALL)
 
 
 def read_index(path: Path) -> dict[Path, list[str]]:
@@ -35,34 +38,75 @@ def read_index(path: Path) -> dict[Path, list[str]]:
     return {path.parent / shard: names for shard, names in sorted(shards.items())}
 
 
-def _whole_series(names: list[str]) -> list[str] | None:
-    """If they all belong to one numbered series: all of that, so that a missing one is noticed."""
-    parts = [re.fullmatch(r"(.*-)(\d{5})(-of-(\d{5,6})\.safetensors)", name) for name in names]
-    if not parts[0] or not all(part and part.group(1, 3) == parts[0].group(1, 3) for part in parts):
-        return None
-    first = 0 if int(parts[0][2]) == 0 else 1
-    series = [f"{parts[0][1]}{first + i:05}{parts[0][3]}" for i in range(int(parts[0][4]))]
-    return sorted({*series, *names})
+class _Candidate(NamedTuple):
+    """Files in a folder that would make a checkpoint."""
+
+    stem: str
+    names: list[str]
+    missing: str | None = None  # a shard of a numbered series
+
+    @property
+    def is_index(self) -> bool:
+        return self.names[0].endswith(".json")
 
 
-def _in_folder(folder: Path) -> list[str]:
+def _series(parts: list[re.Match[str]]) -> _Candidate:
+    """Some series count from 0."""
+    prefix, first, rest, count, variant = min(parts, key=lambda part: int(part[2])).groups()
+    numbers, start = {int(part[2]) for part in parts}, min(int(first), 1)
+    absent = next((i for i in range(start, start + int(count)) if i not in numbers), None)
+    missing = None if absent is None else f"{prefix}{absent:0{len(first)}}{rest}"
+    stem = prefix.rstrip("-_.").removesuffix(SUFFIX) + variant
+    return _Candidate(stem, [part[0] for part in parts], missing)
+
+
+def _candidates(names: list[str]) -> list[_Candidate]:
+    found, series = [], dict[object, list[re.Match[str]]]()
+    for name in names:
+        if index := _INDEX.fullmatch(name):
+            found.append(_Candidate(index[1] + (index[2] or ""), [name]))
+        elif part := _NUMBERED.fullmatch(name):
+            series.setdefault(part.group(1, 3), []).append(part)
+        elif name.endswith(SUFFIX):
+            found.append(_Candidate(name.removesuffix(SUFFIX), [name]))
+    return found + [_series(parts) for parts in series.values()]
+
+
+def _likeliest(folder: Path, found: list[_Candidate]) -> list[_Candidate]:
+    """Drops other models, and what earlier saves left. Of two that are whole, neither is dropped:
+    nothing tells which is the newer."""
+    indexed = {each.stem for each in found if each.is_index}
+    has_model = any(each.stem == "model" and not each.missing for each in found)
+    stems = {"model"} if has_model else indexed or {each.stem for each in found}
+    found = [each for each in found if each.stem in stems]
+    for index in [each for each in found if each.is_index]:
+        single = _Candidate(index.stem, [index.stem + SUFFIX])
+        found = [each for each in found if each.stem != index.stem or each in (index, single)]
+        if single in found:
+            shards = read_index(folder / index.names[0])
+            if folder / single.names[0] in shards:
+                found.remove(single)
+            elif not any(map(os.path.lexists, shards)):
+                found.remove(index)
+    whole = {each.stem for each in found if not each.missing}
+    return [each for each in found if not each.missing or each.stem not in whole]
+
+
+def _in_folder(folder: Path) -> list[Path]:
     names = sorted(name for name in os.listdir(folder) if not name.startswith("."))
-    for usual in ("model" + SUFFIX, "model" + INDEX_SUFFIX):
-        if usual in names:
-            return [usual]
-    found = [name for name in names if name.endswith(INDEX_SUFFIX)]
-    found = found or [name for name in names if name.endswith(SUFFIX)]
+    found = _likeliest(folder, _candidates(names))
     if not found:
         raise FileNotFoundError(errno.ENOENT, f"the folder has no {SUFFIX} file", str(folder))
-    series = _whole_series(found)
-    if not series and len(found) > 1:
-        raise FormatError(f"{folder}: it holds several checkpoints; name one of {brief(found)}")
-    return series or found
+    if len(found) > 1:
+        raise FormatError(
+            f"{folder}: it holds several checkpoints; name one of "
+            f"{brief([each.names[0] for each in found])}, or delete the one that is out of date"
+        )
+    if found[0].missing:
+        raise FileNotFoundError(errno.ENOENT, "a shard is missing", str(folder / found[0].missing))
+    return [folder / name for name in found[0].names]
 
 
-def find_shards(paths: list[Path]) -> Shards:
-    shards: Shards = {}
-    for given in paths:
-        for path in [given / name for name in _in_folder(given)] if given.is_dir() else [given]:
-            shards.update(read_index(path) if path.suffix.lower() == ".json" else {path: None})
-    return shards
+def find_parts(paths: list[Path]) -> list[Path]:
+    """Files and indexes, in place of folders."""
+    return [part for path in paths for part in (_in_folder(path) if path.is_dir() else [path])]

@@ -1,0 +1,101 @@
+"""Makes a transformers model whose weights gpunvme reads.
+
+transformers itself renames, ties, converts and places the weights. It is given a stand-in for each,
+like the slices that it gets from safetensors, so only a few are in memory beside the model.
+"""
+
+import errno
+import importlib
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ._catalog import Catalog, Files, read_catalog
+from ._file import StrPath
+from ._frameworks import Torch
+from ._header import CODES
+from ._load import choose_part, load_new
+
+
+class _LazyTensor:
+    def __init__(self, files: Files, catalog: Catalog, name: str, framework: Torch) -> None:
+        self._files, self._catalog, self._name, self._framework = files, catalog, name, framework
+        self._entry = catalog[name][1]
+
+    def __getitem__(self, index: Any) -> Any:
+        parts = {self._name: choose_part(self._catalog, self._name, index)}
+        return load_new(self._files, parts, self._framework)[self._name]
+
+    def get_shape(self) -> list[int]:
+        return list(self._entry.shape)
+
+    def get_dtype(self) -> str:
+        return CODES[self._entry.dtype.name]
+
+    @property
+    def dtype(self) -> Any:
+        return self._framework.dtype(self._entry.dtype.name)
+
+    def is_floating_point(self) -> bool:
+        return bool(self.dtype.is_floating_point)
+
+
+def _weights_of(folder: Path, config: Any, variant: str | None) -> list[Path]:
+    if (folder / "adapter_config.json").exists():
+        raise ValueError(f"{folder} holds an adapter; load its base model, then use load_adapter()")
+    weights = folder / (getattr(config, "transformers_weights", None) or "")
+    if variant:
+        single = folder / f"model.{variant}.safetensors"
+        weights = single if single.exists() else folder / f"model.safetensors.index.{variant}.json"
+    extras = (folder / name for name in getattr(type(config), "extra_files", ()))
+    return [weights, *filter(Path.exists, extras)]
+
+
+def _read_generation_config(model: Any, folder: Path) -> Any:
+    """Older models keep those settings in config.json."""
+    kind = type(model.generation_config)
+    if (folder / "generation_config.json").exists():
+        return kind.from_pretrained(folder)
+    return kind.from_pretrained(folder, config_file_name="config.json", _from_model_config=True)
+
+
+def from_pretrained(
+    model_class: Any,
+    folder: StrPath,
+    device: Any = None,
+    *,
+    replace: Mapping[str, Any] | None = None,
+    require_direct: bool = False,
+    verify: bool = True,
+    **options: Any,
+) -> Any:
+    """As `model_class.from_pretrained(folder, **options)`, for a local folder of safetensors.
+
+    The weights are read straight to `device`, which is also the default `device_map`. `replace`
+    maps names in the checkpoint to tensors that are used instead of reading those.
+    """
+    transformers, framework = importlib.import_module("transformers"), Torch(device)
+    path = Path(os.fsdecode(folder), options.pop("subfolder", ""))
+    if not path.is_dir():
+        words = "not a folder; for a model on the Hub, use huggingface_hub.snapshot_download()"
+        raise FileNotFoundError(errno.ENOENT, words, str(path))
+    if framework.on_device:
+        if framework.device.index is None:  # transformers reads on threads of its own
+            framework = Torch(framework.module.cuda.current_device())
+        options.setdefault("device_map", framework.device)
+    if options.get("config") is None:
+        config_class = getattr(model_class, "config_class", None) or transformers.AutoConfig
+        options["config"] = config_class.from_pretrained(path, trust_remote_code=False)
+    weights = _weights_of(path, options["config"], options.pop("variant", None))
+    with Files(require_direct=require_direct, verify=verify) as files:
+        catalog = read_catalog(files, weights)
+        state = {name: _LazyTensor(files, catalog, name, framework) for name in catalog}
+        result = model_class.from_pretrained(
+            None, state_dict={**state, **(replace or {})}, **options
+        )
+    model = result[0] if options.get("output_loading_info") else result
+    model.name_or_path = model.config.name_or_path = str(path)
+    if model.can_generate() and options.get("generation_config") is None:
+        model.generation_config = _read_generation_config(model, path)
+    return result
