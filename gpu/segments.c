@@ -52,25 +52,42 @@ static int by_place(const void *left, const void *right)
 	return (a->off > b->off) - (a->off < b->off);
 }
 
-/* One step publishes whole blocks, and the ragged ends of one range. */
-static int check_writes(const struct gnv_segment *sorted, size_t count)
+static int by_handle(const void *left, const void *right)
 {
-	for (size_t i = 1; i < count; i++) {
-		uint64_t end = (uint64_t)sorted[i - 1].off + sorted[i - 1].n;
-		uint64_t next = (uint64_t)sorted[i].off;
+	uintptr_t a = (uintptr_t) * (gnv_file *const *)left,
+		  b = (uintptr_t) * (gnv_file *const *)right;
 
-		if (sorted[i].file != sorted[i - 1].file || next == end)
-			continue;
-		if (next < end)
+	return (a > b) - (a < b);
+}
+
+/* A file has one result, and its writes are one step. */
+static int check_distinct(const struct gnv_scatter_list *list)
+{
+	gnv_file **files = calloc(list->nfiles + 1, sizeof(*files));
+	int err = 0;
+
+	if (!files)
+		return fail_errno(-ENOMEM, "cannot copy the list");
+	for (size_t i = 0; i < list->nfiles; i++)
+		files[i] = list->files[i];
+	qsort(files, list->nfiles, sizeof(*files), by_handle);
+	for (size_t i = 1; i < list->nfiles && !err; i++)
+		if (files[i] == files[i - 1])
+			err = fail(-EINVAL, "a list of writes names one file twice; name it once");
+	free(files);
+	return err;
+}
+
+static int check_writes(const struct segments *segments)
+{
+	const struct gnv_segment *sorted = segments->sorted;
+
+	for (size_t i = 1; i < segments->count; i++)
+		if (sorted[i].file == sorted[i - 1].file &&
+		    (uint64_t)(sorted[i].off - sorted[i - 1].off) < sorted[i - 1].n)
 			return fail(-EINVAL, "file %u: two segments write the byte at %jd",
-				    sorted[i].file, (intmax_t)next);
-		if ((end | next) % GNV_BLOCK_BYTES)
-			return fail(-EINVAL,
-				    "file %u: the gap from %jd to %jd must start and end at "
-				    "multiples of 4096; fill it, or write its sides in two calls",
-				    sorted[i].file, (intmax_t)end, (intmax_t)next);
-	}
-	return 0;
+				    sorted[i].file, (intmax_t)sorted[i].off);
+	return check_distinct(&segments->list);
 }
 
 int segments_check(const struct gnv_scatter_list *given, struct segments *out)
@@ -98,7 +115,7 @@ int segments_check(const struct gnv_scatter_list *given, struct segments *out)
 		if (list->segments[i].n)
 			out->sorted[out->count++] = list->segments[i];
 	qsort(out->sorted, out->count, sizeof(*out->sorted), by_place);
-	err = list->direction == GNV_WRITE ? check_writes(out->sorted, out->count) : 0;
+	err = list->direction == GNV_WRITE ? check_writes(out) : 0;
 	if (err)
 		free(out->sorted);
 	return err;

@@ -174,8 +174,8 @@ struct gnv_segment {
 	void *buf;
 };
 
-/* Segments may come in any order. Those that write one file must not overlap, and a gap between two
- * of them must start and end at multiples of 4096. One file's failure stops no other. */
+/* Segments may come in any order. Those that write one file must not overlap, and on a volume they
+ * become part of it in one step, or not at all. One file's failure stops no other. */
 struct gnv_scatter_list {
 	uint32_t size;
 	uint32_t direction;
@@ -215,6 +215,10 @@ struct gnv_stream_io {
 
 int gnv_stream_enqueue(const struct gnv_stream_io *io, struct CUstream_st *stream);
 
+/* Enqueues one kernel for a whole list, whose files are all on one volume or all on none. The list
+ * is copied, but its `results` are written when the stream has moved it. */
+int gnv_stream_scatter(const struct gnv_scatter_list *list, struct CUstream_st *stream);
+
 /* Buffers that a controller can reach with no copy */
 
 enum gnv_memory {
@@ -243,7 +247,7 @@ int gnv_mem_free(void *buf);
 
 /* Pass it to kernels by value. */
 typedef struct gnv_view {
-	uint64_t size; /* of the file when the view was taken; for a write view, the range's end */
+	uint64_t size; /* where its bytes end: the file's size then, or the end of its range */
 	const struct gnv_file_state *state; /* private, in device memory */
 	struct gnv_view_owner *owner;       /* private, in host memory */
 } gnv_view;
@@ -261,6 +265,11 @@ struct gnv_view_options {
  * none). `options` may be NULL. -ENODEV: there is no GPU. Unless the path is `direct`, a CPU thread
  * polls for as long as a view is held. */
 int gnv_view_get(gnv_file *file, const struct gnv_view_options *options, gnv_view *out);
+
+/* The same for `n` bytes at `off`, at the cost of that range alone. Offsets still count from the
+ * start of the file, which seems to end where the range does. A read before it is -EINVAL. */
+int gnv_view_get_range(gnv_file *file, off_t off, size_t n, const struct gnv_view_options *options,
+		       gnv_view *out);
 
 /* One view of many files of one volume, or of files that are on none. See gnv_view_file(). */
 int gnv_view_get_many(gnv_file *const *files, size_t nfiles, const struct gnv_view_options *options,

@@ -35,15 +35,22 @@ int gpu_zero(struct gpu *gpu, void *dst, size_t len_bytes)
 	return finish(gpu, CUDA(cuMemsetD8Async, (uintptr_t)dst, 0, len_bytes, gpu->stream));
 }
 
-int gpu_scratch_take(struct gpu *gpu, size_t len_bytes, struct gpu_scratch **out)
+static void scratch_destroy(struct gpu_scratch *scratch)
 {
-	size_t size_bytes = MIN_SCRATCH_BYTES;
+	memory_destroy(&scratch->memory);
+	free(scratch);
+}
+
+static int scratch_take(struct gpu *gpu, size_t len_bytes, bool pinned, struct gpu_scratch **out)
+{
+	size_t size_bytes = MAX(MIN_SCRATCH_BYTES, (size_t)getpagesize());
 	int err;
 
 	while (size_bytes < len_bytes)
 		size_bytes = size_bytes < MAX_SPARE_BYTES ? 2 * size_bytes : len_bytes;
 	SLIST_FOREACH(*out, &gpu->spare, link) {
-		if ((*out)->memory.len_bytes == size_bytes) {
+		if ((*out)->memory.len_bytes == size_bytes &&
+		    pinned == !(*out)->memory.allocation) {
 			SLIST_REMOVE(&gpu->spare, *out, gpu_scratch, link);
 			return 0;
 		}
@@ -51,19 +58,24 @@ int gpu_scratch_take(struct gpu *gpu, size_t len_bytes, struct gpu_scratch **out
 	*out = calloc(1, sizeof(**out));
 	if (!*out)
 		return fail_errno(-ENOMEM, "cannot make a view");
-	err = memory_device_create(&(*out)->memory, size_bytes, false);
+	err = pinned ? memory_pinned_create(&(*out)->memory, size_bytes)
+		     : memory_device_create(&(*out)->memory, size_bytes, false);
+	err = err ?: memory_kernel_address(&(*out)->memory, &(*out)->address);
 	if (err) {
-		free(*out);
+		scratch_destroy(*out);
 		*out = NULL;
 	}
 	return err;
 }
 
-static void scratch_destroy(struct gpu_scratch *scratch)
+int gpu_scratch_take(struct gpu *gpu, size_t len_bytes, struct gpu_scratch **out)
 {
-	memory_destroy(&scratch->mirror);
-	memory_destroy(&scratch->memory);
-	free(scratch);
+	return scratch_take(gpu, len_bytes, false, out);
+}
+
+int gpu_pinned_take(struct gpu *gpu, size_t len_bytes, struct gpu_scratch **out)
+{
+	return scratch_take(gpu, len_bytes, true, out);
 }
 
 void gpu_scratch_put(struct gpu *gpu, struct gpu_scratch *scratch)

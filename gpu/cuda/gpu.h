@@ -38,10 +38,11 @@ struct gpu {
 	SLIST_HEAD(, gpu_scratch) spare;
 };
 
-/* Device memory for a view. cuMemFree() waits for every kernel, so all but huge ones are kept. */
+/* Device memory for a view, or pinned host memory. Freeing either waits for every kernel, so all
+ * but huge ones are kept. */
 struct gpu_scratch {
 	struct memory memory;
-	struct memory mirror; /* as long, in pinned host memory, once a user has needed it */
+	uint8_t *address; /* as kernels know it */
 	SLIST_ENTRY(gpu_scratch) link;
 };
 
@@ -55,6 +56,7 @@ bool gpu_has_failed(const struct gpu *gpu);
 int gpu_load_kernels(struct gpu *gpu);
 
 int gpu_scratch_take(struct gpu *gpu, size_t len_bytes, struct gpu_scratch **out);
+int gpu_pinned_take(struct gpu *gpu, size_t len_bytes, struct gpu_scratch **out);
 void gpu_scratch_put(struct gpu *gpu, struct gpu_scratch *scratch);
 
 /* All three return when it is done. */

@@ -1,6 +1,7 @@
 /* The library's own kernels. Their views record any failure. */
 #include "gpunvme.h"
 #include "gpunvme/call.h"
+#include "transfer.cuh"
 
 /* Thread i reads block i of a view of known bytes. */
 extern "C" __global__ void gnv_kernel_probe(const struct gnv_file_state *file)
@@ -32,22 +33,6 @@ extern "C" __global__ void gnv_kernel_cipher(struct gnv_cipher_job job,
 	job.off_bytes += before;
 	job.len_bytes = (uint32_t)gnv_min(job.len_bytes, at + GNV_BLOCK_BYTES - skip) - before;
 	gnv_cipher_pass(true, encrypt ? GNV_CIPHER_ENCRYPT : GNV_CIPHER_DECRYPT, &job);
-}
-
-/* Moves one range with all of a grid of one dimension, in the direction that the view allows.
- * With no file it does nothing. */
-extern "C" __global__ void gnv_kernel_transfer(const struct gnv_transfer *given)
-{
-	const struct gnv_transfer transfer = *given;
-
-	if (!transfer.file)
-		return;
-	if (transfer.file->read_fault)
-		gnv_call(GNV_BY_GRID, true, transfer.file, transfer.buf, transfer.len_bytes,
-			 transfer.off_bytes);
-	else
-		gnv_call(GNV_BY_GRID, false, transfer.file, transfer.buf, transfer.len_bytes,
-			 transfer.off_bytes);
 }
 
 /* One of `nparts` of the row at a position in the list. It is empty if the index is wrong. */

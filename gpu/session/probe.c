@@ -121,21 +121,22 @@ int probe_kernel(struct channel *channel)
 	struct session *session = channel->session;
 	struct gpu_scratch *scratch;
 	struct labels labels;
-	struct lease *lease = &labels.lease;
+	struct view_file file = { .lease = &labels.lease, .end_bytes = UINT64_MAX };
 	struct view_plan plan = {
 		.channel = channel,
-		.leases = &lease,
-		.nleases = 1,
+		.files = &file,
+		.nfiles = 1,
 		.timeout_ms = timeout_ms(session),
 	};
 	int err;
 
 	labels_init(&labels, session);
-	err = view_state_prepare(&plan) ?: view_state_upload(&plan, &scratch);
+	err = view_state_lay_out(&plan)
+		      ?: gpu_scratch_take(channel->gpu, view_state_bytes(&plan), &scratch);
 	if (err)
 		return err;
 	session_count_polling(session, 1);
-	err = run_probe_kernel(&plan, scratch);
+	err = view_state_upload(&plan, scratch->address) ?: run_probe_kernel(&plan, scratch);
 	session_count_polling(session, -1);
 	gpu_scratch_put(channel->gpu, scratch);
 	return err;

@@ -339,6 +339,7 @@ CUresult cuLaunchHostFunc(CUstream handle, CUhostFn function, void *arg)
 		return CUDA_SUCCESS;
 	};
 
+	driver().counters.host_functions++;
 	return function ? enqueue(handle, { run, false }) : CUDA_ERROR_INVALID_VALUE;
 }
 

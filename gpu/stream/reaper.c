@@ -10,6 +10,8 @@
 #include "gpu/stream/job.h"
 
 #define CHECK_NS NS_PER_S /* between looks for contexts that have failed */
+#define LINGER_NS (100 * NS_PER_MS)
+#define MAX_LINGERING 8
 
 LIST_HEAD(jobs, stream_job);
 
@@ -21,7 +23,12 @@ static struct {
 	struct jobs done;
 	atomic_uint nunfreed; /* of those that are done */
 	bool started;
-	bool exiting;
+	atomic_bool exiting;
+	/* work_lock. Starting and stopping a controller's polling are messages to the daemon, so it
+	 * goes on for a moment after a job, in case another follows. */
+	struct session *lingering[MAX_LINGERING];
+	atomic_uint nlingering;
+	uint64_t linger_until_ns;
 } reaper = { .work_lock = PTHREAD_MUTEX_INITIALIZER,
 	     .lock = PTHREAD_MUTEX_INITIALIZER,
 	     .changed = PTHREAD_COND_INITIALIZER };
@@ -38,20 +45,54 @@ static struct stream_job *take_done(void)
 	return job;
 }
 
-void stream_reaper_catch_up(void)
+static void linger(const struct stream_job *job)
+{
+	struct session *session = job->route.session;
+	unsigned i = 0;
+
+	if (job->route.channel->shape.rings_ssd)
+		return;
+	while (i < reaper.nlingering && reaper.lingering[i] != session)
+		i++;
+	if (i == reaper.nlingering && i < MAX_LINGERING) {
+		session_hold(session);
+		session_count_polling(session, 1);
+		reaper.lingering[reaper.nlingering++] = session;
+	}
+	reaper.linger_until_ns = now_ns() + LINGER_NS;
+}
+
+static void stop_lingering(void)
+{
+	for (unsigned i = 0; i < reaper.nlingering; i++) {
+		session_count_polling(reaper.lingering[i], -1);
+		session_release(reaper.lingering[i]);
+	}
+	reaper.nlingering = 0;
+}
+
+static void free_done(bool may_linger)
 {
 	struct stream_job *job;
 
-	if (!reaper.nunfreed)
-		return;
 	pthread_mutex_lock(&reaper.work_lock);
 	while ((job = take_done())) {
+		if (may_linger)
+			linger(job);
 		stream_job_release(job);
 		if (job->state != STREAM_JOB_LOST) /* CUDA may yet call a lost job's step */
 			free(job);
 		reaper.nunfreed--;
 	}
+	if (!reaper.exiting && (!may_linger || now_ns() >= reaper.linger_until_ns))
+		stop_lingering();
 	pthread_mutex_unlock(&reaper.work_lock);
+}
+
+void stream_reaper_catch_up(void)
+{
+	if (reaper.nunfreed || reaper.nlingering)
+		free_done(false);
 }
 
 /* The running job after `job`, or with NULL the first. It lasts while work_lock is held. If `job`
@@ -83,10 +124,12 @@ static void find_lost(void)
 /* Returns whether it is time to look for lost jobs. */
 static bool wait_for_work(uint64_t due_ns)
 {
-	struct timespec due = timespec_from_ns(due_ns);
+	struct timespec due =
+		timespec_from_ns(reaper.nlingering ? MIN(due_ns, now_ns() + LINGER_NS) : due_ns);
 
 	pthread_mutex_lock(&reaper.lock);
-	while (reaper.exiting || (LIST_EMPTY(&reaper.done) && LIST_EMPTY(&reaper.running)))
+	while (reaper.exiting ||
+	       (LIST_EMPTY(&reaper.done) && LIST_EMPTY(&reaper.running) && !reaper.nlingering))
 		pthread_cond_wait(&reaper.changed, &reaper.lock);
 	if (LIST_EMPTY(&reaper.done))
 		pthread_cond_clockwait(&reaper.changed, &reaper.lock, CLOCK_MONOTONIC, &due);
@@ -96,7 +139,7 @@ static bool wait_for_work(uint64_t due_ns)
 
 static void *run(void *unused)
 {
-	for (uint64_t due_ns = now_ns() + CHECK_NS;; stream_reaper_catch_up()) {
+	for (uint64_t due_ns = now_ns() + CHECK_NS;; free_done(true)) {
 		if (!wait_for_work(due_ns))
 			continue;
 		find_lost();

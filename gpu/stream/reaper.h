@@ -16,7 +16,7 @@ void stream_reaper_adopt(struct stream_job *job, bool whole);
 /* The job's last step is done with it. It makes no CUDA call, and waits for none. */
 void stream_reaper_hand_over(struct stream_job *job);
 
-/* Returns once the jobs that are done have been freed. */
+/* Returns once the jobs that are done have been freed, and nothing is kept for the next. */
 void stream_reaper_catch_up(void);
 
 #endif

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "gpu/error.h"
+#include "gpu/session/leases.h"
 #include "gpu/stats.h"
 #include "gpu/view/tickets.h"
 #include "gpu/view/view.h"
@@ -36,6 +37,17 @@ static int finish(struct gnv_view_owner *owner, cuda_stream stream, void **image
 	return err;
 }
 
+static int publish_writes(const struct gnv_view_owner *owner, const void *image)
+{
+	struct lease_write write = {
+		.source = &owner->files[0]->source,
+		.lease = owner->leases[0],
+		.writes = view_results_writes(&owner->plan, image, owner->plan.files),
+	};
+
+	return view_results_explain(leases_publish(owner->route.session, &write, 1));
+}
+
 static int end(gnv_view view, cuda_stream stream, bool publish)
 {
 	struct gnv_view_owner *owner = view.owner;
@@ -50,7 +62,7 @@ static int end(gnv_view view, cuda_stream stream, bool publish)
 	if (!err && publish)
 		err = launch_watch_check(&owner->launches, view_results_use(&owner->plan, image));
 	if (!err && publish && owner->plan.writable && owner->leases[0] != &owner->nothing)
-		err = view_results_publish(&owner->plan, image, owner->files[0]);
+		err = publish_writes(owner, image);
 	free(image);
 	view_destroy(owner);
 	return err;
@@ -74,7 +86,7 @@ int gnv_view_get_stats(gnv_view view, struct gnv_stats *stats)
 
 	if (err)
 		return err;
-	err = download(view.owner, view.owner->plan.starts[VIEW_WRITTEN], &image);
+	err = download(view.owner, view.owner->plan.starts[VIEW_WRITES], &image);
 	cuda_leave();
 	if (!err)
 		view_results_sum(&view.owner->plan, image, &sum);

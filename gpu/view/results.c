@@ -57,7 +57,7 @@ void view_results_sum(const struct view_plan *plan, const void *image, struct gn
 {
 	const struct gnv_port *ports = view_state_part(plan, image, VIEW_PORTS);
 
-	for (uint32_t i = 0; i < plan->channel->nqueues; i++)
+	for (uint32_t i = 0; i < view_count_ports(plan); i++)
 		counters_sum(sum, &ports[i].counters);
 	counters_add(sum, GNV_RESETS, channel_was_reset(plan->channel));
 }
@@ -69,11 +69,12 @@ int view_results_settle(const struct view_plan *plan, const void *image, gnv_fil
 
 	if (state->timed_out) /* commands may still be out, to the leases' blocks and the buffers */
 		channel_stop(plan->channel);
-	for (uint32_t i = 0; i < plan->channel->nqueues; i++) {
+	for (uint32_t i = 0; i < view_count_ports(plan); i++) {
 		struct gnv_counters counters = ports[i].counters;
 
 		counters.count[GNV_RESETS] += !i && channel_was_reset(plan->channel);
-		stats_add_queue(file, plan->leases[0], plan->channel, i, &counters);
+		stats_add_queue(file, plan->files->lease, plan->channel, view_port_queue(plan, i),
+				&counters);
 	}
 	return describe(plan, state);
 }
@@ -81,7 +82,7 @@ int view_results_settle(const struct view_plan *plan, const void *image, gnv_fil
 enum view_use view_results_use(const struct view_plan *plan, const void *image)
 {
 	const uint32_t *written = view_state_part(plan, image, VIEW_WRITTEN);
-	const struct gnv_span *span = &plan->leases[0]->span;
+	const struct gnv_span *span = &plan->files->lease->span;
 	const struct gnv_writes *noted = view_state_part(plan, image, VIEW_WRITES);
 	const struct gnv_view_state *state = image;
 	uint64_t nwritten = 0;
@@ -96,21 +97,26 @@ enum view_use view_results_use(const struct view_plan *plan, const void *image)
 	return nwritten == span->nblocks ? VIEW_FILLED : VIEW_USED;
 }
 
-int view_results_publish(const struct view_plan *plan, const void *image, const gnv_file *file)
+struct lease_writes view_results_writes(const struct view_plan *plan, const void *image,
+					const struct view_file *file)
 {
+	const struct gnv_writes *all = view_state_part(plan, image, VIEW_WRITES);
+	const uint32_t *has_edge = all[file->before.nfiles].edges_written;
+	const uint32_t *written = view_state_part(plan, image, VIEW_WRITTEN);
 	const uint8_t *edges = view_state_part(plan, image, VIEW_EDGES);
-	const struct gnv_writes *noted = view_state_part(plan, image, VIEW_WRITES);
-	struct lease *lease = plan->leases[0];
-	struct lease_writes writes = {
-		.written = view_state_part(plan, image, VIEW_WRITTEN),
-		.head = noted->edges_written[GNV_EDGE_HEAD] ? edges : NULL,
-		.tail = noted->edges_written[GNV_EDGE_TAIL] ? edges + GNV_BLOCK_BYTES : NULL,
-	};
-	int err;
 
-	if (lease->session->hello.is_ssd)
-		writes.crcs = view_state_part(plan, image, VIEW_WRITE_CRCS);
-	err = lease->session->ops->lease_publish(lease, &file->source, &writes);
-	/* The daemon may know of a reset before it has told us. */
+	edges += file->before.nragged * VIEW_EDGES_BYTES;
+	return (struct lease_writes){
+		.written = written + file->before.nwords,
+		.crcs = plan->channel->session->hello.is_ssd ? view_state_crcs(plan, image, file)
+							     : NULL,
+		.head = has_edge[GNV_EDGE_HEAD] ? edges : NULL,
+		.tail = has_edge[GNV_EDGE_TAIL] ? edges + GNV_BLOCK_BYTES : NULL,
+	};
+}
+
+/* The daemon may know of a reset before it has told us. */
+int view_results_explain(int err)
+{
 	return err == -ECONNRESET ? fail_by_reset() : err;
 }

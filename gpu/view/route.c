@@ -13,9 +13,23 @@ static int check_session(const struct session *session, const struct diag *reaso
 		    reason->text);
 }
 
-int view_route_check(const gnv_file *file)
+int view_route_name_file(size_t nfiles, size_t index, int err)
 {
-	return check_session(file->session, &file->reason);
+	return nfiles > 1 ? fail(err, "file %zu: %s", index, error_diag()->text) : err;
+}
+
+int view_route_check(gnv_file *const *files, size_t nfiles, bool promised)
+{
+	for (size_t i = 0; i < nfiles; i++) {
+		int err = promised ? check_session(files[i]->session, &files[i]->reason) : 0;
+
+		if (!err && strcmp(files[i]->session->socket, files[0]->session->socket) != 0)
+			err = fail(-EXDEV,
+				   "it does not share file 0's volume; make a call for each");
+		if (err)
+			return view_route_name_file(nfiles, i, err);
+	}
+	return 0;
 }
 
 static int enter_channel(struct view_route *route, const struct gnv_view_options *options)

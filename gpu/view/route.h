@@ -14,9 +14,13 @@ struct view_route {
 	struct diag reason;
 };
 
-/* A view promises a snapshot, and a stream write one step, and on a volume only the daemon can keep
- * those promises. -ENOTCONN and the cause, if an attached file is cut off from its daemon. */
-int view_route_check(const gnv_file *file);
+/* Checks that attached files can share a route. A view promises a snapshot, and a stream write one
+ * step, and on a volume only the daemon can keep those promises. So with `promised`, a file that is
+ * cut off from its daemon gives -ENOTCONN and the cause. */
+int view_route_check(gnv_file *const *files, size_t nfiles, bool promised);
+
+/* Adds a file's index to the thread's message, if there are several. Returns `err`. */
+int view_route_name_file(size_t nfiles, size_t index, int err);
 
 /* Enters queues for the current context, by the best path that works. The file is attached.
  * Close the route even if this fails. */

@@ -1,4 +1,4 @@
-/* Packs a view's tables behind its state, for one piece of device memory. */
+/* Lays a view's tables out behind its state, and packs them. */
 #include "gpu/view/state.h"
 
 #include <errno.h>
@@ -6,20 +6,17 @@
 
 #include "gpu/error.h"
 
+/* The most device memory that each table takes. */
+#define NEAR_EXTENTS_BYTES MIB
+#define NEAR_CRCS_BYTES (2 * MIB)
+
 /* The part of a lease's map that is packed. */
 struct window {
+	uint64_t end_bytes;
+	uint64_t first_block;
 	const struct gnv_extent *extents;
-	uint64_t nextents;
 	uint64_t first_crc;
-	uint64_t ncrcs;
-};
-
-/* How many entries there are, or have been packed so far. */
-struct tally {
-	uint64_t nfiles;
-	uint64_t nextents;
-	uint64_t ncrcs;
-	uint64_t nblocks;
+	struct view_counts counts;
 };
 
 /* Where the checksum of `block` is, or else that of the first block after it that has one. */
@@ -30,214 +27,315 @@ static uint64_t crc_index(const struct lease *lease, uint64_t block)
 	return extent ? extent->first_crc + (block - MIN(block, extent->file_block)) : lease->ncrcs;
 }
 
-static struct window window_of(const struct view_plan *plan, const struct lease *lease)
+static struct window window_of(const struct view_plan *plan, const struct view_file *file)
 {
-	const struct gnv_map *map = &lease->map;
-	struct window window = { map->extents, map->nextents, 0, lease->ncrcs };
+	const struct gnv_map *map = &file->lease->map;
+	const struct gnv_extent *last, *none = map->extents + map->nextents;
+	struct window window = { MIN(file->end_bytes, map->size_bytes),
+				 file->off_bytes / GNV_BLOCK_BYTES,
+				 none,
+				 0,
+				 { .nfiles = 1 } };
+	uint64_t end = div_round_up(window.end_bytes, GNV_BLOCK_BYTES);
 
-	if (plan->len_bytes && !plan->writable) {
-		uint64_t first = plan->off_bytes / GNV_BLOCK_BYTES;
-		uint64_t end = div_round_up(
-			plan->off_bytes + gnv_map_clamp(map, plan->off_bytes, plan->len_bytes),
-			GNV_BLOCK_BYTES);
-		const struct gnv_extent *last = map->extents + map->nextents;
+	if (file->off_bytes >= window.end_bytes)
+		return window;
+	window.extents = gnv_map_find(map, window.first_block) ?: none;
+	last = gnv_map_find(map, end) ?: none;
+	window.counts.nblocks = end - window.first_block;
+	window.counts.nextents =
+		(uint64_t)(last - window.extents) + (last != none && last->file_block < end);
+	if (plan->writable) {
+		struct gnv_span span = view_file_span(file);
 
-		window.extents = gnv_map_find(map, first) ?: last;
-		for (window.nextents = 0; window.extents + window.nextents < last;
-		     window.nextents++)
-			if (window.extents[window.nextents].file_block >= end)
-				break;
-		window.first_crc = crc_index(lease, first);
-		window.ncrcs = crc_index(lease, end) - window.first_crc;
+		window.counts.ncrcs = plan->channel->session->hello.is_ssd ? span.nblocks : 0;
+		window.counts.nwords = div_round_up(span.nblocks, 32);
+		window.counts.nragged = span.head_bytes || span.tail_bytes;
+	} else if (map->crcs) {
+		window.first_crc = crc_index(file->lease, window.first_block);
+		window.counts.ncrcs = crc_index(file->lease, end) - window.first_crc;
 	}
-	if (plan->writable || !map->crcs)
-		window.first_crc = window.ncrcs = 0;
 	return window;
 }
 
-/* On a software controller each file is a namespace, and so has a member of its own. */
-static size_t count_members(const struct channel *channel, uint64_t nfiles)
+static void add_counts(struct view_counts *sum, const struct view_counts *more)
 {
-	return channel->session->hello.is_ssd ? channel->session->hello.nmembers : nfiles;
+	sum->nfiles += more->nfiles;
+	sum->nblocks += more->nblocks;
+	sum->nextents += more->nextents;
+	sum->ncrcs += more->ncrcs;
+	sum->nwords += more->nwords;
+	sum->nragged += more->nragged;
 }
 
-static void lay_out(struct view_plan *plan, const struct channel *channel, const struct tally *all,
-		    uint64_t nwrite_blocks)
+uint64_t view_state_count_blocks(const struct view_plan *plan)
 {
-	size_t bitmap_bytes = div_round_up(nwrite_blocks, 32) * sizeof(uint32_t);
-	const size_t len_bytes[VIEW_NPARTS] = {
+	uint64_t nblocks = 0;
+
+	for (size_t i = 0; i < plan->nfiles && nblocks <= INT64_MAX; i++)
+		nblocks += window_of(plan, &plan->files[i]).counts.nblocks;
+	return nblocks;
+}
+
+static size_t far_bytes(uint64_t len_bytes, uint64_t near_bytes)
+{
+	return len_bytes > near_bytes ? round_up(len_bytes, VIEW_ALIGN_BYTES) : 0;
+}
+
+/* With `bound`, a far table keeps its room in the image, since a smaller one would need it. */
+static void lay_out(struct view_plan *plan, bool bound)
+{
+	const struct proto_hello *hello = &plan->channel->session->hello;
+	const struct view_counts *all = &plan->all;
+	size_t extents_bytes = all->nextents * sizeof(struct gnv_extent);
+	size_t crcs_bytes = all->ncrcs * sizeof(uint32_t);
+	size_t len_bytes[VIEW_NPARTS] = {
 		[VIEW_STATE] = sizeof(struct gnv_view_state),
-		[VIEW_PORTS] = channel->nqueues * sizeof(struct gnv_port),
-		[VIEW_WRITES] = plan->writable ? sizeof(struct gnv_writes) : 0,
-		[VIEW_WRITTEN] = bitmap_bytes,
-		[VIEW_WRITE_CRCS] =
-			channel->session->hello.is_ssd ? nwrite_blocks * sizeof(uint32_t) : 0,
-		[VIEW_EDGES] = plan->writable ? 2 * GNV_BLOCK_BYTES : 0,
+		[VIEW_PORTS] = view_count_ports(plan) * sizeof(struct gnv_port),
+		[VIEW_WRITES] = plan->writable ? all->nfiles * sizeof(struct gnv_writes) : 0,
+		[VIEW_WRITTEN] = plan->writable ? all->nwords * sizeof(uint32_t) : 0,
+		[VIEW_EDGES] = plan->writable ? all->nragged * VIEW_EDGES_BYTES : 0,
 		[VIEW_FILES] = (all->nfiles + 1) * sizeof(struct gnv_file_state),
-		[VIEW_MEMBERS] = count_members(channel, all->nfiles) * sizeof(struct gnv_member),
-		[VIEW_EXTENTS] = all->nextents * sizeof(struct gnv_extent),
-		[VIEW_READ_CRCS] = all->ncrcs * sizeof(uint32_t),
+		/* On a software controller each file is a namespace, with a member of its own. */
+		[VIEW_MEMBERS] =
+			(hello->is_ssd ? hello->nmembers : all->nfiles) * sizeof(struct gnv_member),
+		[VIEW_EXTENTS] = extents_bytes,
 		[VIEW_REGIONS] = plan->nregions * sizeof(struct gnv_region),
-		[VIEW_LOCKED] = bitmap_bytes,
 		[VIEW_CACHE_SETS] = plan->cache.nsets * sizeof(struct gnv_cache_set),
 	};
 
+	plan->far_extents_bytes = far_bytes(extents_bytes, NEAR_EXTENTS_BYTES);
+	plan->far_crcs_bytes = far_bytes(crcs_bytes, NEAR_CRCS_BYTES);
+	if (plan->far_extents_bytes)
+		len_bytes[VIEW_EXTENTS] = NEAR_EXTENTS_BYTES + all->nfiles * sizeof(uint64_t);
+	if (plan->far_crcs_bytes)
+		crcs_bytes = bound ? NEAR_CRCS_BYTES : 0;
+	len_bytes[plan->writable ? VIEW_WRITE_CRCS : VIEW_READ_CRCS] = crcs_bytes;
+	len_bytes[VIEW_LOCKED] = len_bytes[VIEW_WRITTEN];
 	plan->starts[0] = 0;
 	for (int i = 0; i < VIEW_NPARTS; i++)
 		plan->starts[i + 1] = plan->starts[i] + round_up(len_bytes[i], VIEW_ALIGN_BYTES);
 }
 
-static void count_file(struct tally *tally, const struct lease *lease, const struct window *window)
+int view_state_lay_out(struct view_plan *plan)
 {
-	tally->nfiles++;
-	tally->nextents += window->nextents;
-	tally->ncrcs += window->ncrcs;
-	tally->nblocks += div_round_up(lease->map.size_bytes, GNV_BLOCK_BYTES);
-}
+	plan->all = (struct view_counts){ 0 };
+	for (struct view_file *file = plan->files; file < plan->files + plan->nfiles; file++) {
+		struct window window = window_of(plan, file);
 
-int view_state_prepare(struct view_plan *plan)
-{
-	struct tally all = { 0 };
-
-	for (size_t i = 0; i < plan->nleases; i++) {
-		struct lease *lease = plan->leases[i];
-		struct window window = window_of(plan, lease);
-		int err = window.ncrcs && lease->load_crcs
-				  ? lease->load_crcs(lease, window.first_crc, window.ncrcs)
-				  : 0;
-
-		if (err)
-			return err;
-		count_file(&all, lease, &window);
-		if (all.nblocks > INT64_MAX)
+		file->before = plan->all;
+		add_counts(&plan->all, &window.counts);
+		if (plan->all.nblocks > INT64_MAX)
 			return fail(-EOVERFLOW, "the files have more than 2^63 blocks among them");
 	}
-	lay_out(plan, plan->channel, &all, plan->writable ? plan->leases[0]->span.nblocks : 0);
+	lay_out(plan, false);
 	return 0;
 }
 
-size_t view_state_bound(const struct channel *channel, uint32_t nregions, uint64_t len_bytes)
+void view_counts_allow(struct view_counts *most, uint64_t len_bytes, bool ragged)
 {
-	uint64_t nblocks = len_bytes / GNV_BLOCK_BYTES + 2;
-	struct view_plan plan = { .writable = true, .nregions = nregions };
-	struct tally all = { .nfiles = 1, .nextents = 1 };
+	uint64_t nblocks = len_bytes / GNV_BLOCK_BYTES + (ragged ? 2 : 0);
 
-	if (channel->session->hello.is_ssd)
-		all.nextents = all.ncrcs = nblocks;
-	lay_out(&plan, channel, &all, nblocks);
-	return view_state_bytes(&plan);
+	add_counts(most, &(struct view_counts){ 1, nblocks, nblocks, nblocks,
+						div_round_up(nblocks, 32), ragged });
 }
 
-/* Packs the next file. */
-static void pack_file(const struct view_plan *plan, void *image, uint8_t *base, struct tally *done)
+void view_state_bound(struct view_plan *plan, const struct view_counts *most)
 {
-	const struct lease *lease = plan->leases[done->nfiles];
-	const struct window window = window_of(plan, lease);
-	size_t member = plan->channel->session->hello.is_ssd ? 0 : done->nfiles;
-	struct gnv_file_state *file = view_state_part(plan, image, VIEW_FILES);
-	struct gnv_member *members = view_state_part(plan, image, VIEW_MEMBERS);
-	struct gnv_extent *extents = view_state_part(plan, image, VIEW_EXTENTS);
-	uint32_t *crcs = view_state_part(plan, image, VIEW_READ_CRCS);
+	plan->all = *most;
+	if (!plan->channel->session->hello.is_ssd) {
+		plan->all.nextents = most->nfiles;
+		plan->all.ncrcs = 0;
+	}
+	lay_out(plan, true);
+}
 
-	file += done->nfiles;
-	*file = (struct gnv_file_state){
+/* Where the tables start, for the host or for kernels: `far` is the same side's as `image`. */
+static struct gnv_extent *extents_at(const struct view_plan *plan, const void *image, uint8_t *far)
+{
+	return plan->far_extents_bytes ? (struct gnv_extent *)(far + plan->far_off_bytes)
+				       : view_state_part(plan, image, VIEW_EXTENTS);
+}
+
+static uint32_t *crcs_at(const struct view_plan *plan, const void *image, uint8_t *far)
+{
+	if (plan->far_crcs_bytes)
+		return (uint32_t *)(far + plan->far_off_bytes + plan->far_extents_bytes);
+	return view_state_part(plan, image, plan->writable ? VIEW_WRITE_CRCS : VIEW_READ_CRCS);
+}
+
+static uint8_t *far_for_host(const struct view_plan *plan)
+{
+	return plan->far ? plan->far->memory.ptr : NULL;
+}
+
+static uint8_t *far_for_kernels(const struct view_plan *plan)
+{
+	return plan->far ? plan->far->address : NULL;
+}
+
+uint32_t *view_state_crcs(const struct view_plan *plan, const void *image,
+			  const struct view_file *file)
+{
+	return crcs_at(plan, image, far_for_host(plan)) + file->before.ncrcs;
+}
+
+/* Samples far extents, so that a search crosses the bus only for its last steps. */
+static void pack_index(const struct view_plan *plan, void *image, uint8_t *base,
+		       const struct view_file *file, const struct window *window,
+		       struct gnv_map *map)
+{
+	uint64_t *index = view_state_part(plan, image, VIEW_EXTENTS), first;
+
+	while (plan->all.nextents >> map->index_shift > NEAR_EXTENTS_BYTES / sizeof(*index))
+		map->index_shift++;
+	first = (file->before.nextents >> map->index_shift) + file->before.nfiles;
+	for (uint64_t i = 0; i << map->index_shift < map->nextents; i++)
+		index[first + i] = window->extents[i << map->index_shift].file_block;
+	map->index = (uint64_t *)view_state_part(plan, base, VIEW_EXTENTS) + first;
+}
+
+static struct gnv_map pack_map(const struct view_plan *plan, void *image, uint8_t *base,
+			       const struct view_file *file, const struct window *window)
+{
+	struct gnv_extent *extents = extents_at(plan, image, far_for_host(plan));
+	size_t member = plan->channel->session->hello.is_ssd ? 0 : file->before.nfiles;
+	struct gnv_member *members = view_state_part(plan, image, VIEW_MEMBERS);
+	struct gnv_map map = file->lease->map;
+
+	map.size_bytes = window->end_bytes;
+	map.members = (struct gnv_member *)view_state_part(plan, base, VIEW_MEMBERS) + member;
+	if (member == file->before.nfiles) {
+		channel_members(plan->channel, file->lease->nsid, members + member);
+		for (uint32_t i = 0; plan->lone_queue && i < map.nmembers; i++) {
+			members[member + i].queues += view_port_queue(plan, 0);
+			members[member + i].nqueues = 1;
+		}
+	}
+	map.extents = extents_at(plan, base, far_for_kernels(plan)) + file->before.nextents;
+	map.nextents = window->counts.nextents;
+	/* An extent that starts before the window has an index below 0, which wraps back. */
+	for (uint64_t i = 0; i < map.nextents; i++) {
+		extents[file->before.nextents + i] = window->extents[i];
+		extents[file->before.nextents + i].first_crc +=
+			file->before.ncrcs - window->first_crc;
+	}
+	if (plan->far_extents_bytes && map.nextents)
+		pack_index(plan, image, base, file, window, &map);
+	map.crcs = window->counts.ncrcs && !plan->writable
+			   ? crcs_at(plan, base, far_for_kernels(plan))
+			   : NULL;
+	return map;
+}
+
+static struct gnv_writes *pack_writes(const struct view_plan *plan, void *image, uint8_t *base,
+				      const struct view_file *file)
+{
+	const struct view_counts *before = &file->before;
+	struct gnv_writes *writes = view_state_part(plan, image, VIEW_WRITES);
+
+	writes[before->nfiles] = (struct gnv_writes){
+		.span = view_file_span(file),
+		.written = (uint32_t *)view_state_part(plan, base, VIEW_WRITTEN) + before->nwords,
+		.locked = (uint32_t *)view_state_part(plan, base, VIEW_LOCKED) + before->nwords,
+		.edges = (uint8_t *)view_state_part(plan, base, VIEW_EDGES) +
+			 before->nragged * VIEW_EDGES_BYTES,
+	};
+	if (plan->channel->session->hello.is_ssd)
+		writes[before->nfiles].crcs =
+			crcs_at(plan, base, far_for_kernels(plan)) + before->ncrcs;
+	return (struct gnv_writes *)view_state_part(plan, base, VIEW_WRITES) + before->nfiles;
+}
+
+static struct gnv_file_state pack_file(const struct view_plan *plan, void *image, uint8_t *base,
+				       const struct view_file *file)
+{
+	const struct window window = window_of(plan, file);
+
+	return (struct gnv_file_state){
 		.view = (struct gnv_view_state *)base,
-		.map = lease->map,
-		.writes = plan->writable ? view_state_part(plan, base, VIEW_WRITES) : NULL,
-		.first_block = done->nblocks,
-		.key = lease->key ? plan->keys + done->nfiles : NULL,
+		.map = pack_map(plan, image, base, file, &window),
+		.start_bytes = file->off_bytes,
+		.writes = plan->writable ? pack_writes(plan, image, base, file) : NULL,
+		.first_block = file->before.nblocks - window.first_block, /* which may wrap */
+		.key = file->lease->key ? plan->keys + file->key : NULL,
 		.read_fault = plan->writable ? GNV_FAULT_WRITE_ONLY : 0,
 		.write_fault = plan->writable ? 0 : GNV_FAULT_READ_ONLY,
 	};
-	channel_members(plan->channel, lease->nsid, members + member);
-	file->map.members = (struct gnv_member *)view_state_part(plan, base, VIEW_MEMBERS) + member;
-	/* An extent that starts before the window has an index below 0, which wraps back. */
-	for (uint64_t i = 0; i < window.nextents; i++) {
-		extents[done->nextents + i] = window.extents[i];
-		extents[done->nextents + i].first_crc += done->ncrcs - window.first_crc;
-	}
-	file->map.extents =
-		(struct gnv_extent *)view_state_part(plan, base, VIEW_EXTENTS) + done->nextents;
-	file->map.nextents = window.nextents;
-	file->map.crcs = window.ncrcs ? view_state_part(plan, base, VIEW_READ_CRCS) : NULL;
-	if (window.ncrcs)
-		memcpy(crcs + done->ncrcs, lease->map.crcs + window.first_crc,
-		       window.ncrcs * sizeof(*crcs));
-	count_file(done, lease, &window);
 }
 
 static void pack_shared(const struct view_plan *plan, struct gnv_view_state *state, uint8_t *base)
 {
-	struct gnv_writes *writes = view_state_part(plan, state, VIEW_WRITES);
-	const struct channel *channel = plan->channel;
-
 	state->abi.library = GNV_ABI;
 	state->files = view_state_part(plan, base, VIEW_FILES);
-	state->nfiles = plan->nleases;
+	state->nfiles = plan->nfiles;
 	state->ports = view_state_part(plan, base, VIEW_PORTS);
-	state->nports = channel->nqueues;
+	state->nports = view_count_ports(plan);
 	/* A write in place would send the caller's own bytes, and not their ciphertext. */
 	state->nregions = plan->writable && plan->keys ? 0 : plan->nregions;
 	state->regions = view_state_part(plan, base, VIEW_REGIONS);
-	state->crc_table = (const uint32_t *)channel->gpu->crc_table.ptr;
+	state->crc_table = (const uint32_t *)plan->channel->gpu->crc_table.ptr;
 	state->cache = plan->cache;
 	state->cache.sets = view_state_part(plan, base, VIEW_CACHE_SETS);
-	if (!plan->writable)
-		return;
-	*writes = (struct gnv_writes){
-		.span = plan->leases[0]->span,
-		.written = view_state_part(plan, base, VIEW_WRITTEN),
-		.locked = view_state_part(plan, base, VIEW_LOCKED),
-		.edges = view_state_part(plan, base, VIEW_EDGES),
-	};
-	if (channel->session->hello.is_ssd)
-		writes->crcs = view_state_part(plan, base, VIEW_WRITE_CRCS);
+}
+
+static void pack_port(const struct view_plan *plan, uint32_t queue, struct gnv_port *port)
+{
+	const struct channel *channel = plan->channel;
+
+	port->queue = gpu_queue(channel, queue);
+	port->timeout_ns = plan->timeout_ms * NS_PER_MS;
+	port->pulse = channel_pulse(channel, queue);
+	port->flush_iova = channel->flush_iova;
+	memcpy(port->crdt, channel->session->members[queue / channel->shape.nqueues].crdt,
+	       sizeof(port->crdt));
 }
 
 void view_state_pack(const struct view_plan *plan, void *image, uint8_t *base)
 {
 	struct gnv_file_state *files = view_state_part(plan, image, VIEW_FILES);
 	struct gnv_port *ports = view_state_part(plan, image, VIEW_PORTS);
-	const struct channel *channel = plan->channel;
-	struct tally done = { 0 };
 
 	memset(image, 0, view_state_bytes(plan));
 	pack_shared(plan, image, base);
-	for (uint32_t i = 0; i < channel->nqueues; i++) {
-		ports[i].queue = gpu_queue(channel, i);
-		ports[i].timeout_ns = plan->timeout_ms * NS_PER_MS;
-		ports[i].pulse = channel_pulse(channel, i);
-		ports[i].flush_iova = channel->flush_iova;
-		memcpy(ports[i].crdt, channel->session->members[i / channel->shape.nqueues].crdt,
-		       sizeof(ports[i].crdt));
-	}
-	while (done.nfiles < plan->nleases)
-		pack_file(plan, image, base, &done);
-	files[done.nfiles].view = (struct gnv_view_state *)base;
-	files[done.nfiles].read_fault = files[done.nfiles].write_fault = GNV_FAULT_NO_FILE;
+	for (uint32_t i = 0; i < view_count_ports(plan); i++)
+		pack_port(plan, view_port_queue(plan, i), &ports[i]);
+	for (size_t i = 0; i < plan->nfiles; i++)
+		files[i] = pack_file(plan, image, base, &plan->files[i]);
+	files[plan->nfiles].view = (struct gnv_view_state *)base;
+	files[plan->nfiles].read_fault = files[plan->nfiles].write_fault = GNV_FAULT_NO_FILE;
 	if (plan->nregions)
 		memcpy(view_state_part(plan, image, VIEW_REGIONS), plan->regions,
 		       plan->nregions * sizeof(*plan->regions));
 }
 
-int view_state_upload(const struct view_plan *plan, struct gpu_scratch **out)
+int view_state_fetch(const struct view_plan *plan, void *image, const struct view_file *file)
 {
-	struct gpu *gpu = plan->channel->gpu;
-	size_t len_bytes = view_state_bytes(plan);
-	void *image;
-	int err = gpu_scratch_take(gpu, len_bytes, out);
+	const struct window window = window_of(plan, file);
+	uint32_t *crcs = view_state_crcs(plan, image, file);
+	uint64_t ncrcs = plan->writable ? 0 : window.counts.ncrcs;
+	struct lease *lease = file->lease;
+	int err;
 
-	if (err)
-		return err;
-	image = aligned_alloc(VIEW_ALIGN_BYTES, len_bytes);
-	if (image)
-		view_state_pack(plan, image, (*out)->memory.ptr);
-	err = image ? gpu_upload(gpu, (*out)->memory.ptr, image, len_bytes)
-		    : fail_errno(-ENOMEM, "cannot make a view");
+	if (!ncrcs)
+		return 0;
+	err = lease->load_crcs ? lease->load_crcs(lease, window.first_crc, ncrcs) : 0;
+	if (!err)
+		memcpy(crcs, lease->map.crcs + window.first_crc, ncrcs * sizeof(*crcs));
+	return err;
+}
+
+int view_state_upload(const struct view_plan *plan, uint8_t *base)
+{
+	void *image = aligned_alloc(VIEW_ALIGN_BYTES, view_state_bytes(plan));
+	int err = 0;
+
+	if (!image)
+		return fail_errno(-ENOMEM, "cannot make a view");
+	view_state_pack(plan, image, base);
+	for (size_t i = 0; i < plan->nfiles && !err; i++)
+		err = view_state_fetch(plan, image, &plan->files[i]);
+	err = err ?: gpu_upload(plan->channel->gpu, base, image, view_state_bytes(plan));
 	free(image);
-	if (err) {
-		gpu_scratch_put(gpu, *out);
-		*out = NULL;
-	}
 	return err;
 }

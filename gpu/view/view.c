@@ -7,6 +7,7 @@
 
 #include "gpu/cuda/keys.h"
 #include "gpu/error.h"
+#include "gpu/session/leases.h"
 #include "gpu/sized.h"
 
 #define MAX_QUEUES 16U
@@ -19,7 +20,7 @@ struct wish {
 	gnv_file *const *files;
 	size_t nfiles;
 	bool writable;
-	off_t off_bytes;
+	off_t off_bytes; /* the range, of each file */
 	size_t len_bytes;
 	struct gnv_view_options options;
 };
@@ -47,125 +48,136 @@ static int read_options(struct wish *wish, const struct gnv_view_options *given)
 	return 0;
 }
 
-static int name_file(const struct wish *wish, size_t index, int err)
-{
-	return wish->nfiles > 1 ? fail(err, "file %zu: %s", index, error_diag()->text) : err;
-}
-
 static int check_files(const struct wish *wish)
 {
 	if (!wish->files || !wish->nfiles)
 		return fail(-EINVAL, "a view needs at least one file");
 	if (wish->nfiles > MAX_FILES)
 		return fail(-EMFILE, "a view may have %u files, not %zu", MAX_FILES, wish->nfiles);
-	if (wish->writable)
-		return file_attach_writable(wish->files[0], wish->off_bytes, wish->len_bytes)
-			       ?: view_route_check(wish->files[0]);
+	if (wish->off_bytes < 0)
+		return fail(-EINVAL, "the offset is negative");
 	for (size_t i = 0; i < wish->nfiles; i++) {
-		int err = file_attach_readable(wish->files[i]) ?: view_route_check(wish->files[i]);
-
-		if (!err &&
-		    strcmp(wish->files[i]->session->socket, wish->files[0]->session->socket) != 0)
-			err = fail(-EXDEV,
-				   "it does not share file 0's volume; take a view for each");
-		if (err)
-			return name_file(wish, i, err);
-	}
-	return 0;
-}
-
-static int take_lease(struct gnv_view_owner *owner, const struct wish *wish, size_t index)
-{
-	struct session *session = owner->route.session;
-	const gnv_file *file = wish->files[index];
-	struct lease **out = &owner->leases[index];
-	int err = file_check_path(file, owner->route.path, owner->route.reason.text);
-
-	if (err)
-		return err;
-	if (!wish->writable)
-		return session->ops->lease_take(session, &file->source, true, out);
-	if (wish->len_bytes)
-		return session->ops->lease_reserve(session, &file->source,
-						   (uint64_t)wish->off_bytes, wish->len_bytes, out);
-	*out = &owner->nothing;
-	lease_init(*out, session, (uint64_t)wish->off_bytes);
-	lease_set_span(*out, (uint64_t)wish->off_bytes, 0);
-	return 0;
-}
-
-static int take_leases(struct gnv_view_owner *owner, const struct wish *wish)
-{
-	for (size_t i = 0; i < wish->nfiles; i++) {
-		int err = take_lease(owner, wish, i);
+		int err = wish->writable ? file_attach_writable(wish->files[i], wish->off_bytes,
+								wish->len_bytes)
+					 : file_attach_readable(wish->files[i]);
 
 		if (err)
-			return name_file(wish, i, err);
-		owner->plan.nleases++;
+			return view_route_name_file(wish->nfiles, i, err);
 	}
-	return 0;
+	return view_route_check(wish->files, wish->nfiles, true);
+}
+
+static int take_leases(struct gnv_view_owner *owner, const struct wish *wish,
+		       struct lease_want *wants)
+{
+	uint64_t off_bytes = (uint64_t)wish->off_bytes;
+	uint64_t len_bytes = MIN(wish->len_bytes, (uint64_t)INT64_MAX - off_bytes);
+	struct view_route *route = &owner->route;
+	int err = 0;
+
+	for (size_t i = 0; i < wish->nfiles; i++) {
+		err = file_check_path(wish->files[i], route->path, route->reason.text);
+		if (err)
+			return view_route_name_file(wish->nfiles, i, err);
+		wants[i] = (struct lease_want){
+			.source = &wish->files[i]->source,
+			.off_bytes = off_bytes,
+			.len_bytes = len_bytes,
+		};
+	}
+	if (wish->writable && !len_bytes) {
+		wants->lease = &owner->nothing;
+		lease_init(wants->lease, route->session, off_bytes);
+		lease_set_span(wants->lease, off_bytes, 0);
+	} else {
+		leases_take(route->session, wish->writable ? LEASE_WRITE : LEASE_SNAPSHOT, wants,
+			    wish->nfiles);
+	}
+	for (size_t i = 0; i < wish->nfiles; i++) {
+		owner->leases[i] = wants[i].lease;
+		owner->plan.files[i] = (struct view_file){
+			.lease = wants[i].lease,
+			.off_bytes = off_bytes,
+			.end_bytes = off_bytes + len_bytes,
+			.key = (uint32_t)i,
+		};
+		if (wants[i].err && !err)
+			err = view_route_name_file(wish->nfiles, i, wants[i].err);
+	}
+	return err;
 }
 
 /* No more than would hold every block. */
 static uint32_t count_cache_sets(const struct view_plan *plan, uint64_t cache_bytes)
 {
-	uint64_t nsets = MIN(cache_bytes / SET_BYTES, MAX_SETS), nblocks = 0;
+	uint64_t nsets = MIN(cache_bytes / SET_BYTES, MAX_SETS);
 
-	for (size_t i = 0; i < plan->nleases && nblocks < nsets * GNV_CACHE_WAYS; i++)
-		nblocks += div_round_up(plan->leases[i]->map.size_bytes, GNV_BLOCK_BYTES);
-	return (uint32_t)MIN(nsets, div_round_up(nblocks, GNV_CACHE_WAYS));
+	return (uint32_t)MIN(nsets, div_round_up(view_state_count_blocks(plan), GNV_CACHE_WAYS));
+}
+
+/* Needs the gpu_lock. */
+static int take_memory(struct gnv_view_owner *owner)
+{
+	struct view_plan *plan = &owner->plan;
+	uint64_t cache_bytes = plan->cache.nsets * SET_BYTES;
+	struct gpu *gpu = plan->channel->gpu;
+	int err = cache_bytes ? gpu_scratch_take(gpu, cache_bytes, &owner->cache_lines) : 0;
+
+	if (err)
+		return fail(err, "no room for a cache of %" PRIu64 " bytes: %s", cache_bytes,
+			    error_diag()->text);
+	err = view_far_bytes(plan) ? gpu_pinned_take(gpu, view_far_bytes(plan), &owner->far_tables)
+				   : 0;
+	if (err)
+		return fail(err, "no room for the view's tables: %s; take a view of a range",
+			    error_diag()->text);
+	if (owner->route.session->hello.sends_keys)
+		err = gpu_keys_load(gpu, owner->leases, owner->nfiles, &owner->keys);
+	err = err ?: gpu_scratch_take(gpu, view_state_bytes(plan), &owner->state);
+	gpu->nviews += !err;
+	plan->cache.lines = cache_bytes ? owner->cache_lines->address : NULL;
+	plan->far = owner->far_tables;
+	plan->keys = gpu_keys_at(owner->keys);
+	return err;
 }
 
 static int upload(struct gnv_view_owner *owner)
 {
-	struct view_plan *plan = &owner->plan;
-	uint64_t cache_bytes = plan->cache.nsets * SET_BYTES;
-	int err = 0;
+	int err;
 
 	pthread_mutex_lock(&owner->route.session->gpu_lock);
-	if (cache_bytes) {
-		err = gpu_scratch_take(plan->channel->gpu, cache_bytes, &owner->cache_lines);
-		if (err)
-			err = fail(err, "no room for a cache of %" PRIu64 " bytes: %s", cache_bytes,
-				   error_diag()->text);
-		else
-			plan->cache.lines = owner->cache_lines->memory.ptr;
-	}
-	if (!err && owner->route.session->hello.sends_keys)
-		err = gpu_keys_load(plan->channel->gpu, plan->leases, plan->nleases, &owner->keys);
-	plan->keys = gpu_keys_at(owner->keys);
-	err = err ?: view_state_upload(plan, &owner->state);
-	plan->channel->gpu->nviews += owner->state != NULL;
+	err = take_memory(owner);
 	pthread_mutex_unlock(&owner->route.session->gpu_lock);
-	return err;
+	return err ?: view_state_upload(&owner->plan, owner->state->address);
 }
 
-static int build(struct gnv_view_owner *owner, const struct wish *wish)
+static int build(struct gnv_view_owner *owner, const struct wish *wish, struct lease_want *wants)
 {
 	struct view_plan *plan = &owner->plan;
 	int err;
 
 	owner->files = calloc(wish->nfiles, sizeof(*owner->files));
 	owner->leases = calloc(wish->nfiles, sizeof(*owner->leases));
-	if (!owner->files || !owner->leases)
+	plan->files = calloc(wish->nfiles, sizeof(*plan->files));
+	if (!owner->files || !owner->leases || !plan->files || !wants)
 		return fail_errno(-ENOMEM, "cannot make a view");
 	for (; owner->nfiles < wish->nfiles; owner->nfiles++) {
 		owner->files[owner->nfiles] = wish->files[owner->nfiles];
 		owner->files[owner->nfiles]->nrefs++;
 	}
 	err = view_route_open(&owner->route, wish->files[0], &wish->options);
-	err = err ?: take_leases(owner, wish);
+	err = err ?: take_leases(owner, wish, wants);
 	err = err ?: buffers_collect(owner->route.channel, NULL, SIZE_MAX, &owner->buffers);
 	if (err)
 		return err;
 	plan->channel = owner->route.channel;
-	plan->leases = owner->leases;
+	plan->nfiles = owner->nfiles;
 	plan->writable = wish->writable;
 	plan->regions = owner->buffers.regions;
 	plan->nregions = owner->buffers.count;
 	plan->timeout_ms = wish->options.timeout_ms;
 	plan->cache.nsets = count_cache_sets(plan, wish->options.cache_bytes);
-	return view_state_prepare(plan) ?: upload(owner);
+	return view_state_lay_out(plan) ?: upload(owner);
 }
 
 void view_destroy(struct gnv_view_owner *owner)
@@ -176,17 +188,19 @@ void view_destroy(struct gnv_view_owner *owner)
 		pthread_mutex_lock(&route->session->gpu_lock);
 		route->channel->gpu->nviews -= owner->state != NULL;
 		gpu_scratch_put(route->channel->gpu, owner->state);
+		gpu_scratch_put(route->channel->gpu, owner->far_tables);
 		gpu_scratch_put(route->channel->gpu, owner->cache_lines);
-		gpu_keys_drop(route->channel->gpu, owner->keys, owner->plan.nleases);
+		gpu_keys_drop(route->channel->gpu, owner->keys, owner->nfiles);
 		pthread_mutex_unlock(&route->session->gpu_lock);
 	}
 	buffers_release(&owner->buffers);
-	for (size_t i = 0; i < owner->plan.nleases; i++)
+	for (size_t i = 0; i < owner->nfiles; i++)
 		if (owner->leases[i] != &owner->nothing)
 			lease_release(owner->leases[i]);
 	view_route_close(route);
 	for (size_t i = 0; i < owner->nfiles; i++)
 		file_release(owner->files[i]);
+	free(owner->plan.files);
 	free(owner->leases);
 	free(owner->files);
 	free(owner);
@@ -195,6 +209,7 @@ void view_destroy(struct gnv_view_owner *owner)
 static int take(struct wish *wish, const struct gnv_view_options *options, gnv_view *out)
 {
 	struct gnv_view_owner *owner;
+	struct lease_want *wants;
 	int err;
 
 	if (!out)
@@ -206,13 +221,15 @@ static int take(struct wish *wish, const struct gnv_view_options *options, gnv_v
 	owner = calloc(1, sizeof(*owner));
 	if (!owner)
 		return fail_errno(-ENOMEM, "cannot make a view");
-	err = build(owner, wish);
+	wants = calloc(wish->nfiles, sizeof(*wants));
+	err = build(owner, wish, wants);
+	free(wants);
 	if (err) {
 		view_destroy(owner);
 		return err;
 	}
 	launch_watch_start(&owner->launches);
-	*out = (gnv_view){ owner->leases[0]->map.size_bytes,
+	*out = (gnv_view){ MIN(owner->leases[0]->map.size_bytes, owner->plan.files->end_bytes),
 			   view_state_part(&owner->plan, owner->state->memory.ptr, VIEW_FILES),
 			   owner };
 	return 0;
@@ -223,10 +240,18 @@ int gnv_view_get(gnv_file *file, const struct gnv_view_options *options, gnv_vie
 	return gnv_view_get_many(&file, 1, options, out);
 }
 
+int gnv_view_get_range(gnv_file *file, off_t off, size_t n, const struct gnv_view_options *options,
+		       gnv_view *out)
+{
+	struct wish wish = { &file, 1, false, off, n, { 0 } };
+
+	return take(&wish, options, out);
+}
+
 int gnv_view_get_many(gnv_file *const *files, size_t nfiles, const struct gnv_view_options *options,
 		      gnv_view *out)
 {
-	struct wish wish = { .files = files, .nfiles = nfiles };
+	struct wish wish = { .files = files, .nfiles = nfiles, .len_bytes = SIZE_MAX };
 
 	return take(&wish, options, out);
 }

@@ -10,12 +10,13 @@
 struct gnv_view_owner {
 	gnv_file **files;
 	size_t nfiles;
-	struct lease **leases; /* plan.nleases of them so far */
+	struct lease **leases; /* for each file, once they have all been taken */
 	struct lease nothing;  /* stands in for the write lease of an empty range */
 	struct view_route route;
 	struct buffer_set buffers;
 	struct view_plan plan;
 	struct gpu_scratch *state;
+	struct gpu_scratch *far_tables;
 	struct gpu_scratch *cache_lines;
 	struct gpu_scratch *keys;
 	struct launch_watch launches;

@@ -18,6 +18,9 @@
  *                               byte after another, each through a write view
  *   stream OFF N                gnv_stream_read(), to its end:     RESULT CRC32C
  *   stream_write OFF N          gnv_stream_write() of Ws, to its end: RESULT MESSAGE
+ *   scatter COUNT N [write|rewrite]  gnv_stream_scatter() of FILE0, FILE1...: 8 segments of N bytes
+ *                               each, with a gap of 77 in the middle. It writes Ws, or loops as
+ *                               `rewrite` does:                    RESULT... CRC32C-OF-THE-LAST
  *   put                         gnv_view_put():                    RESULT MESSAGE
  *   loop host|kernel            says "looping", and reads the whole file until it is killed or
  *                               has more input; compares with ORIGINAL:  ROUNDS-RIGHT ROUNDS-WRONG
@@ -74,6 +77,7 @@ static __global__ void write_range(gnv_view view, const uint8_t *src, size_t off
 
 struct Client {
 	gnv_file *file = nullptr;
+	std::string path;
 	gnv_view view = {};
 	Bytes got = Bytes(ROOM), original;
 	void *buffers[2] = {};
@@ -134,6 +138,40 @@ struct Client {
 
 		cudaDeviceSynchronize();
 		return err ? err : result;
+	}
+
+	void scatter(uint32_t nfiles, size_t n, const std::string &how)
+	{
+		uint8_t *buf = buffer(GNV_MEMORY_DEVICE);
+		std::vector<gnv_file *> files(nfiles);
+		std::vector<ssize_t> results(nfiles);
+		std::vector<gnv_segment> segments;
+
+		for (uint32_t i = 0; i < 8 * nfiles; i++)
+			segments.push_back({ i / 8, 0, (off_t)(i % 8 * n + i % 8 / 4 * 77), n,
+					     buf + (8 * nfiles - 1 - i) * n });
+		for (uint32_t i = 0; i < nfiles; i++)
+			if (gnv_open((path + std::to_string(i)).c_str(), O_RDWR, 0, &files[i]))
+				exit(1);
+		const gnv_scatter_list list = { sizeof(list),    how.empty() ? GNV_READ : GNV_WRITE,
+						files.data(),    nfiles,
+						segments.data(), segments.size(),
+						results.data() };
+
+		for (int byte = 'W'; byte == 'W' || how == "rewrite"; byte++) {
+			cudaMemset(buf, byte, segments.size() * n);
+			if (gnv_stream_scatter(&list, NULL) || cudaDeviceSynchronize())
+				exit(1);
+			if (byte == 'W' && how == "rewrite")
+				std::cout << "looping" << std::endl;
+		}
+		for (size_t i = 0; i < 8; i++)
+			cudaMemcpy(&got[i * n], buf + (7 - i) * n, n, cudaMemcpyDefault);
+		for (uint32_t i = 0; i < nfiles; i++) {
+			std::cout << results[i] << ' ';
+			gnv_close(files[i]);
+		}
+		std::cout << crc32c(got.data(), 8 * n);
 	}
 
 	int gather(size_t off, size_t n)
@@ -305,6 +343,8 @@ struct Client {
 		} else if (verb == "stream_write") {
 			result = stream_write(first, second);
 			std::cout << result << ' ' << (result < 0 ? gnv_last_error() : "");
+		} else if (verb == "scatter") {
+			scatter((uint32_t)first, second, word);
 		} else if (verb == "put") {
 			result = gnv_view_put(view, NULL);
 			std::cout << result << ' ' << (result ? gnv_last_error() : "");
@@ -326,6 +366,7 @@ int main(int argc, char **argv)
 			  << '\n';
 		return 1;
 	}
+	client.path = argv[1];
 	if (argc > 2) {
 		std::ifstream in(argv[2], std::ios::binary | std::ios::ate);
 

@@ -2,6 +2,7 @@
  * program because each costs seconds to compile. */
 #include "tests/lib/device_gather.cuh"
 #include "tests/lib/device_guards.cuh"
+#include "tests/lib/device_ranges.cuh"
 #include "tests/lib/device_reads.cuh"
 #include "tests/lib/device_writes.cuh"
 
@@ -10,6 +11,7 @@ const char unit_name[] = "device calls";
 void unit_add_tests(TCase *tests)
 {
 	add_read_tests(tests);
+	add_range_tests(tests);
 	add_write_tests(tests);
 	add_gather_tests(tests);
 	add_guard_tests(tests);

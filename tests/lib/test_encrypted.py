@@ -50,7 +50,7 @@ def test_a_gpu_has_its_files_key_only_while_it_needs_it(locked, start):
     assert client("put") == [0]
     assert not places_of(pid, key)
     assert client("stream", 0, SIZE) == [SIZE, crc]
-    assert not places_of(pid, key)
+    assert_protected(pid, key)  # in the lease that it shares with host calls, and not on the GPU
     for memory in ("", "shared", "device"):
         assert client("write", SIZE, 80000, memory) == [80000]
         assert client("read", 0, SIZE, memory) == [SIZE, crc]

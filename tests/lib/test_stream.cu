@@ -1,8 +1,12 @@
 /* Stream-ordered calls, on whichever path the environment leads to. */
 #include <cuda.h>
 #include <filesystem>
+#include <functional>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <sys/syscall.h>
 
-#include "tests/lib/common.cuh"
+#include "tests/lib/stream_scatter.cuh"
 
 static cudaStream_t make_stream()
 {
@@ -100,6 +104,40 @@ START_TEST(arguments_and_the_file_are_looked_at_when_the_stream_gets_there)
 }
 END_TEST
 
+/* Each read is enqueued before the write that it must see has begun. */
+START_TEST(small_reads_see_each_kind_of_write_that_comes_before_them)
+{
+	gnv_file *file = open_file(unit_pattern_file("changing", BLOCK, 0), O_RDWR);
+	int fd = open(unit_path("changing"), O_RDWR);
+	auto *mapped = (uint8_t *)mmap(NULL, BLOCK, PROT_WRITE, MAP_SHARED, fd, 0);
+	const std::function<void()> writers[] = {
+		[&] { write_at(fd, { '1' }, 7); },
+		[&] { mapped[7] = '2'; },
+		[&] { gnv_pwrite(file, "3", 1, 7); },
+	};
+	uint8_t *buf = on_device(Bytes{ 0, 0, 0, 0, '4' });
+	cudaStream_t stream = make_stream();
+	ssize_t results[5];
+
+	GNV_OK(gnv_stream_read(file, buf, 1, 7, results, stream));
+	CUDA_OK(cudaStreamSynchronize(stream));
+	for (size_t i = 0; i < ARRAY_SIZE(writers); i++) {
+		Gate gate(stream);
+
+		GNV_OK(gnv_stream_read(file, buf + i, 1, 7, &results[i], stream));
+		writers[i]();
+		gate.open = true;
+		CUDA_OK(cudaStreamSynchronize(stream));
+	}
+	GNV_OK(gnv_stream_write(file, buf + 4, 1, 7, &results[4], stream));
+	GNV_OK(gnv_stream_read(file, buf + 3, 1, 7, &results[3], stream));
+	CUDA_OK(cudaStreamSynchronize(stream));
+	ck_assert_int_eq(std::count(results, results + 5, 1), 5);
+	expect_bytes(fetch(buf, 4), { '1', '2', '3', '4' });
+	gnv_close(file);
+}
+END_TEST
+
 static bool is_open(const char *name)
 {
 	for (const auto &target : open_descriptors())
@@ -188,35 +226,38 @@ END_TEST
 /* Until its kernel is launched, a transfer has no reason to end the queues that it shares. */
 START_TEST(a_write_that_cuda_refuses_changes_nothing_and_spares_other_views)
 {
-	gnv_file *file = open_file(unit_pattern_file("refused", BLOCK, 7), O_RDWR);
-	uint8_t *buf = allocate(file, DEVICE, 2 * BLOCK);
+	const bool small = _i;
+	const size_t n = small ? BLOCK : MIB + 1;
+	gnv_file *file = open_file(unit_pattern_file("refused", n, 7), O_RDWR);
+	uint8_t *buf = allocate(file, DEVICE, n + 1);
 	cudaStream_t stream = make_stream();
 	uint64_t ncalls = UINT64_MAX;
 	ssize_t result;
 	gnv_view view;
 
 	GNV_OK(gnv_view_get(file, NULL, &view));
-	GNV_OK(gnv_stream_read(file, buf, BLOCK, 0, &result, stream));
+	GNV_OK(gnv_stream_read(file, buf, n, 0, &result, stream));
 	for (int i = 0; i < 3; i++) {
 		CUDA_OK(cudaStreamSynchronize(stream));
+		gnv_close(NULL); /* which frees the transfers that have ended */
 		const uint64_t before = simt_get_counters().calls;
 
-		GNV_OK(gnv_stream_write(file, buf, BLOCK, 0, &result, stream));
+		GNV_OK(gnv_stream_write(file, buf, n, 0, &result, stream));
 		ncalls = std::min(ncalls, simt_get_counters().calls - before);
 	}
-	CUDA_OK(cudaMemsetAsync(buf, 0, BLOCK, stream));
-	const uint64_t launch = ncalls - (library_encrypts() ? 4 : 3); /* the last is a pop */
+	CUDA_OK(cudaMemsetAsync(buf, 0, n, stream));
+	const uint64_t launch = ncalls - (small ? 1 : 3 + library_encrypts()); /* then a pop */
 
-	for (uint64_t nth = launch - 2; nth <= launch; nth++) {
+	for (uint64_t nth = launch - (small ? 0 : 2); nth <= launch; nth++) {
 		CUDA_OK(cudaStreamSynchronize(stream));
-		gnv_close(NULL); /* which frees the transfers that have ended */
-		simt_fail_call(nth, 2);
-		ck_assert_int_eq(gnv_stream_write(file, buf, BLOCK, 0, &result, stream), -ENOMEM);
 		gnv_close(NULL);
-		read_byte<<<1, 1, 0, stream>>>(view, buf + BLOCK);
+		simt_fail_call(nth, 2);
+		ck_assert_int_eq(gnv_stream_write(file, buf, n, 0, &result, stream), -ENOMEM);
+		gnv_close(NULL);
+		read_byte<<<1, 1, 0, stream>>>(view, buf + n);
 	}
 	ck_assert_ptr_nonnull(strstr(gnv_last_error(), "cuLaunchKernel"));
-	expect_bytes(read_bytes(file, BLOCK, 0), pattern(BLOCK, 7));
+	expect_bytes(read_bytes(file, n, 0), pattern(n, 7));
 	GNV_OK(gnv_view_put(view, stream));
 	gnv_close(file);
 }
@@ -251,10 +292,10 @@ START_TEST(a_transfer_holds_its_own_buffer_alone_and_only_until_it_ends)
 END_TEST
 
 /* The two are its state going to the GPU and coming back, both on the caller's stream. */
-START_TEST(with_no_view_held_a_transfer_behind_another_makes_two_copies)
+START_TEST(with_no_view_held_a_large_transfer_behind_another_makes_two_copies)
 {
 	gnv_file *file = open_file(unit_pattern_file("queued", BLOCK, 10));
-	uint8_t *buf = allocate(file, DEVICE, BLOCK);
+	uint8_t *buf = allocate(file, DEVICE, 2 * MIB);
 	cudaStream_t stream = make_stream();
 	ssize_t results[2];
 	gnv_view view;
@@ -263,10 +304,10 @@ START_TEST(with_no_view_held_a_transfer_behind_another_makes_two_copies)
 	GNV_OK(gnv_view_put(view, NULL));
 	Gate gate(stream);
 
-	GNV_OK(gnv_stream_read(file, buf, BLOCK, 0, &results[0], stream));
+	GNV_OK(gnv_stream_read(file, buf, 2 * MIB, 0, &results[0], stream));
 	const uint64_t ncopies = simt_get_counters().copies;
 
-	GNV_OK(gnv_stream_read(file, buf, BLOCK, 0, &results[1], stream));
+	GNV_OK(gnv_stream_read(file, buf, 2 * MIB, 0, &results[1], stream));
 	ck_assert_uint_eq(simt_get_counters().copies, ncopies + 2);
 	gate.open = true;
 	CUDA_OK(cudaStreamSynchronize(stream));
@@ -275,10 +316,61 @@ START_TEST(with_no_view_held_a_transfer_behind_another_makes_two_copies)
 }
 END_TEST
 
+static std::atomic<size_t> nmessages;
+
+/* The library's calls come here. */
+extern "C" ssize_t sendmsg(int fd, const msghdr *message, int flags)
+{
+	nmessages++;
+	return syscall(SYS_sendmsg, fd, message, flags);
+}
+
+/* In the second half the stream runs dry after each. A pause of 100 ms would then cost two
+ * messages, which a busy machine may cause now and then. */
+START_TEST(a_small_read_is_one_launch_with_no_host_function_copy_or_message)
+{
+	constexpr size_t count = 16, n = 5000;
+	gnv_file *file = open_file(unit_pattern_file("small", count * n, 11));
+	uint8_t *buf = allocate(file, DEVICE, count * n);
+	cudaStream_t stream = make_stream();
+	ssize_t results[count];
+
+	GNV_OK(gnv_stream_read(file, buf, count * n, 0, results, stream));
+	CUDA_OK(cudaMemsetAsync(buf, 0, count * n, stream));
+	CUDA_OK(cudaStreamSynchronize(stream));
+	ck_assert(nmessages || !on_volume());
+	Gate gate(stream);
+
+	GNV_OK(gnv_stream_read(file, buf, n, 0, results, stream));
+	const simt_counters before = simt_get_counters();
+
+	nmessages = 0;
+	for (size_t i = 1; i < count; i++) {
+		if (i == count / 2) {
+			gate.open = true;
+			CUDA_OK(cudaStreamSynchronize(stream));
+			ck_assert_uint_le(nmessages, 1);
+		}
+		GNV_OK(gnv_stream_read(file, buf + i * n, n, (off_t)(i * n), &results[i], stream));
+		if (gate.open)
+			CUDA_OK(cudaStreamSynchronize(stream));
+	}
+	const simt_counters after = simt_get_counters();
+
+	ck_assert_uint_lt(nmessages, count / 2);
+	ck_assert_uint_eq(after.launches - before.launches, count - 1);
+	ck_assert_uint_eq(after.host_functions, before.host_functions);
+	ck_assert_uint_eq(after.copies, before.copies);
+	ck_assert_int_eq(std::count(results, results + count, n), count);
+	expect_bytes(fetch(buf, count * n), pattern(count * n, 11));
+	gnv_close(file);
+}
+END_TEST
+
 START_TEST(a_failed_context_writes_nothing_and_lets_the_file_go)
 {
 	gnv_file *keeper = open_file(unit_pattern_file("kept", MIB, 6), O_RDWR);
-	uint8_t *buf = allocate(keeper, DEVICE, MIB);
+	uint8_t *buf = allocate(keeper, DEVICE, 2 * MIB);
 	cudaStream_t stream = make_stream();
 	ssize_t result = 0;
 
@@ -288,7 +380,7 @@ START_TEST(a_failed_context_writes_nothing_and_lets_the_file_go)
 	Gate gate(stream);
 
 	crash<<<1, 1, 0, stream>>>();
-	GNV_OK(gnv_stream_write(file, buf, MIB, 0, &result, stream));
+	GNV_OK(gnv_stream_write(file, buf, MIB + _i, 0, &result, stream)); /* small, or large */
 	gnv_close(file);
 	gate.open = true;
 	ck_assert_int_ne(cudaStreamSynchronize(stream), cudaSuccess);
@@ -308,14 +400,18 @@ void unit_add_tests(TCase *tests)
 	tcase_add_loop_test(tests, ragged_transfers_reach_every_kind_of_memory_that_kernels_do,
 			    SHARED, NKINDS);
 	tcase_add_test(tests, a_write_after_a_slow_fill_holds_only_the_fill);
+	tcase_add_test(tests, small_reads_see_each_kind_of_write_that_comes_before_them);
 	tcase_add_test(tests, arguments_and_the_file_are_looked_at_when_the_stream_gets_there);
 	tcase_add_test(tests, many_streams_copy_a_file_that_is_closed_at_once_and_leave_nothing);
+	add_scatter_tests(tests);
 	tcase_add_test(tests, bad_transfers_are_refused_with_their_cause);
 #ifdef GNV_SIMULATED
 	tcase_add_test(tests, a_captured_stream_is_refused_before_anything_is_set_up);
-	tcase_add_test(tests, a_write_that_cuda_refuses_changes_nothing_and_spares_other_views);
+	tcase_add_loop_test(tests, a_write_that_cuda_refuses_changes_nothing_and_spares_other_views,
+			    0, 2);
 	tcase_add_test(tests, a_transfer_holds_its_own_buffer_alone_and_only_until_it_ends);
-	tcase_add_test(tests, with_no_view_held_a_transfer_behind_another_makes_two_copies);
-	tcase_add_test(tests, a_failed_context_writes_nothing_and_lets_the_file_go);
+	tcase_add_test(tests, with_no_view_held_a_large_transfer_behind_another_makes_two_copies);
+	tcase_add_test(tests, a_small_read_is_one_launch_with_no_host_function_copy_or_message);
+	tcase_add_loop_test(tests, a_failed_context_writes_nothing_and_lets_the_file_go, 0, 2);
 #endif
 }

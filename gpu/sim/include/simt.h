@@ -36,6 +36,7 @@ struct simt_counters {
 	uint64_t calls; /* of the driver API */
 	uint64_t launches;
 	uint64_t copies;
+	uint64_t host_functions;
 	uint64_t switches; /* to a lane, in the kernels that have ended */
 	uint64_t atomics;  /* likewise, like the next two; each lane counts */
 	uint64_t full_fences;
