@@ -73,44 +73,76 @@ int write_buffer_make_room(struct fs *fs)
 	return err;
 }
 
-void write_buffer_add(struct write_buffer *buffer, uint64_t ino, const struct lease_extent *run,
-		      const void *data)
+struct write_buffer_loan write_buffer_borrow(struct write_buffer *buffer, uint64_t ino,
+					     const struct lease_extent *run, const void *data)
 {
 	struct write_buffer_batch *batch = &buffer->batches[buffer->filling % 2];
+	struct write_buffer_loan loan = { batch, batch->count, run->nblocks, data };
 
-	memcpy(batch->data + batch->count * BLOCK_BYTES, data, run->nblocks * BLOCK_BYTES);
 	for (uint64_t i = 0; i < run->nblocks; i++) {
 		struct write_buffer_slot *slot = &batch->slots[batch->count++];
 
 		slot->ino = ino;
 		slot->file_block = run->file_block + i;
+		slot->data = loan.data + i * BLOCK_BYTES;
 		table_add(&batch->index, &slot->link, run->block + i);
 	}
+	batch->nloans++;
 	seal_if_full(buffer);
+	return loan;
 }
 
-static void *find_from(const struct write_buffer_batch *batch, uint64_t block, size_t first_slot)
+void write_buffer_copy(const struct write_buffer_loan *loan)
+{
+	memcpy(loan->batch->data + loan->first * BLOCK_BYTES, loan->data,
+	       loan->count * BLOCK_BYTES);
+}
+
+void write_buffer_repay(struct write_buffer *buffer, const struct write_buffer_loan *loan)
+{
+	struct write_buffer_batch *batch = loan->batch;
+
+	for (size_t slot = loan->first; slot < loan->first + loan->count; slot++)
+		batch->slots[slot].data = batch->data + slot * BLOCK_BYTES;
+	if (!--batch->nloans && buffer->draining)
+		pthread_cond_broadcast(&buffer->drained);
+}
+
+void write_buffer_add(struct write_buffer *buffer, uint64_t ino, const struct lease_extent *run,
+		      const void *data)
+{
+	struct write_buffer_loan loan = write_buffer_borrow(buffer, ino, run, data);
+
+	write_buffer_copy(&loan);
+	write_buffer_repay(buffer, &loan);
+}
+
+static const struct write_buffer_slot *find_in(const struct write_buffer_batch *batch,
+					       uint64_t block)
 {
 	struct table_link *link = batch->count ? table_find(&batch->index, block) : NULL;
-	size_t slot;
 
-	if (!link)
-		return NULL;
-	slot = container_of(link, struct write_buffer_slot, link) - batch->slots;
-	return slot >= first_slot ? batch->data + slot * BLOCK_BYTES : NULL;
+	return link ? container_of(link, struct write_buffer_slot, link) : NULL;
 }
 
 /* A block is in one batch at most: it is reused only after a commit, which drains. */
 const void *write_buffer_find(const struct write_buffer *buffer, uint64_t block)
 {
-	return find_from(&buffer->batches[0], block, 0) ?: find_from(&buffer->batches[1], block, 0);
+	const struct write_buffer_slot *slot =
+		find_in(&buffer->batches[0], block) ?: find_in(&buffer->batches[1], block);
+
+	return slot ? slot->data : NULL;
 }
 
+/* The caller has the block's range locked, so it is not on loan. */
 void *write_buffer_find_mutable(struct write_buffer *buffer, uint64_t block)
 {
 	struct write_buffer_batch *batch = &buffer->batches[buffer->filling % 2];
+	const struct write_buffer_slot *slot = find_in(batch, block);
 
-	return find_from(batch, block, batch->nfrozen);
+	if (!slot || slot < batch->slots + batch->nfrozen)
+		return NULL;
+	return batch->data + (slot - batch->slots) * BLOCK_BYTES;
 }
 
 uint64_t write_buffer_freeze(struct write_buffer *buffer)
@@ -158,6 +190,8 @@ static void drain_oldest(struct fs *fs)
 	if (buffer->ndrained == buffer->filling)
 		buffer->filling++;
 	buffer->draining = true;
+	while (batch->nloans)
+		pthread_cond_wait(&buffer->drained, &fs->lock);
 	fs_unlock(fs);
 	err = write_batch(fs, batch);
 	fs_lock(fs);
