@@ -113,6 +113,10 @@ void block_queue_add(struct block_queue *queue, struct block_req *req);
  * if none has ended, sleeps until one does or the queue is woken. It may return early. */
 unsigned block_queue_poll(struct block_queue *queue, bool wait);
 
+/* The same with no wait, but it leaves what io_uring has ended beyond `most` for the next call. So
+ * slow callbacks need not keep new requests from the device. */
+unsigned block_queue_poll_some(struct block_queue *queue, unsigned most);
+
 unsigned block_queue_in_flight(const struct block_queue *queue);
 bool block_queue_has_uring(const struct block_queue *queue);
 

@@ -1,6 +1,7 @@
 /* Asynchronous requests: io_uring for descriptors, and a mailbox for every other back end. */
 #include <errno.h>
 #include <liburing.h>
+#include <limits.h>
 #include <poll.h>
 #include <pthread.h>
 #include <stdatomic.h>
@@ -195,12 +196,12 @@ static void take_wake(struct block_queue *queue)
 	queue->wake_armed = false;
 }
 
-static unsigned ring_reap(struct block_queue *queue)
+static unsigned ring_reap(struct block_queue *queue, unsigned most)
 {
 	struct io_uring_cqe *cqe;
 	unsigned count = 0;
 
-	while (!io_uring_peek_cqe(&queue->ring, &cqe)) {
+	while (count < most && !io_uring_peek_cqe(&queue->ring, &cqe)) {
 		struct block_req *req = io_uring_cqe_get_data(cqe);
 		int res = cqe->res;
 
@@ -263,19 +264,25 @@ static void plain_sleep(struct block_queue *queue)
 		take_wake(queue);
 }
 
+unsigned block_queue_poll_some(struct block_queue *queue, unsigned most)
+{
+	if (!queue->has_uring)
+		return mailbox_reap(queue);
+	ring_refill(queue);
+	if (io_uring_sq_ready(&queue->ring))
+		io_uring_submit(&queue->ring);
+	return ring_reap(queue, most) + mailbox_reap(queue);
+}
+
 unsigned block_queue_poll(struct block_queue *queue, bool wait)
 {
-	ring_refill(queue);
 	if (wait) {
+		ring_refill(queue);
 		if (set_sleeping(queue, true))
 			(queue->has_uring ? ring_sleep : plain_sleep)(queue);
 		set_sleeping(queue, false);
 	}
-	if (!queue->has_uring)
-		return mailbox_reap(queue);
-	if (io_uring_sq_ready(&queue->ring))
-		io_uring_submit(&queue->ring);
-	return ring_reap(queue) + mailbox_reap(queue);
+	return block_queue_poll_some(queue, UINT_MAX);
 }
 
 unsigned block_queue_in_flight(const struct block_queue *queue)

@@ -1,7 +1,8 @@
 /* Runs the FUSE session on as few threads as keep up with it.
  *
  * Waking a thread costs more than most requests do. So at most one idle worker, the listener,
- * watches /dev/fuse: it spins for a moment before it sleeps, and serves what it gets itself. The
+ * watches /dev/fuse: it spins for a moment before it sleeps, unless that has not paid of late, and
+ * serves what it gets itself. The
  * others are parked until a worker sees a backlog or is about to block, or until the supervisor
  * finds that requests wait with nobody listening. The supervisor ticks only while requests flow, so
  * an idle daemon never wakes. */
@@ -28,6 +29,7 @@
 #define BACKLOG_REQUESTS 8 /* this many in a row, with no wait, call for another worker */
 #define CROWD_REQUESTS 64  /* how long a second process is remembered */
 #define LARGE_BYTES (128 * KIB)
+#define LONG_WAITS 4 /* after this many in a row, the listener sleeps at once */
 #define TICK_MS 1
 #define STUCK_TICKS 10
 #define STOP_NS (2 * NS_PER_S) /* how long a stop waits for the requests to run out */
@@ -58,6 +60,7 @@ struct workers {
 	_Atomic uint64_t stop_ns; /* when to end even if requests still come; 0 until the stop */
 	_Atomic uint64_t nrequests;
 	atomic_uint nwaiting; /* workers that wait for others */
+	unsigned nlong_waits; /* the listener's: the latest that spinning would not have bridged */
 	_Atomic uint32_t last_pid;
 	_Atomic uint64_t crowded_until; /* in nrequests */
 
@@ -254,11 +257,12 @@ static void serve(struct worker *worker)
 	fuse_session_process_buf(worker->pool->session, &buf);
 }
 
-/* Starts the reads that requests have added, and answers those that have ended. */
-static void tend_reads(struct worker *worker)
+/* Starts the reads that requests have added, and answers some that have ended. Each answer may
+ * bring a new request, which the device should have before the rest are answered. */
+static bool tend_reads(struct worker *worker)
 {
-	if (block_queue_in_flight(worker->queue))
-		block_queue_poll(worker->queue, false);
+	return block_queue_in_flight(worker->queue) &&
+	       block_queue_poll_some(worker->queue, BACKLOG_REQUESTS);
 }
 
 static bool is_ending(const struct workers *pool)
@@ -271,7 +275,7 @@ static bool spin_for_request(struct worker *worker)
 	uint64_t since_ns = now_ns();
 
 	while (!is_ending(worker->pool)) {
-		if (block_queue_in_flight(worker->queue) && block_queue_poll(worker->queue, false))
+		if (tend_reads(worker))
 			since_ns = now_ns();
 		else if (now_ns() - since_ns > POLL_BEFORE_SLEEP_NS)
 			break;
@@ -300,10 +304,15 @@ static bool sleep_for_request(struct worker *worker)
 static bool listen_for_request(struct worker *worker)
 {
 	struct workers *pool = worker->pool;
-	bool received = spin_for_request(worker);
+	bool spins = pool->nlong_waits < LONG_WAITS || block_queue_in_flight(worker->queue);
+	uint64_t since_ns = now_ns();
+	bool received = spins && spin_for_request(worker), was_long = false;
 
-	if (!received && !block_queue_in_flight(worker->queue))
+	if (!received && !block_queue_in_flight(worker->queue)) {
 		received = sleep_for_request(worker);
+		was_long = now_ns() - since_ns > POLL_BEFORE_SLEEP_NS;
+	}
+	pool->nlong_waits = was_long ? MIN(pool->nlong_waits + 1, LONG_WAITS) : 0;
 
 	pthread_mutex_lock(&pool->lock);
 	pool->has_listener = false;
