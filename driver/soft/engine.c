@@ -17,7 +17,8 @@
 #define WINDOW_NS (2 * NS_PER_MS)
 #define BUSY_PERCENT 70 /* engines that are busier than this get another */
 #define PARK_NS (100 * NS_PER_MS)
-#define REPLY_NS (20 * NS_PER_US) /* a submitter that polls has used a completion by then */
+#define DEEP_BLOCKS 256 /* with this much in flight, the devices outlast a wake-up */
+#define MANY_REQUESTS 4
 
 /* Beyond each controller's first, in this process. Many busy clients gain nothing from more threads
  * than there are cores. */
@@ -227,22 +228,24 @@ static void give_way(struct soft_controller *ctl, bool nap)
 	pthread_mutex_lock(&ctl->lock);
 }
 
-/* When the first engine last did something, and how that went on. */
+/* The first engine's last round that did something. */
 struct history {
 	uint64_t busy_ns;
 	unsigned did;
-	bool brisk; /* its last pause was one that polling would have bridged */
+	bool brisk; /* commands have been following completions soon */
 };
 
-/* How long to poll before a sleep. A device wakes us as it would wake the submitter itself, so
- * polling is only for the command that may follow a completion. */
+/* How long to poll before a sleep. Many small requests share the cost of polling, and a sleep would
+ * hold them all up. For a lone one, the device wakes us as it would have woken the submitter. */
 static uint64_t patience_ns(const struct soft_engine *engine, const struct history *last)
 {
 	if (engine->ctl->polling)
 		return POLL_BEFORE_SLEEP_NS;
-	if (!(last->did & POSTED))
+	if (engine->nblocks >= DEEP_BLOCKS)
 		return 0;
-	return engine->nblocks || !last->brisk ? REPLY_NS : POLL_BEFORE_SLEEP_NS;
+	if (block_queue_in_flight(engine->io.queue) >= MANY_REQUESTS)
+		return POLL_BEFORE_SLEEP_NS;
+	return last->did & POSTED && last->brisk ? POLL_BEFORE_SLEEP_NS : 0;
 }
 
 static void rest(struct soft_engine *engine, const struct history *last)
@@ -267,11 +270,10 @@ static void *watch(void *arg)
 
 	pthread_mutex_lock(&ctl->lock);
 	while (!ctl->stopping) {
-		bool had_none = !engine->nblocks;
 		unsigned did = step(engine);
 
 		if (did) {
-			if (had_none)
+			if (did & STARTED && last.did & POSTED)
 				last.brisk =
 					engine->io.time_ns - last.busy_ns < POLL_BEFORE_SLEEP_NS;
 			last.did = did;
