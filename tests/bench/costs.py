@@ -1,6 +1,6 @@
 """What a run costs, however fast the disk is: CPU time, system calls, messages and copies.
 
-A program calls perf_mark() of common/perf_mark.h around its timed parts, and only those are metered.
+A program calls perf_mark() of common/perf_mark.h around its timed parts. Only those are metered.
 CPU time is taken in every run. Counting slows system calls down, so it gets a run of its own."""
 
 import json
