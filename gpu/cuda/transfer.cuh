@@ -125,10 +125,11 @@ GNV_INLINE void transfer_ask(struct transfer_mailbox *mailbox, enum transfer_ste
 	gnv_fence_system(); /* each thread's stores before the question; pairs with the poller */
 	__syncthreads();
 	if (!threadIdx.x) {
-		gnv_fence_system();
+		gnv_fence_system(); /* and the barrier too */
 		gnv_store_doorbell(&mailbox->asked, step);
-		while (gnv_load_acquire_system(&mailbox->answered) != step)
+		while (gnv_load_relaxed_system(&mailbox->answered) != step)
 			__nanosleep(TRANSFER_NAP_NS);
+		gnv_fence_system(); /* the answer before what the host's step has written */
 	}
 	__syncthreads();
 }
