@@ -135,6 +135,8 @@ class Table:
             self.rate(f"random {size}, {CALLS[call]}", "M/s", "random", call, sizes[size])
         for way in product(("read", "write"), ("blocks", "stream"), ("staged", "in-place")):
             self.rate("bulk {} by {}, {}".format(*way), "GB/s", "bulk", *way)
+        for way, kib in product(("read", "write"), (64, 18)):
+            self.rate(f"scatter {way} of {kib} KiB pages", "GB/s", "pages", way, kib * KIB)
 
     def one_warp(self) -> None:
         for call, name in CALLS.items():

@@ -19,6 +19,7 @@ constexpr unsigned ROW_BLOCK_THREADS = 256;
 constexpr size_t TILE_BYTES = MIB, LARGEST_COMMAND_BYTES = 512 * KIB;
 constexpr size_t POISONED_BYTES = MIB; /* of the simulator's new memory; the rest is zero */
 constexpr uint64_t TICK_NS = NS_PER_US;
+constexpr size_t KV_LAYERS = 32;
 constexpr int VIEW_TRIES = 5;
 
 using Args = std::vector<std::string>;
@@ -247,14 +248,17 @@ static void expect_contents(const char *buf, uint64_t off_bytes, size_t len_byte
 	}
 }
 
-static void expect_written(gnv_file *file, size_t len_bytes)
+static void expect_written(gnv_file *file, size_t off_bytes, size_t len_bytes)
 {
-	std::vector<uint64_t> seen(MIB / 8);
+	std::vector<uint64_t> seen;
 
-	for (size_t at = 0; at < len_bytes; at += MIB)
-		if (check(gnv_pread(file, seen.data(), MIB, (off_t)at)) != MIB ||
-		    seen != contents(at, MIB))
+	for (size_t at = off_bytes, n; at < off_bytes + len_bytes; at += n) {
+		n = std::min(MIB, off_bytes + len_bytes - at);
+		seen.resize(n / 8);
+		if (check(gnv_pread(file, seen.data(), n, (off_t)at)) != n ||
+		    seen != contents(at, n))
 			errx(1, "the bytes written at %zu are wrong", at);
+	}
 }
 
 static gnv_stats stats_of(const gnv_file *file)
@@ -349,6 +353,13 @@ static void by_blocks(gnv_file *file, char *buf, size_t len_bytes, bool write)
 	check(gnv_view_put(view, NULL));
 }
 
+static void print_bulk_rate(const Model &model, size_t len_bytes, const std::string &nssds)
+{
+	printf("%f %f %ju\n", (double)len_bytes / model.elapsed_s(),
+	       model_limit(std::stoul(nssds), LARGEST_COMMAND_BYTES) * LARGEST_COMMAND_BYTES,
+	       (uintmax_t)model.clock->most_out);
+}
+
 /* FILE NSSDS read|write blocks|stream staged|in-place: bytes a second over a whole transfer of as
  * much as FILE has, the limit, and the most commands out. */
 static void bulk(const Args &args)
@@ -368,12 +379,53 @@ static void bulk(const Args &args)
 	if ((stats_of(file).bytes_in_place > len_bytes / 2) != in_place)
 		errx(1, "the transfer was not %s", args[4].c_str());
 	if (write)
-		expect_written(file, len_bytes);
+		expect_written(file, 0, len_bytes);
 	else
 		expect_contents(buf, 0, len_bytes);
-	printf("%f %f %ju\n", (double)len_bytes / model.elapsed_s(),
-	       model_limit(std::stoul(args[1]), LARGEST_COMMAND_BYTES) * LARGEST_COMMAND_BYTES,
-	       (uintmax_t)model.clock->most_out);
+	print_bulk_rate(model, len_bytes, args[1]);
+}
+
+/* FILE NSSDS read|write PAGE_BYTES: as bulk(), for one staged scatter list of KV blocks. Each is a
+ * file with a page from every layer's tensor, at the offsets that those bytes have in FILE. */
+static void pages(const Args &args)
+{
+	const size_t page_bytes = std::stoul(args.at(3)), block_bytes = KV_LAYERS * page_bytes;
+	const bool write = args[2] == "write";
+	gnv_file *source = open_file(args[0]);
+	const size_t nfiles = check(gnv_size(source)) / block_bytes;
+	char *buf = device_memory(source, nfiles * block_bytes);
+	std::vector<ssize_t> results(nfiles);
+	std::vector<gnv_segment> segments;
+	std::vector<gnv_file *> files;
+
+	for (uint32_t i = 0; i < nfiles; i++) {
+		files.push_back(
+			write ? open_file("block" + std::to_string(i), O_RDWR | O_CREAT | O_TRUNC)
+			      : open_file(args[0]));
+		for (size_t layer = 0; layer < KV_LAYERS; layer++)
+			segments.push_back({ i, 0, (off_t)(i * block_bytes + layer * page_bytes),
+					     page_bytes, buf + (layer * nfiles + i) * page_bytes });
+	}
+	for (size_t i = 0; write && i < segments.size(); i++)
+		check(cudaMemcpy(segments[i].buf, contents(segments[i].off, page_bytes).data(),
+				 page_bytes, cudaMemcpyHostToDevice));
+	const gnv_scatter_list list = { sizeof(list),    write ? GNV_WRITE : GNV_READ,
+					files.data(),    nfiles,
+					segments.data(), segments.size(),
+					results.data() };
+
+	warm_up(source);
+	const Model model;
+
+	check(gnv_stream_scatter(&list, NULL));
+	check(cudaDeviceSynchronize());
+	if (results != std::vector<ssize_t>(nfiles, (ssize_t)block_bytes))
+		errx(1, "a file of the list failed");
+	for (size_t i = 0; write && i < nfiles; i++)
+		expect_written(files[i], i * block_bytes, block_bytes);
+	for (size_t i = 0; !write && i < segments.size(); i++)
+		expect_contents((char *)segments[i].buf, segments[i].off, page_bytes);
+	print_bulk_rate(model, nfiles * block_bytes, args[1]);
 }
 
 /* FILE read|warp|gather NROWS: how many latencies one warp takes for that many rows of 4 KiB. */
@@ -459,7 +511,9 @@ static void view_cost(const Args &args)
 		const size_t off_bytes = check(gnv_size(file)) - MIB;
 		const uint64_t start_ns = now_ns();
 
-		check(gnv_view_get(file, NULL, &view));
+		check(args[2] == "range"
+			      ? gnv_view_get_range(file, (off_t)off_bytes, MIB, NULL, &view)
+			      : gnv_view_get(file, NULL, &view));
 		least_ns = std::min(least_ns, now_ns() - start_ns);
 		check(cudaMemset(buf, 0, MIB));
 		move_tiles<<<1, 32>>>(view, buf, off_bytes, false);
@@ -500,7 +554,7 @@ int main(int argc, char **argv)
 	const std::map<std::string, void (*)(const Args &)> works = {
 		{ "random", random_reads }, { "bulk", bulk },         { "warp", one_warp },
 		{ "mean", mean_command },   { "launches", launches }, { "view", view_cost },
-		{ "fill", fill },
+		{ "fill", fill },           { "pages", pages },
 	};
 
 	if (argc < 4 || !works.count(argv[1]))

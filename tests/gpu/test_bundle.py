@@ -118,7 +118,7 @@ def test_in_a_bare_root_kernels_read_a_real_model_and_every_byte_matches(bare_ro
         assert cases[f"{path}/main-job"]["status"] == "passed"
         assert f"kernel on SIMT simulator, path {path}\n" in cases[f"{path}/main-job"]["output"]
         assert f"all {model.stat().st_size} bytes match" in cases[f"{path}/main-job"]["output"]
-    assert len(cases["local/timing"]["figures"]) == 19
+    assert len(cases["local/timing"]["figures"]) == 21
     amounts = {row["name"]: row["value"] for row in cases["local/timing"]["amounts"]}
     assert amounts["mean command of a stream read"] >= 4 and "one warp's 32 rows" in amounts
     assert "gpunvme's cuFileRead" in [f["name"] for f in cases["local/timing-cufile"]["figures"]]

@@ -18,6 +18,7 @@
 constexpr size_t CHUNK_BYTES = 16 * MIB; /* of the baseline's pinned buffer */
 constexpr size_t TILE_BYTES = MIB, ROW_BYTES = 4096, SECTOR_BYTES = 512;
 constexpr size_t STREAM_BYTES = 16 * MIB, SPARSE_BYTES = 10 * TIB;
+constexpr size_t PAGE_BYTES = 64 * KIB, NSMALL_CALLS = 64;
 constexpr int NTRIES = 3;
 
 static __global__ void move_tiles(gnv_view view, char *buf, bool write)
@@ -285,11 +286,37 @@ static void time_rows(Bench &bench, const char *name, By by, size_t row_bytes)
 	check(cudaFree(indices));
 }
 
+static void time_scatter(Bench &bench, bool write)
+{
+	const size_t npages = bench.size / PAGE_BYTES;
+	std::vector<gnv_segment> segments;
+	ssize_t result;
+
+	for (size_t i = 0; i < npages; i++) {
+		const size_t here = i * PAGE_BYTES, there = scatter(i, npages) * PAGE_BYTES;
+
+		segments.push_back({ 0, 0, (off_t)(write ? here : there), PAGE_BYTES,
+				     bench.buf + (write ? there : here) });
+	}
+	const gnv_scatter_list list = { sizeof(list),    write ? GNV_WRITE : GNV_READ,
+					&bench.file,     1,
+					segments.data(), npages,
+					&result };
+	const auto move = [&] {
+		check(gnv_stream_scatter(&list, NULL));
+		check(cudaDeviceSynchronize());
+	};
+
+	bench.time(write ? "scatter write, 64 KiB pages" : "scatter read, 64 KiB pages", write,
+		   move, PAGE_BYTES);
+}
+
 static void time_library(Bench &bench, bool write)
 {
 	time_bulk(bench, write, "");
 	std::swap(bench.buf, bench.spare);
 	time_bulk(bench, write, ", staged");
+	time_scatter(bench, write);
 	if (!write) {
 		time_rows(bench, "gnv_read, 4 KiB scattered", By::thread, ROW_BYTES);
 		time_rows(bench, "gnv_gather_warp, 4 KiB scattered", By::warp, ROW_BYTES);
@@ -352,6 +379,28 @@ static void measure_mean_command(Bench &bench)
 	       (double)len_bytes / KIB / (double)(after.commands - before.commands), "KiB");
 }
 
+/* They are enqueued together, and run one after another. The first tries make their memory. */
+static void measure_small_calls(Bench &bench)
+{
+	const size_t nrows = bench.size / ROW_BYTES;
+	uint64_t least_ns = UINT64_MAX;
+	ssize_t result;
+
+	for (int i = 0; i < NTRIES; i++) {
+		bench.prepare(false);
+		const uint64_t start_ns = now_ns();
+
+		for (size_t row = 0; row < NSMALL_CALLS; row++)
+			check(gnv_stream_read(bench.file, bench.buf + row * ROW_BYTES, ROW_BYTES,
+					      (off_t)(scatter(row, nrows) * ROW_BYTES), &result,
+					      NULL));
+		check(cudaDeviceSynchronize());
+		least_ns = std::min(least_ns, now_ns() - start_ns);
+		bench.verify("small stream reads", false, ROW_BYTES, NSMALL_CALLS);
+	}
+	amount("a stream read of 4 KiB", (double)least_ns / NSMALL_CALLS / NS_PER_US, "us");
+}
+
 static double free_device_kib()
 {
 	size_t free_bytes, total_bytes;
@@ -388,6 +437,9 @@ static void measure_views(const Bench &bench)
 		measure_view("a view of a sparse 10 TiB", of_other);
 	else
 		printf("skipped a view of a sparse 10 TiB: %s\n", strerror(errno));
+	measure_view("a view of 1 MiB of the file", [&](gnv_view *view) {
+		return gnv_view_get_range(bench.file, 0, MIB, NULL, view);
+	});
 	measure_view("a view of the file",
 		     [&](gnv_view *view) { return gnv_view_get(bench.file, NULL, view); });
 	check(gnv_close(other));
@@ -418,6 +470,7 @@ int main(int argc, char **argv)
 		measure_views(bench);
 		measure_one_warp(bench);
 		measure_mean_command(bench);
+		measure_small_calls(bench);
 	}
 	for (const bool write : { false, true }) {
 		bench.time(write ? "cudaMemcpy + pwrite" : "pread + cudaMemcpy", write,
