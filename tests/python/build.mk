@@ -6,10 +6,10 @@ TEST_SUITES += test-python
 $(PYTHON_KERNELS): $(SIMT_KERNELS) $(SIMT_LIB)
 	$(call link,-shared $(SIMT_LDFLAGS))
 
-.PHONY: setup-torch test-python
-test: setup-torch # so that it downloads while the rest compiles
-setup-torch:
-	@scripts/setup-torch
+.PHONY: setup-torch setup-engines test-python
+test: setup-torch setup-engines # so that they download while the rest compiles
+setup-torch setup-engines:
+	@scripts/$@
 
-test-python: all $(PYTHON_KERNELS) $(SSD_PROGRAMS) setup-torch ## test the Python package, on real models too
+test-python: all $(PYTHON_KERNELS) $(SSD_PROGRAMS) setup-torch setup-engines ## test the Python package, on real models too
 	@GPUNVME_BUILD=$(B) .venv/torch/bin/python -m pytest -q tests/python
