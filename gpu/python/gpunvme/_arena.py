@@ -1,4 +1,4 @@
-"""Makes the arrays that a load fills. On the host they share one mapping, laid out like the file."""
+"""Makes the arrays that a load fills. On the host they lie in one mapping, as in the file."""
 
 import contextlib
 import ctypes

@@ -4,10 +4,10 @@ transformers itself renames, ties, converts and places the weights. It is given 
 like the slices that it gets from safetensors, so only a few are in memory beside the model.
 """
 
+import copy
 import errno
 import importlib
 import os
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +41,24 @@ class _LazyTensor:
         return bool(self.dtype.is_floating_point)
 
 
+def _resolve(model_class: Any, folder: Path, config: Any, trust: bool) -> tuple[Any, Any]:
+    """An Auto class takes no state_dict, so a model with no memory shows which class it means."""
+    if config is None or isinstance(config, (str, os.PathLike)):
+        auto = importlib.import_module("transformers").AutoConfig
+        config_class = getattr(model_class, "config_class", None) or auto
+        config = config_class.from_pretrained(config or folder, trust_remote_code=trust)
+    if hasattr(model_class, "config_class"):
+        return model_class, config
+    with Torch(None).module.device("meta"):
+        model = model_class.from_config(copy.deepcopy(config), trust_remote_code=trust)
+    if type(model.config) is type(config):
+        return type(model), config
+    text = copy.deepcopy(config.get_text_config())  # the language model of a multimodal one
+    if quantization := getattr(config, "quantization_config", None):
+        text.quantization_config = quantization
+    return type(model), text
+
+
 def _weights_of(folder: Path, config: Any, variant: str | None) -> list[Path]:
     if (folder / "adapter_config.json").exists():
         raise ValueError(f"{folder} holds an adapter; load its base model, then use load_adapter()")
@@ -65,17 +83,15 @@ def from_pretrained(
     folder: StrPath,
     device: Any = None,
     *,
-    replace: Mapping[str, Any] | None = None,
     require_direct: bool = False,
     verify: bool = True,
     **options: Any,
 ) -> Any:
     """As `model_class.from_pretrained(folder, **options)`, for a local folder of safetensors.
 
-    The weights are read straight to `device`, which is also the default `device_map`. `replace`
-    maps names in the checkpoint to tensors that are used instead of reading those.
+    The weights are read straight to `device`, which is also the default `device_map`.
     """
-    transformers, framework = importlib.import_module("transformers"), Torch(device)
+    framework = Torch(device)
     path = Path(os.fsdecode(folder), options.pop("subfolder", ""))
     if not path.is_dir():
         words = "not a folder; for a model on the Hub, use huggingface_hub.snapshot_download()"
@@ -84,18 +100,15 @@ def from_pretrained(
         if framework.device.index is None:  # transformers reads on threads of its own
             framework = Torch(framework.module.cuda.current_device())
         options.setdefault("device_map", framework.device)
-    if options.get("config") is None:
-        config_class = getattr(model_class, "config_class", None) or transformers.AutoConfig
-        options["config"] = config_class.from_pretrained(path, trust_remote_code=False)
-    weights = _weights_of(path, options["config"], options.pop("variant", None))
+    trust = options.get("trust_remote_code", False)
+    model_class, config = _resolve(model_class, path, options.pop("config", None), trust)
+    weights = _weights_of(path, config, options.pop("variant", None))
     with Files(require_direct=require_direct, verify=verify) as files:
         catalog = read_catalog(files, weights)
         state = {name: _LazyTensor(files, catalog, name, framework) for name in catalog}
-        result = model_class.from_pretrained(
-            None, state_dict={**state, **(replace or {})}, **options
-        )
+        result = model_class.from_pretrained(None, config=config, state_dict=state, **options)
     model = result[0] if options.get("output_loading_info") else result
-    model.name_or_path = model.config.name_or_path = str(path)
+    model.name_or_path = model.config.name_or_path = os.fsdecode(folder)
     if model.can_generate() and options.get("generation_config") is None:
         model.generation_config = _read_generation_config(model, path)
     return result

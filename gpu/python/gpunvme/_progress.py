@@ -22,6 +22,10 @@ class Meter:
         if self._report and nbytes:
             self._report(self._done_bytes, self._total_bytes)
 
+    def finish(self) -> None:
+        """For work of which some was not counted as it went."""
+        self.add(self._total_bytes - self._done_bytes)
+
     def _print(self, done_bytes: int, total_bytes: int) -> None:
         """A terminal has one line redrawn, and a log gets a new one now and then."""
         now, redraws, is_last = time.monotonic(), sys.stderr.isatty(), done_bytes == total_bytes

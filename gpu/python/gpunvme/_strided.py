@@ -105,7 +105,7 @@ def pieces(value: Any, max_bytes: int = sys.maxsize) -> Iterator[Memory]:
 
 @contextlib.contextmanager
 def filling(value: Any) -> Iterator[list[Memory]]:
-    """Contiguous memory to be filled, wholly or in part, with the elements of `value` in C order."""
+    """Contiguous memory through which to fill `value` in C order, wholly or in part."""
     memory = examine(value, writable=True)
     if not memory.layout:
         yield [memory]
