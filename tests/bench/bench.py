@@ -11,7 +11,8 @@ import costs
 from harness import Bench, Row
 from volume import BUILD
 
-GROUPS = ["library", "loaders", "protocol", "mount", "model"]  # rows_*.py, each with a measure()
+# Each is a rows_*.py with a measure().
+GROUPS = ["library", "loaders", "checkpoints", "protocol", "mount", "model"]
 KEPT = BUILD / "bench"  # each group's last whole run, for the plot
 PEERS_AXIS = "ratio to the peer: median and range; a black mark is the target"
 MODEL_AXIS = "A MODEL, not hardware: share of the modelled limit; a black mark is the target"

@@ -14,9 +14,13 @@ import numpy as np
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from volume import GIB, MIB  # noqa: E402
+from volume import BUILD, GIB, MIB, ROOT  # noqa: E402
 
 ROW_WORDS = 100  # of 4 bytes, in a gathered row
+# Like a transformer's layers: matrices, with small vectors between them.
+LAYER_SHAPES = [(3072, 1024), (3072,), (1024, 1024), (1024,), (4096, 1024), (4096,), (1024, 4096)]
+TORCH_PYTHON = ROOT / ".venv/torch/bin/python"
+TORCH_ENV = os.environ | {"PYTHONPATH": f"{ROOT}/gpu/python", "LD_LIBRARY_PATH": f"{BUILD}/lib"}
 UNITS = {"MB/s": 1e6, "k/s": 1e3, "M/s": 1e6}
 
 # One run. It takes a seed, checks its bytes, and gives bytes or operations a second. If it

@@ -1,6 +1,5 @@
 """The Python package on a volume, beside the usual loaders on ext4. Every run starts cold."""
 
-import os
 import shutil
 import zlib
 from collections.abc import Callable
@@ -9,9 +8,18 @@ from pathlib import Path
 
 import numpy as np
 import safetensors.numpy
-from harness import ROW_WORDS, Bench, Row, drop_from_cache, fastest
+from harness import (
+    LAYER_SHAPES,
+    ROW_WORDS,
+    TORCH_ENV,
+    TORCH_PYTHON,
+    Bench,
+    Row,
+    drop_from_cache,
+    fastest,
+)
 from mounts import Gpunvme
-from volume import BUILD, MIB, ROOT, run
+from volume import MIB, run
 
 GATHER = "gather of 400-byte rows, cold"
 LOAD = "`load_safetensors` into host memory, cold"
@@ -23,20 +31,17 @@ def make_table(path: Path, size_bytes: int) -> None:
 
 
 def make_checkpoint(path: Path, size_bytes: int) -> None:
-    """Layers shaped like a transformer's: matrices, with small vectors between them."""
-    shapes = [(3072, 1024), (3072,), (1024, 1024), (1024,), (4096, 1024), (4096,), (1024, 4096)]
     rng, tensors = np.random.default_rng(0), {}
     while size_bytes > 0:
-        tensor = rng.random(shapes[len(tensors) % len(shapes)], dtype=np.float32)
+        tensor = rng.random(LAYER_SHAPES[len(tensors) % len(LAYER_SHAPES)], dtype=np.float32)
         tensors[f"{len(tensors):04}.{zlib.crc32(tensor)}"] = tensor
         size_bytes -= tensor.nbytes
     safetensors.numpy.save_file(tensors, path)
 
 
 def load_once(loader: str, path: Path, seed: int) -> float:
-    env = os.environ | {"PYTHONPATH": f"{ROOT}/gpu/python", "LD_LIBRARY_PATH": f"{BUILD}/lib"}
     script = Path(__file__).with_name("load_once.py")
-    return float(run(ROOT / ".venv/torch/bin/python", script, loader, path, seed, env=env).stdout)
+    return float(run(TORCH_PYTHON, script, loader, path, seed, env=TORCH_ENV).stdout)
 
 
 def compare(
