@@ -4,7 +4,9 @@
 #define GPU_CUFILE_API_H
 
 #include <stdbool.h>
+#include <stdint.h>
 #include <sys/types.h>
+#include <sys/uio.h>
 #include <time.h>
 
 /* X(our name, NVIDIA's, value) */
@@ -36,7 +38,24 @@
 	X(DROPIN_BIT_ANY_FILE, CU_FILE_ALLOW_COMPAT_MODE, 1)                                       \
 	X(DROPIN_BIT_BATCHES, CU_FILE_BATCH_IO_SUPPORTED, 1)                                       \
 	X(DROPIN_BIT_STREAMS, CU_FILE_STREAMS_SUPPORTED, 2)                                        \
-	X(DROPIN_BIT_PARALLEL, CU_FILE_PARALLEL_IO_SUPPORTED, 3)
+	X(DROPIN_BIT_PARALLEL, CU_FILE_PARALLEL_IO_SUPPORTED, 3)                                   \
+	X(DROPIN_STATS_LEVEL, CUFILE_PARAM_PROFILE_STATS, 0)                                       \
+	X(DROPIN_MAX_IO_KIB, CUFILE_PARAM_PROPERTIES_MAX_DIRECT_IO_SIZE_KB, 5)                     \
+	X(DROPIN_CACHE_KIB, CUFILE_PARAM_PROPERTIES_MAX_DEVICE_CACHE_SIZE_KB, 6)                   \
+	X(DROPIN_CACHE_BUFFER_KIB, CUFILE_PARAM_PROPERTIES_PER_BUFFER_CACHE_SIZE_KB, 7)            \
+	X(DROPIN_PINNED_KIB, CUFILE_PARAM_PROPERTIES_MAX_DEVICE_PINNED_MEM_SIZE_KB, 8)             \
+	X(DROPIN_BATCH_ENTRIES, CUFILE_PARAM_PROPERTIES_IO_BATCHSIZE, 9)                           \
+	X(DROPIN_POLL_KIB, CUFILE_PARAM_POLLTHRESHOLD_SIZE_KB, 10)                                 \
+	X(DROPIN_BATCH_TIMEOUT_MS, CUFILE_PARAM_PROPERTIES_BATCH_IO_TIMEOUT_MS, 11)                \
+	X(DROPIN_POLLS, CUFILE_PARAM_PROPERTIES_USE_POLL_MODE, 0)                                  \
+	X(DROPIN_ALLOWS_COMPAT, CUFILE_PARAM_PROPERTIES_ALLOW_COMPAT_MODE, 1)                      \
+	X(DROPIN_PARALLEL, CUFILE_PARAM_EXECUTION_PARALLEL_IO, 4)                                  \
+	X(DROPIN_LOG_LEVEL, CUFILE_PARAM_LOGGING_LEVEL, 0)                                         \
+	X(DROPIN_LOG_PATH, CUFILE_PARAM_ENV_LOGFILE_PATH, 1)                                       \
+	X(DROPIN_NSIZES, CUFILE_PARAM_PROPERTIES_BATCH_IO_TIMEOUT_MS + 1, 12)                      \
+	X(DROPIN_NSWITCHES, CUFILE_PARAM_GDS_FALLBACK_IO + 1, 14)                                  \
+	X(DROPIN_NTEXTS, CUFILE_PARAM_RDMA_TRANSPORT + 1, 4)                                       \
+	X(DROPIN_NSTORAGES, CU_FILE_MAX_TARGET_TYPES, 15)
 
 #define DROPIN_ENUMERATOR(ours, theirs, value) ours = (value),
 enum {
@@ -84,7 +103,60 @@ struct dropin_event {
 	ssize_t result;
 };
 
-/* X(result, symbol, parameters) */
+/* Statistics. A pair is of reads and writes, unless it is named otherwise. */
+
+struct dropin_outcomes {
+	uint64_t ok, failed;
+};
+
+struct dropin_flow {
+	uint64_t bytes[2], bytes_per_s[2], mean_us[2], calls_per_s[2], total_us[2];
+};
+
+struct dropin_stats_1 {
+	struct dropin_outcomes transfers[2], handles_made, handles_ended, buffers_made,
+		buffers_ended;
+	struct dropin_flow plain;
+	struct dropin_outcomes submissions, completions, batches_made, cancels, batches_ended;
+	struct dropin_outcomes entries_started, entries_started_posix, entries_ended,
+		entries_ended_posix;
+	struct dropin_outcomes submissions_by_backend[5], all_submissions;
+	uint64_t batch_bytes[2], batch_bytes_per_s[2];
+	uint64_t batch_mean_us[2], batch_calls_per_s[2], batch_total_us[2]; /* submit, complete */
+	uint64_t last_batch_bytes[2];
+	struct dropin_outcomes vector_transfers[2];
+	struct dropin_flow vector;
+};
+
+#define DROPIN_NBUCKETS 32
+#define DROPIN_NGPUS 16
+
+struct dropin_stats_2 {
+	struct dropin_stats_1 basic;
+	uint64_t sizes[2][DROPIN_NBUCKETS];
+};
+
+struct dropin_gpu_flow {
+	uint64_t bytes, bytes_per_s, percent_busy, total_us;
+	uint64_t ncalls, nby_peer_dma, nby_module, nby_host, nragged, nrouted;
+};
+
+struct dropin_gpu_stats {
+	char uuid[16];
+	struct dropin_gpu_flow reads;
+	uint64_t nsparse, ninline, nfailed_reads;
+	struct dropin_gpu_flow writes;
+	uint64_t nfailed_writes;
+	uint64_t nregistrations, nregistered, nrefused, nderegistered, registered_bytes;
+};
+
+struct dropin_stats_3 {
+	struct dropin_stats_2 detailed;
+	uint32_t ngpus;
+	struct dropin_gpu_stats gpus[DROPIN_NGPUS];
+};
+
+/* X(result, symbol, parameters). Enumerations are passed as unsigned. */
 #define DROPIN_FUNCTIONS(X)                                                                        \
 	X(struct dropin_status, cuFileDriverOpen, (void))                                          \
 	X(struct dropin_status, cuFileDriverClose, (void))                                         \
@@ -102,6 +174,8 @@ struct dropin_event {
 	X(struct dropin_status, cuFileBufDeregister, (const void *))                               \
 	X(ssize_t, cuFileRead, (void *, void *, size_t, off_t, off_t))                             \
 	X(ssize_t, cuFileWrite, (void *, const void *, size_t, off_t, off_t))                      \
+	X(ssize_t, cuFileReadv, (void *, const struct iovec *, size_t, off_t, unsigned))           \
+	X(ssize_t, cuFileWritev, (void *, const struct iovec *, size_t, off_t, unsigned))          \
 	X(struct dropin_status, cuFileBatchIOSetUp, (void **, unsigned))                           \
 	X(struct dropin_status, cuFileBatchIOSubmit,                                               \
 	  (void *, unsigned, struct dropin_entry *, unsigned))                                     \
@@ -114,7 +188,33 @@ struct dropin_event {
 	X(struct dropin_status, cuFileWriteAsync,                                                  \
 	  (void *, void *, size_t *, off_t *, off_t *, ssize_t *, struct CUstream_st *))           \
 	X(struct dropin_status, cuFileStreamRegister, (struct CUstream_st *, unsigned))            \
-	X(struct dropin_status, cuFileStreamDeregister, (struct CUstream_st *))
+	X(struct dropin_status, cuFileStreamDeregister, (struct CUstream_st *))                    \
+	X(struct dropin_status, cuFileGetParameterSizeT, (unsigned, size_t *))                     \
+	X(struct dropin_status, cuFileGetParameterBool, (unsigned, bool *))                        \
+	X(struct dropin_status, cuFileGetParameterString, (unsigned, char *, int))                 \
+	X(struct dropin_status, cuFileGetParameterMinMaxValue, (unsigned, size_t *, size_t *))     \
+	X(struct dropin_status, cuFileSetParameterSizeT, (unsigned, size_t))                       \
+	X(struct dropin_status, cuFileSetParameterBool, (unsigned, bool))                          \
+	X(struct dropin_status, cuFileSetParameterString, (unsigned, const char *))                \
+	X(struct dropin_status, cuFileGetParameterPosixPoolSlabArray, (size_t *, size_t *, int))   \
+	X(struct dropin_status, cuFileSetParameterPosixPoolSlabArray,                              \
+	  (const size_t *, const size_t *, int))                                                   \
+	X(struct dropin_status, cuFileGetParameterGpuBounceBufferSlabArray,                        \
+	  (size_t *, size_t *, int))                                                               \
+	X(struct dropin_status, cuFileSetParameterGpuBounceBufferSlabArray,                        \
+	  (const size_t *, const size_t *, int))                                                   \
+	X(struct dropin_status, cuFileDriverGetP2PFlags, (unsigned, unsigned *))                   \
+	X(struct dropin_status, cuFileDriverSetP2PFlags, (unsigned, unsigned))                     \
+	X(struct dropin_status, cuFileGetStatsLevel, (int *))                                      \
+	X(struct dropin_status, cuFileSetStatsLevel, (int))                                        \
+	X(struct dropin_status, cuFileStatsStart, (void))                                          \
+	X(struct dropin_status, cuFileStatsStop, (void))                                           \
+	X(struct dropin_status, cuFileStatsReset, (void))                                          \
+	X(struct dropin_status, cuFileGetStatsL1, (struct dropin_stats_1 *))                       \
+	X(struct dropin_status, cuFileGetStatsL2, (struct dropin_stats_2 *))                       \
+	X(struct dropin_status, cuFileGetStatsL3, (struct dropin_stats_3 *))                       \
+	X(struct dropin_status, cuFileGetBARSizeInKB, (int, size_t *))                             \
+	X(struct dropin_status, cuFileExportPCIeTopology, (const char *))
 
 #ifndef __cplusplus /* the test has NVIDIA's declarations */
 #define DROPIN_DECLARE(result, symbol, parameters) result symbol parameters;

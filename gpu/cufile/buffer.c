@@ -118,7 +118,8 @@ struct dropin_status cuFileBufRegister(const void *base, size_t len_bytes, int f
 
 	(void)flags;
 	if (!base || !len_bytes || len_bytes > UINTPTR_MAX - (uintptr_t)base)
-		return dropin_refuse(__func__, DROPIN_BAD_VALUE, EINVAL, "not a range of memory");
+		return STATS_COUNT(buffers_made, dropin_refuse(__func__, DROPIN_BAD_VALUE, EINVAL,
+							       "not a range of memory"));
 	pthread_mutex_lock(&lock);
 	old = find(base);
 	if (old && old->epoch == dropin_epoch()) {
@@ -131,7 +132,8 @@ struct dropin_status cuFileBufRegister(const void *base, size_t len_bytes, int f
 			status = dropin_refuse(__func__, DROPIN_INTERNAL, ENOMEM, "out of memory");
 	}
 	pthread_mutex_unlock(&lock);
-	return status;
+	stats_count_buffer(base, len_bytes, !status.code);
+	return STATS_COUNT(buffers_made, status);
 }
 
 struct dropin_status cuFileBufDeregister(const void *base)
@@ -140,7 +142,8 @@ struct dropin_status cuFileBufDeregister(const void *base)
 	struct buffer *buffer;
 
 	if (!base)
-		return dropin_refuse(__func__, DROPIN_BAD_VALUE, EINVAL, "the buffer is NULL");
+		return STATS_COUNT(buffers_ended, dropin_refuse(__func__, DROPIN_BAD_VALUE, EINVAL,
+								"the buffer is NULL"));
 	pthread_mutex_lock(&lock);
 	buffer = find(base);
 	if (buffer)
@@ -148,5 +151,6 @@ struct dropin_status cuFileBufDeregister(const void *base)
 	else
 		status = dropin_refuse(__func__, DROPIN_NO_BUFFER, EINVAL, "no such buffer");
 	pthread_mutex_unlock(&lock);
-	return status;
+	stats_count_buffer(base, 0, !status.code);
+	return STATS_COUNT(buffers_ended, status);
 }

@@ -1,52 +1,34 @@
-/* The calls about the driver as a whole, which has nothing to open or to tune; and the log. */
-#include <limits.h>
+/* The calls about the driver as a whole, which has nothing to open; and the log. */
 #include <stdarg.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/util.h"
 #include "gpu/cufile/dropin.h"
 
-/* 1.8.0, the first with all of these calls. Clients look for later ones by the number. */
-#define CUFILE_VERSION 1080
+#define CUFILE_VERSION 1200 /* 1.20, whose calls these are. Clients look for one by the number */
 
 static atomic_uint epoch;
 
-/* Guards the two below. */
 DROPIN_LOCK(lock)
 static unsigned nusers;
-
-/* Clients take a module version of 0 to mean that they must not use cuFile. */
-static struct dropin_properties properties = {
-	.module_major = 2,
-	.module_minor = 17,
-	.poll_kib = 4,
-	.max_io_kib = 16384,
-	.storage_bits = 1U << DROPIN_BIT_NVME,
-	.control_bits = 1U << DROPIN_BIT_ANY_FILE,
-	.feature_bits =
-		1U << DROPIN_BIT_BATCHES | 1U << DROPIN_BIT_STREAMS | 1U << DROPIN_BIT_PARALLEL,
-	.cache_kib = 131072,
-	.cache_buffer_kib = 1024,
-	.pinned_kib = UINT_MAX,
-	.batch_entries = 256,
-	.batch_timeout_ms = 5,
-};
 
 void dropin_log(const char *format, ...)
 {
 	const char *setting = secure_getenv("GPUNVME_CUFILE_LOG");
+	FILE *log = parameters_open_log(setting && *setting && strcmp(setting, "0") != 0);
 	char text[1200];
 	va_list args;
 
-	if (!setting || !*setting || !strcmp(setting, "0"))
+	if (!log)
 		return;
 	va_start(args, format);
 	vsnprintf(text, sizeof(text), format, args);
 	va_end(args);
-	fprintf(stderr, "gpunvme: %s\n", text);
+	fprintf(log, "gpunvme: %s\n", text);
+	if (log != stderr)
+		fclose(log);
 }
 
 struct dropin_status dropin_refuse(const char *call, int code, int err, const char *why)
@@ -106,49 +88,4 @@ struct dropin_status cuFileGetVersion(int *version)
 		return dropin_refuse(__func__, DROPIN_BAD_VALUE, EINVAL, "no place for the result");
 	*version = CUFILE_VERSION;
 	return DROPIN_OK;
-}
-
-struct dropin_status cuFileDriverGetProperties(struct dropin_properties *out)
-{
-	if (!out)
-		return dropin_refuse(__func__, DROPIN_BAD_VALUE, EINVAL, "no place for the result");
-	lock_take();
-	*out = properties;
-	lock_drop();
-	return DROPIN_OK;
-}
-
-struct dropin_status cuFileDriverSetPollMode(bool poll, size_t threshold_kib)
-{
-	lock_take();
-	properties.control_bits = 1U << DROPIN_BIT_ANY_FILE | (unsigned)poll << DROPIN_BIT_POLL;
-	properties.poll_kib = threshold_kib;
-	lock_drop();
-	return DROPIN_OK;
-}
-
-struct dropin_status cuFileDriverSetMaxDirectIOSize(size_t kib)
-{
-	lock_take();
-	properties.max_io_kib = kib;
-	lock_drop();
-	return DROPIN_OK;
-}
-
-static struct dropin_status set_limit(unsigned *limit, size_t kib)
-{
-	lock_take();
-	*limit = (unsigned)MIN(kib, UINT_MAX);
-	lock_drop();
-	return DROPIN_OK;
-}
-
-struct dropin_status cuFileDriverSetMaxCacheSize(size_t kib)
-{
-	return set_limit(&properties.cache_kib, kib);
-}
-
-struct dropin_status cuFileDriverSetMaxPinnedMemSize(size_t kib)
-{
-	return set_limit(&properties.pinned_kib, kib);
 }

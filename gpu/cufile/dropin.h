@@ -1,11 +1,13 @@
 /* What the files of libcufile.so share. They use libgpunvme only through gpunvme.h.
  *
- * Each has at most one lock, and calls none of the others while it holds it. */
+ * Each has at most one lock, and while it holds that calls none of the others but for the log. */
 #ifndef GPU_CUFILE_DROPIN_H
 #define GPU_CUFILE_DROPIN_H
 
 #include <errno.h>
 #include <pthread.h>
+#include <stddef.h>
+#include <stdio.h>
 
 #include "gpu/cufile/api.h"
 #include "gpunvme.h"
@@ -14,7 +16,7 @@
 
 /* driver.c */
 
-/* Prints a line, if GPUNVME_CUFILE_LOG asks for it. */
+/* Prints a line, if GPUNVME_CUFILE_LOG or the program asks for it. */
 __attribute__((format(printf, 1, 2))) void dropin_log(const char *format, ...);
 
 /* Logs a failure, sets errno to `err`, and returns `code`. */
@@ -40,9 +42,47 @@ unsigned dropin_epoch(void);
 		pthread_atfork(name##_take, name##_drop, name##_drop);                             \
 	}
 
-/* handle.c */
+/* parameters.c */
+
+/* Where the program wants the log, to be closed unless it is stderr; NULL if it wants none. */
+FILE *parameters_open_log(bool wanted_anyway);
+
+bool parameters_allow_compat(void);
+
+/* stats.c */
+
+enum stats_call {
+	STATS_PLAIN,
+	STATS_VECTOR,
+	STATS_BATCH_ENTRY,
+};
+
+/* A transfer that is being counted. */
+struct stats_transfer {
+	uint64_t start_ns; /* 0 if statistics are off */
+	enum stats_call call;
+	enum gnv_direction direction;
+	int gpu; /* or -1 */
+	bool on_ssd;
+};
 
 struct handle;
+
+/* Only the first may call CUDA. `handle` may be NULL, and `result` is a count or negative. */
+struct stats_transfer stats_begin(enum stats_call call, enum gnv_direction direction,
+				  const struct handle *handle, const void *buf);
+void stats_end(const struct stats_transfer *transfer, off_t off, ssize_t result);
+
+/* Counts another call in the member of that name, and returns its status. */
+#define STATS_COUNT(member, status) stats_count(offsetof(struct dropin_stats_1, member), status)
+struct dropin_status stats_count(size_t member_off, struct dropin_status status);
+
+void stats_count_submission(uint64_t start_ns, const struct gnv_io *ios, unsigned count, bool ok);
+
+/* With a `len_bytes` of 0 it is a deregistration. */
+void stats_count_buffer(const void *base, size_t len_bytes, bool ok);
+
+/* handle.c */
 
 /* Gives a reference to a registered handle, ready for a transfer of `buf`; or NULL. */
 struct handle *handle_get(const void *name, const void *buf);
@@ -52,6 +92,7 @@ struct handle *handle_get(const void *name, const void *buf);
 struct handle *handle_get_unprepared(void);
 
 gnv_file *handle_file(const struct handle *handle);
+bool handle_is_on_ssd(const struct handle *handle);
 void handle_put(struct handle *handle);
 
 /* transfer.c: cuFileRead() or cuFileWrite(). */

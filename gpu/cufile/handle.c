@@ -91,6 +91,11 @@ gnv_file *handle_file(const struct handle *handle)
 	return handle->file;
 }
 
+bool handle_is_on_ssd(const struct handle *handle)
+{
+	return handle->on_ssd;
+}
+
 void handle_put(struct handle *handle)
 {
 	int saved = errno;
@@ -137,6 +142,19 @@ static bool is_registered(const struct handle *key)
 	return registered;
 }
 
+/* A program turns that mode off so as not to fall back unawares. Refusing the file would leave it
+ * no way to run there, since some programs have no setting for it. */
+static void warn_of_compat(const gnv_file *file)
+{
+	static atomic_bool warned;
+
+	if (!parameters_allow_compat() && !strcmp(gnv_path_name(file), "local") &&
+	    !atomic_exchange(&warned, true))
+		fprintf(stderr,
+			"gpunvme: compatibility mode is off, but a file takes the local path: %s\n",
+			gnv_path_reason(file));
+}
+
 static struct dropin_status open_handle(const struct identity *identity, struct handle **out)
 {
 	struct handle *handle = calloc(1, sizeof(*handle));
@@ -156,6 +174,7 @@ static struct dropin_status open_handle(const struct identity *identity, struct 
 	path = gnv_path_name(handle->file);
 	dropin_log("descriptor %d takes the %s path: %s", (int)identity->fd, path,
 		   gnv_path_reason(handle->file));
+	warn_of_compat(handle->file);
 	handle->identity = *identity;
 	handle->on_ssd = !strcmp(path, "direct") || !strcmp(path, "relay");
 	handle->nrefs = 1;
@@ -182,7 +201,7 @@ static void *list(struct handle *handle)
 	return newest ? (void *)name : NULL;
 }
 
-struct dropin_status cuFileHandleRegister(void **name, struct dropin_descriptor *descriptor)
+static struct dropin_status add(void **name, const struct dropin_descriptor *descriptor)
 {
 	struct dropin_status status;
 	struct handle key, *handle = NULL;
@@ -205,6 +224,11 @@ struct dropin_status cuFileHandleRegister(void **name, struct dropin_descriptor 
 	return refuse(DROPIN_INTERNAL, ENOMEM, "out of memory");
 }
 
+struct dropin_status cuFileHandleRegister(void **name, struct dropin_descriptor *descriptor)
+{
+	return STATS_COUNT(handles_made, add(name, descriptor));
+}
+
 void cuFileHandleDeregister(void *name)
 {
 	struct handle *handle, **newest;
@@ -219,6 +243,7 @@ void cuFileHandleDeregister(void *name)
 			tdelete(handle, &by_identity, compare_identities);
 	}
 	lock_drop();
+	STATS_COUNT(handles_ended, ((struct dropin_status){ handle ? 0 : DROPIN_NO_HANDLE, 0 }));
 	handle_put(handle);
 	errno = saved;
 }

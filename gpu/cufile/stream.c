@@ -1,29 +1,13 @@
 /* Transfers in the order of a CUDA stream. */
-#include <dlfcn.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/queue.h>
 
-#include "gpu/cuda/api.h"
+#include "gpu/cufile/cuda.h"
 #include "gpu/cufile/dropin.h"
 
 #define STREAM_FLAGS                                                                               \
 	(DROPIN_FIXED_BUF_OFF | DROPIN_FIXED_OFF | DROPIN_FIXED_SIZE | DROPIN_PAGE_ALIGNED)
-
-static pthread_once_t load_once = PTHREAD_ONCE_INIT;
-
-/* All NULL where there is no NVIDIA driver. */
-static struct {
-	int (*get_context)(cuda_context *context);
-	int (*stream_context)(cuda_stream stream, cuda_context *context);
-	int (*push_context)(cuda_context context);
-	int (*pop_context)(cuda_context *context);
-	int (*describe)(unsigned count, int *attributes, void **values, cuda_address address);
-	int (*is_capturing)(cuda_stream stream, int *status);
-	int (*exchange_capture_mode)(int *mode);
-	int (*synchronize)(cuda_stream stream);
-	int (*call_host)(cuda_stream stream, void (*function)(void *), void *arg);
-} cuda;
 
 struct registration {
 	cuda_stream stream;
@@ -37,28 +21,12 @@ static LIST_HEAD(, registration) registrations;
 /* Lives until the stream has passed it. */
 struct operation {
 	struct gnv_stream_io io;
+	struct stats_transfer counted;
 	ssize_t *callers_result;
 	ssize_t result;
 	size_t fixed_n;
 	off_t fixed_off, fixed_buf_off;
 };
-
-static void load_cuda(void)
-{
-	void *library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
-
-	if (!library)
-		return;
-	*(void **)&cuda.get_context = dlsym(library, "cuCtxGetCurrent");
-	*(void **)&cuda.stream_context = dlsym(library, "cuStreamGetCtx");
-	*(void **)&cuda.push_context = dlsym(library, "cuCtxPushCurrent_v2");
-	*(void **)&cuda.pop_context = dlsym(library, "cuCtxPopCurrent_v2");
-	*(void **)&cuda.is_capturing = dlsym(library, "cuStreamIsCapturing");
-	*(void **)&cuda.exchange_capture_mode = dlsym(library, "cuThreadExchangeStreamCaptureMode");
-	*(void **)&cuda.describe = dlsym(library, "cuPointerGetAttributes");
-	*(void **)&cuda.synchronize = dlsym(library, "cuStreamSynchronize");
-	*(void **)&cuda.call_host = dlsym(library, "cuLaunchHostFunc");
-}
 
 /* Whether this thread has a context. */
 static bool cuda_is_current(void)
@@ -147,7 +115,7 @@ struct dropin_status cuFileStreamRegister(cuda_stream stream, unsigned flags)
 
 	if (flags & ~STREAM_FLAGS)
 		return dropin_refuse(__func__, DROPIN_BAD_VALUE, EINVAL, "unknown flags");
-	pthread_once(&load_once, load_cuda);
+	dropin_load_cuda();
 	prepare_volumes(stream);
 	lock_take();
 	registration = find(stream);
@@ -207,6 +175,7 @@ static void report(void *arg)
 
 	if (op->result < 0)
 		dropin_log("a transfer on a stream failed: %s", strerror((int)-op->result));
+	stats_end(&op->counted, *op->io.off, cut_short ? -1 : op->result);
 	*op->callers_result = op->result < 0 || cut_short ? -1 : op->result;
 	free(op);
 }
@@ -220,13 +189,14 @@ static struct dropin_status refuse_for_cuda(const char *call, int cuda_result)
 
 /* Returns the operation, or NULL if the library's kernels cannot do it. */
 static struct operation *enqueue(const char *call, const struct gnv_stream_io *io,
-				 cuda_stream stream)
+				 const struct handle *handle, cuda_stream stream)
 {
 	struct operation *op = calloc(1, sizeof(*op));
 
 	if (!op)
 		return NULL;
 	op->io = *io;
+	op->counted = stats_begin(STATS_PLAIN, io->direction, handle, io->buf);
 	op->callers_result = io->result;
 	op->io.result = &op->result;
 	copy_fixed_arguments(op, stream);
@@ -235,15 +205,6 @@ static struct operation *enqueue(const char *call, const struct gnv_stream_io *i
 	dropin_log("%s waits for the stream: %s", call, gnv_last_error());
 	free(op);
 	return NULL;
-}
-
-static bool gpu_can_reach(const void *ptr)
-{
-	int attribute = CUDA_POINTER_MEMORY_TYPE;
-	unsigned type = 0;
-	void *value = &type;
-
-	return cuda.call_host && !cuda.describe(1, &attribute, &value, (uintptr_t)ptr) && type;
 }
 
 /* Waits for the stream, as cudaMemcpyAsync() may for pageable memory. With no context, the default
@@ -277,9 +238,10 @@ static struct dropin_status start(const char *call, const void *name, struct gnv
 	if (!handle)
 		return dropin_refuse(call, DROPIN_NO_HANDLE, EBADF, "no such handle");
 	io->file = handle_file(handle);
-	pthread_once(&load_once, load_cuda);
+	dropin_load_cuda();
 	err = check_capture(stream);
-	op = !err && gpu_can_reach(io->buf) ? enqueue(call, io, stream) : NULL;
+	op = !err && dropin_memory_type(io->buf, &(int){ 0 }) ? enqueue(call, io, handle, stream)
+							      : NULL;
 	handle_put(handle);
 	if (err)
 		return refuse_for_cuda(call, err);

@@ -307,6 +307,15 @@ CUresult cuDeviceGetName(char *name, int size, CUdevice device)
 	return CUDA_SUCCESS;
 }
 
+CUresult cuDeviceGetUuid_v2(CUuuid *uuid, CUdevice device)
+{
+	ENTER_DEVICE(device);
+	if (!uuid)
+		return CUDA_ERROR_INVALID_VALUE;
+	memset((void *)uuid, 'a' + device, 16);
+	return CUDA_SUCCESS;
+}
+
 CUresult cuDeviceGetPCIBusId(char *id, int size, CUdevice device)
 {
 	ENTER_DEVICE(device);
@@ -375,6 +384,25 @@ CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned *flags, int *activ
 	if (CUresult error = put(flags, 0))
 		return error;
 	return put(active, is_active(&driver().contexts[device]));
+}
+
+/* There are only primary contexts. KvikIO looks these three up, and does not call them. */
+extern "C" CUresult cuCtxCreate_v2(CUcontext *, unsigned, CUdevice)
+{
+	SIMT_ENTER(init);
+	return CUDA_ERROR_NOT_SUPPORTED;
+}
+
+extern "C" CUresult cuCtxCreate_v4(CUcontext *, void *, unsigned, CUdevice)
+{
+	SIMT_ENTER(init);
+	return CUDA_ERROR_NOT_SUPPORTED;
+}
+
+CUresult cuCtxDestroy_v2(CUcontext)
+{
+	SIMT_ENTER(init);
+	return CUDA_ERROR_INVALID_CONTEXT;
 }
 
 CUresult cuCtxGetCurrent(CUcontext *context)

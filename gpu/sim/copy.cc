@@ -126,6 +126,19 @@ CUresult cuMemcpyDtoDAsync_v2(CUdeviceptr dst, CUdeviceptr src, size_t size, CUs
 	return copy(dst, src, size, stream, true);
 }
 
+/* Every source is read in the stream's order, whatever its attributes allow. */
+CUresult cuMemcpyBatchAsync_v2(CUdeviceptr *dsts, CUdeviceptr *srcs, size_t *sizes, size_t count,
+			       CUmemcpyAttributes *, size_t *, size_t, CUstream stream)
+{
+	SIMT_ENTER(context);
+	CUresult error = stream && dsts && srcs && sizes ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+
+	for (size_t i = 0; i < count && !error; i++)
+		error = copy({ dsts[i], Side::either }, { srcs[i], Side::either }, sizes[i], stream,
+			     true);
+	return error;
+}
+
 CUresult cuMemsetD8_v2(CUdeviceptr dst, unsigned char value, size_t size)
 {
 	SIMT_ENTER(context);

@@ -1,8 +1,8 @@
-# NVIDIA's cufile.h is for these tests only: the toolkit's, or else the one that `make setup` gets.
+# NVIDIA's cufile.h, which `make setup` gets, is for these tests only. The toolkit's may be older.
 CUDA_INCLUDE = $(dir $(NVCC))../include
-CUFILE_HEADER := $(if $(NVCC),$(firstword $(wildcard $(CUDA_INCLUDE)/cufile.h \
+CUFILE_HEADER := $(if $(NVCC),$(firstword $(wildcard \
 	.venv/lib/python*/site-packages/nvidia/cu*/include/cufile.h)))
-CUFILE_INCLUDES = $(if $(CUFILE_HEADER),-isystem $(CUDA_INCLUDE) -isystem $(dir $(CUFILE_HEADER)))
+CUFILE_INCLUDES = $(if $(CUFILE_HEADER),-isystem $(dir $(CUFILE_HEADER)) -isystem $(CUDA_INCLUDE))
 CUFILE_LDFLAGS = -L$(B)/lib/cufile -lcufile '-Wl,-rpath,$$ORIGIN/../../lib/cufile'
 CUFILE_CLIENT := $(B)/tests/cufile/test_client
 CUFILE_BENCH := $(B)/tests/cufile/bench_register
@@ -19,5 +19,5 @@ $(CUFILE_BENCH): $(B)/obj/tests/cufile/bench_register.o $(CUFILE_LIB)
 	$(call link,$(CUFILE_LDFLAGS))
 
 .PHONY: test-cufile
-test-cufile: test-programs ## test the drop-in cuFile library and `gpunvme run`
+test-cufile: test-programs setup-engines ## test the drop-in cuFile library and `gpunvme run`
 	@GPUNVME_BUILD=$(B) CUFILE_INCLUDES='$(CUFILE_INCLUDES)' $(PYTHON) -m pytest -q tests/cufile

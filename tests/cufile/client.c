@@ -100,6 +100,34 @@ START_TEST(ragged_transfers_work_on_any_memory_with_no_driver_open)
 }
 END_TEST
 
+START_TEST(a_list_of_buffers_may_mix_memories)
+{
+	const size_t n = 100000;
+	CUfileHandle_t in = open_handle(unit_pattern_file("in", 3 * n + 12, 6), O_RDONLY);
+	CUfileHandle_t out = open_handle(unit_path("out"), O_RDWR | O_CREAT);
+	CUfileIOVec_t list[NMEMORIES + 1] = { { NULL, 0 } };
+	char *back = allocate(PAGEABLE, 4 * n);
+
+	for (int i = 0; i < NMEMORIES; i++)
+		list[i + 1] = (CUfileIOVec_t){ allocate(i, MIB) + 1, n };
+	ck_assert_int_eq(cuFileReadv(in, list, ARRAY_SIZE(list), 7, 0), 3 * n + 5);
+	for (size_t i = 0; i < 3; i++)
+		expect_pattern(list[i + 1].base, n, 7 + i * n, 6);
+	expect_guard((char *)list[NMEMORIES].base + 5, n);
+	list[NMEMORIES].len = 5;
+	ck_assert_int_eq(cuFileWritev(out, list, ARRAY_SIZE(list), 9, 0), 3 * n + 5);
+	ck_assert_int_eq(cuFileRead(out, back, 4 * n, 9, 0), 3 * n + 5);
+	expect_pattern(back, 3 * n + 5, 7, 6);
+
+	ck_assert_int_eq(cuFileReadv(in, NULL, 0, 0, 0), 0);
+	ck_assert_int_eq(cuFileReadv(in, NULL, 1, 0, 0), -CU_FILE_INVALID_VALUE);
+	ck_assert_int_eq(cuFileReadv(in, list, 2, 0, 1), -CU_FILE_INVALID_VALUE);
+	ck_assert_int_eq(cuFileWritev(in, list, 2, 0, 0), -1);
+	list[1].len = SIZE_MAX;
+	ck_assert_int_eq(cuFileWritev(out, list, 2, 0, 0), -CU_FILE_INVALID_VALUE);
+}
+END_TEST
+
 static void expect_failure(ssize_t result, ssize_t want, int err)
 {
 	int got = errno;
@@ -224,7 +252,7 @@ START_TEST(settings_come_back_as_properties)
 	int version;
 
 	CUFILE_OK(cuFileGetVersion(&version));
-	ck_assert_int_eq(version, 1080);
+	ck_assert_int_eq(version, 1200);
 	CUFILE_OK(cuFileDriverSetPollMode(true, 8));
 	CUFILE_OK(cuFileDriverSetMaxDirectIOSize(1024));
 	CUFILE_OK(cuFileDriverSetMaxCacheSize(2048));
@@ -246,6 +274,7 @@ void unit_add_tests(TCase *tests)
 {
 	tcase_add_loop_test(tests, ragged_transfers_work_on_any_memory_with_no_driver_open, 0,
 			    NMEMORIES);
+	tcase_add_test(tests, a_list_of_buffers_may_mix_memories);
 	tcase_add_test(tests, a_failure_is_minus_one_or_a_negated_code_and_sets_errno);
 	tcase_add_test(tests, registering_says_what_is_wrong);
 	tcase_add_test(tests, the_descriptor_keeps_its_offset_its_flags_and_its_locks);
@@ -253,4 +282,5 @@ void unit_add_tests(TCase *tests)
 	tcase_add_test(tests, settings_come_back_as_properties);
 	add_batch_tests(tests);
 	add_stream_tests(tests);
+	add_parameter_tests(tests);
 }

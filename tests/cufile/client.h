@@ -41,5 +41,6 @@ void close_gate(CUstream stream, atomic_bool *open);
 
 void add_batch_tests(TCase *tests);
 void add_stream_tests(TCase *tests);
+void add_parameter_tests(TCase *tests);
 
 #endif
