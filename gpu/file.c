@@ -6,15 +6,13 @@
 #include <stdlib.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
-#include <sys/statvfs.h>
 #include <sys/vfs.h>
 #include <unistd.h>
 
 #include "gpu/error.h"
+#include "gpu/session/lease_cache.h"
 #include "gpu/sized.h"
 #include "gpu/stream/reaper.h"
-
-#define KNOWN_FLAGS (GNV_REQUIRE_DIRECT | GNV_NO_VERIFY | GNV_UNORDERED)
 
 static pthread_mutex_t attach_lock = PTHREAD_MUTEX_INITIALIZER;
 
@@ -35,7 +33,7 @@ int file_check_path(const gnv_file *file, enum path path, const char *reason)
 	return fail(-ENOTSUP, "no direct path: %s", reason);
 }
 
-/* Forgets the session and the lease, if any: they are the parent's. */
+/* Forgets the session and the leases, if any: they are the parent's. */
 static int join_session(gnv_file *file)
 {
 	struct session *session;
@@ -43,13 +41,12 @@ static int join_session(gnv_file *file)
 
 	if (err)
 		return err;
-	err = file_check_path(file, session->path, file->reason.text);
+	err = file_check_path(file, session->path, file->reason.text)
+		      ?: lease_cache_open(session, &file->source);
 	if (err) {
 		session_release(session);
 		return err;
 	}
-	pthread_mutex_init(&file->lock, NULL);
-	file->lease = NULL;
 	file->session = session;
 	file->generation = session_generation();
 	return 0;
@@ -81,10 +78,19 @@ int file_attach_readable(gnv_file *file)
 	return file_attach(file) ?: check_access(file, O_RDONLY, "reading");
 }
 
+int file_check_limit(uint64_t end_bytes)
+{
+	struct rlimit limit;
+
+	if (!getrlimit(RLIMIT_FSIZE, &limit) && end_bytes > limit.rlim_cur)
+		return fail(-EFBIG,
+			    "the write would end past this process's limit; raise `ulimit -f`");
+	return 0;
+}
+
 int file_attach_writable(gnv_file *file, off_t off_bytes, size_t len_bytes)
 {
 	int err = file_attach(file) ?: check_access(file, O_WRONLY, "writing");
-	struct rlimit limit;
 
 	if (err)
 		return err;
@@ -94,11 +100,7 @@ int file_attach_writable(gnv_file *file, off_t off_bytes, size_t len_bytes)
 		return fail(-EINVAL, "the offset is negative");
 	if (len_bytes > (uint64_t)(INT64_MAX - off_bytes))
 		return fail(-EFBIG, "the write would end past the largest offset");
-	if (len_bytes && !getrlimit(RLIMIT_FSIZE, &limit) &&
-	    (uint64_t)off_bytes + len_bytes > limit.rlim_cur)
-		return fail(-EFBIG,
-			    "the write would end past this process's limit; raise `ulimit -f`");
-	return 0;
+	return len_bytes ? file_check_limit((uint64_t)off_bytes + len_bytes) : 0;
 }
 
 static int check_arguments(unsigned flags, gnv_file **out, struct settings *settings)
@@ -106,34 +108,26 @@ static int check_arguments(unsigned flags, gnv_file **out, struct settings *sett
 	if (!out)
 		return fail(-EINVAL, "no place for the file handle");
 	*out = NULL;
-	if (flags & ~KNOWN_FLAGS)
-		return fail(-EINVAL, "unknown flags %#x", flags & ~KNOWN_FLAGS);
+	if (flags & ~FILE_KNOWN_FLAGS)
+		return fail(-EINVAL, "unknown flags %#x", flags & ~FILE_KNOWN_FLAGS);
 	return settings_read(settings);
 }
 
 /* Returns the descriptor's flags. */
-static int check_descriptor(int fd)
+static int check_descriptor(int fd, struct stat *st)
 {
 	int oflags = fcntl(fd, F_GETFL);
 	struct statfs fs;
-	struct stat st;
 
-	if (oflags < 0 || oflags & O_PATH || fstat(fd, &st))
+	if (oflags < 0 || oflags & O_PATH || fstat(fd, st))
 		return fail(-EBADF, "not an open file");
-	if (!S_ISREG(st.st_mode))
-		return S_ISDIR(st.st_mode) ? fail(-EISDIR, "is a directory")
-					   : fail(-EINVAL, "not a regular file");
-	if (!st.st_blocks && !fstatfs(fd, &fs) &&
+	if (!S_ISREG(st->st_mode))
+		return S_ISDIR(st->st_mode) ? fail(-EISDIR, "is a directory")
+					    : fail(-EINVAL, "not a regular file");
+	if (!st->st_blocks && !session_knows_device(st->st_dev) && !fstatfs(fd, &fs) &&
 	    (fs.f_type == PROC_SUPER_MAGIC || fs.f_type == SYSFS_MAGIC))
 		return fail(-EINVAL, "the kernel makes it up as it is read, so it has no size");
 	return oflags;
-}
-
-static bool is_mounted_sync(const struct source *source)
-{
-	struct statfs fs;
-
-	return !source_statfs(source, &fs) && fs.f_flags & ST_SYNCHRONOUS;
 }
 
 /* Takes `source` over, whatever happens. */
@@ -150,7 +144,6 @@ static int adopt(struct source source, int oflags, unsigned flags, const struct 
 		file->source = source;
 		file->source.verify = !(flags & GNV_NO_VERIFY);
 		file->settings = *settings;
-		file->source.sync = oflags & O_DSYNC || is_mounted_sync(&source);
 		err = join_session(file);
 	}
 	if (err) {
@@ -167,7 +160,7 @@ static int truncate_opened(gnv_file **file)
 {
 	int err;
 
-	if (!gnv_size(*file) || !ftruncate((*file)->source.own.fd, 0))
+	if (!ftruncate((*file)->source.own.fd, 0))
 		return 0;
 	err = -errno;
 	file_release(*file);
@@ -175,11 +168,12 @@ static int truncate_opened(gnv_file **file)
 	return fail_errno(err, "cannot truncate it");
 }
 
-int gnv_open(const char *path, int oflags, unsigned flags, gnv_file **out)
+int file_open_at(int dirfd, const char *path, int oflags, unsigned flags, gnv_file **out)
 {
 	int put_off = (oflags & O_ACCMODE) == O_RDONLY ? 0 : oflags & O_TRUNC;
 	struct settings settings;
 	struct source source;
+	struct stat st = { 0 };
 	int fd, got_oflags, err = check_arguments(flags, out, &settings);
 
 	if (err)
@@ -187,37 +181,46 @@ int gnv_open(const char *path, int oflags, unsigned flags, gnv_file **out)
 	if (!path)
 		return fail(-EFAULT, "the path is NULL");
 	/* O_NONBLOCK, or a FIFO would hang us before it could be refused. */
-	fd = open(path, (oflags & ~(O_DIRECT | put_off)) | O_CLOEXEC | O_NOCTTY | O_NONBLOCK, 0666);
+	fd = openat(dirfd, path,
+		    (oflags & ~(O_DIRECT | put_off)) | O_CLOEXEC | O_NOCTTY | O_NONBLOCK, 0666);
 	if (fd < 0)
 		return fail_errno(-errno, path);
-	got_oflags = check_descriptor(fd);
+	got_oflags = check_descriptor(fd, &st);
 	if (got_oflags < 0) {
 		err = got_oflags;
 		close(fd);
 	} else {
 		fcntl(fd, F_SETFL, oflags & ~(O_DIRECT | O_NONBLOCK));
-		source_own(&source, fd);
+		source_own(&source, fd, got_oflags, &st);
 		err = adopt(source, got_oflags, flags, &settings, out);
 	}
-	if (!err && put_off)
+	if (!err && put_off && st.st_size)
 		err = truncate_opened(out);
 	if (err && oflags & O_CREAT && oflags & O_EXCL && !(oflags & O_PATH))
-		unlink(path); /* or a second try, with other flags, would find it there */
+		unlinkat(dirfd, path,
+			 0); /* or a second try, with other flags, would find it there */
 	return err ? fail(err, "%s: %s", path, error_diag()->text) : 0;
+}
+
+int gnv_open(const char *path, int oflags, unsigned flags, gnv_file **out)
+{
+	return file_open_at(AT_FDCWD, path, oflags, flags, out);
 }
 
 int gnv_fdopen(int fd, unsigned flags, gnv_file **out)
 {
 	struct settings settings;
 	struct source source;
+	struct stat st;
 	int oflags, err = check_arguments(flags, out, &settings);
 
 	if (err)
 		return err;
-	oflags = check_descriptor(fd);
+	oflags = check_descriptor(fd, &st);
 	if (oflags < 0)
 		return fail(oflags, "descriptor %d: %s", fd, error_diag()->text);
-	return source_borrow(&source, fd) ?: adopt(source, oflags, flags, &settings, out);
+	return source_borrow(&source, fd, oflags, &st)
+		       ?: adopt(source, oflags, flags, &settings, out);
 }
 
 void file_release(gnv_file *file)
@@ -225,7 +228,7 @@ void file_release(gnv_file *file)
 	if (file->nrefs-- > 1)
 		return;
 	if (file->generation == session_generation()) {
-		lease_release(file->lease);
+		lease_cache_close(&file->source);
 		session_release(file->session);
 	}
 	source_close(&file->source);

@@ -21,9 +21,6 @@ struct gnv_file {
 	struct session *session;
 	struct diag reason;
 
-	pthread_mutex_t lock; /* guards the lease */
-	struct lease *lease;  /* for host calls, kept while it is current */
-
 	struct gnv_counters counters;
 };
 
@@ -32,12 +29,20 @@ static inline int file_check(const gnv_file *file)
 	return file ? 0 : fail(-EBADF, "the file handle is NULL");
 }
 
+#define FILE_KNOWN_FLAGS (GNV_REQUIRE_DIRECT | GNV_NO_VERIFY | GNV_UNORDERED)
+
+/* As gnv_open(), from a folder. */
+int file_open_at(int dirfd, const char *path, int oflags, unsigned flags, gnv_file **out);
+
 /* Checks a handle, and makes sure that its session is this process's. */
 int file_attach(gnv_file *file);
 int file_attach_readable(gnv_file *file);
 
 /* Also checks that the range may be written. */
 int file_attach_writable(gnv_file *file, off_t off_bytes, size_t len_bytes);
+
+/* -EFBIG if a write would end past RLIMIT_FSIZE. */
+int file_check_limit(uint64_t end_bytes);
 
 void file_release(gnv_file *file);
 

@@ -6,6 +6,7 @@
 #include <pthread.h>
 #include <stdio.h>
 #include <sys/ioctl.h>
+#include <sys/statvfs.h>
 #include <unistd.h>
 
 #include "common/backoff.h"
@@ -40,14 +41,18 @@ int source_reopen(int fd, int oflags)
 	return or_errno(TEMP_FAILURE_RETRY(open(path, oflags | O_CLOEXEC)));
 }
 
-void source_own(struct source *source, int fd)
+void source_own(struct source *source, int fd, int oflags, const struct stat *st)
 {
 	*source = (struct source){
 		.own = { fd, -1 },
 		.annexed = { -1, -1 },
 		.path_fd = -1,
 		.lent_fd = -1,
-		.oflags = fd < 0 ? 0 : fcntl(fd, F_GETFL) & KEPT_FLAGS,
+		.dev = st->st_dev,
+		.ino = st->st_ino,
+		.is_folder = S_ISDIR(st->st_mode),
+		.oflags = oflags & KEPT_FLAGS,
+		.mounted_sync = -1,
 	};
 }
 
@@ -125,18 +130,12 @@ int source_annexed_fd(const struct source *source)
 	return err ?: source->annexed.fd;
 }
 
-int source_borrow(struct source *source, int fd)
+int source_borrow(struct source *source, int fd, int oflags, const struct stat *st)
 {
-	struct stat st;
 	int annexed_fd;
 
-	if (fstat(fd, &st))
-		return fail_errno(-errno, "fstat");
-	source_own(source, -1);
+	source_own(source, -1, oflags, st);
 	source->lent_fd = fd;
-	source->dev = st.st_dev;
-	source->ino = st.st_ino;
-	source->oflags = fcntl(fd, F_GETFL) & KEPT_FLAGS;
 	annexed_fd = source_annexed_fd(source);
 	if (annexed_fd < 0)
 		return annexed_fd;
@@ -234,6 +233,18 @@ static int run_statfs(int fd, void *fs)
 int source_statfs(const struct source *source, struct statfs *fs)
 {
 	return ask(source, run_statfs, fs);
+}
+
+bool source_is_synchronous(const struct source *source)
+{
+	struct statfs fs;
+
+	if (source->oflags & O_DSYNC)
+		return true;
+	if (source->mounted_sync < 0)
+		((struct source *)source)->mounted_sync =
+			!source_statfs(source, &fs) && fs.f_flags & ST_SYNCHRONOUS;
+	return source->mounted_sync;
 }
 
 struct ioctl_call {

@@ -12,6 +12,8 @@
 #include <sys/stat.h>
 #include <sys/vfs.h>
 
+#include "driver/proto/attach_ioctl.h"
+
 /* The file, in one descriptor table. */
 struct source_fds {
 	atomic_int fd;          /* or -1 */
@@ -27,26 +29,32 @@ struct source {
 	/* What the child of a fork opens a borrowed file from. */
 	int path_fd; /* O_PATH, whose closing drops no locks; negative without /proc */
 	int lent_fd; /* the caller's, which may be closed by now; or -1 */
+
 	dev_t dev;
 	ino_t ino;
-
+	bool is_folder;
 	int oflags;        /* the access mode, O_APPEND and O_SYNC */
 	bool shared_flags; /* the description is the caller's, so its flags must be left alone */
 	bool direct;       /* it has O_DIRECT; on `local` */
 	bool verify;
-	bool sync;              /* each write is to be durable when it returns */
-	uint32_t writers_index; /* from the attach ioctl */
-	uint32_t mem_align;     /* on `local` */
+	atomic_int mounted_sync; /* -1 until it has been asked */
+	uint32_t mem_align;      /* on `local` */
+
+	/* From the attach ioctl. */
+	struct attach_token token;
+	uint32_t writers_index;
+
+	struct lease_cache *cache; /* of the file's own session; or NULL */
 };
 
 /* Opens the file of a descriptor of this thread's anew, with flags of its own. Or -errno. */
 int source_reopen(int fd, int oflags);
 
-/* Takes `fd` over. */
-void source_own(struct source *source, int fd);
+/* Takes `fd` over, whose flags and status these are. */
+void source_own(struct source *source, int fd, int oflags, const struct stat *st);
 
 /* Opens the file of a descriptor that stays the caller's. Sets the message if it fails. */
-int source_borrow(struct source *source, int fd);
+int source_borrow(struct source *source, int fd, int oflags, const struct stat *st);
 
 /* Closes what is in the process's table now, for a file that others will go on using. */
 void source_hand_over(struct source *source);
@@ -67,6 +75,9 @@ int source_stat(const struct source *source, struct stat *st);
 int source_statfs(const struct source *source, struct statfs *fs);
 int source_ioctl(const struct source *source, unsigned long command, void *arg);
 int source_fsync(const struct source *source);
+
+/* Whether each write is to be durable when it returns. */
+bool source_is_synchronous(const struct source *source);
 
 /* Has a FUSE file's dirty pages written to its daemon, and waits for that. It commits nothing. */
 int source_flush(const struct source *source);

@@ -22,12 +22,15 @@ struct attach_token {
  * ioctl's number includes its size. So this never changes; add to another ioctl. */
 struct attach_reply {
 	uint64_t magic;
-	struct attach_token token; /* good for one use; stands for the inode and the access mode */
+	struct attach_token token; /* see below */
 	char socket[48];           /* a name in the abstract namespace, with a final NUL */
 	uint32_t writers_index;    /* the file's word in the table of writers */
 	uint32_t version;          /* the daemon's PROTO_VERSION; version 1 leaves it 0 */
 };
 
+/* A file's token stands for its inode and access mode, until it is closed. A folder's lets its
+ * caller find files there. That of a file which was created with the access mode O_ACCMODE, a
+ * template, lets it make more like that one in the same folder. Those two last for seconds. */
 #define ATTACH_IOCTL _IOR('G', 0xb7, struct attach_reply)
 
 static_assert(sizeof(struct attach_reply) == 80 && offsetof(struct attach_reply, token) == 8 &&

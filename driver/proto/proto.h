@@ -1,11 +1,14 @@
 /* The protocol between libgpunvme and the daemon: fixed-size requests and replies on a
- * SOCK_SEQPACKET socket, one at a time, with descriptors attached.
+ * SOCK_SEQPACKET socket, one at a time, with descriptors attached. Lists go in shared memory.
  *
  * A connection has one route for its life: the daemon's software controller, or the SSDs' own
  * queues. Whatever it holds is drained and released when it closes. */
 #ifndef DRIVER_PROTO_PROTO_H
 #define DRIVER_PROTO_PROTO_H
 
+#include <inttypes.h>
+#include <limits.h>
+#include <stdalign.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 
@@ -20,43 +23,100 @@
 #define PROTO_MAX_MEMBERS 64
 #define PROTO_MAX_QUEUES 2048U
 #define PROTO_MAX_LEASES 65536U
-#define PROTO_INLINE_EXTENTS 8
+#define PROTO_MAX_LIST 4096U  /* leases taken, or offers made, by one request */
+#define PROTO_MAX_NAMES 1024U /* the first wants of a request, which alone can have one */
+#define PROTO_INLINE_EXTENTS 16384U
+#define PROTO_INLINE_CRCS 4096U       /* of one lease */
+#define PROTO_PIECE_BYTES (64U << 10) /* that are offered with no lease */
+#define PROTO_STREAM_BYTES (2U << 20)
 #define PROTO_TRANSFER_BYTES (256U << 10)
 #define PROTO_RECORD_BLOCKS 32768U
 #define PROTO_MAX_RESERVED_BYTES (UINT64_C(1) << 40) /* in a connection's write leases */
 #define PROTO_WRITERS 16384U /* words in the table of writers, which inodes share by hash */
 
 enum proto_op {
-	PROTO_HELLO,        /* hello -> hello; sends the shared page, the writers, an eventfd, and
-			     * with the SSDs' own queues the daemon's pidfd */
-	PROTO_DOORBELLS,    /* id: a member -> doorbells; sends the BAR and the controller's lock */
-	PROTO_MAP,          /* map, and a descriptor -> iova */
-	PROTO_UNMAP,        /* map.address: the iova */
+	PROTO_HELLO,     /* hello -> hello; sends the shared page, the public one, an eventfd, and
+			  * with the SSDs' own queues the daemon's pidfd */
+	PROTO_DOORBELLS, /* id: a member -> doorbells; sends the BAR and the controller's lock */
+	PROTO_MAP,       /* map, and a descriptor -> iova */
+	PROTO_UNMAP,     /* map.address: the iova */
 	PROTO_QUEUE_CREATE, /* queue -> queue */
 	PROTO_QUEUE_STOP,   /* id. No DMA follows the reply */
 	PROTO_QUEUE_DELETE, /* id. The same, and the client promises never to ring it again */
 	PROTO_POLL,         /* id: whether a GPU may ring, which wakes nobody */
-	PROTO_LEASE_TAKE,   /* lease -> lease; with hello.sends_keys, a struct cipher_key follows */
+	/* list, and transfer.take. With hello.sends_keys, a struct cipher_key for each new lease
+	 * comes before the reply, in a message of its own. */
+	PROTO_LEASE_TAKE,
 	PROTO_LEASE_EXTENTS,   /* fetch -> shared transfer */
 	PROTO_LEASE_CHECKSUMS, /* fetch -> shared transfer */
 	PROTO_LEASE_RECORD,    /* record, and the shared transfer; on the SSDs' own queues only */
-	PROTO_LEASE_OFFER,     /* id, publish_flags, and the shared transfer -> end_bytes */
-	PROTO_LEASE_OUTCOME,   /* id, publish_flags -> how it ended; -EAGAIN if it has not begun */
-	PROTO_LEASE_PUT,       /* id */
-	PROTO_STATS,           /* -> stats */
+	PROTO_OFFER,           /* list, and transfer.offer */
+	PROTO_OUTCOME, /* id: an offer, withdraw -> how it ended; -EAGAIN if it has not begun */
+	PROTO_INSTALL, /* list, and transfer.offer: a new file's lease and its name in each piece */
+	PROTO_CANCEL,  /* lets go of what the last request with a reply made, which came too late */
+	PROTO_PING,
+	PROTO_STATS, /* -> stats */
+};
+
+enum proto_lease_kind {
+	PROTO_LEASE_SNAPSHOT, /* never goes stale, and is never recalled */
+	PROTO_LEASE_WRITE,    /* of fresh blocks */
+	PROTO_LEASE_WATCH,    /* of none; any change makes it stale, and moves `nchanges` */
+	PROTO_LEASE_CURRENT,
+};
+
+/* The token says which file: its own, the one that has the want's name in its folder, or a new one
+ * there. Neighbours that share a file's token and `no_verify` show one version of that file. */
+struct proto_want {
+	struct attach_token token;
+	uint64_t off_bytes, len_bytes;
+	uint64_t from_bytes, to_bytes; /* see struct lease_wish */
+	uint64_t no_verify;
+};
+
+#define PROTO_ABSENT UINT32_MAX
+
+struct proto_granted {
+	int32_t err;         /* for a name, -EACCES unless the answer is plain */
+	uint32_t id;         /* may be that of the one before */
+	uint32_t nsid;       /* software controller only */
+	uint32_t referenced; /* the kernel may know the name, and so have something mounted on it */
+	uint64_t ino;
+	uint64_t size_bytes;
+	uint64_t first_block, end_block;
+	/* SSD only. */
+	uint64_t nextents;
+	uint32_t first_extent, first_crc; /* in the transfer, or PROTO_ABSENT */
 };
 
 enum {
-	PROTO_LEASE_SNAPSHOT = 1 << 0, /* never goes stale, and is never recalled */
-	PROTO_LEASE_NO_VERIFY = 1 << 1,
-	PROTO_LEASE_WRITE = 1 << 2, /* of fresh blocks, for a range */
+	PROTO_PIECE_FIRST = 1 << 0, /* of an offer, whose pieces may take several requests */
+	PROTO_PIECE_LAST = 1 << 1,
+	PROTO_PIECE_LEASE = 1 << 2,
+	/* What follows a lease's piece, in this order. Any other bytes come last. */
+	PROTO_PIECE_HEAD = 1 << 3,
+	PROTO_PIECE_TAIL = 1 << 4,
+	PROTO_PIECE_RECORD = 1 << 5, /* the words of a struct proto_record that it needs */
 };
 
-enum {
-	PROTO_PUBLISH_HEAD = 1 << 0, /* the ragged edges that the shared transfer holds */
-	PROTO_PUBLISH_TAIL = 1 << 1,
-	PROTO_PUBLISH_WITHDRAW = 1 << 2, /* with an outcome: if it has not begun, it never will */
+/* Part of an offer. The offer takes a lease's blocks over, but the client still puts its ID. */
+struct proto_piece {
+	struct attach_token token;
+	uint64_t off_bytes; /* of bytes that have no lease */
+	uint32_t lease;
+	uint32_t flags;
+	uint64_t following_bytes;
 };
+
+/* One for each last piece. An offer has a lease's ID, and is put like one. */
+struct proto_offered {
+	int32_t err;
+	uint32_t id;
+	uint64_t end_bytes;  /* of what was written; with 0 there is nothing to publish */
+	uint64_t parked_ino; /* if not 0, an installed file has this name instead: */
+};
+
+#define PROTO_PARKED_NAME ".gnv-%" PRIx64
 
 /* What a client has written of some of a write lease's whole blocks. */
 struct proto_record {
@@ -95,22 +155,22 @@ struct proto_request {
 		} map;
 		struct proto_queue_spec queue;
 		struct {
-			struct attach_token token;
-			uint32_t flags;
-			uint64_t off_bytes; /* these two for a write lease */
-			uint64_t len_bytes;
-		} lease;
+			uint32_t count;
+			uint32_t kind; /* of leases */
+		} list;
 		struct {
 			uint64_t first; /* a multiple of 32 */
 			uint64_t count;
 		} record;
-		uint32_t publish_flags;
+		uint32_t withdraw; /* if it has not begun, it never will */
 		struct {
 			uint64_t first_extent;
 			uint64_t skip_blocks; /* of that extent; checksums only */
 			uint64_t count;
 		} fetch;
 	};
+	uint32_t nputs;   /* the shared count when it was sent: those come first */
+	uint32_t one_way; /* there is no reply */
 };
 
 struct proto_member {
@@ -149,18 +209,10 @@ struct proto_reply {
 			uint64_t len_bytes;
 		} doorbells;
 		uint64_t iova;
-		uint64_t end_bytes; /* of what was written; with 0 there is nothing to publish */
 		struct proto_queue queue;
-		struct {
-			uint32_t id;
-			uint32_t nsid; /* software controller only */
-			uint64_t size_bytes;
-			uint64_t nextents;                               /* SSD only */
-			struct gnv_extent extents[PROTO_INLINE_EXTENTS]; /* if they all fit */
-		} lease;
 		struct gnv_volume_stats stats;
 	};
-	struct diag text;
+	struct diag text; /* for a list, of its first failure */
 };
 
 /* How a connection's first message starts in every version, whatever its length. */
@@ -187,23 +239,46 @@ struct proto_lease_state {
 
 /* One for each connection. The daemon bases nothing on it but this client's own safety. */
 struct proto_shared {
-	uint32_t nresets; /* the daemon's; every queue made before it moved may be dead */
-	uint32_t fenced;  /* the daemon's; it has ended the connection, and all DMA of it */
+	uint32_t nresets;  /* the daemon's; every queue made before it moved may be dead */
+	uint32_t fenced;   /* the daemon's; it has ended the connection, and all DMA of it */
+	uint32_t nchanges; /* the daemon's; a futex, which moves after a watch has gone stale */
+
+	/* The client puts a lease by adding its ID to this ring. It then clears `asleep`, and if
+	 * that was set sends a ping. Both sides use sequentially consistent accesses. */
+	alignas(64) uint32_t asleep;
+	uint32_t nputs;
+	uint32_t puts[PROTO_MAX_LEASES];
+
 	struct proto_lease_state leases[PROTO_MAX_LEASES];
 	union {
 		struct proto_member members[PROTO_MAX_MEMBERS];
 		struct gnv_extent extents[PROTO_TRANSFER_BYTES / sizeof(struct gnv_extent)];
 		uint32_t crcs[PROTO_TRANSFER_BYTES / sizeof(uint32_t)];
 		struct proto_record record;
-		struct {
-			uint8_t head[GNV_BLOCK_BYTES];
-			uint8_t tail[GNV_BLOCK_BYTES];
-		} edges;
+		struct proto_take {
+			struct proto_want wants[PROTO_MAX_LIST];
+			char names[PROTO_MAX_NAMES][NAME_MAX + 1];
+			struct proto_granted granted[PROTO_MAX_LIST];
+			struct gnv_extent extents[PROTO_INLINE_EXTENTS];
+			uint32_t crcs[PROTO_TRANSFER_BYTES / sizeof(uint32_t)];
+		} take;
+		struct proto_offer {
+			struct proto_offered offered[PROTO_MAX_LIST];
+			uint8_t stream[PROTO_STREAM_BYTES]; /* pieces, with no padding */
+		} offer;
 	} transfer;
 	/* The client adds to them. The daemon sums them, and zeroes one when its ID is freed. */
 	struct gnv_counters queue_counters[PROTO_MAX_QUEUES];
 	struct gnv_counters lease_counters[PROTO_MAX_LEASES];
 };
+
+/* One for all connections, which may only read it. */
+struct proto_public {
+	uint32_t writers[PROTO_WRITERS];
+	uint32_t pulse; /* moves every PROTO_PULSE_MS while a request is being served */
+};
+
+#define PROTO_PULSE_MS 10
 
 struct proto_fds {
 	int fd[PROTO_MAX_FDS];

@@ -1,4 +1,5 @@
-/* The daemon's socket: accepts clients, tells them of resets, and collects their threads. */
+/* The daemon's socket: accepts clients, tells them of resets and that it lives, and collects their
+ * threads. */
 #include <errno.h>
 #include <poll.h>
 #include <sodium.h>
@@ -89,6 +90,31 @@ static bool take_event(const struct pollfd *watch)
 	return watch->revents && !eventfd_read(watch->fd, &count);
 }
 
+void clients_begin_work(struct clients *clients)
+{
+	clients->nbusy++; /* before the look at the flag; pairs with beat() */
+	if (!clients->pulsing && !atomic_exchange(&clients->pulsing, true))
+		eventfd_write(clients->reap_fd, 1);
+}
+
+void clients_end_work(struct clients *clients)
+{
+	clients->nbusy--;
+}
+
+/* A request may rightly take minutes, so clients time out only while the pulse stands still.
+ * Returns how long the listener may sleep. `idle` is whether it has just slept for all that it
+ * might. */
+static int beat(struct clients *clients, bool idle)
+{
+	gnv_atomic_add(&clients->public->pulse, 1);
+	if (idle)
+		clients->pulsing = false;
+	if (clients->nbusy)
+		clients->pulsing = true;
+	return clients->pulsing ? PROTO_PULSE_MS : -1;
+}
+
 static void *listen_for_clients(void *arg)
 {
 	struct clients *clients = arg;
@@ -99,6 +125,7 @@ static void *listen_for_clients(void *arg)
 		[WATCH_REAP] = { clients->reap_fd, POLLIN, 0 },
 	};
 	unsigned nwatches = WATCH_SSDS;
+	int nready = 0;
 
 	for (uint32_t i = 0; i < layout->nmembers; i++) {
 		struct ssd *ssd = ssd_from_block(layout->members[i]);
@@ -107,7 +134,8 @@ static void *listen_for_clients(void *arg)
 			watch[nwatches++] = (struct pollfd){ ssd_event_fd(ssd), POLLIN, 0 };
 	}
 	while (!watch[WATCH_STOP].revents) {
-		if (poll(watch, nwatches, -1) < 0)
+		nready = poll(watch, nwatches, beat(clients, !nready));
+		if (nready < 0)
 			continue;
 		if (take_event(&watch[WATCH_REAP]))
 			reap(clients, false);
@@ -147,7 +175,8 @@ static void clients_free(struct clients *clients)
 	close_if_open(clients->pidfd);
 	close_if_open(clients->stop_fd);
 	close_if_open(clients->reap_fd);
-	dma_release(&clients->writers);
+	dma_release(&clients->public_region);
+	free(clients->tokens.issued);
 	free(clients);
 }
 
@@ -166,13 +195,14 @@ int clients_start(const struct clients_config *config, struct clients **out, str
 	TAILQ_INIT(&clients->offers);
 	pthread_cond_init(&clients->offer_ended, NULL);
 	guards_init(&clients->guards, config->fs);
+	names_init(clients);
 	clients->spare_fd = eventfd(0, EFD_CLOEXEC);
 	clients->pidfd = (int)syscall(SYS_pidfd_open, getpid(), 0);
 	clients->stop_fd = eventfd(0, EFD_CLOEXEC);
 	clients->reap_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
 	err = clients->stop_fd < 0 || clients->reap_fd < 0 ? -errno : 0;
 	if (!err)
-		err = tokens_init(&clients->tokens) ?: writers_init(&clients->writers);
+		err = tokens_init(&clients->tokens) ?: public_init(clients);
 	if (!err)
 		err = open_socket(clients);
 	if (!err)

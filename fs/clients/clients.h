@@ -13,13 +13,25 @@
 struct caller;
 struct clients;
 struct fs;
+struct fs_new;
 struct guard;
 struct guards;
 
+/* For changes to names that the kernel does not see. */
+struct clients_kernel {
+	bool (*begin)(void *ctx); /* false once it serves no more; then no call follows */
+	/* Drops a name from its cache, or with NULL the folder's attributes. May wait for requests.
+	 */
+	void (*forget)(void *ctx, uint64_t dir, const char *name);
+	int (*end)(void *ctx); /* commits, if the mount is `sync` or `dirsync` */
+};
+
 struct clients_config {
 	struct fs *fs;
-	gid_t direct_group; /* may use the SSD's own queues; (gid_t)-1 for none */
-	bool no_direct;     /* nobody may */
+	gid_t direct_group;                  /* may use the SSD's own queues; (gid_t)-1 for none */
+	bool no_direct;                      /* nobody may */
+	const struct clients_kernel *kernel; /* NULL if there is none */
+	void *ctx;
 };
 
 /* Starts threads, so call it in the process that will serve. */
@@ -32,13 +44,21 @@ struct guards *clients_guards(struct clients *clients);
 
 /* Publishes a write that a client has offered, and that ends at `end_bytes`. -EOPNOTSUPP if there
  * is none, and -EINTR if it failed, or is no longer waiting. After a success, drop the kernel's
- * pages of the guard's range, and make the second call. */
+ * pages of the guard's ranges, and make the second call. */
 int clients_publish(struct clients *clients, uint64_t ino, uint64_t end_bytes, struct guard **out);
 void clients_end_publish(struct clients *clients, struct guard *guard);
 
-/* Answers ATTACH_IOCTL on a regular file. `oflags` are the ones saved when it was opened. */
-void clients_issue_token(struct clients *clients, uint64_t ino, int oflags,
-			 struct attach_reply *out);
+/* Answers ATTACH_IOCTL on a regular file. `oflags` are the ones saved when it was opened. *pass is
+ * the handle's, 0 at first, and is for the second call when the handle is closed. */
+int clients_attach_file(struct clients *clients, uint64_t ino, int oflags, uint32_t *pass,
+			struct attach_reply *out);
+void clients_detach_file(struct clients *clients, uint32_t pass);
+
+/* The same on a folder, and on a template that was made in one as `like` at `made_ns`. */
+void clients_attach_folder(struct clients *clients, uint64_t dir, uid_t uid,
+			   struct attach_reply *out);
+void clients_attach_template(struct clients *clients, uint64_t dir, const struct fs_new *like,
+			     uint64_t made_ns, struct attach_reply *out);
 
 /* Answers CONNECT_IOCTL, while the thread `tid` waits for the answer. The daemon's part of `call`
  * is zeroed. Returns true if it failed only because the caller's socket is out of reach. */

@@ -1,6 +1,7 @@
 /* One client's connection: its requests, its memory, and the order in which all is let go. */
 #include <errno.h>
 #include <poll.h>
+#include <sched.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/eventfd.h>
@@ -57,8 +58,9 @@ static int hello(struct connection *conn, const struct proto_request *request,
 	for (uint32_t i = 0; i < layout->nmembers; i++)
 		reply->hello.nodes |= layout->members[i]->nodes;
 	reply->text = why_proxy;
-	*fds = (struct proto_fds){ { conn->shared_region.fd, conn->clients->writers.fd, wake_fd },
-				   3 };
+	*fds = (struct proto_fds){
+		{ conn->shared_region.fd, conn->clients->public_region.fd, wake_fd }, 3
+	};
 	/* A pidfd reaches across PID namespaces, so only the trusted get one. */
 	if (conn->ssd && conn->clients->pidfd >= 0)
 		fds->fd[fds->count++] = conn->clients->pidfd;
@@ -119,6 +121,7 @@ static int map(struct connection *conn, const struct proto_request *request,
 	conn->clients->nmappings++;
 	conn->mapped_bytes += mapping->region.len_bytes;
 	reply->iova = mapping->iova;
+	conn->undo = (struct proto_request){ PROTO_UNMAP, .map.address = mapping->iova };
 	return 0;
 }
 
@@ -168,6 +171,7 @@ static int queue_create(struct connection *conn, const struct proto_queue_spec *
 	};
 	tally_begin(conn->clients, tally);
 	conn->queue_tallies[reply->queue.id] = tally;
+	conn->undo = (struct proto_request){ .op = PROTO_QUEUE_DELETE, .id = reply->queue.id };
 	conn->nqueues++;
 	conn->clients->nqueues++;
 	return 0;
@@ -191,6 +195,25 @@ static int queue_delete(struct connection *conn, uint32_t id)
 	if (!err)
 		forget_queue(conn, id);
 	return err;
+}
+
+static void forget_request(struct connection *conn)
+{
+	conn->undo.op = PROTO_PING;
+	conn->nmade = 0;
+}
+
+static int cancel(struct connection *conn)
+{
+	if (conn->undo.op == PROTO_UNMAP)
+		unmap(conn, conn->undo.map.address);
+	if (conn->undo.op == PROTO_QUEUE_DELETE)
+		queue_delete(conn, conn->undo.id);
+	for (uint32_t i = 0; i < conn->nmade; i++)
+		leases_put(conn, conn->made[i]);
+	offers_drop_unfinished(conn);
+	forget_request(conn);
+	return 0;
 }
 
 static int dispatch(struct connection *conn, const struct proto_request *request,
@@ -217,7 +240,7 @@ static int dispatch(struct connection *conn, const struct proto_request *request
 		route->set_polling(conn, request->id);
 		return 0;
 	case PROTO_LEASE_TAKE:
-		return leases_take(conn, request, reply);
+		return take_leases(conn, request, &reply->text);
 	case PROTO_LEASE_EXTENTS:
 		return conn->ssd ? leases_fetch_extents(conn, request) : -EPERM;
 	case PROTO_LEASE_CHECKSUMS:
@@ -226,13 +249,17 @@ static int dispatch(struct connection *conn, const struct proto_request *request
 		return conn->ssd ? writes_record(leases_find(conn, request->id),
 						 &conn->shared->transfer.record, request)
 				 : -EPERM;
-	case PROTO_LEASE_OFFER:
-		return publish_offer(leases_find(conn, request->id), request->publish_flags, reply);
-	case PROTO_LEASE_OUTCOME:
-		return publish_outcome(leases_find(conn, request->id), request->publish_flags,
+	case PROTO_OFFER:
+		return offers_make(conn, request, &reply->text);
+	case PROTO_OUTCOME:
+		return publish_outcome(leases_find(conn, request->id), request->withdraw,
 				       &reply->text);
-	case PROTO_LEASE_PUT:
-		return leases_put(conn, request->id);
+	case PROTO_INSTALL:
+		return names_install(conn, request, &reply->text);
+	case PROTO_CANCEL:
+		return cancel(conn);
+	case PROTO_PING:
+		return 0;
 	case PROTO_STATS:
 		clients_get_stats(conn->clients, &reply->stats);
 		return 0;
@@ -251,44 +278,80 @@ static int serve_request(struct connection *conn)
 
 	if (err && err != -EMFILE)
 		return err;
+	if (conn->route)
+		leases_put_through(conn, request.nputs);
+	if (!request.one_way || request.op == PROTO_LEASE_TAKE || request.op == PROTO_OFFER)
+		forget_request(conn);
 	memset(&reply, 0, sizeof(reply));
 	reply.version = PROTO_VERSION;
 	reply.err =
 		refusal_explain(err ?: dispatch(conn, &request, &in, &reply, &out), &reply.text);
 	proto_close_fds(&in);
-	err = proto_send(conn->sock, &reply, sizeof(reply), &out);
-	if (!err && !reply.err && request.op == PROTO_LEASE_TAKE)
-		err = leases_send_key(conn, reply.lease.id);
+	err = request.one_way ? 0 : proto_send(conn->sock, &reply, sizeof(reply), &out);
 	return conn->route ? err : -EPROTO;
+}
+
+enum {
+	WATCH_REQUEST,
+	WATCH_STALE,
+	WATCH_STOP,
+	WATCH_EXIT,
+	NWATCHES
+};
+
+static uint32_t count_puts(const struct connection *conn)
+{
+	return __atomic_load_n(&conn->shared->nputs, __ATOMIC_SEQ_CST);
+}
+
+/* Waits for an event or a put. A put may follow a request, such as the stop of a queue, that it
+ * must not overtake. So *nputs counts those that are known to follow none. */
+static void await_work(struct connection *conn, struct pollfd *watch, uint32_t *nputs)
+{
+	for (uint64_t since_ns = now_ns();; sched_yield()) {
+		bool sleeps = now_ns() - since_ns > POLL_BEFORE_SLEEP_NS;
+		int nready;
+
+		if (sleeps)
+			__atomic_store_n(&conn->shared->asleep, 1, __ATOMIC_SEQ_CST);
+		*nputs = count_puts(conn);
+		nready = poll(watch, NWATCHES, sleeps && *nputs == conn->nputs ? -1 : 0);
+		if (sleeps)
+			__atomic_store_n(&conn->shared->asleep, 0, __ATOMIC_SEQ_CST);
+		if (nready > 0 || (!nready && *nputs != conn->nputs))
+			return;
+	}
 }
 
 static void serve(struct connection *conn)
 {
-	enum {
-		REQUEST,
-		STALE,
-		STOP,
-		EXIT
+	struct pollfd watch[NWATCHES] = {
+		[WATCH_REQUEST] = { conn->sock, POLLIN, 0 },
+		[WATCH_STALE] = { conn->stale_fd, POLLIN, 0 },
+		[WATCH_STOP] = { conn->clients->stop_fd, POLLIN, 0 },
+		[WATCH_EXIT] = { conn->pidfd, POLLIN,
+				 0 }, /* a child may have inherited the socket */
 	};
-	struct pollfd watch[] = {
-		[REQUEST] = { conn->sock, POLLIN, 0 },
-		[STALE] = { conn->stale_fd, POLLIN, 0 },
-		[STOP] = { conn->clients->stop_fd, POLLIN, 0 },
-		[EXIT] = { conn->pidfd, POLLIN, 0 }, /* a child may have inherited the socket */
-	};
+	int err = 0;
 
-	for (;;) {
-		int nready = poll(watch, ARRAY_SIZE(watch), conn->route ? -1 : HELLO_TIMEOUT_MS);
+	if (TEMP_FAILURE_RETRY(poll(watch, NWATCHES, HELLO_TIMEOUT_MS)) <= 0 ||
+	    watch[WATCH_STOP].revents || watch[WATCH_EXIT].revents || refusal_of_version(conn) ||
+	    serve_request(conn))
+		return;
+	while (!err) {
+		uint32_t nputs;
 
-		if (nready < 0)
-			continue;
-		if (!nready || watch[STOP].revents || watch[EXIT].revents)
+		await_work(conn, watch, &nputs);
+		if (watch[WATCH_STOP].revents || watch[WATCH_EXIT].revents)
 			return;
-		if (watch[STALE].revents)
+		clients_begin_work(conn->clients);
+		if (watch[WATCH_STALE].revents)
 			leases_recall_stale(conn);
-		if (watch[REQUEST].revents &&
-		    ((!conn->route && refusal_of_version(conn)) || serve_request(conn)))
-			return;
+		if (watch[WATCH_REQUEST].revents)
+			err = serve_request(conn);
+		else
+			leases_put_through(conn, nputs);
+		clients_end_work(conn->clients);
 	}
 }
 
@@ -310,6 +373,7 @@ void *connection_run(void *arg)
 		gnv_store_release(&conn->shared->fenced, 1);
 		shutdown(conn->sock, SHUT_RDWR);
 		publish_abandon(conn);
+		offers_drop_unfinished(conn);
 		leases_put_all(conn);
 		for (mapping = LIST_FIRST(&conn->mappings); mapping; mapping = next) {
 			next = LIST_NEXT(mapping, link);

@@ -48,6 +48,37 @@ void guard_lower(struct guards *guards, struct guard *guard)
 	sem_destroy(&guard->settled);
 }
 
+/* The index of the first range that ends after `off_bytes`. */
+static size_t find_range(const struct guard *guard, uint64_t off_bytes)
+{
+	size_t low = 0, high = guard->nranges;
+
+	while (low < high) {
+		size_t middle = (low + high) / 2;
+
+		if (guard->ranges[middle].end_bytes <= off_bytes)
+			low = middle + 1;
+		else
+			high = middle;
+	}
+	return low;
+}
+
+static void note_fill(const struct guard *guard, uint64_t off_bytes, uint64_t end_bytes)
+{
+	for (size_t i = find_range(guard, off_bytes);
+	     i < guard->nranges && guard->ranges[i].off_bytes < end_bytes; i++) {
+		const struct guard_range *range = &guard->ranges[i];
+		uint64_t first = range->off_bytes / BLOCK_BYTES;
+		uint64_t end =
+			MIN(div_round_up(range->end_bytes, BLOCK_BYTES), end_bytes / BLOCK_BYTES);
+
+		for (uint64_t at = MAX(first, div_round_up(off_bytes, BLOCK_BYTES));
+		     range->fresh && at < end; at++)
+			range->fresh[(at - first) / 32] |= 1U << (at - first) % 32;
+	}
+}
+
 /* A fill that comes before the change is settled needs no note: its page is about to be dropped. */
 void guards_note_fill(struct guards *guards, uint64_t ino, uint64_t off_bytes, uint64_t len_bytes)
 {
@@ -56,16 +87,9 @@ void guards_note_fill(struct guards *guards, uint64_t ino, uint64_t off_bytes, u
 	if (!guards->count)
 		return;
 	pthread_mutex_lock(&guards->lock);
-	LIST_FOREACH(guard, &guards->list, link) {
-		uint64_t first = guard->off_bytes / BLOCK_BYTES;
-		uint64_t end = MIN(div_round_up(guard->end_bytes, BLOCK_BYTES),
-				   (off_bytes + len_bytes) / BLOCK_BYTES);
-
-		if (guard->ino != ino || !guard->fresh || !guard->changed)
-			continue;
-		for (uint64_t at = MAX(first, div_round_up(off_bytes, BLOCK_BYTES)); at < end; at++)
-			guard->fresh[(at - first) / 32] |= 1U << (at - first) % 32;
-	}
+	LIST_FOREACH(guard, &guards->list, link)
+		if (guard->ino == ino && guard->changed)
+			note_fill(guard, off_bytes, off_bytes + len_bytes);
 	pthread_mutex_unlock(&guards->lock);
 }
 
@@ -77,29 +101,33 @@ static bool has_changed(struct guard *guard)
 	return guard->changed;
 }
 
-/* `block` has some of the guard's range. */
-static bool covers(const struct guard *guard, uint64_t block)
+/* `block` has some of the range. */
+static bool covers(const struct guard_range *range, uint64_t block)
 {
-	uint64_t index = block - guard->off_bytes / BLOCK_BYTES;
-	uint64_t first_whole = div_round_up(guard->off_bytes, BLOCK_BYTES);
+	uint64_t index = block - range->off_bytes / BLOCK_BYTES;
+	uint64_t first_whole = div_round_up(range->off_bytes, BLOCK_BYTES);
 
-	if (guard->fresh && guard->fresh[index / 32] >> index % 32 & 1)
+	if (range->fresh && range->fresh[index / 32] >> index % 32 & 1)
 		return false;
-	if (!guard->written || block < first_whole || block >= guard->end_bytes / BLOCK_BYTES)
+	if (!range->written || block < first_whole || block >= range->end_bytes / BLOCK_BYTES)
 		return true;
 	index = block - first_whole;
-	return guard->written[index / 32] >> index % 32 & 1;
+	return range->written[index / 32] >> index % 32 & 1;
 }
 
 /* The first bytes of `run` that the guard covers, up to a block's end; or none, at run.to. */
 static struct byte_range first_covered(struct guard *guard, struct byte_range run)
 {
-	uint64_t from = MAX(guard->off_bytes, run.from), to = MIN(guard->end_bytes, run.to);
+	for (size_t i = find_range(guard, run.from);
+	     i < guard->nranges && guard->ranges[i].off_bytes < run.to; i++) {
+		const struct guard_range *range = &guard->ranges[i];
+		uint64_t from = MAX(range->off_bytes, run.from), to = MIN(range->end_bytes, run.to);
 
-	for (uint64_t next; from < to && has_changed(guard); from = next) {
-		next = MIN(round_down(from, BLOCK_BYTES) + BLOCK_BYTES, to);
-		if (covers(guard, from / BLOCK_BYTES))
-			return (struct byte_range){ from, next };
+		for (uint64_t next; from < to && has_changed(guard); from = next) {
+			next = MIN(round_down(from, BLOCK_BYTES) + BLOCK_BYTES, to);
+			if (covers(range, from / BLOCK_BYTES))
+				return (struct byte_range){ from, next };
+		}
 	}
 	return (struct byte_range){ run.to, run.to };
 }

@@ -16,17 +16,28 @@
 
 struct fs;
 
-struct guard {
-	/* Set before it is raised. The two maps have a bit for each block, and may be NULL. */
-	uint64_t ino;
+/* The two maps have a bit for each block, and may be NULL. */
+struct guard_range {
 	uint64_t off_bytes, end_bytes;
 	const uint32_t *written; /* from the range's first whole block: those that change */
 	atomic_uint *fresh;      /* from its first block, zeroed: those cached anew since */
+};
+
+struct guard {
+	/* Set before it is raised. */
+	uint64_t ino;
+	struct guard_range *ranges; /* they ascend, and do not overlap */
+	size_t nranges;
 
 	sem_t settled; /* posted once `changed` is known */
 	atomic_bool changed;
 	LIST_ENTRY(guard) link;
 };
+
+static inline uint64_t guard_end_bytes(const struct guard *guard)
+{
+	return guard->nranges ? guard->ranges[guard->nranges - 1].end_bytes : 0;
+}
 
 struct guards {
 	struct fs *fs;

@@ -1,7 +1,7 @@
 /* What the files behind clients.h share.
  *
  * Each connection has a thread that alone touches its mappings, queues
- * and leases. Lock order: the guards' lock, the file system's locks, then a
+ * and leases. Lock order: a folder's lock, the guards' lock, the file system's locks, then a
  * connection's stale_lock. clients.lock and tokens' lock are leaves. */
 #ifndef FS_CLIENTS_INTERNAL_H
 #define FS_CLIENTS_INTERNAL_H
@@ -17,6 +17,7 @@
 #include "fs/clients/clients.h"
 #include "fs/clients/guard.h"
 #include "fs/core/data/lease.h"
+#include "fs/core/fs.h"
 #include "gpunvme/span.h"
 
 /* What one client may hold. The totals keep the daemon clear of the kernel's own limits. */
@@ -25,25 +26,42 @@
 #define CLIENT_MAX_MAPPINGS 4096U
 #define CLIENTS_MAX_MAPPINGS 32768U
 #define CLIENT_MAX_MAPPED_BYTES (UINT64_C(1) << 38) /* on the software controller */
-#define CLIENT_MAX_EXTENTS (1U << 20)               /* before its newest lease */
+#define CLIENT_MAX_EXTENTS (1U << 22)               /* before its newest lease */
 
 #define TOKENS 4096U
+#define FOLDER_LOCKS 64U
+
+enum grant_kind {
+	GRANT_CONNECT, /* good for one use */
+	GRANT_FILE,
+	GRANT_FIND,
+	GRANT_CREATE,
+};
 
 /* What a token stands for. */
 struct grant {
-	uint64_t ino; /* 0 once used */
+	uint64_t ino; /* a folder's, to find or create; 0 if there is no grant */
 	int oflags;
 	struct caller caller; /* from CONNECT_IOCTL; otherwise zeroed */
+	enum grant_kind kind;
+	struct fs_new like; /* to find, only its user */
+	uint64_t until_ns;  /* 0 for no end */
 };
 
-/* The newest tokens. One that was pushed out is refused, and its holder asks again. */
+struct issued {
+	struct attach_token token;
+	struct grant grant;
+	uint32_t next_free;
+};
+
+/* The first TOKENS are a ring: one that was pushed out is refused, and its holder asks again. Those
+ * after them are the passes of open files. */
 struct tokens {
 	pthread_mutex_t lock;
+	struct issued *issued;
+	size_t count, capacity;
 	uint32_t next;
-	struct {
-		struct attach_token token;
-		struct grant grant;
-	} issued[TOKENS];
+	uint32_t first_free; /* pass, or 0 */
 };
 
 /* A client's counters for one queue or lease. */
@@ -76,14 +94,25 @@ struct past_counts {
 enum offer_state {
 	OFFER_NONE,
 	OFFER_WAITING,
-	OFFER_TAKEN, /* another thread uses the lease, and its connection's shared transfer */
-	OFFER_ENDED, /* its guard stands until the lease is put */
+	OFFER_TAKEN, /* another thread uses it */
+	OFFER_ENDED, /* its guard stands until it is put */
 };
 
-/* A write lease whose client has finished with it. */
-struct offer {
-	struct client_lease *held; /* NULL until it is made */
+struct offer_piece {
+	struct client_writes *writes; /* NULL for bytes that have no lease */
+	uint64_t off_bytes, len_bytes;
 	uint32_t flags;
+	atomic_uint fresh; /* for the guard of such bytes */
+	char *data;        /* those, or the lease's head and tail */
+};
+
+/* Writes to one file, with which their client has finished. */
+struct offer {
+	struct connection *conn;
+	uint32_t id;
+	struct offer_piece *pieces;
+	size_t npieces, capacity;
+	uint64_t charged_bytes; /* to the connection's reserved_bytes */
 	struct guard guard;
 	enum offer_state state; /* clients.lock */
 	int err;
@@ -104,9 +133,15 @@ struct clients {
 	int stop_fd;  /* readable once clients_stop() has begun */
 	int reap_fd;  /* added to when a connection's thread ends */
 	pthread_t thread;
-	struct dma_region writers;
+	struct dma_region public_region;
+	struct proto_public *public;
 	struct tokens tokens;
 	struct guards guards;
+	/* By hash. Held, exclusively, from a change to a name until the kernel knows of it. */
+	pthread_rwlock_t folder_locks[FOLDER_LOCKS];
+
+	atomic_uint nbusy;   /* connections that are at work */
+	atomic_bool pulsing; /* the listener is; if not, adding to reap_fd starts it */
 
 	atomic_uint nleases;
 	atomic_uint nqueues;
@@ -130,20 +165,24 @@ struct clients {
 /* On `proxy` the controller's thread fills the two tables, so a client can publish only what it
  * has really written. */
 struct client_writes {
+	struct lease *lease;
 	struct gnv_span span;
+	uint64_t dir;      /* that a new file is for; or 0 */
 	uint32_t *written; /* a bit for each whole block */
 	uint32_t *crcs;
 	uint64_t ncrashes[PROTO_MAX_MEMBERS];
 	atomic_uint *fresh; /* for the guard */
-	struct offer offer;
 };
 
+/* What an ID stands for. */
 struct client_lease {
 	struct connection *conn;
-	struct lease *lease;          /* NULL once recalled */
-	struct client_writes *writes; /* NULL for a read lease */
+	struct lease *lease;          /* NULL once recalled or offered */
+	struct client_writes *writes; /* for a write lease */
+	struct offer *offer;          /* in place of a lease */
+	uint64_t parked_dir;          /* where its file waits to be renamed; or 0 */
 	uint32_t id;
-	bool snapshot;
+	enum proto_lease_kind kind;
 	bool verify;
 	struct soft_namespace ns;
 	uint32_t nsid;
@@ -202,11 +241,19 @@ struct connection {
 	struct client_lease **leases; /* by ID, up to PROTO_MAX_LEASES */
 	uint32_t lease_ids_used;      /* no ID from here on is taken */
 	uint32_t lowest_free_lease;
+	uint32_t next_to_recall;
+	uint32_t nputs;         /* that have been done */
+	struct offer *building; /* whose last piece has not come */
 	uint64_t nextents;
 	uint64_t reserved_bytes;
 	int stale_fd; /* added to when the list below grows */
 	pthread_mutex_t stale_lock;
 	LIST_HEAD(, client_lease) stale;
+
+	/* What the last request with a reply made, for PROTO_CANCEL. */
+	struct proto_request undo; /* a ping if nothing but these leases */
+	uint32_t nmade;
+	uint32_t made[PROTO_MAX_LIST];
 };
 
 /* From here on, no command can reach the lease's blocks. */
@@ -221,13 +268,17 @@ static inline void route_detach(struct client_lease *held)
 void tally_begin(struct clients *clients, struct tally *tally);
 void tally_end(struct clients *clients, struct tally *tally);
 
-/* tokens.c. Redeeming gives -ESTALE and a zeroed grant for a token that is unknown or used. */
+/* tokens.c. Redeeming gives -ESTALE and a zeroed grant for a token that is unknown or over. */
 int tokens_init(struct tokens *tokens);
 void tokens_issue(struct clients *clients, const struct grant *grant, struct attach_token *out);
 int tokens_redeem(struct clients *clients, const struct attach_token *token, struct grant *out);
 
 /* writers.c */
-int writers_init(struct dma_region *writers);
+int public_init(struct clients *clients);
+
+/* clients.c: bracket a connection's work, during which the pulse moves. */
+void clients_begin_work(struct clients *clients);
+void clients_end_work(struct clients *clients);
 
 /* admit.c. Admitting takes over a socket that was accepted. */
 void admit_socket(struct clients *clients, int sock);
@@ -243,30 +294,63 @@ bool refusal_of_version(struct connection *conn);
 /* connection.c: a connection's thread. */
 void *connection_run(void *conn);
 
-/* lease.c */
-int leases_take(struct connection *conn, const struct proto_request *request,
-		struct proto_reply *reply);
-int leases_send_key(struct connection *conn, uint32_t id);
+/* lease.c. Creating gives an ID with one user, or NULL. The second call then gives it a lease. */
+struct client_lease *leases_create(struct connection *conn, enum proto_lease_kind kind);
+int leases_adopt(struct client_lease *held, struct lease *lease);
+/* Ends all that the second call began, but leaves the lease itself to the caller. */
+void leases_disown(struct client_lease *held);
+void leases_note_stale(void *held);
+/* How many more extents the client may have, once its idle leases have made way; or -1. */
+int64_t leases_make_room(struct connection *conn);
 int leases_fetch_extents(struct connection *conn, const struct proto_request *request);
 int leases_fetch_checksums(struct connection *conn, const struct proto_request *request);
-int leases_put(struct connection *conn, uint32_t id);
+void leases_export_extents(const struct connection *conn, const struct lease_extent *extents,
+			   uint64_t count, struct gnv_extent *out);
+void leases_put(struct connection *conn, uint32_t id);
+void leases_put_through(struct connection *conn, uint32_t nputs);
 void leases_recall_stale(struct connection *conn);
 void leases_put_all(struct connection *conn);
 struct client_lease *leases_find(const struct connection *conn, uint32_t id);
 
-/* write.c. Recording and publishing refuse a `held` that is NULL. */
-int writes_reserve(struct client_lease *held, uint64_t ino, const struct proto_request *request,
+/* take.c */
+int take_leases(struct connection *conn, const struct proto_request *request, struct diag *diag);
+int take_check_access(const struct grant *grant, bool writes, struct diag *diag);
+int take_refuse(struct diag *diag);
+
+/* write.c. Recording refuses a `held` that is NULL. */
+int writes_reserve(struct client_lease *held, uint64_t ino, uint64_t off_bytes, uint64_t len_bytes,
 		   struct diag *diag);
 int writes_record(const struct client_lease *held, const struct proto_record *record,
 		  const struct proto_request *request);
 int writes_explain(int err, struct diag *diag);
-void writes_release(struct client_lease *held);
+void writes_release(struct connection *conn, struct client_writes *writes);
+
+/* offer.c. The stream is the shared transfer's, and reading it gives NULL past its end. */
+struct stream {
+	const uint8_t *at;
+	size_t left_bytes;
+};
+
+const void *stream_read(struct stream *stream, size_t len_bytes);
+int stream_read_piece(struct stream *stream, struct proto_piece *piece, struct stream *following);
+int offer_add(struct offer *offer, const struct proto_piece *piece, struct stream *following);
+int offer_apply(struct offer *offer);
+void offer_clear(struct offer *offer);
+int offers_make(struct connection *conn, const struct proto_request *request, struct diag *diag);
+void offers_drop_unfinished(struct connection *conn);
 
 /* publish.c. `held` may be NULL. */
-int publish_offer(struct client_lease *held, uint32_t flags, struct proto_reply *reply);
-int publish_outcome(struct client_lease *held, uint32_t flags, struct diag *diag);
+void publish_list(struct offer *offer);
+int publish_outcome(struct client_lease *held, bool withdraw, struct diag *diag);
 void publish_release(struct offer *offer);
 void publish_abandon(struct connection *conn); /* before its leases are put */
+
+/* names.c */
+void names_init(struct clients *clients);
+int names_find(struct clients *clients, const struct grant *grant, const char *name,
+	       struct lease **out, bool *referenced);
+int names_install(struct connection *conn, const struct proto_request *request, struct diag *diag);
+void names_unpark(struct clients *clients, uint64_t dir, uint64_t ino);
 
 /* proxy.c and ssd.c. Opening sets conn->route, fills in the hello and the shared
  * members, and returns the eventfd that wakes whoever watches the doorbells. */

@@ -1,12 +1,12 @@
-/* A client's leases: granting them, describing them, and recalling the stale ones. */
+/* A client's leases: keeping them, describing them, and recalling the stale ones. */
 #include <errno.h>
+#include <linux/futex.h>
 #include <stdlib.h>
-#include <string.h>
 #include <sys/eventfd.h>
+#include <sys/syscall.h>
 
 #include "common/util.h"
 #include "fs/clients/internal.h"
-#include "fs/core/volume/key.h"
 
 static void set_stale(const struct client_lease *held, bool stale)
 {
@@ -14,12 +14,17 @@ static void set_stale(const struct client_lease *held, bool stale)
 }
 
 /* Runs on a writer's thread, before the writer is answered. */
-static void on_stale(void *ctx)
+void leases_note_stale(void *ctx)
 {
 	struct client_lease *held = ctx;
 	struct connection *conn = held->conn;
 
 	set_stale(held, true);
+	if (held->kind == PROTO_LEASE_WATCH) {
+		__atomic_fetch_add(&conn->shared->nchanges, 1, __ATOMIC_SEQ_CST);
+		syscall(SYS_futex, &conn->shared->nchanges, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
+		return;
+	}
 	pthread_mutex_lock(&conn->stale_lock);
 	LIST_INSERT_HEAD(&conn->stale, held, link);
 	held->listed = true;
@@ -46,19 +51,42 @@ struct client_lease *leases_find(const struct connection *conn, uint32_t id)
 	return id < PROTO_MAX_LEASES ? conn->leases[id] : NULL;
 }
 
+int leases_adopt(struct client_lease *held, struct lease *lease)
+{
+	struct connection *conn = held->conn;
+
+	held->lease = lease;
+	conn->nextents += lease->nextents;
+	conn->clients->nleases++;
+	if (held->kind == PROTO_LEASE_WATCH)
+		return 0;
+	held->tally = (struct tally){ &conn->shared->lease_counters[held->id], .ino = lease->ino };
+	tally_begin(conn->clients, &held->tally);
+	return conn->route->add_lease ? conn->route->add_lease(conn, held) : 0;
+}
+
+void leases_disown(struct client_lease *held)
+{
+	route_detach(held);
+	held->conn->nextents -= held->lease->nextents;
+	held->conn->clients->nleases--;
+	held->lease = NULL;
+	held->writes = NULL;
+}
+
 /* Gives the blocks back. The ID stays the client's. */
 static void unpin(struct connection *conn, struct client_lease *held)
 {
-	if (!held->lease)
+	struct client_writes *writes = held->writes;
+	struct lease *lease = held->lease;
+
+	if (!lease)
 		return;
-	route_detach(held);
-	conn->nextents -= held->lease->nextents;
-	conn->clients->nleases--;
-	if (held->writes)
-		writes_release(held);
+	leases_disown(held);
+	if (writes)
+		writes_release(conn, writes);
 	else
-		lease_put(conn->clients->config.fs, held->lease);
-	held->lease = NULL;
+		lease_put(conn->clients->config.fs, lease);
 }
 
 /* One that is in use is put by its last user, who sees the flag on the way out. */
@@ -78,22 +106,23 @@ void leases_recall_stale(struct connection *conn)
 		recall_if_idle(conn, held);
 }
 
-/* Returns whether the client is under its limit, once its idle leases have made way. */
-static bool make_room(struct connection *conn)
+int64_t leases_make_room(struct connection *conn)
 {
-	for (uint32_t id = 0; id < conn->lease_ids_used && conn->nextents > CLIENT_MAX_EXTENTS;
-	     id++) {
-		struct client_lease *held = conn->leases[id];
+	for (uint32_t i = 0; i < conn->lease_ids_used && conn->nextents > CLIENT_MAX_EXTENTS; i++) {
+		struct client_lease *held =
+			conn->leases[conn->next_to_recall++ % conn->lease_ids_used];
 
-		if (held && !held->snapshot) {
+		if (held && held->lease && held->kind == PROTO_LEASE_CURRENT) {
 			set_stale(held, true);
 			recall_if_idle(conn, held);
 		}
 	}
-	return conn->nextents <= CLIENT_MAX_EXTENTS;
+	return conn->nextents > CLIENT_MAX_EXTENTS ? -1
+						   : (int64_t)(CLIENT_MAX_EXTENTS - conn->nextents);
 }
 
-static struct client_lease *lease_create(struct connection *conn, uint32_t flags)
+/* Its first user is counted for it, or a busy writer could recall every one in transit. */
+struct client_lease *leases_create(struct connection *conn, enum proto_lease_kind kind)
 {
 	struct client_lease *held;
 	uint32_t id = conn->lowest_free_lease;
@@ -106,27 +135,45 @@ static struct client_lease *lease_create(struct connection *conn, uint32_t flags
 		return NULL;
 	held->conn = conn;
 	held->id = id;
-	held->snapshot = flags & (PROTO_LEASE_SNAPSHOT | PROTO_LEASE_WRITE);
-	held->verify = !(flags & PROTO_LEASE_NO_VERIFY);
-	set_stale(held, false);
+	held->kind = kind;
+	conn->shared->leases[id] = (struct proto_lease_state){ .nusers = 1 };
 	conn->leases[id] = held;
 	conn->lease_ids_used = MAX(conn->lease_ids_used, id + 1);
 	return held;
 }
 
-int leases_put(struct connection *conn, uint32_t id)
+void leases_put(struct connection *conn, uint32_t id)
 {
 	struct client_lease *held = leases_find(conn, id);
 
 	if (!held)
-		return -EINVAL;
+		return;
 	unpin(conn, held);
+	if (held->offer) {
+		publish_release(held->offer);
+		offer_clear(held->offer);
+		free(held->offer);
+	}
+	if (held->parked_dir)
+		names_unpark(conn->clients, held->parked_dir, held->tally.ino);
 	if (held->tally.counters)
 		tally_end(conn->clients, &held->tally);
 	free(unlist(conn, held));
 	conn->leases[id] = NULL;
 	conn->lowest_free_lease = MIN(conn->lowest_free_lease, id);
-	return 0;
+}
+
+/* A request may bring a count that is behind. */
+void leases_put_through(struct connection *conn, uint32_t nputs)
+{
+	if (nputs - conn->nputs > PROTO_MAX_LEASES &&
+	    nputs != gnv_load_relaxed(&conn->shared->nputs))
+		return;
+	if (nputs - conn->nputs > PROTO_MAX_LEASES)
+		conn->nputs = nputs; /* no client that is sane gets here */
+	while (conn->nputs != nputs)
+		leases_put(conn,
+			   gnv_load_acquire(&conn->shared->puts[conn->nputs++ % PROTO_MAX_LEASES]));
 }
 
 void leases_put_all(struct connection *conn)
@@ -136,7 +183,7 @@ void leases_put_all(struct connection *conn)
 }
 
 /* Leaves first_crc to the client, which has the whole list in the end. */
-static void export_extents(const struct connection *conn, const struct lease_extent *extents,
+void leases_export_extents(const struct connection *conn, const struct lease_extent *extents,
 			   uint64_t count, struct gnv_extent *out)
 {
 	uint64_t first_block = lease_layout(conn->clients->config.fs)->first_block;
@@ -144,85 +191,6 @@ static void export_extents(const struct connection *conn, const struct lease_ext
 	for (uint64_t i = 0; i < count; i++)
 		out[i] = (struct gnv_extent){ extents[i].file_block, extents[i].block - first_block,
 					      extents[i].nblocks, 0 };
-}
-
-static int check_access(int oflags, uint32_t flags, struct diag *diag)
-{
-	bool writes = flags & PROTO_LEASE_WRITE;
-	int mode = oflags & O_ACCMODE;
-
-	if (mode != O_RDWR && mode != (writes ? O_WRONLY : O_RDONLY))
-		return diag_set(diag, -EBADF, "the file is not open for %s",
-				writes ? "writing" : "reading");
-	if (writes && oflags & O_APPEND)
-		return diag_set(diag, -EINVAL, "the file was opened for appending");
-	return 0;
-}
-
-static int pin(struct connection *conn, struct client_lease *held, uint64_t ino,
-	       const struct proto_request *request, struct diag *diag)
-{
-	int err = request->lease.flags & PROTO_LEASE_WRITE
-			  ? writes_reserve(held, ino, request, diag)
-			  : lease_take(conn->clients->config.fs, ino, 0, UINT64_MAX,
-				       held->snapshot ? NULL : on_stale, held, &held->lease);
-
-	if (err)
-		return err;
-	conn->nextents += held->lease->nextents;
-	conn->clients->nleases++;
-	held->tally = (struct tally){ &conn->shared->lease_counters[held->id], .ino = ino };
-	tally_begin(conn->clients, &held->tally);
-	return conn->route->add_lease ? conn->route->add_lease(conn, held) : 0;
-}
-
-int leases_take(struct connection *conn, const struct proto_request *request,
-		struct proto_reply *reply)
-{
-	struct client_lease *held;
-	struct grant grant;
-	int err = tokens_redeem(conn->clients, &request->lease.token, &grant);
-
-	err = err ?: check_access(grant.oflags, request->lease.flags, &reply->text);
-	if (err)
-		return err;
-	held = make_room(conn) ? lease_create(conn, request->lease.flags) : NULL;
-	if (!held)
-		return diag_set(
-			&reply->text, -EMFILE,
-			"a process may hold %u files and views, of %u extents in all; release some",
-			PROTO_MAX_LEASES, CLIENT_MAX_EXTENTS);
-	err = pin(conn, held, grant.ino, request, &reply->text);
-	if (err) {
-		leases_put(conn, held->id);
-		return err;
-	}
-	/* Its first user is counted for it, or a busy writer could recall every one in transit. */
-	__atomic_store_n(&conn->shared->leases[held->id].nusers, 1, __ATOMIC_SEQ_CST);
-	reply->lease.id = held->id;
-	reply->lease.nsid = held->nsid;
-	reply->lease.size_bytes = held->lease->size_bytes;
-	reply->lease.nextents = conn->ssd ? held->lease->nextents : 0;
-	if (reply->lease.nextents <= PROTO_INLINE_EXTENTS)
-		export_extents(conn, held->lease->extents, reply->lease.nextents,
-			       reply->lease.extents);
-	return 0;
-}
-
-/* In a message of its own, so that it goes from locked memory to locked memory. */
-int leases_send_key(struct connection *conn, uint32_t id)
-{
-	const struct fs_key *key = lease_key(conn->clients->config.fs);
-	struct cipher *cipher;
-	int err;
-
-	if (!key || !conn->ssd)
-		return 0;
-	cipher = cipher_take();
-	key_derive(key, leases_find(conn, id)->lease->ino, cipher_spare_key(cipher));
-	err = proto_send(conn->sock, cipher_spare_key(cipher), sizeof(struct cipher_key), NULL);
-	cipher_put(cipher);
-	return err;
 }
 
 /* The lease that a fetch names, if its first extent exists. */
@@ -244,7 +212,7 @@ int leases_fetch_extents(struct connection *conn, const struct proto_request *re
 	if (!lease || count > lease->nextents - first ||
 	    count > ARRAY_SIZE(conn->shared->transfer.extents))
 		return -EINVAL;
-	export_extents(conn, lease->extents + first, count, conn->shared->transfer.extents);
+	leases_export_extents(conn, lease->extents + first, count, conn->shared->transfer.extents);
 	return 0;
 }
 

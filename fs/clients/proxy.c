@@ -154,10 +154,13 @@ static int encrypt(struct soft_namespace *ns, const struct soft_run *run, void *
 
 static int add_lease(struct connection *conn, struct client_lease *held)
 {
+	const struct lease *lease = held->lease;
 	int nsid;
 
 	held->ns = (struct soft_namespace){
-		.size_bytes = held->lease->size_bytes,
+		.size_bytes = lease->end_block == UINT64_MAX ? lease->size_bytes
+							     : lease->end_block * BLOCK_BYTES,
+		.first_block = lease->first_block,
 		.locate = locate,
 		.verify = held->verify ? verify : NULL,
 		.seal = seal,

@@ -1,69 +1,36 @@
-/* Makes what a client wrote through a lease a part of its file.
+/* Makes what a client has offered a part of its file.
  *
  * The kernel must see no write(2), truncation or fallocate of the file between that step and the
- * dropping of its cached pages. So the client first offers the lease on its socket, and then calls
+ * dropping of its cached pages. So the client first makes its offer on its socket, and then calls
  * fallocate(2), under which the kernel locks the inode. That request publishes the offer.
  *
  * A request names an offer only by its end, and the program may make one of its own. A client's
  * must never be taken for that, or it would grow the file with zeros. So an offer stays listed
- * until its lease is put, and its end is remembered if its client dies. */
+ * until it is put, and its end is remembered if its client dies. */
 #include <errno.h>
 
 #include "common/util.h"
-#include "driver/nvme/ssd.h"
 #include "fs/clients/internal.h"
-#include "fs/core/data/write_lease.h"
-#include "fs/core/fs.h"
 
-/* Of the last byte that was written; 0 if none was. */
-static uint64_t written_end(const struct client_writes *writes, uint32_t flags)
+static struct proto_lease_state *state_of(const struct offer *offer)
 {
-	const struct gnv_span *span = &writes->span;
-
-	if (flags & PROTO_PUBLISH_TAIL && span->tail_bytes)
-		return span->end_bytes;
-	for (uint64_t count = span->nblocks; count; count--)
-		if (writes->written[(count - 1) / 32] >> (count - 1) % 32 & 1)
-			return (span->first_block + count) * BLOCK_BYTES;
-	return flags & PROTO_PUBLISH_HEAD && span->head_bytes ? span->off_bytes + span->head_bytes
-							      : 0;
+	return &offer->conn->shared->leases[offer->id];
 }
 
-static void set_published(const struct client_lease *held, bool published)
+/* Its put is on the way, so its client makes no more requests for it. */
+static bool is_let_go(const struct offer *offer)
 {
-	gnv_store_release(&held->conn->shared->leases[held->id].published, published);
+	return !__atomic_load_n(&state_of(offer)->nusers, __ATOMIC_SEQ_CST);
 }
 
-int publish_offer(struct client_lease *held, uint32_t flags, struct proto_reply *reply)
+void publish_list(struct offer *offer)
 {
-	struct client_writes *writes = held ? held->writes : NULL;
-	struct clients *clients;
-	struct offer *offer;
+	struct clients *clients = offer->conn->clients;
 
-	if (!writes || writes->offer.held)
-		return -EINVAL;
-	route_detach(held);
-	set_published(held, false);
-	clients = held->conn->clients;
-	offer = &writes->offer;
-	offer->held = held;
-	offer->flags = flags;
-	offer->guard = (struct guard){
-		.ino = held->lease->ino,
-		.off_bytes = writes->span.off_bytes +
-			     (flags & PROTO_PUBLISH_HEAD ? 0 : writes->span.head_bytes),
-		.end_bytes = written_end(writes, flags),
-		.written = writes->written,
-		.fresh = writes->fresh,
-	};
-	reply->end_bytes = offer->guard.end_bytes;
-	if (!reply->end_bytes)
-		return 0;
 	pthread_mutex_lock(&clients->lock);
 	offer->state = OFFER_WAITING;
 	TAILQ_INSERT_TAIL(&clients->offers, offer, link);
 	pthread_mutex_unlock(&clients->lock);
-	return 0;
 }
 
 /* Needs the lock. Each is good for one request. */
@@ -89,7 +56,8 @@ static int take_offer(struct clients *clients, uint64_t ino, uint64_t end_bytes,
 
 	pthread_mutex_lock(&clients->lock);
 	TAILQ_FOREACH(offer, &clients->offers, link) {
-		if (offer->guard.ino != ino || offer->guard.end_bytes != end_bytes)
+		if (offer->guard.ino != ino || guard_end_bytes(&offer->guard) != end_bytes ||
+		    is_let_go(offer))
 			continue;
 		err = offer->state == OFFER_WAITING ? 0 : -EINTR;
 		if (!err) {
@@ -104,37 +72,6 @@ static int take_offer(struct clients *clients, uint64_t ino, uint64_t end_bytes,
 	return err;
 }
 
-/* The client's writes may be in an SSD's volatile cache. From here on its driver answers for them
- * as for its own, so that no flush succeeds if they are lost. */
-static int adopt_cached_writes(const struct client_lease *held, struct diag *diag)
-{
-	struct ssd *ssd;
-
-	for (uint32_t i = 0; (ssd = ssd_route_member(held->conn, i)); i++)
-		if (!ssd_adopt_writes(ssd, held->writes->ncrashes[i]))
-			return diag_set(
-				diag, -ECONNRESET,
-				"%s crashed, and may have lost what was written; write it again",
-				ssd_facts(ssd)->address);
-	return 0;
-}
-
-static int publish(struct client_lease *held, uint32_t flags, struct diag *diag)
-{
-	struct connection *conn = held->conn;
-	struct fs *fs = conn->clients->config.fs;
-	const struct write_lease_result result = {
-		.written = held->writes->written,
-		.crcs = held->writes->crcs,
-		.head = flags & PROTO_PUBLISH_HEAD ? conn->shared->transfer.edges.head : NULL,
-		.tail = flags & PROTO_PUBLISH_TAIL ? conn->shared->transfer.edges.tail : NULL,
-		.drop_set_ids = !caller_has(&conn->caller, CAP_FSETID),
-	};
-	int err = fs_drop_capabilities(fs, held->lease->ino);
-
-	return writes_explain(err ?: write_lease_publish(fs, held->lease, &result), diag);
-}
-
 int clients_publish(struct clients *clients, uint64_t ino, uint64_t end_bytes, struct guard **out)
 {
 	struct offer *offer;
@@ -143,8 +80,7 @@ int clients_publish(struct clients *clients, uint64_t ino, uint64_t end_bytes, s
 	if (err)
 		return err;
 	guard_raise(&clients->guards, &offer->guard);
-	err = offer->err = adopt_cached_writes(offer->held, &offer->why)
-				   ?: publish(offer->held, offer->flags, &offer->why);
+	err = offer->err = offer_apply(offer);
 	guard_settle(&offer->guard, !err);
 	if (err)
 		clients_end_publish(clients, &offer->guard);
@@ -157,7 +93,7 @@ void clients_end_publish(struct clients *clients, struct guard *guard)
 {
 	struct offer *offer = container_of(guard, struct offer, guard);
 
-	set_published(offer->held, !offer->err);
+	gnv_store_release(&state_of(offer)->published, !offer->err);
 	pthread_mutex_lock(&clients->lock);
 	offer->state = OFFER_ENDED;
 	pthread_cond_broadcast(&clients->offer_ended);
@@ -167,7 +103,7 @@ void clients_end_publish(struct clients *clients, struct guard *guard)
 /* Waits if it is being published, and returns its state then. */
 static enum offer_state await_offer(struct offer *offer, bool withdraw)
 {
-	struct clients *clients = offer->held->conn->clients;
+	struct clients *clients = offer->conn->clients;
 	enum offer_state state;
 
 	pthread_mutex_lock(&clients->lock);
@@ -182,13 +118,13 @@ static enum offer_state await_offer(struct offer *offer, bool withdraw)
 	return state;
 }
 
-int publish_outcome(struct client_lease *held, uint32_t flags, struct diag *diag)
+int publish_outcome(struct client_lease *held, bool withdraw, struct diag *diag)
 {
-	struct offer *offer = held && held->writes ? &held->writes->offer : NULL;
+	struct offer *offer = held ? held->offer : NULL;
 
-	if (!offer || !offer->held)
+	if (!offer)
 		return -EINVAL;
-	if (await_offer(offer, flags & PROTO_PUBLISH_WITHDRAW) == OFFER_WAITING)
+	if (await_offer(offer, withdraw) == OFFER_WAITING)
 		return -EAGAIN;
 	*diag = offer->why;
 	return offer->err;
@@ -196,11 +132,10 @@ int publish_outcome(struct client_lease *held, uint32_t flags, struct diag *diag
 
 void publish_release(struct offer *offer)
 {
-	struct clients *clients;
+	struct clients *clients = offer->conn->clients;
 
-	if (!offer->held || await_offer(offer, true) != OFFER_ENDED)
+	if (await_offer(offer, true) != OFFER_ENDED)
 		return;
-	clients = offer->held->conn->clients;
 	pthread_mutex_lock(&clients->lock);
 	TAILQ_REMOVE(&clients->offers, offer, link);
 	pthread_mutex_unlock(&clients->lock);
@@ -214,9 +149,10 @@ void publish_abandon(struct connection *conn)
 
 	pthread_mutex_lock(&clients->lock);
 	TAILQ_FOREACH(offer, &clients->offers, link)
-		if (offer->held->conn == conn)
+		if (offer->conn == conn && !is_let_go(offer))
 			clients->abandoned[clients->nabandoned++ % CLIENTS_MAX] =
-				(struct offer_end){ offer->guard.ino, offer->guard.end_bytes };
+				(struct offer_end){ offer->guard.ino,
+						    guard_end_bytes(&offer->guard) };
 	pthread_mutex_unlock(&clients->lock);
 }
 

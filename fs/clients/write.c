@@ -50,11 +50,10 @@ int writes_explain(int err, struct diag *diag)
 	return err < 0 ? diag_set(diag, err, "cannot write the file: %s", strerror(-err)) : 0;
 }
 
-int writes_reserve(struct client_lease *held, uint64_t ino, const struct proto_request *request,
+int writes_reserve(struct client_lease *held, uint64_t ino, uint64_t off_bytes, uint64_t len_bytes,
 		   struct diag *diag)
 {
 	struct connection *conn = held->conn;
-	uint64_t off_bytes = request->lease.off_bytes, len_bytes = request->lease.len_bytes;
 	struct fs *fs = conn->clients->config.fs;
 	struct lease *lease;
 	int err;
@@ -69,25 +68,16 @@ int writes_reserve(struct client_lease *held, uint64_t ino, const struct proto_r
 		write_lease_put(fs, lease);
 		return -ENOMEM;
 	}
-	held->lease = lease;
+	held->writes->lease = lease;
 	conn->reserved_bytes += len_bytes;
-	return 0;
+	return leases_adopt(held, lease);
 }
 
-void writes_release(struct client_lease *held)
+void writes_release(struct connection *conn, struct client_writes *writes)
 {
-	const struct gnv_span *span = &held->writes->span;
-
-	publish_release(&held->writes->offer);
-	held->conn->reserved_bytes -= span->end_bytes - span->off_bytes;
-	write_lease_put(held->conn->clients->config.fs, held->lease);
-	writes_free(held->writes);
-	held->writes = NULL;
-}
-
-static bool is_unpublished(const struct client_lease *held)
-{
-	return held && held->writes && !held->writes->offer.held;
+	conn->reserved_bytes -= writes->span.end_bytes - writes->span.off_bytes;
+	write_lease_put(conn->clients->config.fs, writes->lease);
+	writes_free(writes);
 }
 
 int writes_record(const struct client_lease *held, const struct proto_record *record,
@@ -95,7 +85,7 @@ int writes_record(const struct client_lease *held, const struct proto_record *re
 {
 	uint64_t first = request->record.first, count = request->record.count;
 
-	if (!is_unpublished(held) || first % 32 || first > held->writes->span.nblocks ||
+	if (!held || !held->writes || first % 32 || first > held->writes->span.nblocks ||
 	    count > MIN(held->writes->span.nblocks - first, PROTO_RECORD_BLOCKS))
 		return -EINVAL;
 	memcpy(held->writes->written + first / 32, record->written,

@@ -225,6 +225,11 @@ int fs_create(struct fs *fs, uint64_t dir, const char *name, const struct fs_new
 /* +1. Directories get -EPERM. */
 int fs_link(struct fs *fs, uint64_t ino, uint64_t dir, const char *name, struct stat *st);
 
+/* Gives a file that has no name one. With `replaces`, a regular file that has that name loses it in
+ * the same step; but -EEXIST if that file has references, or is another user's in a sticky
+ * directory. */
+int fs_install(struct fs *fs, uint64_t ino, uint64_t dir, const char *name, bool replaces);
+
 int fs_unlink(struct fs *fs, uint64_t dir, const char *name);
 int fs_rmdir(struct fs *fs, uint64_t dir, const char *name);
 

@@ -116,7 +116,7 @@ static void recall_all(void *ctx)
 	fs_lock(fs);
 	inos = hold_list(fs, &count);
 	for (struct table_link *link = NULL; (link = table_next(&fs->lives, link));)
-		pin_note_changed(fs, link->key);
+		pin_note_changed(fs, link->key, 0, UINT64_MAX);
 	fs_unlock(fs);
 	for (size_t i = 0; fs->invalidate && i <= count; i++)
 		fs->invalidate(fs->invalidate_ctx, i ? inos[i - 1] : FS_ROOT_INO);

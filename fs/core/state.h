@@ -9,6 +9,8 @@
 
 #include <errno.h>
 #include <pthread.h>
+#include <sched.h>
+#include <stdatomic.h>
 
 #include "common/util.h"
 #include "fs/core/csum/csum.h"
@@ -37,6 +39,9 @@ struct fs {
 	pthread_mutex_t invalidate_lock; /* guards these two and their calls; comes before `lock` */
 	fs_invalidate_fn *invalidate;
 	void *invalidate_ctx;
+
+	atomic_uint nwaiting;  /* in fs_lock() */
+	atomic_uint nadmitted; /* from there */
 
 	pthread_mutex_t lock;    /* guards the rest, held across no I/O but a few metadata reads */
 	pthread_cond_t wake;     /* the worker has something to do */
@@ -82,12 +87,33 @@ struct fs {
 
 static inline void fs_lock(struct fs *fs)
 {
+	if (!pthread_mutex_trylock(&fs->lock))
+		return;
+	fs->nwaiting++;
 	pthread_mutex_lock(&fs->lock);
+	fs->nwaiting--;
+	fs->nadmitted++;
 }
 
 static inline void fs_unlock(struct fs *fs)
 {
 	pthread_mutex_unlock(&fs->lock);
+}
+
+#define FS_LOOKUPS_PER_TURN 64
+
+/* May wait. A long walk of the tree calls it after each lookup, with their count. The mutex is not
+ * fair, so this stays away until a waiter has had it. */
+static inline void fs_give_way(struct fs *fs, uint64_t nlookups)
+{
+	unsigned nadmitted = fs->nadmitted;
+
+	if (nlookups % FS_LOOKUPS_PER_TURN || !fs->nwaiting)
+		return;
+	fs_unlock(fs);
+	while (fs->nwaiting && fs->nadmitted == nadmitted)
+		sched_yield();
+	fs_lock(fs);
 }
 
 #endif

@@ -19,6 +19,7 @@
 #define EXTRA_SPARE_BLOCKS 128 /* so that few steps have to add any */
 
 #define LEAF_EXTENTS 32 /* the fewest in a leaf, with a margin for the nodes above it */
+#define JUMP_NODES 3    /* a leaf, its sibling and its parent */
 
 /* What a step takes beyond the usual. */
 struct need {
@@ -195,9 +196,11 @@ int txn_begin(struct fs *fs, enum txn_kind kind, uint64_t ndata)
 	return begin(fs, (struct need){ kind, ndata, 0 });
 }
 
-int txn_begin_wide(struct fs *fs, uint64_t nitems)
+int txn_begin_wide(struct fs *fs, uint64_t nitems, uint64_t njumps)
 {
-	return begin(fs, (struct need){ TXN_ADJUST, 0, nitems / LEAF_EXTENTS * NODE_BLOCKS });
+	uint64_t nnodes = nitems / LEAF_EXTENTS + njumps * JUMP_NODES;
+
+	return begin(fs, (struct need){ TXN_ADJUST, 0, nnodes * NODE_BLOCKS });
 }
 
 /* The next mount finds the kept blocks first, and so can delete files even if the host is full. */

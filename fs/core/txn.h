@@ -16,8 +16,9 @@ enum txn_kind {
  * leaves, and `ndata` data blocks. A commit sees all of a step or none. */
 int txn_begin(struct fs *fs, enum txn_kind kind, uint64_t ndata);
 
-/* The same, for a TXN_ADJUST step that may also touch `nitems` neighbouring extents. */
-int txn_begin_wide(struct fs *fs, uint64_t nitems);
+/* The same, for a TXN_ADJUST step that may also touch `nitems` extents, which are neighbours but
+ * for `njumps` moves to another leaf. */
+int txn_begin_wide(struct fs *fs, uint64_t nitems, uint64_t njumps);
 
 /* Whether txn_begin() would succeed at once. */
 bool txn_ready(struct fs *fs, enum txn_kind kind, uint64_t ndata);

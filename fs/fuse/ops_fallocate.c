@@ -14,12 +14,15 @@
 #include "fs/fuse/ops.h"
 #include "fs/fuse/workers.h"
 
+#define MAX_DROPS 4096 /* for one change; beyond that, the pages between its ranges go too */
+
 struct errand {
 	struct server *server;
 	fuse_req_t req;
 	int err;             /* for the reply */
 	struct guard *guard; /* `zeroing`, or an offer's */
 	struct guard zeroing;
+	struct guard_range zeroed;
 	bool grows_within_a_page;
 };
 
@@ -45,17 +48,33 @@ static void announce_size(struct server *server, uint64_t ino, uint64_t size_byt
 		fuse_lowlevel_notify_store(server->session, ino, (off_t)size_bytes - 1, &data, 0);
 }
 
+/* Drops the attributes too. It fails only if the kernel has forgotten the inode. */
+static void drop_pages(struct server *server, const struct guard *guard)
+{
+	uint64_t page_bytes = (uint64_t)getpagesize();
+
+	for (size_t i = 0; i < guard->nranges; i++) {
+		uint64_t off_bytes = guard->ranges[i].off_bytes;
+
+		while (i + 1 < guard->nranges &&
+		       (guard->nranges > MAX_DROPS ||
+			guard->ranges[i + 1].off_bytes <
+				round_up(guard->ranges[i].end_bytes, page_bytes) + page_bytes))
+			i++;
+		fuse_lowlevel_notify_inval_inode(server->session, guard->ino, (off_t)off_bytes,
+						 (off_t)(guard->ranges[i].end_bytes - off_bytes));
+	}
+}
+
 static void *run_errand(void *arg)
 {
 	struct errand *errand = arg;
 	struct server *server = errand->server;
 	struct guard *guard = errand->guard;
 
-	/* Drops the attributes too. It fails only if the kernel has forgotten the inode. */
-	fuse_lowlevel_notify_inval_inode(server->session, guard->ino, (off_t)guard->off_bytes,
-					 (off_t)(guard->end_bytes - guard->off_bytes));
+	drop_pages(server, guard);
 	if (errand->grows_within_a_page)
-		announce_size(server, guard->ino, guard->end_bytes);
+		announce_size(server, guard->ino, guard_end_bytes(guard));
 	if (guard == &errand->zeroing)
 		guard_lower(clients_guards(server->clients), guard);
 	else
@@ -114,9 +133,9 @@ static void zero(struct errand *errand, const struct handle *handle, int mode, u
 	int err;
 
 	errand->guard = &errand->zeroing;
-	errand->zeroing.ino = handle->ino;
-	errand->zeroing.off_bytes = off_bytes;
-	errand->zeroing.end_bytes = off_bytes + len_bytes;
+	errand->zeroed =
+		(struct guard_range){ .off_bytes = off_bytes, .end_bytes = off_bytes + len_bytes };
+	errand->zeroing = (struct guard){ handle->ino, &errand->zeroed, .nranges = 1 };
 	guard_raise(clients_guards(server->clients), errand->guard);
 	err = fs_fallocate(server->fs, handle->ino, mode, off_bytes, len_bytes);
 	guard_settle(errand->guard, !err);

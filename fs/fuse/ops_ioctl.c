@@ -15,13 +15,26 @@
 #include "fs/fuse/door.h"
 #include "fs/fuse/ops.h"
 
+/* `handle` is NULL for a folder. */
 static void reply_attach(fuse_req_t req, uint64_t ino, struct handle *handle)
 {
+	struct clients *clients = server_of(req)->clients;
 	struct attach_reply attach;
+	int err = 0;
 
-	handle->attached = true;
-	clients_issue_token(server_of(req)->clients, ino, handle->oflags, &attach);
-	fuse_reply_ioctl(req, 0, &attach, sizeof(attach));
+	if (!handle) {
+		clients_attach_folder(clients, ino, fuse_req_ctx(req)->uid, &attach);
+	} else if (handle->template.dir) {
+		clients_attach_template(clients, handle->template.dir, &handle->template.like,
+					handle->template.made_ns, &attach);
+	} else {
+		handle->attached = true;
+		err = clients_attach_file(clients, ino, handle->oflags, &handle->pass, &attach);
+	}
+	if (err)
+		fuse_reply_err(req, -err);
+	else
+		fuse_reply_ioctl(req, 0, &attach, sizeof(attach));
 }
 
 static void reply_connect(fuse_req_t req, uint64_t ino, const void *in)
@@ -151,9 +164,9 @@ static void op_ioctl(fuse_req_t req, fuse_ino_t ino, unsigned command, void *arg
 
 	/* The kernel takes both sizes from the command's number, which has its struct's. */
 	(void)arg, (void)in_bytes, (void)out_bytes;
-	if (command == ATTACH_IOCTL && !is_directory)
-		reply_attach(req, ino, handle_of(fi));
-	else if (command == CONNECT_IOCTL && !is_directory)
+	if (command == ATTACH_IOCTL)
+		reply_attach(req, ino, is_directory ? NULL : handle_of(fi));
+	else if (command == CONNECT_IOCTL)
 		reply_connect(req, ino, in);
 	else if (command == SCRUB_IOCTL)
 		reply_scrub(req, is_directory ? 0 : ino, in);

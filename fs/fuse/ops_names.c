@@ -65,13 +65,13 @@ static void op_forget_multi(fuse_req_t req, size_t count, struct fuse_forget_dat
 	fuse_reply_none(req);
 }
 
-static int make(fuse_req_t req, fuse_ino_t dir, const char *name, struct fs_new what,
+static int make(fuse_req_t req, fuse_ino_t dir, const char *name, struct fs_new *what,
 		struct stat *st)
 {
-	what.uid = fuse_req_ctx(req)->uid;
-	what.gid = fuse_req_ctx(req)->gid;
-	what.umask = S_ISLNK(what.mode) ? 0 : fuse_req_ctx(req)->umask;
-	return settle(req, fs_create(server_of(req)->fs, dir, name, &what, st), st);
+	what->uid = fuse_req_ctx(req)->uid;
+	what->gid = fuse_req_ctx(req)->gid;
+	what->umask = S_ISLNK(what->mode) ? 0 : fuse_req_ctx(req)->umask;
+	return settle(req, fs_create(server_of(req)->fs, dir, name, what, st), st);
 }
 
 static void op_mknod(fuse_req_t req, fuse_ino_t dir, const char *name, mode_t mode, dev_t rdev)
@@ -80,7 +80,7 @@ static void op_mknod(fuse_req_t req, fuse_ino_t dir, const char *name, mode_t mo
 
 	if (S_ISSOCK(mode) && door_reply_entry(req, name, true))
 		return;
-	reply_entry(req, make(req, dir, name, (struct fs_new){ .mode = mode, .rdev = rdev }, &st),
+	reply_entry(req, make(req, dir, name, &(struct fs_new){ .mode = mode, .rdev = rdev }, &st),
 		    &st);
 }
 
@@ -91,19 +91,24 @@ static void op_mkdir(fuse_req_t req, fuse_ino_t dir, const char *name, mode_t mo
 
 static void op_symlink(fuse_req_t req, const char *target, fuse_ino_t dir, const char *name)
 {
-	const struct fs_new what = { .mode = S_IFLNK | ACCESSPERMS, .target = target };
+	struct fs_new what = { .mode = S_IFLNK | ACCESSPERMS, .target = target };
 	struct stat st;
 
-	reply_entry(req, make(req, dir, name, what, &st), &st);
+	reply_entry(req, make(req, dir, name, &what, &st), &st);
 }
 
+/* O_TMPFILE comes here too, with the name "/". */
 static void op_create(fuse_req_t req, fuse_ino_t dir, const char *name, mode_t mode,
 		      struct fuse_file_info *fi)
 {
+	struct fs_new what = { .mode = S_IFREG | (mode & ALLPERMS) };
 	struct fuse_entry_param entry;
 	struct stat st;
-	int err = make(req, dir, name, (struct fs_new){ .mode = S_IFREG | (mode & ALLPERMS) }, &st);
+	int err = make(req, dir, *name == '/' ? NULL : name, &what, &st);
 
+	/* A client has just installed that name. This has the kernel look it up again. */
+	if (err == -EEXIST && !(fi->flags & O_EXCL))
+		err = -ESTALE;
 	if (!err) {
 		err = ops_open_file(req, st.st_ino, fi);
 		if (err)
@@ -113,16 +118,11 @@ static void op_create(fuse_req_t req, fuse_ino_t dir, const char *name, mode_t m
 		fuse_reply_err(req, -err);
 		return;
 	}
+	if ((fi->flags & O_ACCMODE) == O_ACCMODE)
+		handle_of(fi)->template = (struct template){ dir, what, now_ns() };
 	entry = entry_for(&st);
 	fuse_reply_create(req, &entry, fi);
 }
-
-#if FUSE_VERSION >= FUSE_MAKE_VERSION(3, 17)
-static void op_tmpfile(fuse_req_t req, fuse_ino_t dir, mode_t mode, struct fuse_file_info *fi)
-{
-	op_create(req, dir, NULL, mode, fi);
-}
-#endif
 
 static void op_link(fuse_req_t req, fuse_ino_t ino, fuse_ino_t dir, const char *name)
 {
@@ -232,9 +232,6 @@ void ops_add_names(struct fuse_lowlevel_ops *ops)
 	ops->mkdir = op_mkdir;
 	ops->symlink = op_symlink;
 	ops->create = op_create;
-#if FUSE_VERSION >= FUSE_MAKE_VERSION(3, 17)
-	ops->tmpfile = op_tmpfile;
-#endif
 	ops->link = op_link;
 	ops->unlink = op_unlink;
 	ops->rmdir = op_rmdir;

@@ -3,6 +3,7 @@
 
 #include <errno.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "common/huge.h"
 #include "fs/fuse/log.h"
@@ -46,6 +47,29 @@ static int start_reading(struct server *server, size_t memory_bytes)
 	return server->reads && server->readahead ? 0 : -ENOMEM;
 }
 
+static bool begin_names(void *server)
+{
+	return server_begin_errand(server);
+}
+
+static void forget_name(void *ctx, uint64_t dir, const char *name)
+{
+	struct server *server = ctx;
+
+	if (name)
+		fuse_lowlevel_notify_inval_entry(server->session, dir, name, strlen(name));
+	else
+		fuse_lowlevel_notify_inval_inode(server->session, dir, -1, 0);
+}
+
+static int end_names(void *ctx)
+{
+	struct server *server = ctx;
+
+	server_end_errand(server);
+	return server->sync || server->options->dirsync ? fs_sync(server->fs) : 0;
+}
+
 int server_open(struct server *server, const struct fs_devices *devices, const struct fs_key *key,
 		const struct options *options, struct diag *diag)
 {
@@ -62,8 +86,11 @@ int server_open(struct server *server, const struct fs_devices *devices, const s
 		.key = key,
 		.log = log_for_core,
 	};
+	static const struct clients_kernel kernel = { begin_names, forget_name, end_names };
 	struct clients_config config = { .direct_group = options->direct_group,
-					 .no_direct = options->no_direct };
+					 .no_direct = options->no_direct,
+					 .kernel = &kernel,
+					 .ctx = server };
 	int err;
 
 	*server = (struct server){
@@ -161,6 +188,8 @@ struct handle *server_open_handle(struct server *server, uint64_t ino, int oflag
 	handle->oflags = oflags;
 	handle->parallel = false;
 	handle->attached = false;
+	handle->pass = 0;
+	handle->template.dir = 0;
 	readahead_open(&handle->scan);
 	if (is_writer(handle))
 		clients_count_writer(server->clients, ino, 1);
@@ -179,6 +208,8 @@ void server_close_handle(struct server *server, struct handle *handle)
 	pthread_mutex_unlock(&server->lock);
 	if (is_writer(handle))
 		clients_count_writer(server->clients, handle->ino, -1);
+	if (handle->attached)
+		clients_detach_file(server->clients, handle->pass);
 	readahead_close(server->readahead, &handle->scan);
 	free(handle);
 }

@@ -16,6 +16,14 @@ struct handle {
 	int oflags;
 	bool parallel;        /* the kernel lets its writes overlap, and leaves setuid to us */
 	atomic_bool attached; /* the library uses it */
+	uint32_t pass;        /* see clients_attach_file() */
+	struct template
+	{
+		uint64_t dir; /* 0 unless it is one: see ATTACH_IOCTL */
+		struct fs_new like;
+		uint64_t made_ns;
+	}
+	template;
 	struct readahead_scan scan;
 	LIST_ENTRY(handle) link;
 };

@@ -33,7 +33,8 @@
 #define TICK_MS 1
 #define STUCK_TICKS 10
 #define STOP_NS (2 * NS_PER_S) /* how long a stop waits for the requests to run out */
-#define OPCODE_STATX 52        /* newer than some systems' headers */
+#define OPCODE_TMPFILE 51
+#define OPCODE_STATX 52 /* newer than some systems' headers */
 
 /* A request is placed so that a write's data starts the buffer's second block. */
 #define BUFFER_BYTES (BLOCK_BYTES + WORKERS_IO_BYTES)
@@ -252,6 +253,9 @@ static void serve(struct worker *worker)
 	 * kernel then uses GETATTR. */
 	if (request->opcode == OPCODE_STATX)
 		request->opcode = UINT32_MAX;
+	if (request->opcode ==
+	    OPCODE_TMPFILE) /* it has the same form; libfuse knows it from 3.17 */
+		request->opcode = FUSE_CREATE;
 	if (request->opcode == FUSE_SYNCFS)
 		recast_syncfs(request, &buf);
 	fuse_session_process_buf(worker->pool->session, &buf);

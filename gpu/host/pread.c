@@ -4,43 +4,11 @@
 #include "gpu/error.h"
 #include "gpu/host/calls.h"
 #include "gpu/host/read.h"
+#include "gpu/session/leases.h"
 
 /* On `local`, each cut of the file under a read undoes it. Only a file whose size is a lie should
  * ever run out of tries. */
 #define SHRINK_TRIES 1000
-
-/* Gives a reference to an entered lease that shows the latest data. */
-static int enter_lease(gnv_file *file, struct lease **out)
-{
-	const struct session_ops *ops = file->session->ops;
-	int err = 0;
-
-	pthread_mutex_lock(&file->lock);
-	if (!file->lease || !ops->lease_enter(file->lease, &file->source)) {
-		lease_release(file->lease);
-		file->lease = NULL;
-		err = ops->lease_take(file->session, &file->source, false, &file->lease);
-	}
-	*out = file->lease;
-	if (!err)
-		(*out)->nrefs++;
-	pthread_mutex_unlock(&file->lock);
-	return err;
-}
-
-/* The daemon cannot recall a lease that is in use, so one that went stale meanwhile goes now. */
-static void leave_lease(gnv_file *file, struct lease *lease)
-{
-	if (!file->session->ops->lease_leave(lease)) {
-		pthread_mutex_lock(&file->lock);
-		if (file->lease == lease) {
-			file->lease = NULL;
-			lease->nrefs--;
-		}
-		pthread_mutex_unlock(&file->lock);
-	}
-	lease_release(lease);
-}
 
 static int check_range(const struct gnv_range *range)
 {
@@ -70,14 +38,18 @@ static bool change_results(struct host_read *call, int from, int to)
 /* The lease outlasts a reset of the SSD, so the call still reads one version of the file. */
 static int read_under_one_lease(gnv_file *file, struct host_read *call)
 {
-	int ntries = 0, err = enter_lease(file, &call->job.lease);
+	bool is_one = call->nranges == 1 && call->ranges->off >= 0;
+	struct lease_want want = { &file->source, is_one ? (uint64_t)call->ranges->off : 0,
+				   .len_bytes = is_one ? call->ranges->n : UINT64_MAX };
+	int ntries = 0, err = leases_enter(file->session, &want, 1);
 
 	if (err)
 		return err;
+	call->job.lease = want.lease;
 	do
 		host_read(call);
 	while (change_results(call, -ECONNRESET, HOST_READ_PENDING) && ++ntries < FILE_MAX_TRIES);
-	leave_lease(file, call->job.lease);
+	leases_leave(&want, 1);
 	return 0;
 }
 

@@ -5,6 +5,7 @@
 #include "gpu/error.h"
 #include "gpu/host/calls.h"
 #include "gpu/host/write.h"
+#include "gpu/session/leases.h"
 
 #define STEP_BYTES GIB         /* in one lease: the free space that an overwrite needs */
 #define SMALL_BYTES (64 * KIB) /* a lease takes longer than the daemon does to copy this much */
@@ -49,7 +50,11 @@ static int fill_and_publish(gnv_file *file, struct lease *lease, struct feed *fe
 	err = err ?: host_write(&job, feed, crcs);
 	err = err ?: feed_copy(feed, tail, span->tail_bytes) ?: feed_finish(feed);
 	feed_close(feed);
-	err = err ?: file->session->ops->lease_publish(lease, &file->source, &writes);
+	err = err
+		      ?: leases_publish(
+				 file->session,
+				 &(struct lease_write){ &file->source, lease, .writes = writes },
+				 1);
 	if (!err)
 		count_copied(file, span->head_bytes + span->tail_bytes);
 	return err;
@@ -60,8 +65,9 @@ static int write_under_lease(gnv_file *file, struct feed *feed, uint64_t off_byt
 {
 	struct session *session = file->session;
 	uint32_t *crcs = NULL;
-	struct lease *lease;
-	int err = session->ops->lease_reserve(session, &file->source, off_bytes, len_bytes, &lease);
+	struct lease_want want = { &file->source, off_bytes, .len_bytes = len_bytes };
+	int err = leases_take(session, LEASE_WRITE, &want, 1);
+	struct lease *lease = want.lease;
 
 	if (err)
 		return err;

@@ -1,4 +1,4 @@
-/* A client's copy of a lease: the map of a file at one moment. */
+/* A client's copy of a lease: the map of a range of a file at one moment. */
 #ifndef GPU_SESSION_LEASE_H
 #define GPU_SESSION_LEASE_H
 
@@ -10,10 +10,14 @@
 struct lease {
 	struct session *session;
 	atomic_uint nrefs;
+	uint64_t off_bytes,
+		end_bytes; /* that it covers; the end is UINT64_MAX if it has the file's */
+	struct proto_lease_state *state;
 	struct gnv_map map;            /* without members, which depend on who reads */
 	uint32_t nsid;                 /* on a software controller */
 	struct gnv_counters *counters; /* that the daemon reads; NULL if there is none */
 	struct cipher_key *key;        /* the file's, if the client is to do the cipher; or NULL */
+	bool key_is_lent;              /* by its cache */
 	uint64_t ncrcs;
 	/* Makes a range of map.crcs valid. NULL if it all is. */
 	int (*load_crcs)(struct lease *lease, uint64_t first, uint64_t count);
@@ -29,12 +33,44 @@ struct lease_writes {
 	const void *tail;        /* and after the last; see struct gnv_span */
 };
 
+/* Host memory of up to this size is published sooner as bytes than through a write lease. */
+#define LEASES_INLINE_BYTES (64U << 10)
+
+struct lease_want {
+	const struct source *source;
+	uint64_t off_bytes;
+	uint64_t len_bytes; /* a read's may pass the end of the file, or UINT64_MAX */
+
+	struct lease *lease; /* out: covers the whole range, and no more can be relied on */
+	int err;             /* out: if not 0, there is no lease */
+};
+
+/* What the library's own callers of session_ops.take() add to a want. */
+struct lease_hint {
+	uint64_t from_bytes, to_bytes; /* how far a current lease may grow */
+	const char *name;              /* of the file, if the source is a folder */
+	uint64_t referenced_ino;       /* out: that file's, if the kernel may know the name; or 0 */
+};
+
+/* A range that was written through a lease, all of whose commands have completed; or else bytes in
+ * host memory, at any alignment and at most LEASES_INLINE_BYTES of them. */
+struct lease_write {
+	const struct source *source;
+	struct lease *lease; /* still to be released afterwards */
+	struct lease_writes writes;
+	const void *data;
+	uint64_t off_bytes, len_bytes; /* of `data`; not empty */
+
+	int err; /* out */
+};
+
 /* Sets a lease up as a namespace of a software controller, with one reference. */
 static inline void lease_init(struct lease *lease, struct session *session, uint64_t size_bytes)
 {
 	*lease = (struct lease){
 		.session = session,
 		.nrefs = 1,
+		.end_bytes = UINT64_MAX,
 		.map = {
 			.size_bytes = size_bytes,
 			.extents = &lease->whole,
@@ -61,6 +97,29 @@ static inline void lease_release(struct lease *lease)
 {
 	if (lease && lease->nrefs-- == 1)
 		lease->session->ops->lease_put(lease);
+}
+
+/* Even a want of no bytes needs the size there. */
+static inline uint64_t lease_want_end(const struct lease_want *want)
+{
+	return want->off_bytes + gnv_min(want->len_bytes ? want->len_bytes : 1, ~want->off_bytes);
+}
+
+/* Adds a reference and a user: see struct proto_lease_state. A new lease has one of each. */
+static inline void lease_share(struct lease *lease)
+{
+	lease->nrefs++;
+	__atomic_fetch_add(&lease->state->nusers, 1, __ATOMIC_SEQ_CST);
+}
+
+static inline void lease_leave(struct lease *lease)
+{
+	__atomic_fetch_sub(&lease->state->nusers, 1, __ATOMIC_SEQ_CST);
+}
+
+static inline bool lease_is_stale(const struct lease *lease)
+{
+	return __atomic_load_n(&lease->state->stale, __ATOMIC_SEQ_CST);
 }
 
 #endif

@@ -7,27 +7,6 @@
 
 #include "gpu/session/lease.h"
 
-/* Host memory of up to this size is published sooner as bytes than through a write lease. */
-#define LEASES_INLINE_BYTES (64U << 10)
-
-enum lease_kind {
-	LEASE_SNAPSHOT, /* of the range. Its map's size is the file's */
-	/* Fresh blocks for the whole blocks of a range that is not empty. Its map's size is the
-	 * range's end, and an extent's first_crc counts from the first whole block. */
-	LEASE_WRITE,
-	LEASE_WATCH,   /* of no blocks: see lease_is_current(). Not on `local` */
-	LEASE_CURRENT, /* what leases_enter() takes */
-};
-
-struct lease_want {
-	const struct source *source;
-	uint64_t off_bytes;
-	uint64_t len_bytes; /* a read's may pass the end of the file, or UINT64_MAX */
-
-	struct lease *lease; /* out: covers the whole range, and no more can be relied on */
-	int err;             /* out: if not 0, there is no lease */
-};
-
 /* Gives each want a reference, for lease_release(). Snapshots that are neighbours in the list and
  * have one source show one version of the file, up to 4,096 in a call, and may share a lease. */
 int leases_take(struct session *session, enum lease_kind kind, struct lease_want *wants,
@@ -45,18 +24,6 @@ void leases_leave(struct lease_want *wants, size_t count);
 
 /* Whether no byte of a watch's file, nor its size, has changed since the watch was taken. */
 bool lease_is_current(struct lease *watch, const struct source *source);
-
-/* A range that was written through a lease, all of whose commands have completed; or else bytes in
- * host memory, at any alignment and at most LEASES_INLINE_BYTES of them. */
-struct lease_write {
-	const struct source *source;
-	struct lease *lease; /* still to be released afterwards */
-	struct lease_writes writes;
-	const void *data;
-	uint64_t off_bytes, len_bytes; /* of `data`; not empty */
-
-	int err; /* out */
-};
 
 /* Neighbours with one source must ascend and not overlap, but may share blocks. On a volume they
  * become part of their file in one step, or all fail: with -E2BIG past a million runs of blocks. */

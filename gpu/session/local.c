@@ -24,6 +24,7 @@ struct local {
 
 struct local_lease {
 	struct lease lease;
+	struct proto_lease_state state; /* it never goes stale */
 	struct soft_namespace ns;
 	struct block_dev dev;
 	struct block_dev page_parts; /* see locate() */
@@ -173,6 +174,8 @@ static int add_lease(struct session *session, const struct source *source, uint6
 	if (!local)
 		return fail_errno(-ENOMEM, "cannot take a lease");
 	lease_init(&local->lease, session, size_bytes);
+	local->state = (struct proto_lease_state){ .nusers = 1 };
+	local->lease.state = &local->state;
 	local->lease.map.dma_align = MAX(source->mem_align, sizeof(uint32_t));
 	local->ns = (struct soft_namespace){ .size_bytes = size_bytes,
 					     .locate = locate,
@@ -202,55 +205,74 @@ static int add_lease(struct session *session, const struct source *source, uint6
 	return 0;
 }
 
-static int lease_take(struct session *session, const struct source *source, bool snapshot,
-		      struct lease **out)
+static int catch_up(struct session *session, const struct source *source, uint64_t *size_bytes)
 {
 	struct stat st;
 	int err = source_stat(source, &st);
 
-	(void)snapshot;
-	return err ? fail_errno(err, "fstat")
-		   : add_lease(session, source, (uint64_t)st.st_size, NULL, out);
+	(void)session;
+	*size_bytes = err ? 0 : (uint64_t)st.st_size;
+	return err ? fail_errno(err, "fstat") : 0;
 }
 
-static int lease_reserve(struct session *session, const struct source *source, uint64_t off_bytes,
-			 uint64_t len_bytes, struct lease **out)
+static int take_one(struct session *session, enum lease_kind kind, struct lease_want *want)
 {
-	struct gnv_span span = gnv_span_of(off_bytes, len_bytes);
+	struct gnv_span span = gnv_span_of(want->off_bytes, want->len_bytes);
+	uint64_t size_bytes;
 
-	return add_lease(session, source, span.end_bytes, &span, out);
+	if (kind == LEASE_WRITE)
+		return add_lease(session, want->source, span.end_bytes, &span, &want->lease);
+	return catch_up(session, want->source, &size_bytes)
+		       ?: add_lease(session, want->source, size_bytes, NULL, &want->lease);
 }
 
-static int write_edge(const struct source *source, const void *data, size_t len_bytes,
-		      uint64_t off_bytes)
+static void take(struct session *session, enum lease_kind kind, struct lease_want *wants,
+		 struct lease_hint *hints, size_t count)
+{
+	(void)hints;
+	for (struct lease_want *want = wants; want < wants + count; want++) {
+		bool shares =
+			kind != LEASE_WRITE && want > wants && want[-1].source == want->source;
+
+		want->lease = shares ? want[-1].lease : NULL;
+		want->err = shares ? want[-1].err : take_one(session, kind, want);
+		if (shares && want->lease)
+			lease_share(want->lease);
+	}
+}
+
+static int write_bytes(const struct source *source, const void *data, size_t len_bytes,
+		       uint64_t off_bytes)
 {
 	size_t done = 0;
 
 	return data && len_bytes ? source_pwrite(source, data, len_bytes, off_bytes, &done) : 0;
 }
 
-/* The whole blocks are in the file already. */
-static int lease_publish(struct lease *lease, const struct source *source,
-			 const struct lease_writes *writes)
+/* A lease's whole blocks are in the file already. */
+static int publish_one(const struct lease_write *write)
 {
-	const struct gnv_span *span = &lease->span;
+	const struct gnv_span *span;
 
-	return write_edge(source, writes->head, span->head_bytes, span->off_bytes)
-		       ?: write_edge(source, writes->tail, span->tail_bytes,
-				     span->end_bytes - span->tail_bytes);
+	if (!write->lease)
+		return write_bytes(write->source, write->data, write->len_bytes, write->off_bytes);
+	span = &write->lease->span;
+	return write_bytes(write->source, write->writes.head, span->head_bytes, span->off_bytes)
+		       ?: write_bytes(write->source, write->writes.tail, span->tail_bytes,
+				      span->end_bytes - span->tail_bytes);
 }
 
-static bool lease_enter(struct lease *lease, const struct source *source)
+static void publish(struct session *session, struct lease_write *writes, size_t count)
 {
-	struct stat st;
-
-	return !source_stat(source, &st) && (uint64_t)st.st_size == lease->map.size_bytes;
+	(void)session;
+	for (size_t i = 0; i < count; i++)
+		writes[i].err = publish_one(&writes[i]);
 }
 
-static bool lease_leave(struct lease *lease)
+static int ping(struct session *session)
 {
-	(void)lease;
-	return true;
+	(void)session;
+	return 0;
 }
 
 static void lease_put(struct lease *lease)
@@ -312,13 +334,13 @@ int local_open(const struct settings *settings, struct session **out)
 		.queue_create = queue_create,
 		.queue_stop = queue_stop,
 		.queue_delete = queue_delete,
+		.queue_abandon = queue_stop,
 		.set_polling = set_polling,
-		.lease_take = lease_take,
-		.lease_enter = lease_enter,
-		.lease_leave = lease_leave,
+		.take = take,
+		.publish = publish,
+		.catch_up = catch_up,
 		.lease_put = lease_put,
-		.lease_reserve = lease_reserve,
-		.lease_publish = lease_publish,
+		.ping = ping,
 		.is_alive = is_alive,
 		.abandon = abandon,
 		.close = close_session,

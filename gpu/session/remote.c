@@ -9,80 +9,7 @@
 
 #include "gpu/error.h"
 
-#define UNSEEN_EXIT_MS 1000
 #define HELLO_TRIES 8
-
-int remote_refused(int err, struct diag *text)
-{
-	text->text[sizeof(text->text) - 1] = '\0';
-	return *text->text ? fail(err, "%s", text->text)
-			   : fail_errno(err, "the volume's daemon refused");
-}
-
-int remote_call_locked(struct remote *remote, const struct proto_request *request, int fd,
-		       struct proto_reply *reply, struct proto_fds *fds)
-{
-	struct proto_fds out = { { fd }, fd >= 0 }, in = { .count = 0 };
-	int err = proto_send(remote->sock, request, sizeof(*request), &out);
-
-	/* A daemon that turns us away leaves its reason, and may be gone before the hello. */
-	if (!err || (err == -ENOTCONN && request->op == PROTO_HELLO))
-		err = proto_receive(remote->sock, reply, sizeof(*reply), &in);
-	if (err == -ENOTCONN)
-		return fail(err, "the volume's daemon has gone; mount the volume again");
-	if (err)
-		return fail_errno(err, "cannot talk to the volume's daemon");
-	reply->text.text[sizeof(reply->text.text) - 1] = '\0';
-	if (fds && reply->err >= 0)
-		*fds = in;
-	else
-		proto_close_fds(&in);
-	return reply->err >= 0 ? 0 : remote_refused(reply->err, &reply->text);
-}
-
-static int call(struct remote *remote, const struct proto_request *request, int fd,
-		struct proto_reply *reply, struct proto_fds *fds)
-{
-	int err;
-
-	pthread_mutex_lock(&remote->lock);
-	err = remote_call_locked(remote, request, fd, reply, fds);
-	pthread_mutex_unlock(&remote->lock);
-	return err;
-}
-
-static int remote_call(struct remote *remote, const struct proto_request *request,
-		       struct proto_reply *reply)
-{
-	return call(remote, request, -1, reply, NULL);
-}
-
-/* A killed daemon's socket may close before its SSDs stop, but they stop before it has exited. */
-static void await_fence(const struct remote *remote)
-{
-	struct pollfd watch = { .fd = remote->pidfd, .events = POLLIN };
-
-	if (!gnv_load_acquire(&remote->shared->fenced))
-		TEMP_FAILURE_RETRY(poll(&watch, 1, remote->pidfd < 0 ? UNSEEN_EXIT_MS : -1));
-}
-
-/* For letting go of something, often after a failure whose message must stand. A daemon that has
- * gone has let go of everything. */
-static void tell(struct session *session, const struct proto_request *request)
-{
-	struct diag before = *error_diag();
-	struct proto_reply reply;
-
-	if (remote_call(remote_of(session), request, &reply) == -ENOTCONN &&
-	    request->op != PROTO_LEASE_PUT)
-		await_fence(remote_of(session));
-	*error_diag() = before;
-}
-
-void remote_tell(struct session *session, enum proto_op op, uint32_t id)
-{
-	tell(session, &(struct proto_request){ .op = op, .id = id });
-}
 
 static int map(struct session *session, uintptr_t address, size_t len_bytes, int fd, bool is_device,
 	       uint64_t *iova)
@@ -90,7 +17,7 @@ static int map(struct session *session, uintptr_t address, size_t len_bytes, int
 	struct proto_request request = { .op = PROTO_MAP,
 					 .map = { address, len_bytes, is_device } };
 	struct proto_reply reply;
-	int err = call(remote_of(session), &request, fd, &reply, NULL);
+	int err = remote_call(remote_of(session), &request, fd, &reply, NULL);
 
 	if (!err)
 		*iova = reply.iova;
@@ -99,7 +26,7 @@ static int map(struct session *session, uintptr_t address, size_t len_bytes, int
 
 static void unmap(struct session *session, uint64_t iova)
 {
-	tell(session, &(struct proto_request){ .op = PROTO_UNMAP, .map.address = iova });
+	remote_tell(remote_of(session), (struct proto_request){ PROTO_UNMAP, .map.address = iova });
 }
 
 static int queue_create(struct session *session, const struct proto_queue_spec *spec,
@@ -107,7 +34,7 @@ static int queue_create(struct session *session, const struct proto_queue_spec *
 {
 	struct proto_request request = { .op = PROTO_QUEUE_CREATE, .queue = *spec };
 	struct proto_reply reply;
-	int err = remote_call(remote_of(session), &request, &reply);
+	int err = remote_call(remote_of(session), &request, -1, &reply, NULL);
 
 	if (!err)
 		*queue = reply.queue;
@@ -116,24 +43,45 @@ static int queue_create(struct session *session, const struct proto_queue_spec *
 
 static void queue_stop(struct session *session, uint32_t id)
 {
-	remote_tell(session, PROTO_QUEUE_STOP, id);
+	remote_fence(remote_of(session),
+		     (struct proto_request){ .op = PROTO_QUEUE_STOP, .id = id });
 }
 
 static void queue_delete(struct session *session, uint32_t id)
 {
-	remote_tell(session, PROTO_QUEUE_DELETE, id);
+	remote_fence(remote_of(session),
+		     (struct proto_request){ .op = PROTO_QUEUE_DELETE, .id = id });
+}
+
+static void queue_abandon(struct session *session, uint32_t id)
+{
+	remote_tell(remote_of(session), (struct proto_request){ .op = PROTO_QUEUE_STOP, .id = id });
 }
 
 static void set_polling(struct session *session, bool polling)
 {
-	remote_tell(session, PROTO_POLL, polling);
+	remote_tell(remote_of(session), (struct proto_request){ .op = PROTO_POLL, .id = polling });
+}
+
+static int catch_up(struct session *session, const struct source *source, uint64_t *size_bytes)
+{
+	*size_bytes = UINT64_MAX;
+	return remote_deliver_mapped_pages(session, source);
+}
+
+static int ping(struct session *session)
+{
+	struct proto_reply reply;
+
+	return remote_call(remote_of(session), &(struct proto_request){ .op = PROTO_PING }, -1,
+			   &reply, NULL);
 }
 
 int remote_stats(struct session *session, struct gnv_volume_stats *stats)
 {
 	struct proto_reply reply;
-	int err = remote_call(remote_of(session), &(struct proto_request){ .op = PROTO_STATS },
-			      &reply);
+	int err = remote_call(remote_of(session), &(struct proto_request){ .op = PROTO_STATS }, -1,
+			      &reply, NULL);
 
 	if (!err)
 		*stats = reply.stats;
@@ -145,7 +93,7 @@ static int map_member_doorbells(struct session *session, uint32_t member, struct
 	struct proto_request request = { .op = PROTO_DOORBELLS, .id = member };
 	struct proto_reply reply;
 	struct proto_fds fds;
-	int err = call(remote_of(session), &request, -1, &reply, &fds);
+	int err = remote_call(remote_of(session), &request, -1, &reply, &fds);
 
 	if (err)
 		return err;
@@ -211,7 +159,7 @@ static void close_session(struct session *session)
 
 	remote_unmap_doorbells(session);
 	dma_release(&remote->shared_region);
-	dma_release(&remote->writers_region);
+	dma_release(&remote->public_region);
 	close_if_open(session->wake_fd);
 	close_if_open(remote->sock);
 	close_if_open(remote->pidfd);
@@ -228,12 +176,13 @@ static int accept_hello(struct remote *remote, const struct proto_reply *reply,
 	if (!err)
 		err = dma_attach(&remote->shared_region, fds->fd[0], sizeof(*remote->shared), true);
 	if (!err)
-		err = dma_attach(&remote->writers_region, fds->fd[1],
-				 PROTO_WRITERS * sizeof(uint32_t), false);
+		err = dma_attach(&remote->public_region, fds->fd[1], sizeof(*remote->public),
+				 false);
 	if (err)
 		return fail_errno(err, "cannot share memory with the daemon");
 	dma_keep_sparse(&remote->shared_region);
 	remote->shared = (struct proto_shared *)remote->shared_region.ptr;
+	remote->public = (const struct proto_public *)remote->public_region.ptr;
 	if (fds->count == 4) {
 		close_if_open(remote->pidfd);
 		remote->pidfd = fds->fd[--fds->count];
@@ -243,6 +192,7 @@ static int accept_hello(struct remote *remote, const struct proto_reply *reply,
 	session->reason = reply->text;
 	session->path = PATH_PROXY;
 	session->queue_counters = remote->shared->queue_counters;
+	session->nchanges = &remote->shared->nchanges;
 	session->nresets = reply->hello.is_ssd ? &remote->shared->nresets : NULL;
 	memcpy(session->members, remote->shared->transfer.members, sizeof(session->members));
 	return 0;
@@ -262,7 +212,7 @@ static int greet(struct remote *remote, const struct source *source)
 		close_if_open(remote->pidfd);
 		remote->sock = remote->pidfd = -1;
 		err = remote_connect(remote, source, &request.hello.token)
-			      ?: call(remote, &request, -1, &reply, &fds);
+			      ?: remote_call(remote, &request, -1, &reply, &fds);
 	}
 	if (err)
 		return err;
@@ -280,13 +230,13 @@ int remote_open(const struct source *source, const char *socket, const struct se
 		.queue_create = queue_create,
 		.queue_stop = queue_stop,
 		.queue_delete = queue_delete,
+		.queue_abandon = queue_abandon,
 		.set_polling = set_polling,
-		.lease_take = remote_lease_take,
-		.lease_enter = remote_lease_enter,
-		.lease_leave = remote_lease_leave,
+		.take = remote_take,
+		.publish = remote_publish,
+		.catch_up = catch_up,
 		.lease_put = remote_lease_put,
-		.lease_reserve = remote_lease_reserve,
-		.lease_publish = remote_lease_publish,
+		.ping = ping,
 		.is_alive = is_alive,
 		.abandon = abandon,
 		.close = close_session,
@@ -298,6 +248,7 @@ int remote_open(const struct source *source, const char *socket, const struct se
 		return fail_errno(-ENOMEM, "cannot connect to the daemon");
 	session_init(&remote->session, &ops, settings);
 	pthread_mutex_init(&remote->lock, NULL);
+	pthread_mutex_init(&remote->put_lock, NULL);
 	remote->sock = remote->pidfd = remote->session.wake_fd = -1;
 	snprintf(remote->session.socket, sizeof(remote->session.socket), "%s", socket);
 	err = greet(remote, source);

@@ -8,12 +8,15 @@
 struct remote {
 	struct session session;
 	struct dma_region shared_region;
-	struct dma_region writers_region;
+	struct dma_region public_region;
 	struct proto_shared *shared;
+	const struct proto_public *public;
 	int pidfd; /* the daemon's; may be -1 on `proxy`, in a container */
-
-	pthread_mutex_t lock; /* one request at a time; also guards shared->transfer */
 	int sock;
+
+	pthread_mutex_t lock;     /* one request at a time; also guards shared->transfer */
+	atomic_bool overdue;      /* a reply is; changed under the lock */
+	pthread_mutex_t put_lock; /* guards the ring of puts */
 };
 
 static inline struct remote *remote_of(struct session *session)
@@ -24,6 +27,7 @@ static inline struct remote *remote_of(struct session *session)
 struct remote_lease {
 	struct lease lease;
 	uint32_t id;
+	bool is_reserved; /* it holds space that no file has */
 	/* On the SSDs' own queues only. */
 	struct gnv_extent *extents;
 	uint32_t *crcs;
@@ -49,27 +53,50 @@ int remote_map_doorbells(struct session *session);
 void remote_unmap_doorbells(struct session *session);
 int remote_stats(struct session *session, struct gnv_volume_stats *stats);
 
-/* For the other remote_*.c. `fd` is -1 or a descriptor to send, and `fds` may be NULL. */
-int remote_call_locked(struct remote *remote, const struct proto_request *request, int fd,
-		       struct proto_reply *reply, struct proto_fds *fds);
-/* Makes the daemon's error, and its text if any, the thread's. */
+/* From remote_call.c. A call makes the daemon's error, and its text if any, the thread's. */
+struct remote_keys {
+	struct cipher_key **keys; /* one is NULL if there was no locked memory for it */
+	size_t count, room;
+};
+
+/* `fd` is -1 or a descriptor to send, and `fds` may be NULL. */
+int remote_call(struct remote *remote, const struct proto_request *request, int fd,
+		struct proto_reply *reply, struct proto_fds *fds);
+
+/* For requests that use the shared transfer. Locking may time out too. `keys` may be NULL. */
+int remote_lock(struct remote *remote);
+int remote_call_locked(struct remote *remote, const struct proto_request *request,
+		       struct proto_reply *reply, struct remote_keys *keys);
+
+static inline void remote_unlock(struct remote *remote)
+{
+	pthread_mutex_unlock(&remote->lock);
+}
+
 int remote_refused(int err, struct diag *text);
-void remote_tell(struct session *session, enum proto_op op, uint32_t id);
+
+/* These are for letting go of something, so they keep the thread's message, and can't fail: a
+ * daemon that has gone has let go of everything. The first waits until it is done, the second until
+ * the timeout at most, and the others not at all. */
+void remote_fence(struct remote *remote, struct proto_request request);
+void remote_tell(struct remote *remote, struct proto_request request);
+void remote_send(struct remote *remote, struct proto_request request);
+void remote_put(struct remote *remote, uint32_t id);
 
 /* From remote_lease.c: see struct session_ops. */
-int remote_lease_take(struct session *session, const struct source *source, bool snapshot,
-		      struct lease **out);
-bool remote_lease_enter(struct lease *lease, const struct source *source);
-bool remote_lease_leave(struct lease *lease);
+void remote_take(struct session *session, enum lease_kind kind, struct lease_want *wants,
+		 struct lease_hint *hints, size_t count);
 void remote_lease_put(struct lease *lease);
-int remote_lease_reserve(struct session *session, const struct source *source, uint64_t off_bytes,
-			 uint64_t len_bytes, struct lease **out);
 
 /* Has the kernel send the daemon what has been stored through mappings of the file. */
 int remote_deliver_mapped_pages(struct session *session, const struct source *source);
 
 /* From remote_publish.c. */
-int remote_lease_publish(struct lease *lease, const struct source *source,
-			 const struct lease_writes *writes);
+void remote_publish(struct session *session, struct lease_write *writes, size_t count);
+
+/* Publishes up to PROTO_MAX_LIST leases of new files, and gives each the name that is its `data`. A
+ * write's source is a template in the file's folder; after -ESTALE, try again with a new one. */
+void remote_install(struct session *session, struct lease_write *writes, size_t count,
+		    struct proto_offered *results);
 
 #endif

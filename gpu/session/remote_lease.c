@@ -1,5 +1,6 @@
-/* Leases from a daemon: taking them, keeping them current, and fetching their second stage. */
+/* Leases from a daemon: taking and putting them, and fetching their second stage. */
 #include <errno.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "common/crypto/secret.h"
@@ -7,19 +8,13 @@
 #include "gpu/session/lease.h"
 #include "gpu/session/remote.h"
 
-#define CHUNK_CRCS 4096U /* fetched at a time: 16 MiB of the file */
-#define TOKEN_TRIES 8
-
-static struct proto_lease_state *state_of(struct lease *lease)
-{
-	return &remote_of(lease->session)->shared->leases[remote_lease_of(lease)->id];
-}
+#define CHUNK_CRCS PROTO_INLINE_CRCS /* fetched at a time: 16 MiB of the file */
 
 /* Stores through a shared mapping wait in the page cache, where the daemon cannot see them.
  * They need a description that is open for writing, and nobody maps one that is ours alone. */
 int remote_deliver_mapped_pages(struct session *session, const struct source *source)
 {
-	const uint32_t *writers = (const uint32_t *)remote_of(session)->writers_region.ptr;
+	const uint32_t *writers = remote_of(session)->public->writers;
 	uint32_t nours = (source->oflags & O_ACCMODE) != O_RDONLY && !source->shared_flags;
 	int err = gnv_load_acquire(&writers[source->writers_index]) > nours ? source_flush(source)
 									    : 0;
@@ -27,6 +22,7 @@ int remote_deliver_mapped_pages(struct session *session, const struct source *so
 	return err ? fail_errno(err, "cannot have the file's mapped pages written") : 0;
 }
 
+/* Needs the connection's lock. */
 static int fetch_extents(struct remote *remote, struct remote_lease *held, uint64_t nextents)
 {
 	struct proto_request request = { .op = PROTO_LEASE_EXTENTS, .id = held->id };
@@ -34,15 +30,13 @@ static int fetch_extents(struct remote *remote, struct remote_lease *held, uint6
 	struct proto_reply reply;
 	int err = 0;
 
-	pthread_mutex_lock(&remote->lock);
 	for (uint64_t first = 0; first < nextents && !err; first += request.fetch.count) {
 		request.fetch.first_extent = first;
 		request.fetch.count =
 			MIN(nextents - first, ARRAY_SIZE(remote->shared->transfer.extents));
-		err = remote_call_locked(remote, &request, -1, &reply, NULL);
+		err = remote_call_locked(remote, &request, &reply, NULL);
 		memcpy(held->extents + first, transfer, request.fetch.count * sizeof(*transfer));
 	}
-	pthread_mutex_unlock(&remote->lock);
 	return err;
 }
 
@@ -70,7 +64,7 @@ static int fetch_chunk(struct remote *remote, struct remote_lease *held, uint64_
 	request.fetch.first_extent = extent_of_crc(&held->lease.map, first);
 	request.fetch.skip_blocks = first - held->extents[request.fetch.first_extent].first_crc;
 	request.fetch.count = MIN(held->lease.ncrcs - first, CHUNK_CRCS);
-	err = remote_call_locked(remote, &request, -1, &reply, NULL);
+	err = remote_call_locked(remote, &request, &reply, NULL);
 	if (err)
 		return err;
 	memcpy(held->crcs + first, remote->shared->transfer.crcs,
@@ -89,130 +83,14 @@ static int load_crcs(struct lease *lease, uint64_t first, uint64_t count)
 	     chunk++) {
 		if (held->chunk_loaded[chunk])
 			continue;
-		pthread_mutex_lock(&remote->lock);
+		err = remote_lock(remote);
+		if (err)
+			break;
 		if (!held->chunk_loaded[chunk])
 			err = fetch_chunk(remote, held, chunk);
-		pthread_mutex_unlock(&remote->lock);
+		remote_unlock(remote);
 	}
 	return err;
-}
-
-/* Replaces the one extent of a namespace with the file's real ones. */
-static int take_physical_map(struct remote_lease *held, const struct proto_reply *reply,
-			     bool verify)
-{
-	struct lease *lease = &held->lease;
-	uint64_t nextents = reply->lease.nextents;
-	int err = 0;
-
-	held->extents = calloc(nextents + 1, sizeof(*held->extents));
-	if (!held->extents)
-		return fail_errno(-ENOMEM, "cannot hold the file's extents");
-	if (nextents <= PROTO_INLINE_EXTENTS)
-		memcpy(held->extents, reply->lease.extents, nextents * sizeof(*held->extents));
-	else
-		err = fetch_extents(remote_of(lease->session), held, nextents);
-	for (uint64_t i = 0; i < nextents; i++) {
-		held->extents[i].first_crc = lease->ncrcs;
-		lease->ncrcs += held->extents[i].nblocks;
-	}
-	lease->map.extents = held->extents;
-	lease->map.nextents = nextents;
-	if (err || !verify)
-		return err;
-	/* Large allocations take memory only where they are touched. */
-	held->crcs = reallocarray(NULL, lease->ncrcs + 1, sizeof(*held->crcs));
-	held->chunk_loaded = calloc(lease->ncrcs / CHUNK_CRCS + 1, sizeof(*held->chunk_loaded));
-	if (!held->crcs || !held->chunk_loaded)
-		return fail_errno(-ENOMEM, "cannot hold the file's checksums");
-	lease->map.crcs = held->crcs;
-	lease->load_crcs = load_crcs;
-	return 0;
-}
-
-static int call_for_lease(struct remote *remote, const struct proto_request *request,
-			  struct proto_reply *reply, struct cipher_key *key)
-{
-	int err;
-
-	pthread_mutex_lock(&remote->lock);
-	err = remote_call_locked(remote, request, -1, reply, NULL);
-	if (!err && key) {
-		struct proto_fds none;
-
-		err = proto_receive(remote->sock, key, sizeof(*key), &none);
-		if (err)
-			err = fail_errno(err, "cannot get the file's key from the daemon");
-		else
-			proto_close_fds(&none);
-	}
-	pthread_mutex_unlock(&remote->lock);
-	if (!err && key && key->len_bytes != 32 && key->len_bytes != 64)
-		return fail(-EPROTO, "the daemon sent a key for a cipher that this library lacks");
-	return err;
-}
-
-static int ask_for_lease(struct session *session, const struct source *source,
-			 struct proto_request request, struct proto_reply *reply,
-			 struct cipher_key *key)
-{
-	int err = -ESTALE;
-
-	/* A flood of other tokens can push ours out before we use it. */
-	for (int i = 0; i < TOKEN_TRIES && err == -ESTALE; i++) {
-		struct attach_reply attach;
-
-		err = remote_attach(source, &attach);
-		request.lease.token = attach.token;
-		if (!err)
-			err = call_for_lease(remote_of(session), &request, reply, key);
-	}
-	if (!err && reply->lease.id >= PROTO_MAX_LEASES)
-		return fail_errno(-EPROTO, "cannot take a lease");
-	return err;
-}
-
-static int take(struct session *session, const struct source *source,
-		const struct proto_request *request, struct lease **out)
-{
-	bool verify = !(request->lease.flags & (PROTO_LEASE_NO_VERIFY | PROTO_LEASE_WRITE));
-	struct remote_lease *held = calloc(1, sizeof(*held));
-	struct proto_reply reply = { 0 };
-	struct cipher_key *key = NULL;
-	int err;
-
-	if (!held)
-		return fail_errno(-ENOMEM, "cannot take a lease");
-	if (session->hello.sends_keys && !(key = secret_alloc(sizeof(*key))))
-		err = secret_explain(error_diag());
-	else
-		err = ask_for_lease(session, source, *request, &reply, key);
-	if (err) {
-		secret_free(key);
-		free(held);
-		return err;
-	}
-	lease_init(&held->lease, session, reply.lease.size_bytes);
-	held->id = reply.lease.id;
-	held->lease.key = key;
-	held->lease.nsid = reply.lease.nsid;
-	held->lease.counters = &remote_of(session)->shared->lease_counters[held->id];
-	err = session->hello.is_ssd ? take_physical_map(held, &reply, verify) : 0;
-	if (err)
-		remote_lease_put(&held->lease);
-	else
-		*out = &held->lease;
-	return err;
-}
-
-int remote_lease_take(struct session *session, const struct source *source, bool snapshot,
-		      struct lease **out)
-{
-	struct proto_request request = { .op = PROTO_LEASE_TAKE };
-
-	request.lease.flags = (snapshot ? PROTO_LEASE_SNAPSHOT : 0) |
-			      (source->verify ? 0 : PROTO_LEASE_NO_VERIFY);
-	return remote_deliver_mapped_pages(session, source) ?: take(session, source, &request, out);
 }
 
 /* The daemon's extents have room for the ragged edges too, which it writes itself. */
@@ -235,54 +113,230 @@ static void keep_whole_blocks(struct remote_lease *held)
 	lease->ncrcs = lease->span.nblocks;
 }
 
-int remote_lease_reserve(struct session *session, const struct source *source, uint64_t off_bytes,
-			 uint64_t len_bytes, struct lease **out)
+/* Replaces the one extent of a namespace with the file's real ones, which have come. */
+static int use_extents(struct remote_lease *held, enum lease_kind kind, bool verify)
 {
-	const struct proto_request request = {
-		.op = PROTO_LEASE_TAKE,
-		.lease = { .flags = PROTO_LEASE_WRITE,
-			   .off_bytes = off_bytes,
-			   .len_bytes = len_bytes },
-	};
-	int err = take(session, source, &request, out);
+	struct lease *lease = &held->lease;
 
-	if (err)
-		return err;
-	lease_set_span(*out, off_bytes, len_bytes);
-	if (session->hello.is_ssd)
-		keep_whole_blocks(remote_lease_of(*out));
+	lease->map.extents = held->extents;
+	if (kind == LEASE_WRITE) {
+		keep_whole_blocks(held);
+		return 0;
+	}
+	for (uint64_t i = 0; i < lease->map.nextents; i++) {
+		held->extents[i].first_crc = lease->ncrcs;
+		lease->ncrcs += held->extents[i].nblocks;
+	}
+	if (!verify)
+		return 0;
+	/* Large allocations take memory only where they are touched. */
+	held->crcs = reallocarray(NULL, lease->ncrcs + 1, sizeof(*held->crcs));
+	held->chunk_loaded = calloc(lease->ncrcs / CHUNK_CRCS + 1, sizeof(*held->chunk_loaded));
+	if (!held->crcs || !held->chunk_loaded)
+		return fail_errno(-ENOMEM, "cannot hold the file's checksums");
+	lease->map.crcs = held->crcs;
+	lease->load_crcs = load_crcs;
 	return 0;
 }
 
-bool remote_lease_enter(struct lease *lease, const struct source *source)
+/* Takes what the transfer has of a lease's extents and checksums. */
+static int take_physical_map(struct remote_lease *held, enum lease_kind kind, bool verify,
+			     const struct proto_granted *granted)
 {
-	struct proto_lease_state *state = state_of(lease);
+	const struct proto_take *transfer = &remote_of(held->lease.session)->shared->transfer.take;
+	int err;
 
-	if (remote_deliver_mapped_pages(lease->session, source))
-		return false;
-	__atomic_fetch_add(&state->nusers, 1, __ATOMIC_SEQ_CST);
-	if (!__atomic_load_n(&state->stale, __ATOMIC_SEQ_CST))
-		return true;
-	remote_lease_leave(lease);
-	return false;
+	held->lease.map.nextents = granted->nextents;
+	held->extents = calloc(granted->nextents + 1, sizeof(*held->extents));
+	if (!held->extents)
+		return fail_errno(-ENOMEM, "cannot hold the file's extents");
+	if (granted->first_extent == PROTO_ABSENT)
+		return 0;
+	memcpy(held->extents, transfer->extents + granted->first_extent,
+	       granted->nextents * sizeof(*held->extents));
+	err = use_extents(held, kind, verify);
+	if (!err && held->crcs && granted->first_crc != PROTO_ABSENT) {
+		memcpy(held->crcs, transfer->crcs + granted->first_crc,
+		       held->lease.ncrcs * sizeof(*held->crcs));
+		held->chunk_loaded[0] = true;
+	}
+	return err;
 }
 
-bool remote_lease_leave(struct lease *lease)
+static void free_lease(struct remote_lease *held)
 {
-	struct proto_lease_state *state = state_of(lease);
-
-	__atomic_fetch_sub(&state->nusers, 1, __ATOMIC_SEQ_CST);
-	return !__atomic_load_n(&state->stale, __ATOMIC_SEQ_CST);
-}
-
-void remote_lease_put(struct lease *lease)
-{
-	struct remote_lease *held = remote_lease_of(lease);
-
-	remote_tell(lease->session, PROTO_LEASE_PUT, held->id);
-	secret_free(lease->key);
+	if (!held->lease.key_is_lent)
+		secret_free(held->lease.key);
 	free(held->extents);
 	free(held->crcs);
 	free(held->chunk_loaded);
 	free(held);
+}
+
+static int check_key(const struct session *session, const struct cipher_key *key)
+{
+	if (!session->hello.sends_keys)
+		return 0;
+	if (!key)
+		return secret_explain(error_diag());
+	if (key->len_bytes != 32 && key->len_bytes != 64)
+		return fail(-EPROTO, "the daemon sent a key for a cipher that this library lacks");
+	return 0;
+}
+
+/* Takes `key` over. With an error there may still be a lease, to be released. */
+static int make_lease(struct remote *remote, enum lease_kind kind, struct lease_want *want,
+		      const struct proto_granted *granted, struct cipher_key *key)
+{
+	struct remote_lease *held =
+		granted->id < PROTO_MAX_LEASES ? calloc(1, sizeof(*held)) : NULL;
+	struct lease *lease;
+	int err;
+
+	if (!held) {
+		secret_free(key);
+		remote_put(remote, granted->id);
+		return fail_errno(-ENOMEM, "cannot take a lease");
+	}
+	lease = want->lease = &held->lease;
+	lease_init(lease, &remote->session, granted->size_bytes);
+	held->id = granted->id;
+	lease->off_bytes = granted->first_block * GNV_BLOCK_BYTES;
+	if (granted->end_block != UINT64_MAX)
+		lease->end_bytes = granted->end_block * GNV_BLOCK_BYTES;
+	lease->state = &remote->shared->leases[held->id];
+	lease->key = key;
+	lease->nsid = granted->nsid;
+	lease->counters = &remote->shared->lease_counters[held->id];
+	if (kind == LEASE_WRITE)
+		lease_set_span(lease, want->off_bytes, want->len_bytes);
+	err = check_key(&remote->session, key);
+	if (err || !remote->session.hello.is_ssd)
+		return err;
+	return take_physical_map(held, kind, want->source->verify, granted);
+}
+
+static void ask(struct proto_take *transfer, const struct lease_want *wants,
+		const struct lease_hint *hints, size_t count)
+{
+	for (size_t i = 0; i < count; i++) {
+		const struct lease_hint *hint = hints ? &hints[i] : &(struct lease_hint){ 0 };
+
+		transfer->wants[i] = (struct proto_want){
+			wants[i].source->token, wants[i].off_bytes, wants[i].len_bytes,
+			hint->from_bytes,       hint->to_bytes,     !wants[i].source->verify,
+		};
+		if (hint->name)
+			snprintf(transfer->names[i], sizeof(transfer->names[i]), "%s", hint->name);
+	}
+}
+
+static void accept_leases(struct remote *remote, enum lease_kind kind, struct lease_want *wants,
+			  struct lease_hint *hints, size_t count, const struct remote_keys *keys)
+{
+	const struct proto_granted *granted = remote->shared->transfer.take.granted;
+	size_t nkeys = 0;
+
+	for (size_t i = 0; i < count; i++) {
+		if (hints)
+			hints[i].referenced_ino = granted[i].referenced ? granted[i].ino : 0;
+		if (granted[i].err) {
+			wants[i].err = granted[i].err;
+		} else if (i && !granted[i - 1].err && granted[i].id == granted[i - 1].id) {
+			wants[i].lease = wants[i - 1].lease;
+			wants[i].err = wants[i - 1].err;
+			if (wants[i].lease)
+				lease_share(wants[i].lease);
+		} else {
+			wants[i].err = make_lease(remote, kind, &wants[i], &granted[i],
+						  nkeys < keys->count ? keys->keys[nkeys++] : NULL);
+		}
+	}
+}
+
+/* The second stage, which overwrites the transfer. */
+static void complete_leases(struct remote *remote, enum lease_kind kind, struct lease_want *wants,
+			    size_t count)
+{
+	for (struct lease_want *want = wants; want < wants + count; want++) {
+		struct remote_lease *held = want->lease ? remote_lease_of(want->lease) : NULL;
+
+		if (held && want > wants && want->lease == want[-1].lease)
+			want->err = want[-1].err;
+		else if (held && !want->err && held->extents &&
+			 want->lease->map.extents != held->extents)
+			want->err = fetch_extents(remote, held, want->lease->map.nextents)
+					    ?: use_extents(held, kind, want->source->verify);
+	}
+}
+
+/* Needs the connection's lock. */
+static int take_locked(struct remote *remote, enum lease_kind kind, struct lease_want *wants,
+		       struct lease_hint *hints, size_t count)
+{
+	const struct proto_request request = { PROTO_LEASE_TAKE,
+					       .list = { (uint32_t)count, kind } };
+	struct proto_take *transfer = &remote->shared->transfer.take;
+	struct remote_keys keys = { .room = remote->session.hello.sends_keys ? count : 0 };
+	struct proto_reply reply;
+	int err;
+
+	if (keys.room && !(keys.keys = calloc(count, sizeof(struct cipher_key *))))
+		return fail_errno(-ENOMEM, "cannot take a lease");
+	ask(transfer, wants, hints, count);
+	err = remote_call_locked(remote, &request, &reply, &keys);
+	for (size_t i = 0; i < keys.count && err; i++)
+		secret_free(keys.keys[i]);
+	for (size_t i = 0; i < count && !err; i++) {
+		if (transfer->granted[i].err) {
+			remote_refused(transfer->granted[i].err, &reply.text);
+			break;
+		}
+	}
+	if (!err) {
+		accept_leases(remote, kind, wants, hints, count, &keys);
+		complete_leases(remote, kind, wants, count);
+	}
+	free(keys.keys);
+	return err;
+}
+
+void remote_take(struct session *session, enum lease_kind kind, struct lease_want *wants,
+		 struct lease_hint *hints, size_t count)
+{
+	struct remote *remote = remote_of(session);
+	int err = 0;
+
+	for (size_t i = 0; i < count; i++) {
+		wants[i].lease = NULL;
+		if (!err && !hints && kind != LEASE_WRITE &&
+		    (!i || wants[i].source != wants[i - 1].source))
+			err = remote_deliver_mapped_pages(session, wants[i].source);
+	}
+	err = err ?: remote_lock(remote);
+	if (!err) {
+		err = take_locked(remote, kind, wants, hints, count);
+		remote_unlock(remote);
+	}
+	for (struct lease_want *want = wants; want < wants + count; want++) {
+		want->err = err ?: want->err;
+		if (want->err) {
+			lease_release(want->lease);
+			want->lease = NULL;
+		} else {
+			remote_lease_of(want->lease)->is_reserved = kind == LEASE_WRITE;
+		}
+	}
+}
+
+/* Space that was only reserved is free again on return, for whatever the program does next. */
+void remote_lease_put(struct lease *lease)
+{
+	struct remote_lease *held = remote_lease_of(lease);
+	struct remote *remote = remote_of(lease->session);
+
+	remote_put(remote, held->id);
+	if (held->is_reserved)
+		remote_tell(remote, (struct proto_request){ .op = PROTO_PING });
+	free_lease(held);
 }

@@ -6,17 +6,29 @@
 #include <sys/vfs.h>
 
 #include "common/crypto/cipher.h"
+#include "common/thread.h"
 #include "gpu/cuda/gpu.h"
 #include "gpu/error.h"
+#include "gpu/exit_hook.h"
 #include "gpu/session/channel.h"
 #include "gpu/session/local.h"
 #include "gpu/session/probe.h"
 #include "gpu/session/remote.h"
 
+/* An idle session keeps an SSD's queues and its lock for less than a new daemon waits for those. */
+#define LINGER_NS NS_PER_S
+#define LINGER_CHECK_NS (20 * NS_PER_MS)
+
 static pthread_once_t fork_once = PTHREAD_ONCE_INIT;
 static pthread_mutex_t sessions_lock = PTHREAD_MUTEX_INITIALIZER;
 static LIST_HEAD(, session) sessions;
 static unsigned generation;
+static bool has_closer; /* the list's lock */
+static _Atomic dev_t known_devices[61];
+
+/* Held while the closer destroys a session, so that exit can wait for its use of CUDA. */
+static pthread_mutex_t closing_lock = PTHREAD_MUTEX_INITIALIZER;
+static bool exiting;
 
 static void before_fork(void)
 {
@@ -38,6 +50,8 @@ static void in_child(void)
 		session->ops->abandon(session);
 	LIST_INIT(&sessions);
 	generation++;
+	has_closer = false;
+	closing_lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
 	pthread_mutex_unlock(&sessions_lock);
 }
 
@@ -57,6 +71,8 @@ void session_init(struct session *session, const struct session_ops *ops,
 	session->ops = ops;
 	session->settings = *settings;
 	session->generation = generation;
+	session->timeout_ms = settings->timeout_ms;
+	pthread_mutex_init(&session->caches_lock, NULL);
 	pthread_mutex_init(&session->lock, NULL);
 	pthread_mutex_init(&session->gpu_lock, NULL);
 	pthread_cond_init(&session->host_idle, NULL);
@@ -159,18 +175,31 @@ static int judge_failure(int err)
 	}
 }
 
+bool session_knows_device(dev_t dev)
+{
+	return dev && known_devices[dev % ARRAY_SIZE(known_devices)] == dev;
+}
+
 /* Returns -ENOTTY if the file is not on a volume, and another error if it may be on one whose
- * daemon is of no use to us. */
+ * daemon is of no use to us. On a volume, fstatfs() is a request to the daemon too. */
 static int find_daemon(struct source *source, struct attach_reply *attach)
 {
+	_Atomic dev_t *known = &known_devices[source->dev % ARRAY_SIZE(known_devices)];
 	struct statfs fs;
-	int err = source_statfs(source, &fs);
+	int err;
 
-	if (!err && fs.f_type != FUSE_SUPER_MAGIC)
-		return -ENOTTY;
-	err = err ?: remote_attach(source, attach);
-	if (err)
-		return judge_failure(err);
+	if (!session_knows_device(source->dev) || remote_attach(source, attach)) {
+		if (session_knows_device(source->dev))
+			*known = 0;
+		err = source_statfs(source, &fs);
+		if (!err && fs.f_type != FUSE_SUPER_MAGIC)
+			return -ENOTTY;
+		err = err ?: remote_attach(source, attach);
+		if (err)
+			return judge_failure(err);
+		*known = source->dev;
+	}
+	source->token = attach->token;
 	source->writers_index = attach->writers_index % PROTO_WRITERS;
 	return 0;
 }
@@ -214,10 +243,12 @@ int session_acquire(struct source *source, const struct settings *settings, stru
 	pthread_once(&fork_once, watch_forks);
 	pthread_mutex_lock(&sessions_lock);
 	err = step_down(source, err ? "" : attach.socket, allowed, out, reason);
-	if (!err)
+	if (!err) {
 		(*out)->nrefs++;
+		(*out)->timeout_ms = settings->timeout_ms;
+	}
 	pthread_mutex_unlock(&sessions_lock);
-	if (err)
+	if (err || source->is_folder)
 		return err;
 	if ((*out)->hello.no_uring)
 		diag_format(reason, "%s; also, io_uring is forbidden, so threads do the I/O",
@@ -235,19 +266,81 @@ void session_hold(struct session *session)
 	pthread_mutex_unlock(&sessions_lock);
 }
 
-/* An idle session stays for the next open, unless it holds an SSD's queues and its lock. */
+/* Needs the list's lock. Sets *more if one is left to wait for. */
+static struct session *find_expired(bool *more)
+{
+	struct session *session;
+
+	*more = false;
+	LIST_FOREACH(session, &sessions, link) {
+		if (session->nrefs || !session->hello.is_ssd)
+			continue;
+		*more = true;
+		if (now_ns() - session->idle_since_ns > LINGER_NS ||
+		    !session->ops->is_alive(session))
+			break;
+	}
+	return session;
+}
+
+/* Not with the list's lock, since freeing device memory waits for kernels. Exit must not wait for a
+ * daemon that is stopped. */
+static void close_idle(struct session *session)
+{
+	while (session->ops->ping(session) == -ETIMEDOUT)
+		continue;
+	pthread_mutex_lock(&closing_lock);
+	if (!exiting)
+		destroy(session);
+	pthread_mutex_unlock(&closing_lock);
+}
+
+static void *run_closer(void *unused)
+{
+	for (bool more = true; more;) {
+		struct session *session;
+
+		pthread_mutex_lock(&sessions_lock);
+		session = find_expired(&more);
+		if (session)
+			LIST_REMOVE(session, link);
+		has_closer = more;
+		pthread_mutex_unlock(&sessions_lock);
+		if (session)
+			close_idle(session);
+		else if (more)
+			sleep_ns(LINGER_CHECK_NS);
+	}
+	return unused;
+}
+
+static void at_exit(void *unused)
+{
+	(void)unused;
+	pthread_mutex_lock(&closing_lock);
+	exiting = true;
+	pthread_mutex_unlock(&closing_lock);
+}
+
+/* An idle session stays for the next open. It has no file open, so it keeps no mount busy. */
 void session_release(struct session *session)
 {
-	bool last;
+	bool closes = false;
 
 	if (session->generation != generation)
 		return;
+	if (session->hello.is_ssd)
+		exit_hook_arm(at_exit);
 	pthread_mutex_lock(&sessions_lock);
-	last = !--session->nrefs && session->hello.is_ssd;
-	if (last)
+	if (!--session->nrefs && session->hello.is_ssd) {
+		session->idle_since_ns = now_ns();
+		has_closer = has_closer || !thread_start_detached("gnv-linger", run_closer, NULL);
+		closes = !has_closer;
+	}
+	if (closes)
 		LIST_REMOVE(session, link);
 	pthread_mutex_unlock(&sessions_lock);
-	if (last) /* without the lock, since freeing device memory waits for kernels */
+	if (closes)
 		destroy(session);
 }
 

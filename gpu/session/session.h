@@ -1,8 +1,8 @@
 /* A session is this process's link to one controller side: its own software controller, or one
  * connection to a daemon. Files on the same volume share it.
  *
- * Lock order: a file's lock, the list of sessions, a session's gpu_lock, its lock, the list of
- * buffers, and last the connection's. */
+ * Lock order: the list of sessions, a session's gpu_lock, its lock, the list of buffers, a cache of
+ * leases, and last the connection's. */
 #ifndef GPU_SESSION_SESSION_H
 #define GPU_SESSION_SESSION_H
 
@@ -17,8 +17,19 @@
 #include "gpu/source.h"
 
 struct lease;
-struct lease_writes;
+struct lease_hint;
+struct lease_want;
+struct lease_write;
 struct session;
+
+enum lease_kind {
+	LEASE_SNAPSHOT = PROTO_LEASE_SNAPSHOT, /* of the range. Its map's size is the file's */
+	/* Fresh blocks for the whole blocks of a range that is not empty. Its map's size is the
+	 * range's end, and an extent's first_crc counts from the first whole block. */
+	LEASE_WRITE = PROTO_LEASE_WRITE,
+	LEASE_WATCH = PROTO_LEASE_WATCH, /* of no blocks: see lease_is_current(). Not on `local` */
+	LEASE_CURRENT = PROTO_LEASE_CURRENT, /* what leases_enter() takes */
+};
 
 /* Calls that can fail set the thread's message. */
 struct session_ops {
@@ -31,27 +42,23 @@ struct session_ops {
 	/* These two return only when no DMA of the queue can follow. */
 	void (*queue_stop)(struct session *session, uint32_t id);
 	void (*queue_delete)(struct session *session, uint32_t id);
+	/* A stop that gives up at the timeout. It still comes before any lease that is put later.
+	 */
+	void (*queue_abandon)(struct session *session, uint32_t id);
 	void (*set_polling)(struct session *session, bool polling);
 
-	/* A new lease is entered. A snapshot stays so. */
-	int (*lease_take)(struct session *session, const struct source *source, bool snapshot,
-			  struct lease **out);
-	/* Enters a lease, if it still shows the latest data. */
-	bool (*lease_enter)(struct lease *lease, const struct source *source);
-	/* Returns whether the lease is worth keeping. */
-	bool (*lease_leave)(struct lease *lease);
+	/* These two are leases.h's, for PROTO_MAX_LIST wants at most. `hints` may be NULL. */
+	void (*take)(struct session *session, enum lease_kind kind, struct lease_want *wants,
+		     struct lease_hint *hints, size_t count);
+	void (*publish)(struct session *session, struct lease_write *writes, size_t count);
+	/* Afterwards a lease of the file is current unless it is stale. Where none ever goes stale,
+	 * this sets *size_bytes, and a lease is current if it has that size. */
+	int (*catch_up)(struct session *session, const struct source *source, uint64_t *size_bytes);
 	/* Of a write lease too, none of whose commands may be out. */
 	void (*lease_put)(struct lease *lease);
 
-	/* Gives a write lease, whose map has a place for each whole block of a range that is not
-	 * empty, and whose size is the range's end. An extent's first_crc counts from the first
-	 * whole block. Neither call uses CUDA, or takes a lock that is held while it is used. */
-	int (*lease_reserve)(struct session *session, const struct source *source,
-			     uint64_t off_bytes, uint64_t len_bytes, struct lease **out);
-	/* At most once, when the lease's commands have all completed. */
-	int (*lease_publish)(struct lease *lease, const struct source *source,
-			     const struct lease_writes *writes);
-
+	/* -ETIMEDOUT if the daemon is stopped. For use before a wait that nothing could end. */
+	int (*ping)(struct session *session);
 	bool (*is_alive)(struct session *session);
 	/* In the child of a fork: closes the descriptors, and touches nothing else. */
 	void (*abandon)(struct session *session);
@@ -78,15 +85,24 @@ struct session {
 	int wake_fd;
 	const uint32_t *nresets;             /* NULL on a software controller */
 	struct gnv_counters *queue_counters; /* by ID; NULL on `local` */
+	const uint32_t
+		*nchanges; /* a futex that moves after a watch has gone stale; NULL on `local` */
 	unsigned generation;
 
-	unsigned nrefs; /* the list's lock */
+	_Atomic uint32_t timeout_ms; /* of requests: that of the file that was opened last */
+
+	unsigned nrefs; /* this and the next need the list's lock */
+	uint64_t idle_since_ns;
 	LIST_ENTRY(session) link;
 
 	pthread_mutex_t lock; /* guards the three below */
 	pthread_cond_t host_idle;
 	struct channel *host_channel;
 	unsigned npolling;
+
+	pthread_mutex_t caches_lock;
+	void *caches;        /* of leases; a tsearch() tree */
+	atomic_size_t nkept; /* leases in them */
 
 	pthread_mutex_t gpu_lock; /* guards the GPUs, and all that hangs from them */
 	LIST_HEAD(, gpu) gpus;
@@ -95,6 +111,10 @@ struct session {
 /* Gives the best session for a file, no better than `settings` allows, and why it is no better. */
 int session_acquire(struct source *source, const struct settings *settings, struct session **out,
 		    struct diag *reason);
+
+/* Whether a file of that device has been found to be on a volume. It may since have gone. */
+bool session_knows_device(dev_t dev);
+
 void session_hold(struct session *session);
 void session_release(struct session *session);
 

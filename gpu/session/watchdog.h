@@ -15,9 +15,7 @@ struct watchdog {
 	uint64_t waited_ns; /* since the last progress */
 };
 
-/* Returns an error once there is no point in waiting longer. */
-static inline int watchdog_check(struct watchdog *dog, const struct channel *channel,
-				 bool progressed, uint32_t timeout_ms)
+static inline bool watchdog_has_expired(struct watchdog *dog, bool progressed, uint32_t timeout_ms)
 {
 	uint64_t time_ns = now_ns(), timeout_ns = timeout_ms * NS_PER_MS;
 
@@ -29,13 +27,22 @@ static inline int watchdog_check(struct watchdog *dog, const struct channel *cha
 		dog->waited_ns +=
 			MIN(time_ns - dog->checked_ns, MIN(4 * WATCHDOG_CHECK_NS, timeout_ns / 8));
 	dog->checked_ns = time_ns;
+	return dog->waited_ns > timeout_ns;
+}
+
+/* Returns an error once there is no point in waiting longer. */
+static inline int watchdog_check(struct watchdog *dog, const struct channel *channel,
+				 bool progressed, uint32_t timeout_ms)
+{
+	bool expired = watchdog_has_expired(dog, progressed, timeout_ms);
+
 	if (channel_was_reset(channel))
 		return fail(-ECONNRESET, "the SSD was reset");
 	if (!channel->session->ops->is_alive(channel->session))
 		return fail(-ENOTCONN, "the volume's daemon has gone");
 	if (channel->failed)
 		return fail(-ECONNRESET, "another call gave up on the queue");
-	if (dog->waited_ns > timeout_ns)
+	if (expired)
 		return fail(-ETIMEDOUT, "the controller answered nothing for %u ms", timeout_ms);
 	return 0;
 }

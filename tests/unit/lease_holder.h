@@ -16,6 +16,7 @@ struct holder {
 	struct lease *lease;
 	struct gnv_span span;
 	struct write_lease_result result;
+	unsigned flags; /* for publishing */
 	uint32_t written[HOLDER_MAX_BLOCKS / 32];
 	uint32_t crcs[HOLDER_MAX_BLOCKS];
 };
@@ -24,6 +25,7 @@ static inline int holder_take(struct holder *holder, struct fs *fs, uint64_t ino
 			      uint64_t off_bytes, uint64_t len_bytes)
 {
 	holder->fs = fs;
+	holder->flags = 0;
 	holder->span = gnv_span_of(off_bytes, len_bytes);
 	holder->result =
 		(struct write_lease_result){ .written = holder->written, .crcs = holder->crcs };
@@ -69,10 +71,19 @@ static inline int holder_write_all(struct holder *holder, const char *file)
 	return err;
 }
 
+static inline struct write_piece holder_piece(const struct holder *holder)
+{
+	const struct gnv_span *span = &holder->span;
+
+	return (struct write_piece){ holder->lease, holder->result, NULL, span->off_bytes,
+				     span->end_bytes - span->off_bytes };
+}
+
 /* Puts the lease, whatever happens. */
 static inline int holder_publish(struct holder *holder)
 {
-	int err = write_lease_publish(holder->fs, holder->lease, &holder->result);
+	const struct write_piece piece = holder_piece(holder);
+	int err = write_publish(holder->fs, holder->lease->ino, &piece, 1, holder->flags);
 
 	write_lease_put(holder->fs, holder->lease);
 	return err;

@@ -3,6 +3,7 @@
 #define TESTS_UNIT_RAW_CLIENT_H
 
 #include <errno.h>
+#include <string.h>
 #include <unistd.h>
 
 #include "driver/proto/signals.h"
@@ -22,18 +23,28 @@ struct raw_memory {
 struct raw_client {
 	struct clients *clients;
 	int sock;
+	uint32_t pass;
 	struct proto_reply reply; /* the last */
 	struct proto_fds hello_fds;
+	struct dma_region shared_region;
+	struct proto_shared *shared;
+	struct proto_granted granted; /* the last lease */
+	struct proto_offered offered; /* the last offer */
+	size_t packed_bytes;
+	uint32_t npacked;
 	struct dma_region region;
 	struct raw_memory *memory;
 	uint32_t tail;
 };
 
+/* Closes the file that it had open. */
 static inline struct attach_token raw_token(struct raw_client *raw, uint64_t ino, int oflags)
 {
 	struct attach_reply attach;
 
-	clients_issue_token(raw->clients, ino, oflags, &attach);
+	clients_detach_file(raw->clients, raw->pass);
+	raw->pass = 0;
+	clients_attach_file(raw->clients, ino, oflags, &raw->pass, &attach);
 	return attach.token;
 }
 
@@ -56,13 +67,20 @@ static inline int raw_connect(struct raw_client *raw, struct clients *clients)
 static inline int raw_call(struct raw_client *raw, struct proto_request request, int fd)
 {
 	struct proto_fds out = { { fd }, fd >= 0 }, in = { .count = 0 };
-	int err = proto_send(raw->sock, &request, sizeof(request), &out)
-			  ?: proto_receive(raw->sock, &raw->reply, sizeof(raw->reply), &in);
+	int err;
 
-	if (request.op == PROTO_HELLO && !raw->hello_fds.count)
+	request.nputs = raw->shared ? raw->shared->nputs : 0;
+	err = proto_send(raw->sock, &request, sizeof(request), &out);
+	if (err || request.one_way)
+		return err;
+	err = proto_receive(raw->sock, &raw->reply, sizeof(raw->reply), &in);
+	if (request.op == PROTO_HELLO && !raw->hello_fds.count && in.count) {
 		raw->hello_fds = in;
-	else
+		err = dma_attach(&raw->shared_region, in.fd[0], sizeof(*raw->shared), true);
+		raw->shared = (struct proto_shared *)raw->shared_region.ptr;
+	} else {
 		proto_close_fds(&in);
+	}
 	return err ? err : raw->reply.err;
 }
 
@@ -72,10 +90,51 @@ static inline struct proto_request raw_hello(struct raw_client *raw, uint64_t in
 							       raw_token(raw, ino, O_RDONLY) } };
 }
 
-static inline struct proto_request raw_lease(struct raw_client *raw, uint64_t ino, int oflags)
+static inline int raw_take(struct raw_client *raw, enum proto_lease_kind kind,
+			   struct proto_want want)
 {
-	return (struct proto_request){ PROTO_LEASE_TAKE,
-				       .lease.token = raw_token(raw, ino, oflags) };
+	int err;
+
+	raw->shared->transfer.take.wants[0] = want;
+	err = raw_call(raw, (struct proto_request){ PROTO_LEASE_TAKE, .list = { 1, kind } }, -1);
+	raw->granted = raw->shared->transfer.take.granted[0];
+	return err ?: raw->granted.err;
+}
+
+/* Of the whole file. */
+static inline int raw_lease(struct raw_client *raw, uint64_t ino, int oflags)
+{
+	return raw_take(
+		raw, PROTO_LEASE_CURRENT,
+		(struct proto_want){ raw_token(raw, ino, oflags), 0, .len_bytes = UINT64_MAX });
+}
+
+static inline int raw_put(struct raw_client *raw, uint32_t id)
+{
+	raw->shared->puts[raw->shared->nputs % PROTO_MAX_LEASES] = id;
+	gnv_store_release(&raw->shared->nputs, raw->shared->nputs + 1);
+	return raw_call(raw, (struct proto_request){ .op = PROTO_PING }, -1);
+}
+
+static inline void raw_pack(struct raw_client *raw, struct proto_piece piece, const void *following,
+			    size_t len_bytes)
+{
+	uint8_t *at = raw->shared->transfer.offer.stream + raw->packed_bytes;
+
+	piece.following_bytes = len_bytes;
+	memcpy(mempcpy(at, &piece, sizeof(piece)), following, len_bytes);
+	raw->packed_bytes += sizeof(piece) + len_bytes;
+	raw->npacked++;
+}
+
+/* Sends what was packed, as an offer or an install, and returns the first one's result. */
+static inline int raw_send_pieces(struct raw_client *raw, enum proto_op op)
+{
+	int err = raw_call(raw, (struct proto_request){ op, .list.count = raw->npacked }, -1);
+
+	raw->packed_bytes = raw->npacked = 0;
+	raw->offered = raw->shared->transfer.offer.offered[0];
+	return err ?: raw->offered.err;
 }
 
 static inline struct proto_request raw_map(uint64_t iova)
@@ -115,6 +174,8 @@ static inline void raw_close(struct raw_client *raw)
 	close(raw->sock);
 	proto_close_fds(&raw->hello_fds);
 	dma_release(&raw->region);
+	dma_release(&raw->shared_region);
+	clients_detach_file(raw->clients, raw->pass);
 }
 
 /* Returns whether the daemon lets go of everything, in a minute at most. */

@@ -214,8 +214,8 @@ START_TEST(a_lease_hears_once_of_a_change_of_contents)
 	struct lease *lease, *returned;
 	int ncalls = 0;
 
-	expect_ok(lease_take(bed->fs, ino, 0, 1, count_call, &ncalls, &returned));
-	expect_ok(lease_take(bed->fs, ino, 0, 1, count_call, &ncalls, &lease));
+	expect_ok(lease_take(bed->fs, ino, 0, MIB, count_call, &ncalls, &returned));
+	expect_ok(lease_take(bed->fs, ino, 0, MIB, count_call, &ncalls, &lease));
 	lease_put(bed->fs, returned);
 	expect_ok(fs_setattr(bed->fs, ino, &(struct stat){ 0 }, FS_SET_MODE, NULL));
 	expect_ok(fs_fallocate(bed->fs, ino, FALLOC_FL_KEEP_SIZE, 0, 2 * MIB));

@@ -102,7 +102,8 @@ START_TEST(a_lease_outlives_its_files_name_and_gives_all_back)
 	expect_ok(fs_unlink(bed->fs, FS_ROOT_INO, "f"));
 	bed_settle(bed);
 	expect_ok(holder_write_all(&holder, fresh));
-	expect_ok(write_lease_publish(bed->fs, holder.lease, &holder.result));
+	expect_ok(
+		write_publish(bed->fs, ino, (struct write_piece[]){ holder_piece(&holder) }, 1, 0));
 	bed_expect(bed, ino, 1, 2 * MIB - 2, 2);
 	bed_expect(bed, ino, 2 * MIB - 1, MIB, BED_ZEROS);
 	write_lease_put(bed->fs, holder.lease);
@@ -157,7 +158,7 @@ START_TEST(an_ordinary_users_write_drops_the_set_id_bits)
 
 	expect_ok(holder_take(&holder, bed->fs, ino, 0, 1));
 	expect_ok(holder_write_all(&holder, "x"));
-	holder.result.drop_set_ids = _i < 2;
+	holder.flags = _i < 2 ? WRITE_DROP_SET_IDS : 0;
 	expect_ok(holder_publish(&holder));
 	expect_eq(bed_stat(bed, ino).st_mode, S_IFREG | after[_i]);
 	bed_finish(bed);

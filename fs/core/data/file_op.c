@@ -6,7 +6,8 @@
 static bool must_wait(const struct file_op *op)
 {
 	for (const struct file_op *other = op->live->ops; other != op; other = other->next)
-		if (other->first < op->end && op->first < other->end)
+		if (other->first < op->end && op->first < other->end &&
+		    !(op->shared && other->shared))
 			return true;
 	return false;
 }
@@ -20,6 +21,18 @@ static struct file_op **find_link(struct live *live, const struct file_op *op)
 	return link;
 }
 
+static int lock_range(struct file_op *op)
+{
+	int err = live_take(op->fs, op->ino, &op->live);
+
+	if (err)
+		return err;
+	*find_link(op->live, NULL) = op;
+	while (must_wait(op))
+		pthread_cond_wait(&op->fs->range_unlocked, &op->fs->lock);
+	return 0;
+}
+
 int file_begin(struct fs *fs, uint64_t ino, uint64_t first, uint64_t end, struct file_op *op)
 {
 	struct inode inode;
@@ -28,16 +41,19 @@ int file_begin(struct fs *fs, uint64_t ino, uint64_t first, uint64_t end, struct
 	*op = (struct file_op){ .fs = fs, .ino = ino, .first = first, .end = end };
 	if (!err && (fs->options.read_only || fs->failed))
 		err = -EROFS;
-	err = err ?: live_take(fs, ino, &op->live);
+	err = err ?: lock_range(op);
 	if (err)
 		return err;
-	*find_link(op->live, NULL) = op;
-	while (must_wait(op))
-		pthread_cond_wait(&fs->range_unlocked, &fs->lock);
 	err = file_finish_truncate(fs, ino);
 	if (err)
 		file_end(op);
 	return err;
+}
+
+int file_freeze(struct fs *fs, uint64_t ino, struct file_op *op)
+{
+	*op = (struct file_op){ fs, ino, 0, UINT64_MAX, .shared = true };
+	return lock_range(op);
 }
 
 void file_end(struct file_op *op)
@@ -48,9 +64,14 @@ void file_end(struct file_op *op)
 	live_drop(op->fs, op->live);
 }
 
-int file_changed(struct fs *fs, struct inode *inode, uint64_t end_bytes)
+int file_changed(struct fs *fs, struct inode *inode, uint64_t first, uint64_t end,
+		 uint64_t end_bytes)
 {
-	inode->disk.size_bytes = MAX(inode->disk.size_bytes, end_bytes);
-	pin_note_changed(fs, inode->ino);
+	pin_note_changed(fs, inode->ino, first, end);
+	if (end_bytes > inode->disk.size_bytes) {
+		pin_note_changed(fs, inode->ino, div_round_up(inode->disk.size_bytes, BLOCK_BYTES),
+				 UINT64_MAX);
+		inode->disk.size_bytes = end_bytes;
+	}
 	return inode_touch(fs, inode);
 }

@@ -11,6 +11,7 @@ struct file_op {
 	struct fs *fs;
 	uint64_t ino;
 	uint64_t first, end;
+	bool shared;
 	struct live *live;
 	struct file_op *next;
 };
@@ -22,17 +23,19 @@ static inline bool file_can_hold(uint64_t off_bytes, uint64_t len_bytes)
 
 /* May wait. Locks blocks [first, end) of a regular file, and finishes any pending truncate. */
 int file_begin(struct fs *fs, uint64_t ino, uint64_t first, uint64_t end, struct file_op *op);
+
+/* May wait. Only keeps changes out of a file, beside others who do the same. */
+int file_freeze(struct fs *fs, uint64_t ino, struct file_op *op);
+
 void file_end(struct file_op *op);
 
-/* Notes a change of contents: raises the size to `end_bytes`, tells leases, and stores. */
-int file_changed(struct fs *fs, struct inode *inode, uint64_t end_bytes);
+/* Notes a change to blocks [first, end): raises the size to `end_bytes`, tells leases, and stores.
+ */
+int file_changed(struct fs *fs, struct inode *inode, uint64_t first, uint64_t end,
+		 uint64_t end_bytes);
 
 /* May wait. Zeros bytes within one block, if it has data. Leaves a step open either way. */
 int file_zero_part(struct file_op *op, uint64_t off_bytes, size_t len_bytes, enum txn_kind kind);
-
-/* May wait. Writes a copy of one block, with some bytes changed, to a claimed block. */
-int file_write_merged(struct file_op *op, const void *data, size_t len_bytes, uint64_t off_bytes,
-		      const struct extent *to);
 
 /* Both may wait. */
 int file_truncate(struct fs *fs, uint64_t ino, uint64_t size_bytes);

@@ -3,6 +3,7 @@
 #define FS_CORE_DATA_LEASE_H
 
 #include <stdbool.h>
+#include <stddef.h>
 #include <stdint.h>
 
 struct block_dev;
@@ -23,18 +24,43 @@ struct lease {
 	uint64_t ino;
 	uint64_t size_bytes; /* of the whole file */
 	uint64_t nextents;
-	const struct lease_extent *extents; /* sorted; cut to the blocks that the range touches */
+	const struct lease_extent *extents; /* sorted; cut to the blocks that it covers */
+	uint64_t first_block, end_block; /* those; the end is UINT64_MAX if they reach the file's */
 };
 
-/* Called at most once, when the file's contents or size change and before that change is
- * acknowledged, perhaps before lease_take() has returned, and never after lease_put() has. It runs
- * under the file system's locks: it must not block or call back in. */
+/* Called at most once, when a block that the lease covers changes, or the size if it reaches the
+ * end, and before that change is acknowledged; perhaps before the lease has been returned, and
+ * never after lease_put() has. It runs under the file system's locks: it must not block or call
+ * back in. */
 typedef void lease_stale_fn(void *ctx);
 
-/* Snapshots a range of a regular file, with every write acknowledged so far. The range may pass
- * the end of the file, or UINT64_MAX. `stale` may be NULL. All these calls are thread-safe. */
+struct lease_wish {
+	uint64_t off_bytes;
+	uint64_t len_bytes; /* may pass the end of the file, or UINT64_MAX. With 0, it is a watch */
+	uint64_t from_bytes,
+		to_bytes;      /* if it costs few extents, the lease grows as far as these */
+	lease_stale_fn *stale; /* may be NULL. A watch hears of every change */
+	void *ctx;
+	struct lease *lease; /* out; NULL if the last one before it covers this wish too */
+};
+
+/* Snapshots ranges of a regular file at one moment, with every write acknowledged so far. It takes
+ * all or none: -EMFILE if those before the last have over `most_extents`. All these calls are
+ * thread-safe. */
+int lease_take_many(struct fs *fs, uint64_t ino, struct lease_wish *wishes, size_t count,
+		    uint64_t most_extents);
+
+/* The same for one range, which does not grow. */
 int lease_take(struct fs *fs, uint64_t ino, uint64_t off_bytes, uint64_t len_bytes,
 	       lease_stale_fn *stale, void *ctx, struct lease **out);
+
+/* Gives a watch on the regular file of that name, if it is plain that the user may open it for
+ * reading: the owner's bits allow that and it is the owner, or everyone's do and there is no ACL.
+ * The same goes for searching the directory. If not, -EACCES. *referenced says whether the file has
+ * references, and so may be in a kernel's cache of names. */
+int lease_find(struct fs *fs, uint64_t dir, const char *name, uint32_t uid, struct lease **out,
+	       bool *referenced);
+
 void lease_put(struct fs *fs, struct lease *lease);
 
 /* Gives the plain crc32c() of each block of `run`, which lies within one of the lease's extents. */

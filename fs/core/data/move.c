@@ -136,7 +136,7 @@ static int map_part(struct file_op *op, const struct extent *to)
 		release_claim(fs, (struct run){ to->block, to->nblocks });
 		return err;
 	}
-	pin_note_changed(fs, op->ino);
+	pin_note_changed(fs, op->ino, to->file_block, extent_end(to));
 	return extent_replace(fs, &inode, to) ?: inode_store(fs, &inode);
 }
 

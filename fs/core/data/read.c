@@ -93,7 +93,9 @@ static int read_map(struct read_op *op, const struct inode *inode)
 		if (err)
 			break;
 	}
-	op->pin = (struct pin){ .extents = op->runs, .nextents = op->nruns };
+	op->pin = (struct pin){ .range = { op->first, end },
+				.extents = op->runs,
+				.nextents = op->nruns };
 	err = err ?: pin_take(fs, op->ino, &op->pin);
 	if (err)
 		free(op->runs);

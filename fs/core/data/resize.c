@@ -48,7 +48,8 @@ static int set_size(struct file_op *op, uint64_t size_bytes)
 	if (err)
 		return err;
 	if (size_bytes != inode.disk.size_bytes)
-		pin_note_changed(fs, op->ino);
+		pin_note_changed(fs, op->ino, MIN(size_bytes, inode.disk.size_bytes) / BLOCK_BYTES,
+				 UINT64_MAX);
 	inode.disk.size_bytes = size_bytes;
 	if (!beyond) {
 		inode.disk.flags |= INODE_TRUNCATING;
@@ -89,10 +90,12 @@ static int remove_blocks(struct file_op *op, uint64_t first, uint64_t end)
 	int more = first < end;
 
 	while (more > 0) {
+		uint64_t from = first;
+
 		more = begin_step(op->fs, op->ino, removal_kind(op, first, end), 0, &inode);
 		more = more ?: extent_remove_next(op->fs, &inode, &first, end);
 		if (more > 0)
-			more = file_changed(op->fs, &inode, 0) ?: 1;
+			more = file_changed(op->fs, &inode, from, first, 0) ?: 1;
 	}
 	return more;
 }
@@ -167,7 +170,7 @@ static int allocate(struct file_op *op, int mode, uint64_t off_bytes, uint64_t e
 	if (err)
 		return err;
 	if (!(mode & FALLOC_FL_KEEP_SIZE) && end_bytes > inode.disk.size_bytes)
-		return file_changed(op->fs, &inode, end_bytes);
+		return file_changed(op->fs, &inode, 0, 0, end_bytes);
 	return inode_touch(op->fs, &inode);
 }
 

@@ -47,7 +47,8 @@ struct source {
 static int note_piece(struct fs *fs, struct inode *inode, const struct source *src,
 		      const struct extent *piece)
 {
-	return file_changed(fs, inode, MIN(src->end_bytes, extent_end(piece) * BLOCK_BYTES));
+	return file_changed(fs, inode, piece->file_block, extent_end(piece),
+			    MIN(src->end_bytes, extent_end(piece) * BLOCK_BYTES));
 }
 
 static int buffer_piece(struct file_op *op, struct inode *inode, const char *data,
@@ -186,20 +187,6 @@ static int write_part(struct file_op *op, const char *data, size_t len_bytes, ui
 			      ?: write_to_buffer(op, &src, kind);
 
 	return MIN(err, 0);
-}
-
-int file_write_merged(struct file_op *op, const void *data, size_t len_bytes, uint64_t off_bytes,
-		      const struct extent *to)
-{
-	_Alignas(BLOCK_BYTES) char block[BLOCK_BYTES];
-	int err = merge_part(op, data, len_bytes, off_bytes, block);
-
-	if (err)
-		return err;
-	fs_unlock(op->fs);
-	err = send_direct(op, block, to, 1);
-	fs_lock(op->fs);
-	return err;
 }
 
 int file_zero_part(struct file_op *op, uint64_t off_bytes, size_t len_bytes, enum txn_kind kind)

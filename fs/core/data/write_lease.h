@@ -17,7 +17,14 @@ struct write_lease_result {
 	const uint32_t *crcs;    /* the plain crc32c() of each, as it is on disk */
 	const void *head;        /* the ragged edges' bytes; NULL to leave one as it is */
 	const void *tail;
-	bool drop_set_ids; /* as write(2) does for an ordinary user */
+};
+
+/* What was written through a lease; or, with no lease, bytes in memory. */
+struct write_piece {
+	struct lease *lease;
+	struct write_lease_result result;
+	const void *data;
+	uint64_t off_bytes, len_bytes; /* of the lease too */
 };
 
 /* The lease has a block for each one that the range touches, and its size is the range's end.
@@ -25,10 +32,19 @@ struct write_lease_result {
 int write_lease_take(struct fs *fs, uint64_t ino, uint64_t off_bytes, uint64_t len_bytes,
 		     struct lease **out);
 
-/* A commit sees all of it or none, and after a failure the file is as it was. Call it at most once,
- * when the holder's writes have completed. -E2BIG past WRITE_LEASE_MAX_RUNS. */
-int write_lease_publish(struct fs *fs, struct lease *lease,
-			const struct write_lease_result *result);
+enum {
+	WRITE_DROP_SET_IDS = 1 << 0, /* as write(2) does for an ordinary user */
+	WRITE_BEHIND = 1 << 1,       /* as fs_write_behind() */
+};
+
+/* Writes pieces that ascend and do not overlap, in one step: a reader or a commit sees all or none,
+ * and after a failure the file is as it was. A lease is published at most once, when its holder's
+ * writes have completed. -E2BIG past WRITE_LEASE_MAX_RUNS. */
+int write_publish(struct fs *fs, uint64_t ino, const struct write_piece *pieces, size_t count,
+		  unsigned flags);
+
+/* For publish.c: each of the lease's blocks is the file's now, or free. */
+void write_lease_spend(struct lease *lease);
 
 /* Frees the blocks that were not published. No write to them may be in flight. */
 void write_lease_put(struct fs *fs, struct lease *lease);

@@ -139,12 +139,17 @@ void live_drop(struct fs *fs, struct live *live)
 	hold_drop(fs, ino, 1);
 }
 
+uint32_t hold_count_references(struct fs *fs, uint64_t ino)
+{
+	return hold_count(fs, ino) - (live_find(fs, ino) != NULL);
+}
+
 void fs_forget(struct fs *fs, uint64_t ino, uint64_t count)
 {
 	uint32_t nreferences;
 
 	fs_lock(fs);
-	nreferences = hold_count(fs, ino) - (live_find(fs, ino) != NULL);
+	nreferences = hold_count_references(fs, ino);
 	if (nreferences)
 		hold_drop(fs, ino, MIN(count, nreferences));
 	fs_unlock(fs);

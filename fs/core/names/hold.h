@@ -2,6 +2,7 @@
 #ifndef FS_CORE_NAMES_HOLD_H
 #define FS_CORE_NAMES_HOLD_H
 
+#include "fs/core/intervals.h"
 #include "fs/core/state.h"
 
 /* A file with operations or pins. It exists only while it has some, and holds its inode once. */
@@ -9,11 +10,15 @@ struct live {
 	struct table_link link; /* keyed by inode number */
 	uint32_t nusers;        /* file operations and pins */
 	struct file_op *ops;    /* oldest first */
-	LIST_HEAD(, pin) pins;
+	struct interval *pins;
+	uint64_t nchanges; /* of its contents or its extents */
 };
 
 int hold_take(struct fs *fs, uint64_t ino);
 uint32_t hold_count(const struct fs *fs, uint64_t ino);
+
+/* Those of them that are for fs_forget() to drop. */
+uint32_t hold_count_references(struct fs *fs, uint64_t ino);
 
 /* Both are for an inode with holds. Dropping an unlinked one's last changes the tree. */
 void hold_set_unlinked(struct fs *fs, uint64_t ino, bool unlinked);

@@ -209,6 +209,51 @@ void namei_settle(struct fs *fs, const struct inode *inode)
 		orphan_release(fs, inode->ino);
 }
 
+static int check_replaceable(struct fs *fs, const struct inode *dir, const struct inode *old,
+			     const struct inode *inode)
+{
+	if (!S_ISREG(old->disk.mode) || hold_count_references(fs, old->ino))
+		return -EEXIST;
+	return dir->disk.mode & S_ISVTX && old->disk.uid != inode->disk.uid ? -EEXIST : 0;
+}
+
+static int install(struct fs *fs, uint64_t ino, uint64_t dir_ino, const char *name, bool replaces)
+{
+	struct entry entry = { .exists = false };
+	struct inode dir, inode;
+	int err = txn_begin_fetching(fs, TXN_GROW,
+				     find_in_dir(fs, dir_ino, name, &dir, &entry)
+					     ?: inode_load_file(fs, ino, &inode));
+
+	if (!err && inode.disk.nlink)
+		err = -EINVAL;
+	err = err
+		      ?: entry.exists && replaces
+			 ? check_replaceable(fs, &dir, &entry.inode, &inode)
+			 : dir_check_free(&dir, &entry);
+	if (err)
+		return err;
+	inode.disk.nlink = 1;
+	err = entry.exists ? namei_drop_link(fs, &dir, &entry.inode) : 0;
+	err = err ?: orphan_remove(fs, ino) ?: dir_set(fs, &entry, &inode) ?: inode_touch(fs, &dir);
+	if (err)
+		return err;
+	hold_set_unlinked(fs, ino, false);
+	if (entry.exists)
+		namei_settle(fs, &entry.inode);
+	return 0;
+}
+
+int fs_install(struct fs *fs, uint64_t ino, uint64_t dir, const char *name, bool replaces)
+{
+	int err;
+
+	fs_lock(fs);
+	err = install(fs, ino, dir, name, replaces);
+	fs_unlock(fs);
+	return err;
+}
+
 static int check_removable(struct fs *fs, const struct entry *entry, bool want_dir)
 {
 	if (!entry->exists)

@@ -3,6 +3,7 @@
 
 #include "fs/core/space/backing.h"
 #include "fs/core/space/release.h"
+#include "gpunvme/map.h"
 
 #define MIN_DISCARD_BLOCKS 32 /* shorter runs are mostly nodes, which are soon written again */
 #define DISCARD_BATCH 64
@@ -11,65 +12,99 @@ int pin_take(struct fs *fs, uint64_t ino, struct pin *pin)
 {
 	int err = live_take(fs, ino, &pin->live);
 
-	if (err)
-		return err;
-	pin->suspect = false;
-	LIST_INSERT_HEAD(&pin->live->pins, pin, link);
-	return 0;
+	if (!err)
+		intervals_add(&pin->live->pins, &pin->range);
+	return err;
 }
 
 void pin_drop(struct fs *fs, struct pin *pin)
 {
-	LIST_REMOVE(pin, link);
+	intervals_remove(&pin->live->pins, &pin->range);
 	if (pin->suspect)
 		LIST_REMOVE(pin, suspect_link);
-	if (pin->suspect && fs->pinned.count) {
+	if ((pin->nseen || pin->lost_count) && fs->pinned.count) {
 		fs->pins_dropped = true;
 		pthread_cond_signal(&fs->wake);
 	}
+	run_list_free(&pin->freed);
 	live_drop(fs, pin->live);
 }
 
-void pin_note_freed(struct fs *fs, uint64_t ino)
-{
-	struct live *live = live_find(fs, ino);
-	struct pin *pin;
+struct freeing {
+	struct fs *fs;
+	struct lease_extent freed;
+};
 
-	if (!live)
-		return;
-	LIST_FOREACH(pin, &live->pins, link) {
+/* A block keeps its place in the file for as long as it is pinned. */
+static void note_freed(struct interval *range, void *ctx)
+{
+	const struct freeing *freeing = ctx;
+	const struct lease_extent freed = freeing->freed;
+	struct pin *pin = container_of(range, struct pin, range);
+	uint64_t end = freed.file_block + freed.nblocks;
+
+	for (uint64_t i = gnv_extent_search(pin->extents, sizeof(freed) / sizeof(uint64_t),
+					    pin->nextents, freed.file_block);
+	     i < pin->nextents && pin->extents[i].file_block < end; i++) {
+		const struct lease_extent *extent = &pin->extents[i];
+		uint64_t from = MAX(extent->file_block, freed.file_block);
+		struct run run = { extent->block + from - extent->file_block,
+				   MIN(extent->file_block + extent->nblocks, end) - from };
+
+		if (!extent->block || run.block != freed.block + from - freed.file_block)
+			continue;
 		if (!pin->suspect)
-			LIST_INSERT_HEAD(&fs->suspect_pins, pin, suspect_link);
+			LIST_INSERT_HEAD(&freeing->fs->suspect_pins, pin, suspect_link);
 		pin->suspect = true;
+		pin->lost_count |= run_list_add(&pin->freed, run) != 0;
 	}
 }
 
-void pin_note_changed(struct fs *fs, uint64_t ino)
+void pin_note_freed(struct fs *fs, uint64_t ino, struct lease_extent freed)
 {
 	struct live *live = live_find(fs, ino);
-	struct pin *pin;
 
 	if (!live)
 		return;
-	LIST_FOREACH(pin, &live->pins, link) {
-		if (pin->stale)
-			pin->stale(pin->ctx);
-		pin->stale = NULL;
-	}
+	live->nchanges++;
+	intervals_visit(live->pins, freed.file_block, freed.file_block + freed.nblocks, note_freed,
+			&(struct freeing){ fs, freed });
 }
 
-static int list_pinned(struct fs *fs, struct run_list *out)
+static void note_changed(struct interval *range, void *unused)
+{
+	struct pin *pin = container_of(range, struct pin, range);
+
+	(void)unused;
+	if (pin->stale)
+		pin->stale(pin->ctx);
+	pin->stale = NULL;
+}
+
+void pin_note_changed(struct fs *fs, uint64_t ino, uint64_t first, uint64_t end)
+{
+	struct live *live = live_find(fs, ino);
+
+	if (!live || first >= end)
+		return;
+	live->nchanges++;
+	intervals_visit(live->pins, first, end, note_changed, NULL);
+}
+
+/* The freed blocks that are under pins. A commit needs only those that it may have freed itself. */
+static int list_pinned(struct fs *fs, bool for_commit, struct run_list *out)
 {
 	struct pin *pin;
 	int err = 0;
 
 	LIST_FOREACH(pin, &fs->suspect_pins, suspect_link) {
-		for (size_t i = 0; i < pin->nextents && !err; i++) {
-			const struct lease_extent *extent = &pin->extents[i];
-
-			if (extent->block)
-				err = run_list_add(out,
-						   (struct run){ extent->block, extent->nblocks });
+		for (size_t i = for_commit ? pin->nreleased : 0; i < pin->freed.count && !err; i++)
+			err = run_list_add(out, pin->freed.runs[i]);
+		if (pin->lost_count)
+			err = -ENOMEM;
+		if (for_commit) {
+			pin->nreleased = pin->nseen;
+			pin->nseen = pin->freed.count;
 		}
 	}
 	run_list_merge(out);
@@ -130,10 +165,10 @@ static void release_run(struct fs *fs, struct run run, const struct run_list *pi
 	}
 }
 
-void release_runs(struct fs *fs, struct run_list *runs)
+static void release_list(struct fs *fs, struct run_list *runs, bool for_commit)
 {
 	struct run_list pins = { 0 };
-	int err = list_pinned(fs, &pins);
+	int err = list_pinned(fs, for_commit, &pins);
 	size_t next = 0;
 
 	run_list_merge(runs);
@@ -147,6 +182,11 @@ void release_runs(struct fs *fs, struct run_list *runs)
 	run_list_free(runs);
 }
 
+void release_runs(struct fs *fs, struct run_list *runs)
+{
+	release_list(fs, runs, true);
+}
+
 void release_unpinned(struct fs *fs)
 {
 	struct run_list runs = fs->pinned;
@@ -157,7 +197,7 @@ void release_unpinned(struct fs *fs)
 	fs->pinned = (struct run_list){ 0 };
 	for (size_t i = 0; i < runs.count; i++)
 		space_zone(&fs->space, runs.runs[i].block)->npending += runs.runs[i].nblocks;
-	release_runs(fs, &runs);
+	release_list(fs, &runs, false);
 }
 
 /* May wait. The blocks stay held meanwhile, or a discard could overtake their next write. */

@@ -6,22 +6,28 @@
 
 /* Keeps an inode, and some of its blocks, from being reused: a read in flight, or a lease. */
 struct pin {
-	const struct lease_extent *extents; /* one whose block is 0 is a hole */
+	struct interval range; /* the blocks of the file that it is about; may be empty */
+	const struct lease_extent *extents; /* sorted; one whose block is 0 is a hole */
 	size_t nextents;
 	lease_stale_fn *stale;
 	void *ctx;
 
 	struct live *live;
-	LIST_ENTRY(pin) link;
 	LIST_ENTRY(pin) suspect_link;
-	bool suspect; /* the inode has freed blocks since it was taken */
+	bool suspect;          /* some of its blocks have been freed */
+	bool lost_count;       /* for want of memory, so all may have been */
+	struct run_list freed; /* which, oldest first */
+	size_t nseen;          /* of those, by the last commit's release */
+	size_t nreleased;      /* by the one before, and so on fs->pinned by now */
 };
 
-/* The caller has set the pin's `extents`, `nextents`, `stale` and `ctx`. */
+/* The caller has set the fields up to `ctx`, and zeroed the rest. */
 int pin_take(struct fs *fs, uint64_t ino, struct pin *pin);
 void pin_drop(struct fs *fs, struct pin *pin);
-void pin_note_freed(struct fs *fs, uint64_t ino);
-void pin_note_changed(struct fs *fs, uint64_t ino);
+void pin_note_freed(struct fs *fs, uint64_t ino, struct lease_extent freed);
+
+/* Blocks [first, end) of the file have changed. A new size changes all from the smaller one on. */
+void pin_note_changed(struct fs *fs, uint64_t ino, uint64_t first, uint64_t end);
 
 /* Takes the runs that a commit, now durable, has freed. */
 void release_runs(struct fs *fs, struct run_list *runs);
