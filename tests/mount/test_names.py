@@ -153,12 +153,8 @@ def test_special_files_keep_their_kind_and_number(volume, needs_root):
         assert sorted(listed) == ["b", "c", "p", "s"]
 
 
-def test_a_file_without_a_name_gets_one_where_libfuse_allows(volume):
+def test_a_file_without_a_name_gets_one(volume):
     flags = os.O_RDWR | os.O_TMPFILE
-    if run("pkg-config", "--atleast-version=3.17", "fuse3", check=False).returncode:
-        with fails_with(errno.EOPNOTSUPP):
-            os.open(volume.path, flags)
-        return
     with opened(volume.path, flags) as kept, opened(volume.path, flags) as dropped:
         os.write(kept, b"kept")
         os.write(dropped, b"dropped")
