@@ -255,8 +255,8 @@ typedef struct gnv_view {
 /* Zero means the default. */
 struct gnv_view_options {
 	uint32_t size;
-	uint32_t nqueues;     /* for each SSD; 1 to 16; by default 4 among them all */
-	uint32_t queue_depth; /* a power of two, 2 to 1024, default 256; the SSD may lower it */
+	uint32_t nqueues;     /* for each SSD; 1 to 16; the default follows the SSDs */
+	uint32_t queue_depth; /* a power of two, 2 to 1024, which the SSD may lower; likewise */
 	uint32_t timeout_ms;  /* how long a thread waits with no progress; default the file's */
 	uint64_t cache_bytes; /* of device memory, to keep a read view's blocks in; default none */
 };

@@ -71,6 +71,14 @@ GNV_INLINE void gnv_store_doorbell(uint32_t *doorbell, uint32_t value)
 	asm volatile(GNV_STORE_MMIO " [%0], %1;" ::"l"(address), "r"(value) : "memory");
 }
 
+/* To global memory. The thread does not wait for it, as it would for atomicAdd(). */
+GNV_INLINE void gnv_counter_add(unsigned long long *counter, uint64_t value)
+{
+	size_t address = __cvta_generic_to_global(counter);
+
+	asm volatile("red.relaxed.gpu.global.add.u64 [%0], %1;" ::"l"(address), "l"(value));
+}
+
 /* Enough around an atomic that hands something over. __threadfence() is the dearer fence.sc, which
  * only a store followed by a load of another word needs. */
 GNV_INLINE void gnv_fence_acq_rel(void)

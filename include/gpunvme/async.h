@@ -20,10 +20,12 @@ GNV_INLINE void gnv_ticket_start(uint32_t warp, struct gnv_ticket *ticket)
 {
 	struct gnv_request *request = &ticket->request;
 	struct gnv_piece piece = { 0, 0, 0, 0, 0, 0, GNV_PIECE_HOLE };
-	struct gnv_port *port = gnv_fetch_plan(request, &piece);
 	struct gnv_round round = { NULL, 0, 0 };
 	uint32_t slot, nslots = 0, buffer = GNV_NONE;
+	struct gnv_port *port;
 
+	gnv_keep_in_memory(ticket);
+	port = gnv_fetch_plan(request, &piece);
 	if (port && (gnv_load_relaxed(&port->queue->failed) ||
 		     gnv_load_relaxed(&request->file->view->timed_out) ||
 		     (GNV_WITH_CACHE &&

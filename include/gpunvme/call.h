@@ -10,7 +10,7 @@
 GNV_INLINE void gnv_callers_sync(enum gnv_callers callers)
 {
 	gnv_compiler_barrier();
-	if (callers >= GNV_BY_BLOCK)
+	if (callers == GNV_BY_BLOCK)
 		__syncthreads();
 	else if (callers != GNV_BY_THREAD)
 		gnv_group_sync(gnv_whole_warp());
@@ -18,7 +18,7 @@ GNV_INLINE void gnv_callers_sync(enum gnv_callers callers)
 
 GNV_INLINE bool gnv_callers_any(enum gnv_callers callers, bool vote)
 {
-	if (callers >= GNV_BY_BLOCK)
+	if (callers == GNV_BY_BLOCK)
 		return __syncthreads_or(vote);
 	return gnv_group_ballot(gnv_whole_warp(), vote);
 }

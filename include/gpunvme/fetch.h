@@ -45,6 +45,7 @@ GNV_INLINE uint32_t gnv_fetch_await_flush(const struct gnv_round *round, bool wa
 	uint32_t start_ticks = 0, status = GNV_DONE, waiting;
 	bool submitted = false;
 
+	gnv_keep_in_memory(&wait);
 	while ((waiting = gnv_group_ballot(round->group, waits))) {
 		uint32_t head;
 

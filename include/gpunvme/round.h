@@ -49,7 +49,7 @@ GNV_INLINE uint32_t gnv_round_read(const struct gnv_round *round, uint32_t lanes
 GNV_INLINE void gnv_count(struct gnv_port *port, enum gnv_counter which, uint32_t count)
 {
 	if (port && count)
-		atomicAdd(&port->counters.count[which], (unsigned long long)count);
+		gnv_counter_add(&port->counters.count[which], count);
 }
 
 /* Counts the lanes that vote, with one atomic for each queue. */
@@ -71,7 +71,7 @@ GNV_INLINE void gnv_count_latency(struct gnv_port *port, uint32_t start_ticks, u
 {
 	uint64_t ns = (uint64_t)(gnv_now_ticks() - start_ticks) << GNV_LATENCY_SHIFT;
 
-	atomicAdd(&port->counters.latency[gnv_latency_bucket(ns)], (unsigned long long)count);
+	gnv_counter_add(&port->counters.latency[gnv_latency_bucket(ns)], count);
 }
 
 #endif

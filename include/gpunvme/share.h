@@ -18,7 +18,6 @@ enum gnv_callers {
 	GNV_BY_LANES, /* all of a warp, each with a range of its own */
 	GNV_BY_WARP,
 	GNV_BY_BLOCK,
-	GNV_BY_GRID, /* of one dimension; each block has its own result */
 };
 
 struct gnv_share {
@@ -83,23 +82,18 @@ GNV_INLINE void gnv_share_first(enum gnv_callers callers, struct gnv_share *shar
 				struct gnv_request *request)
 {
 	uint32_t nthreads =
-		callers >= GNV_BY_BLOCK ? gnv_threads_in_block() : gnv_popcount(gnv_whole_warp());
-	uint32_t warp = callers >= GNV_BY_BLOCK ? gnv_thread_in_block() / 32 : 0;
-	uint32_t nwarps = nthreads < 32 ? 1 : nthreads / 32, skip, nlanes;
-	uint64_t part;
+		callers == GNV_BY_BLOCK ? gnv_threads_in_block() : gnv_popcount(gnv_whole_warp());
+	uint32_t warp = callers == GNV_BY_BLOCK ? gnv_thread_in_block() / 32 : 0;
+	uint32_t nwarps = nthreads < 32 ? 1 : nthreads / 32, skip, nlanes, part;
 
 	if (!request->len_bytes)
 		return;
 	skip = gnv_share_cut(request, share);
 	nlanes = (uint32_t)gnv_min(gnv_min(nthreads, 32), GNV_WARP_BYTES / share->part_bytes);
 	share->left_bytes = warp < nwarps && gnv_lane() < nlanes ? request->len_bytes : 0;
-	if (callers >= GNV_BY_GRID) {
-		warp = warp * gridDim.x + blockIdx.x;
-		nwarps *= gridDim.x;
-	}
 	share->nparts = nlanes * nwarps;
 	part = gnv_lane() * nwarps + warp;
-	gnv_share_take(share, part ? part * share->part_bytes - skip : 0,
+	gnv_share_take(share, part ? (uint64_t)part * share->part_bytes - skip : 0,
 		       part ? share->part_bytes : share->part_bytes - skip, request);
 }
 

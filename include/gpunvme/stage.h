@@ -37,22 +37,24 @@ GNV_INLINE bool gnv_stage_cipher(bool wide, enum gnv_cipher_mode mode, struct gn
 /* Every block that is read from a controller comes through here. Returns a fault. */
 GNV_INLINE uint32_t gnv_stage_read(bool wide, struct gnv_job job)
 {
-	const uint32_t *table = job.crcs ? job.file->view->crc_table : NULL;
-	uint32_t from = (uint32_t)(job.off_bytes % GNV_BLOCK_BYTES), end = from + job.len_bytes;
-	uintptr_t dst = (uintptr_t)job.buf - from;
-	bool in_place = job.buf == job.blocks;
-
 	if (GNV_WITH_CIPHER && job.file->key)
 		return gnv_stage_cipher(wide, GNV_CIPHER_CHECK, job, job.crcs) ? 0 : GNV_FAULT_READ;
-	for (uint32_t at = 0; at < end; at += GNV_BLOCK_BYTES, from = 0) {
-		uint32_t to = in_place ? 0 : (uint32_t)gnv_min(end - at, GNV_BLOCK_BYTES);
-		/* Before the pass, which then hides a load from host memory. */
-		uint32_t crc = table && at ? job.crcs[at / GNV_BLOCK_BYTES] : job.first_crc;
+	gnv_keep_in_memory(&job);
+	for (uint32_t at = 0;; at += GNV_BLOCK_BYTES) {
+		const uint32_t *table = job.crcs ? job.file->view->crc_table : NULL;
+		uint32_t skip = (uint32_t)(job.off_bytes % GNV_BLOCK_BYTES), to, crc;
 
-		if (gnv_block_pass(wide, table, dst + at, job.blocks + at, from, to) != crc)
+		if (at >= skip + job.len_bytes)
+			return 0;
+		to = job.buf == job.blocks
+			     ? 0
+			     : (uint32_t)gnv_min(skip + job.len_bytes - at, GNV_BLOCK_BYTES);
+		/* Before the pass, which then hides a load from host memory. */
+		crc = table && at ? job.crcs[at / GNV_BLOCK_BYTES] : job.first_crc;
+		if (gnv_block_pass(wide, table, (uintptr_t)job.buf - skip + at, job.blocks + at,
+				   at ? 0 : skip, to) != crc)
 			return GNV_FAULT_READ;
 	}
-	return 0;
 }
 
 /* Every block that is written to a controller comes through here, with its lock held. */

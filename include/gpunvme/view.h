@@ -114,14 +114,6 @@ static_assert(offsetof(struct gnv_file_state, view) == 0 &&
 	      "kernels of every version look here");
 #endif
 
-/* What gnv_kernel_transfer() moves: into `buf`, or through a write view out of it. */
-struct gnv_transfer {
-	const struct gnv_file_state *file;
-	void *buf;
-	uint64_t len_bytes;
-	int64_t off_bytes;
-};
-
 /* The controller's name for `address`, or 0 if it has none. Then *len_bytes is left alone, and
  * otherwise cut at the region's end. */
 GNV_INLINE uint64_t gnv_region_iova(const struct gnv_region *regions, uint32_t nregions,

@@ -53,6 +53,11 @@ static inline void gnv_store_doorbell(uint32_t *word, uint32_t value)
 	simt::note_progress();
 }
 
+static inline void gnv_counter_add(unsigned long long *counter, uint64_t value)
+{
+	atomicAdd(counter, (unsigned long long)value);
+}
+
 static inline void gnv_fence_acq_rel(void)
 {
 	simt::note_fence(false);
