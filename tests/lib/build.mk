@@ -1,5 +1,5 @@
-# Check programs that run under the simulator. test_queue stands alone; test_paths.py runs the
-# others on every path.
+# Check programs that run under the simulator. test_queue and test_lean stand alone;
+# test_paths.py runs the others on every path.
 LIB_TESTS := $(patsubst %.cu,$(B)/%,$(wildcard tests/lib/test_*.cu))
 LIB_PROGRAMS := $(LIB_TESTS) $(B)/tests/lib/client
 LIB_HELPERS := $(patsubst %.c,$(B)/%,$(wildcard tests/lib/*.c))
@@ -40,8 +40,8 @@ $(MUTANTS): $(B)/obj/tests/lib/mutants.simt.o $(UNIT_LIB) $(DRIVER_LIB) $(SIMT_L
 test-xts: $(B)/tests/lib/test_xts ## compare the device's cipher, under the simulator, with OpenSSL
 	@$<
 
-test-queue: $(B)/tests/lib/test_queue ## run the queue protocol under the simulator, on 200 seeds
-	@$<
+test-queue: $(B)/tests/lib/test_queue $(B)/tests/lib/test_lean ## run the queue protocol under the simulator, on 200 seeds
+	@$< && $(B)/tests/lib/test_lean
 
 test-lib: test-programs ## test the library, the command and the demo on every path
 	@GPUNVME_BUILD=$(B) NVCC=$(NVCC) $(PYTHON) -m pytest -q tests/lib

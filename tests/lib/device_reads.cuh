@@ -2,11 +2,12 @@
 #include "tests/lib/calls.cuh"
 #include "tests/lib/views.cuh"
 
-/* Each way is run with a cache that is far too small and with none, by whole and ragged blocks. */
+/* Each way is run with a cache that is far too small and with none, by whole and ragged blocks.
+ * With _i nothing is checked, so an SSD's commands cover parts of blocks. */
 START_TEST(every_call_reads_a_sparse_file)
 {
 	const Bytes contents = make_ragged_file(unit_path("ragged"), 200 * KIB + scaled(MIB), 1);
-	gnv_file *file = open_file(unit_path("ragged"));
+	gnv_file *file = open_file(unit_path("ragged"), O_RDONLY, _i ? GNV_NO_VERIFY : 0);
 	const size_t room = 2 * MIB;
 	void *buf;
 	uint8_t *out = in_place_bytes(file, room, &buf);
@@ -334,7 +335,7 @@ END_TEST
 
 static void add_read_tests(TCase *tests)
 {
-	tcase_add_test(tests, every_call_reads_a_sparse_file);
+	tcase_add_loop_test(tests, every_call_reads_a_sparse_file, 0, 1 + on_ssd());
 	tcase_add_loop_test(tests, a_put_drains_and_takes_back_what_was_never_awaited, 0,
 			    2 - in_guest());
 	if (in_guest())

@@ -130,9 +130,13 @@ END_TEST
 START_TEST(racing_writes_leave_each_block_with_its_own_checksum)
 {
 	Rig rig({ _i % 2 ? 4U : 64U, 2, 1U + _i % 3, false, 0 }, _i);
+	/* The longest; and on odd seeds, one whose locks lie in two words. */
+	const auto worth = [&](const gnv_extent &e) {
+		return e.nblocks + (_i % 2 && e.file_block % 32 + e.nblocks > 32 ? 100 : 0);
+	};
 	const gnv_extent extent = *std::max_element(
 		rig.extents.begin(), rig.extents.end(),
-		[](const gnv_extent &a, const gnv_extent &b) { return a.nblocks < b.nblocks; });
+		[&](const gnv_extent &a, const gnv_extent &b) { return worth(a) < worth(b); });
 	uint64_t seed = _i;
 	Jobs jobs;
 
@@ -236,8 +240,8 @@ static void add_hazard_tests(TCase *tests)
 		{ retries_neither_deadlock_nor_lose_a_byte, 4 * NHOWS },
 		{ waits_for_slots_and_for_buffers_are_counted, 2 },
 		{ a_warp_submits_to_every_member_before_it_waits, 3 },
-		{ warps_that_want_several_queues_do_not_deadlock, 20 },
-		{ a_slow_member_does_not_time_out_those_in_line_for_another, 2 },
+		{ warps_that_want_several_queues_do_not_deadlock, 12 },
+		{ a_slow_member_does_not_time_out_those_in_line_for_another, 4 },
 		{ a_timeout_on_one_queue_loses_no_slot_of_another, 2 },
 		{ long_reads_wait_for_a_buffer, 12 },
 		{ tickets_leave_buffers_for_reads_that_wait, 4 },

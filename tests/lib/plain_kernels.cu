@@ -1,5 +1,5 @@
 /* A kernel for each device call, as people write them: in a loop, with values that live across the
- * call, and with no __launch_bounds__. test_nvcc.py counts their registers. */
+ * call, and with no __launch_bounds__. test_sass.py reads their machine code. */
 #include <gpunvme_device.cuh>
 
 #define THREAD ((size_t)blockIdx.x * blockDim.x + threadIdx.x)

@@ -64,7 +64,7 @@ START_TEST(warps_that_want_several_queues_do_not_deadlock)
 }
 END_TEST
 
-/* Member 1 takes a millisecond for each command. Warps that wait for it hold member 0's slots for
+/* Member 1 takes 10 ms for each command. Warps that wait for it hold member 0's slots for
  * longer than the timeout, while member 0 has nothing to complete. */
 START_TEST(a_slow_member_does_not_time_out_those_in_line_for_another)
 {
@@ -83,14 +83,14 @@ START_TEST(a_slow_member_does_not_time_out_those_in_line_for_another)
 
 			if (is_slow && simt_now_ns() < next_ns)
 				continue;
-			next_ns = is_slow ? simt_now_ns() + NS_PER_MS : next_ns;
+			next_ns = is_slow ? simt_now_ns() + 10 * NS_PER_MS : next_ns;
 			slow->complete(at);
 		}
 		soft_step(slow->ctl);
 	};
 	simt_set_options(&options);
 	for (uint32_t i = 0; i < rig.nall_queues(); i++)
-		rig.state->ports[i].timeout_ns = 6 * NS_PER_MS;
+		rig.state->ports[i].timeout_ns = 48 * NS_PER_MS;
 	for (size_t i = 0; i < 256; i++)
 		jobs.add(on[i / 32 % 2 && i % 2][i / 2], 1);
 	jobs.check(rig.run(jobs, BY_GATHER), rig.contents);

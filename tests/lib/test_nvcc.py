@@ -56,24 +56,6 @@ def test_the_librarys_kernels_launch_with_1024_threads():
         assert max(ord(count) for _, count in counts) <= MOST_REGISTERS, arch
 
 
-@pytest.mark.parametrize("arch", ARCHS)
-def test_every_call_launches_with_1024_threads_in_a_plain_kernel(arch, tmp_path):
-    if f"compute_{arch}" not in run(NVCC, "--list-gpu-arch").stdout:
-        pytest.skip(f"this nvcc is older than sm_{arch}")
-    source = ROOT / "tests/lib/plain_kernels.cu"
-    flags = "-O2", f"-I{ROOT}/include", f"-arch=sm_{arch}", "--cubin", "-Xptxas", "-v"
-    kernels = re.findall(
-        r"entry function '(\w+)'.*?(\d+) bytes stack frame, (\d+) bytes spill stores, "
-        r"(\d+) bytes spill loads.*?Used (\d+) registers",
-        run(NVCC, *flags, source, "-o", tmp_path / "out").stderr,
-        re.S,
-    )
-    assert len(kernels) == source.read_text().count("__global__")
-    for name, stack, stores, loads, registers in kernels:
-        assert int(registers) <= MOST_REGISTERS and (stores, loads) == ("0", "0"), name
-        assert int(stack) <= 320, name  # what gnv_keep_in_memory() puts there
-
-
 def test_nothing_is_read_through_the_cache_that_dma_does_not_update(tmp_path):
     body = "gnv_gather_warp(view, out, n, n); gnv_write_warp(view, out + n, n, n)"
     compile_kernel(tmp_path, body, "-arch=sm_80", "--ptx")

@@ -1,4 +1,4 @@
-/* A model of the queue pair in include/gpunvme/queue.h and wait.h, for SPIN. An inline stands
+/* A model of the queue pair in include/gpunvme/queue.h, grant.h and wait.h, for SPIN. An inline stands
  * for the function of the same name with gnv_ before it, and a step for one access to shared
  * memory. Memory is sequentially consistent here; tests/lib/test_ordering.py checks the fences.
  *
@@ -40,10 +40,8 @@ byte sq_doorbell = START, cq_doorbell = START;
 /* The model's own. */
 mtype = { HELD, WRITTEN, FETCHED, POSTED, REAPED };
 mtype life[NSLOTS]; /* 0: free */
-byte head_unmoved;  /* the groups whose copy of the head is current; 32 bits never come round */
-byte npublishers;   /* between a mark and the end of its sq_publish(), or polling in one */
+byte npublishers;   /* between a mark and the end of its sq_publish() */
 
-#define ME (1 << _pid)
 #define SQ_HAS_READY (ready[tail] != 0)
 #define CQ_PEEK(position) (HAS(cq_phases, (position) % DEPTH) == ((position) / DEPTH + 1) % 2)
 
@@ -82,7 +80,7 @@ inline slots_reserve_async()
 }
 
 /* Turns `got` reservations into the set `slots`. */
-inline slots_deal()
+inline round_deal()
 {
 	do
 	:: d_step {
@@ -155,7 +153,7 @@ inline sq_publish()
 	}
 }
 
-inline group_submit()
+inline round_submit()
 {
 	atomic { at = next_position; next_position = (next_position + COUNT(slots)) % DEPTH };
 	d_step { /* sq_write(), in each lane */
@@ -194,16 +192,12 @@ inline cq_reap()
 	:: else -> break
 	od;
 	cq_doorbell = at % DEPTH;
-	d_step { head_unmoved = (at == head -> head_unmoved : 0); head = at; at = 0 };
+	d_step { head = at; at = 0 };
 	head_lock = 0
 }
 
-/* The parts of wait_poll() that serve everyone. */
-#define RING_OR_REAP \
-	:: d_step { SQ_HAS_READY && !tail_lock -> npublishers++ }; sq_publish() \
-	:: d_step { !head_lock && CQ_PEEK(head) -> head_lock = 1 }; cq_reap()
-
-inline wait_for_slots(want)
+/* It neither rings nor reaps. */
+inline grant_wait(want)
 {
 	do
 	:: nfree >= LEAST_GRANT(want) ->
@@ -212,31 +206,27 @@ inline wait_for_slots(want)
 		:: got > 0 -> break
 		:: else
 		fi
-	RING_OR_REAP
 	od;
-	slots_deal()
+	round_deal()
 }
 
-inline wait_for_commands(set)
+inline round_wait(set)
 {
 	do
-	:: head_unmoved = head_unmoved | ME;
+	:: (done & set) == set -> break
+	:: d_step { (done & set) != set && !head_lock -> head_lock = 1 }; /* cq_lock() */
 		if
-		:: d_step { (done & set) == set -> head_unmoved = head_unmoved & ~ME }; break
-		:: else
-		fi;
-		do
-		:: !(head_unmoved & ME) -> break
-		RING_OR_REAP
-		od
+		:: CQ_PEEK(head) -> cq_reap()
+		:: else -> head_lock = 0; CQ_PEEK(head) || (done & set) == set
+		fi
 	od
 }
 
 inline blocking_round(want)
 {
-	wait_for_slots(want);
-	group_submit();
-	wait_for_commands(slots);
+	grant_wait(want);
+	round_submit();
+	round_wait(slots);
 	slots_free(slots)
 }
 
@@ -246,8 +236,8 @@ inline read_async()
 	slots_reserve_async();
 	if
 	:: got > 0 ->
-		slots_deal();
-		group_submit();
+		round_deal();
+		round_submit();
 		atomic { tickets = tickets | slots; slots = 0 }
 	:: else
 	fi
@@ -256,7 +246,7 @@ inline read_async()
 inline await()
 {
 	d_step { slots = 1 << LOWEST(tickets); tickets = tickets & ~slots };
-	wait_for_commands(slots);
+	round_wait(slots);
 	slots_free(slots);
 	async_room++
 }

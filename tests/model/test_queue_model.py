@@ -1,4 +1,4 @@
-"""SPIN searches every interleaving of queue.pml, and must find the fault in each mutant of it."""
+"""SPIN searches every interleaving of queue.pml and rounds.pml, and must find each mutant's fault."""
 
 import os
 import re
@@ -9,19 +9,24 @@ from pathlib import Path
 import pytest
 from volume import run
 
-MODEL = (Path(__file__).parent / "queue.pml").read_text()
-
 pytestmark = pytest.mark.skipif(not shutil.which("spin"), reason="needs spin")
 
-WRAPPING = dict(DEPTH=2, NGROUPS=2, LANES=1, NROUNDS=0, NTICKETS=0, START=0)
+WRAPPING = dict(DEPTH=2, NGROUPS=3, LANES=1, NROUNDS=0, NTICKETS=0, START=0)
 CROWDED = dict(DEPTH=2, NGROUPS=3, LANES=2, NROUNDS=1, NTICKETS=1, START=1)
 WARPS = dict(DEPTH=4, NGROUPS=2, LANES=3, NROUNDS=1, NTICKETS=0, START=3)
 TICKETS = dict(DEPTH=4, NGROUPS=2, LANES=2, NROUNDS=1, NTICKETS=1, START=3)
 HOARDER = dict(DEPTH=4, NGROUPS=1, LANES=3, NROUNDS=0, NTICKETS=3, START=0)
 
+# Those of rounds.pml, which have buffers.
+SCARCE = dict(DEPTH=2, NBUFFERS=1, NGROUPS=2, LANES=3, NTICKETS=0)
+THREE = dict(DEPTH=2, NBUFFERS=1, NGROUPS=3, LANES=1, NTICKETS=0)
+MIXED = dict(DEPTH=4, NBUFFERS=2, NGROUPS=2, LANES=2, NTICKETS=1)
+LAST_BUFFER = dict(DEPTH=4, NBUFFERS=1, NGROUPS=2, LANES=2, NTICKETS=1)
+
 DEADLOCK = "invalid end state"
 
 SHAPES = dict(tickets=TICKETS, wrapping=WRAPPING, crowded=CROWDED, warps=WARPS, hoarder=HOARDER)
+SHAPES |= dict(scarce=SCARCE, three=THREE, mixed=MIXED, last_buffer=LAST_BUFFER)
 
 # The shape, the text to replace, its replacement, and what SPIN must report.
 MUTANTS = {
@@ -65,14 +70,39 @@ MUTANTS = {
         r"nfree==|" + DEADLOCK,
     ),
     "a slot keeps its last status": (WRAPPING, "done = done & ~(1 << i);", "", r"life\[i\]=="),
-    "the head is read after the statuses": (
+    "a look that finds nothing keeps the lock": (
         WARPS,
-        "do\n\t\t:: !(head_unmoved & ME) -> break",
-        "head_unmoved = head_unmoved | ME;\ndo\n:: !(head_unmoved & ME) -> break",
+        "else -> head_lock = 0;",
+        "else ->",
         DEADLOCK,
     ),
     "no CQ doorbell": (WRAPPING, "cq_doorbell = at % DEPTH;", "skip;", DEADLOCK),
+    "a round holds one queue while it waits for another": (
+        SCARCE,
+        ":: got[0] || got[1] ->",
+        ":: (got[0] || !LEFT(0)) && (got[1] || !LEFT(1)) ->",
+        DEADLOCK,
+    ),
+    "a lane holds its slot while it waits for a buffer": (
+        LAST_BUFFER,
+        "IS_LARGE(q) && !free_buffers[q] ->",
+        "false ->",
+        DEADLOCK,
+    ),
+    "a lane with no buffer keeps its reservation": (
+        LAST_BUFFER,
+        "got[q]--; nfree[q]++",
+        "got[q]--",
+        "nfree|" + DEADLOCK,
+    ),
+    "tickets may hold every buffer": (LAST_BUFFER, "= NBUFFERS / 2", "= NBUFFERS", DEADLOCK),
+    "a round reaps only one of its queues": (SCARCE, "\tREAP(1)\n", "", DEADLOCK),
 }
+
+
+def model_of(shape):
+    name = "rounds.pml" if "NBUFFERS" in shape else "queue.pml"
+    return (Path(__file__).parent / name).read_text()
 
 
 def search(folder, model, shape):
@@ -87,10 +117,10 @@ def search(folder, model, shape):
 @pytest.fixture(scope="module")
 def reports(tmp_path_factory):
     """The verifier's reports, as futures, so that the searches use every core."""
-    jobs = {name: (MODEL, shape) for name, shape in SHAPES.items()}
+    jobs = {name: (model_of(shape), shape) for name, shape in SHAPES.items()}
     for name, (shape, old, new, _) in MUTANTS.items():
-        assert MODEL.count(old) == 1, name
-        jobs[name] = MODEL.replace(old, new), shape
+        assert model_of(shape).count(old) == 1, name
+        jobs[name] = model_of(shape).replace(old, new), shape
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         yield {
             name: pool.submit(search, tmp_path_factory.mktemp("spin"), *job)
