@@ -6,6 +6,7 @@
 #include <pthread.h>
 #include <stdio.h>
 #include <sys/ioctl.h>
+#include <sys/resource.h>
 #include <sys/statvfs.h>
 #include <unistd.h>
 
@@ -106,6 +107,8 @@ static int annex_locked(struct source *source)
 		err = annex_from(source, source->own.fd);
 	else
 		err = annex_from(source, is_still_lent(source) ? source->lent_fd : source->path_fd);
+	if (err == -EMFILE)
+		return fail(err, "too many files are open; close some, or raise `ulimit -n`");
 	if (err)
 		return fail_errno(err, "cannot copy the file's descriptor, or open the file again");
 	source->annexed.buffered_fd = -1;
@@ -130,6 +133,18 @@ int source_annexed_fd(const struct source *source)
 	return err ?: source->annexed.fd;
 }
 
+/* The process's table is the program's, so we take no place beyond its first quarter. */
+static int open_path_fd(int fd)
+{
+	struct rlimit limit;
+
+	fd = source_reopen(fd, O_PATH);
+	if (fd < 0 || getrlimit(RLIMIT_NOFILE, &limit) || (rlim_t)fd < limit.rlim_cur / 4)
+		return fd;
+	close(fd);
+	return -1;
+}
+
 int source_borrow(struct source *source, int fd, int oflags, const struct stat *st)
 {
 	int annexed_fd;
@@ -139,7 +154,7 @@ int source_borrow(struct source *source, int fd, int oflags, const struct stat *
 	annexed_fd = source_annexed_fd(source);
 	if (annexed_fd < 0)
 		return annexed_fd;
-	source->path_fd = source_reopen(fd, O_PATH);
+	source->path_fd = open_path_fd(fd);
 	return 0;
 }
 

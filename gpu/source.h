@@ -27,7 +27,7 @@ struct source {
 	atomic_uint annex_generation; /* in which they were opened; 0 before */
 
 	/* What the child of a fork opens a borrowed file from. */
-	int path_fd; /* O_PATH, whose closing drops no locks; negative without /proc */
+	int path_fd; /* O_PATH, whose closing drops no locks; negative without /proc, or room */
 	int lent_fd; /* the caller's, which may be closed by now; or -1 */
 
 	dev_t dev;
