@@ -30,6 +30,7 @@
 #define PROTO_PIECE_BYTES (64U << 10) /* that are offered with no lease */
 #define PROTO_STREAM_BYTES (2U << 20)
 #define PROTO_TRANSFER_BYTES (256U << 10)
+#define PROTO_TABLE_CRCS (1U << 22) /* in one request, which holds the connection up */
 #define PROTO_RECORD_BLOCKS 32768U
 #define PROTO_MAX_RESERVED_BYTES (UINT64_C(1) << 40) /* in a connection's write leases */
 #define PROTO_WRITERS 16384U /* words in the table of writers, which inodes share by hash */
@@ -49,6 +50,7 @@ enum proto_op {
 	PROTO_LEASE_TAKE,
 	PROTO_LEASE_EXTENTS,   /* fetch -> shared transfer */
 	PROTO_LEASE_CHECKSUMS, /* fetch -> shared transfer */
+	PROTO_LEASE_TABLE,     /* fetch, and a sealed memfd -> checksums in that memory */
 	PROTO_LEASE_RECORD,    /* record, and the shared transfer; on the SSDs' own queues only */
 	PROTO_OFFER,           /* list, and transfer.offer */
 	PROTO_OUTCOME, /* id: an offer, withdraw -> how it ended; -EAGAIN if it has not begun */
@@ -167,6 +169,7 @@ struct proto_request {
 			uint64_t first_extent;
 			uint64_t skip_blocks; /* of that extent; checksums only */
 			uint64_t count;
+			uint64_t table_off_bytes;
 		} fetch;
 	};
 	uint32_t nputs;   /* the shared count when it was sent: those come first */

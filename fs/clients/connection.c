@@ -242,9 +242,11 @@ static int dispatch(struct connection *conn, const struct proto_request *request
 	case PROTO_LEASE_TAKE:
 		return take_leases(conn, request, &reply->text);
 	case PROTO_LEASE_EXTENTS:
-		return conn->ssd ? leases_fetch_extents(conn, request) : -EPERM;
+		return conn->ssd ? table_fetch_extents(conn, request) : -EPERM;
 	case PROTO_LEASE_CHECKSUMS:
-		return conn->ssd ? leases_fetch_checksums(conn, request) : -EPERM;
+		return conn->ssd ? table_fetch_checksums(conn, request) : -EPERM;
+	case PROTO_LEASE_TABLE:
+		return conn->ssd ? table_fill(conn, request, in) : -EPERM;
 	case PROTO_LEASE_RECORD:
 		return conn->ssd ? writes_record(leases_find(conn, request->id),
 						 &conn->shared->transfer.record, request)

@@ -294,6 +294,12 @@ bool refusal_of_version(struct connection *conn);
 /* connection.c: a connection's thread. */
 void *connection_run(void *conn);
 
+/* table.c */
+int table_fetch_extents(struct connection *conn, const struct proto_request *request);
+int table_fetch_checksums(struct connection *conn, const struct proto_request *request);
+int table_fill(struct connection *conn, const struct proto_request *request,
+	       const struct proto_fds *fds);
+
 /* lease.c. Creating gives an ID with one user, or NULL. The second call then gives it a lease. */
 struct client_lease *leases_create(struct connection *conn, enum proto_lease_kind kind);
 int leases_adopt(struct client_lease *held, struct lease *lease);
@@ -302,8 +308,6 @@ void leases_disown(struct client_lease *held);
 void leases_note_stale(void *held);
 /* How many more extents the client may have, once its idle leases have made way; or -1. */
 int64_t leases_make_room(struct connection *conn);
-int leases_fetch_extents(struct connection *conn, const struct proto_request *request);
-int leases_fetch_checksums(struct connection *conn, const struct proto_request *request);
 void leases_export_extents(const struct connection *conn, const struct lease_extent *extents,
 			   uint64_t count, struct gnv_extent *out);
 void leases_put(struct connection *conn, uint32_t id);

@@ -21,6 +21,9 @@ struct lease {
 	uint64_t ncrcs;
 	/* Makes a range of map.crcs valid. NULL if it all is. */
 	int (*load_crcs)(struct lease *lease, uint64_t first, uint64_t count);
+	/* With that: has a range written into a memfd. After an error it may be written yet. */
+	int (*fill_crcs)(struct lease *lease, uint64_t first, uint64_t count, int fd,
+			 uint64_t off_bytes);
 	struct gnv_extent whole;
 	struct gnv_span span; /* of a write lease */
 };

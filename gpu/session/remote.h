@@ -91,6 +91,9 @@ void remote_lease_put(struct lease *lease);
 /* Has the kernel send the daemon what has been stored through mappings of the file. */
 int remote_deliver_mapped_pages(struct session *session, const struct source *source);
 
+/* From remote_table.c. Makes room for the checksums of a lease whose extents have come. */
+int remote_table_create(struct remote_lease *held);
+
 /* From remote_publish.c. */
 void remote_publish(struct session *session, struct lease_write *writes, size_t count);
 

@@ -8,8 +8,6 @@
 #include "gpu/session/lease.h"
 #include "gpu/session/remote.h"
 
-#define CHUNK_CRCS PROTO_INLINE_CRCS /* fetched at a time: 16 MiB of the file */
-
 /* Stores through a shared mapping wait in the page cache, where the daemon cannot see them.
  * They need a description that is open for writing, and nobody maps one that is ours alone. */
 int remote_deliver_mapped_pages(struct session *session, const struct source *source)
@@ -36,59 +34,6 @@ static int fetch_extents(struct remote *remote, struct remote_lease *held, uint6
 			MIN(nextents - first, ARRAY_SIZE(remote->shared->transfer.extents));
 		err = remote_call_locked(remote, &request, &reply, NULL);
 		memcpy(held->extents + first, transfer, request.fetch.count * sizeof(*transfer));
-	}
-	return err;
-}
-
-/* The last extent whose checksums start at or before `crc`. */
-static uint64_t extent_of_crc(const struct gnv_map *map, uint64_t crc)
-{
-	uint64_t low = 0, high = map->nextents;
-
-	while (high - low > 1) {
-		uint64_t middle = (low + high) / 2;
-
-		*(map->extents[middle].first_crc <= crc ? &low : &high) = middle;
-	}
-	return low;
-}
-
-/* Needs the connection's lock. */
-static int fetch_chunk(struct remote *remote, struct remote_lease *held, uint64_t chunk)
-{
-	struct proto_request request = { .op = PROTO_LEASE_CHECKSUMS, .id = held->id };
-	uint64_t first = chunk * CHUNK_CRCS;
-	struct proto_reply reply;
-	int err;
-
-	request.fetch.first_extent = extent_of_crc(&held->lease.map, first);
-	request.fetch.skip_blocks = first - held->extents[request.fetch.first_extent].first_crc;
-	request.fetch.count = MIN(held->lease.ncrcs - first, CHUNK_CRCS);
-	err = remote_call_locked(remote, &request, &reply, NULL);
-	if (err)
-		return err;
-	memcpy(held->crcs + first, remote->shared->transfer.crcs,
-	       request.fetch.count * sizeof(uint32_t));
-	held->chunk_loaded[chunk] = true;
-	return 0;
-}
-
-static int load_crcs(struct lease *lease, uint64_t first, uint64_t count)
-{
-	struct remote *remote = remote_of(lease->session);
-	struct remote_lease *held = remote_lease_of(lease);
-	int err = 0;
-
-	for (uint64_t chunk = first / CHUNK_CRCS; chunk * CHUNK_CRCS < first + count && !err;
-	     chunk++) {
-		if (held->chunk_loaded[chunk])
-			continue;
-		err = remote_lock(remote);
-		if (err)
-			break;
-		if (!held->chunk_loaded[chunk])
-			err = fetch_chunk(remote, held, chunk);
-		remote_unlock(remote);
 	}
 	return err;
 }
@@ -127,16 +72,7 @@ static int use_extents(struct remote_lease *held, enum lease_kind kind, bool ver
 		held->extents[i].first_crc = lease->ncrcs;
 		lease->ncrcs += held->extents[i].nblocks;
 	}
-	if (!verify)
-		return 0;
-	/* Large allocations take memory only where they are touched. */
-	held->crcs = reallocarray(NULL, lease->ncrcs + 1, sizeof(*held->crcs));
-	held->chunk_loaded = calloc(lease->ncrcs / CHUNK_CRCS + 1, sizeof(*held->chunk_loaded));
-	if (!held->crcs || !held->chunk_loaded)
-		return fail_errno(-ENOMEM, "cannot hold the file's checksums");
-	lease->map.crcs = held->crcs;
-	lease->load_crcs = load_crcs;
-	return 0;
+	return verify ? remote_table_create(held) : 0;
 }
 
 /* Takes what the transfer has of a lease's extents and checksums. */
