@@ -292,10 +292,17 @@ void fs_read_start(struct fs *fs, struct block_queue *queue, struct fs_read *rea
 ssize_t fs_write(struct fs *fs, uint64_t ino, const void *buf, size_t len_bytes,
 		 uint64_t off_bytes);
 
-/* The same, but while the write buffer has room a large write is copied too, so that the caller can
- * prepare the next while the device works. A device error then counts as a failed commit. */
-ssize_t fs_write_behind(struct fs *fs, uint64_t ino, const void *buf, size_t len_bytes,
-			uint64_t off_bytes);
+typedef void fs_answer_fn(void *ctx, ssize_t result);
+
+/* As fs_write(), but while the write buffer has room a large write is copied too, so that the
+ * caller can prepare the next while the device works. A device error then counts as a failed
+ * commit.
+ *
+ * The result goes to `answer`: once, with no lock held, and as soon as the write has taken effect,
+ * which may be before `buf` has been copied. It must not wait for a commit or a change of the file.
+ */
+void fs_write_behind(struct fs *fs, uint64_t ino, const void *buf, size_t len_bytes,
+		     uint64_t off_bytes, fs_answer_fn *answer, void *ctx);
 
 /* `mode` is as fallocate(2)'s: 0, KEEP_SIZE, PUNCH_HOLE | KEEP_SIZE, or ZERO_RANGE with or without
  * KEEP_SIZE. Anything else is -EOPNOTSUPP. */

@@ -85,6 +85,11 @@ static void reply_count(fuse_req_t req, ssize_t count)
 		fuse_reply_write(req, (size_t)count);
 }
 
+static void answer_write(void *req, ssize_t count)
+{
+	reply_count(req, count);
+}
+
 static ssize_t settle_count(struct server *server, uint64_t ino, int oflags, ssize_t count)
 {
 	return count > 0 ? server_settle(server, ino, oflags, 0) ?: count : count;
@@ -100,13 +105,15 @@ static void op_write(fuse_req_t req, fuse_ino_t ino, const char *buf, size_t len
 		handle_of(fi)->parallel && !fi->writepage ? set_ids_before_write(req, ino) : 0;
 
 	note_fill(server, ino, fi, off, len_bytes);
+	if (!fi->writepage && !(fi->flags & (O_DIRECT | O_DSYNC)) && !handle_of(fi)->parallel) {
+		fs_write_behind(server->fs, ino, buf, len_bytes, (uint64_t)off, answer_write, req);
+		return;
+	}
 	if (fi->writepage)
 		count = guards_write_back(clients_guards(server->clients), ino, buf, len_bytes,
 					  (uint64_t)off);
-	else if (!count && fi->flags & (O_DIRECT | O_DSYNC))
-		count = fs_write(server->fs, ino, buf, len_bytes, (uint64_t)off);
 	else if (!count)
-		count = fs_write_behind(server->fs, ino, buf, len_bytes, (uint64_t)off);
+		count = fs_write(server->fs, ino, buf, len_bytes, (uint64_t)off);
 	if (!fi->writepage && (fi->flags & O_DIRECT || handle_of(fi)->parallel))
 		count = settle_count(server, ino, fi->flags, count);
 	reply_count(req, count);

@@ -12,6 +12,7 @@
 #include "tests/unit/lease_holder.h"
 #include "tests/unit/sample.h"
 #include "tests/unit/unit.h"
+#include "tests/unit/write_behind.h"
 
 #define MAX_FILES 12 /* at their largest they nearly fill a volume, so blocks are soon reused */
 #define NNAMES 8
@@ -250,7 +251,7 @@ static int write_range(struct workload *w, uint64_t ino, char *bytes, size_t off
 	if (!buf)
 		abort();
 	unit_pattern(bytes + off_bytes, len_bytes, off_bytes, unit_random(w->rng));
-	result = (len_bytes % 2 ? fs_write_behind : fs_write)(
+	result = (len_bytes % 2 ? write_behind : fs_write)(
 		w->fs, ino, memcpy(buf + off_bytes % BLOCK_BYTES, bytes + off_bytes, len_bytes),
 		len_bytes, off_bytes);
 	free(buf);

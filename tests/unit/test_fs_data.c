@@ -9,6 +9,7 @@
 #include "fs/core/names/inode.h"
 #include "fs/core/names/orphan.h"
 #include "tests/unit/fs_bed.h"
+#include "tests/unit/write_behind.h"
 
 const char unit_name[] = "fs_data";
 
@@ -362,14 +363,63 @@ START_TEST(a_write_behind_waits_for_the_device_only_if_it_does_not_fit)
 
 	unit_pattern(buf, 8 * MIB, 0, 1);
 	bed->mems[0]->fail_countdown = 1;
-	expect_eq(fs_write_behind(bed->fs, ino, buf, 8 * MIB, 0), -EIO);
+	expect_eq(write_behind(bed->fs, ino, buf, 8 * MIB, 0), -EIO);
 	memdev_stall(bed->mems[0], BLOCK_WRITE, true);
-	expect_eq(fs_write_behind(bed->fs, ino, buf, 3 * MIB, 0), 3 * MIB);
+	expect_eq(write_behind(bed->fs, ino, buf, 3 * MIB, 0), 3 * MIB);
 	memset(buf, 0, 3 * MIB);
 	bed_expect(bed, ino, 0, 3 * MIB, 1);
 	memdev_stall(bed->mems[0], BLOCK_WRITE, false);
 	bed_remount(bed);
 	bed_expect(bed, ino, 0, 3 * MIB, 1);
+	free(buf);
+	bed_finish(bed);
+}
+END_TEST
+
+struct answered {
+	struct bed *bed;
+	uint64_t ino;
+	pthread_t syncer;
+	atomic_bool synced;
+};
+
+static void *sync_and_tell(void *arg)
+{
+	struct answered *write = arg;
+
+	expect_ok(fs_sync(write->bed->fs));
+	write->synced = true;
+	return NULL;
+}
+
+/* What the writer may do next. */
+static void read_and_sync(void *arg, ssize_t result)
+{
+	struct answered *write = arg;
+
+	expect_eq(result, MIB);
+	expect_eq(bed_stat(write->bed, write->ino).st_size, MIB);
+	bed_expect(write->bed, write->ino, 0, MIB, 2);
+	pthread_create(&write->syncer, NULL, sync_and_tell, write);
+	sleep_ns(50 * NS_PER_MS);
+	expect(!write->synced);
+}
+
+START_TEST(a_write_that_is_answered_before_its_copy_is_seen_and_a_commit_waits_for_it)
+{
+	struct bed *bed = bed_create((struct bed_shape){ 32 * MIB, .cache_bytes = 64 * MIB });
+	struct answered write = { .bed = bed, .ino = bed_file(bed, "f", 0, 1) };
+	char *buf = bed_buffer(MIB);
+
+	bed->mems[0]->keeps_undo = true;
+	unit_pattern(buf, MIB, 0, 2);
+	fs_write_behind(bed->fs, write.ino, buf, MIB, 0, read_and_sync, &write);
+	memset(buf, 0, MIB);
+	bed_expect(bed, write.ino, 0, MIB, 2);
+	pthread_join(write.syncer, NULL);
+	bed_crash(bed);
+	bed_open(bed);
+	bed_expect(bed, write.ino, 0, MIB, 2);
 	free(buf);
 	bed_finish(bed);
 }
@@ -412,6 +462,8 @@ void unit_add_tests(TCase *tests)
 {
 	tcase_add_test(tests, a_synced_append_writes_eleven_blocks);
 	tcase_add_test(tests, a_write_behind_waits_for_the_device_only_if_it_does_not_fit);
+	tcase_add_test(tests,
+		       a_write_that_is_answered_before_its_copy_is_seen_and_a_commit_waits_for_it);
 	tcase_add_loop_test(tests, checksums_are_read_ahead_but_not_past_a_bad_sector, 0, 2);
 	tcase_add_test(tests, holes_take_no_blocks_and_can_be_sought);
 	tcase_add_test(tests, a_file_reaches_the_largest_offset_and_no_further);

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "tests/unit/fs_bed.h"
+#include "tests/unit/write_behind.h"
 
 const char unit_name[] = "fs_model";
 
@@ -64,8 +65,8 @@ static void do_write(struct actor *actor, struct file *file, struct span span)
 	char *buf = random_buffer(actor, span);
 
 	unit_pattern(buf, span.len, span.off, below(actor, 100000));
-	expect_eq((below(actor, 2) ? fs_write_behind : fs_write)(actor->bed->fs, file->ino, buf,
-								 span.len, span.off),
+	expect_eq((below(actor, 2) ? write_behind : fs_write)(actor->bed->fs, file->ino, buf,
+							      span.len, span.off),
 		  span.len);
 	memcpy(file->bytes + span.off, buf, span.len);
 	file->size_bytes = MAX(file->size_bytes, span.off + span.len);

@@ -7,7 +7,6 @@
  * not at all, so their number does not rise. */
 #include "fs/core/data/defrag.h"
 
-#include <sched.h>
 #include <stdlib.h>
 
 #include "fs/core/commit.h"
@@ -18,7 +17,6 @@
 
 #define LONG_BLOCKS (128 * MIB / BLOCK_BYTES) /* such an extent stays where it is */
 #define SECTION_BLOCKS (GROUP_BLOCKS / 2)
-#define TURN_LOOKUPS 256  /* in one hold of the lock */
 #define STEP_LOOKUPS 4096 /* after these, a step begins nothing new */
 
 struct job {
@@ -43,11 +41,7 @@ static uint64_t shift_of(const struct extent *extent)
 /* May wait. As extent_next(). */
 static int look_up(struct job *job, uint64_t first, uint64_t end, struct extent *out)
 {
-	if (++job->nlookups % TURN_LOOKUPS == 0) {
-		fs_unlock(job->fs);
-		sched_yield();
-		fs_lock(job->fs);
-	}
+	fs_give_way(job->fs, ++job->nlookups);
 	return fetching(job->fs, extent_next(job->fs, job->ino, first, end, out));
 }
 

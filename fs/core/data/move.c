@@ -158,6 +158,7 @@ int move_run(struct file_op *op, struct move *move)
 			release_claim(fs, (struct run){ walk.to.block, walk.to.nblocks });
 			continue;
 		}
+		fs_give_way(fs, walk.piece + 1);
 		err = map_part(op, &walk.to);
 		move->nmoved += err ? 0 : walk.to.nblocks;
 	}

@@ -6,7 +6,8 @@
 #include "fs/core/space/backing.h"
 #include "fs/core/space/placement.h"
 
-#define BUFFER_STEP_BLOCKS 64 /* the most that is copied in one hold of the lock */
+#define BUFFER_STEP_BLOCKS 256
+#define MIN_LOAN_BLOCKS 8 /* fewer are copied under the lock */
 #define MIN_DIRECT_BLOCKS 64
 #define MAX_DIRECT_BLOCKS 4096
 #define MAX_DIRECT_PIECES 256
@@ -36,12 +37,20 @@ static int map_written(struct fs *fs, struct inode *inode, struct extent piece)
 	return extent_replace(fs, inode, &piece);
 }
 
+/* Whom to tell that all of a write has taken effect. */
+struct receipt {
+	fs_answer_fn *answer; /* NULL once it has been told, or for nobody */
+	void *ctx;
+	size_t len_bytes;
+};
+
 /* Whole blocks to be written, and how far into the last of them the file is to reach. */
 struct source {
 	const char *data;
 	uint64_t first, end;
 	uint64_t end_bytes;
-	bool partial; /* only some of its one block is new */
+	bool partial;            /* only some of its one block is new */
+	struct receipt *receipt; /* if these blocks end the write */
 };
 
 static int note_piece(struct fs *fs, struct inode *inode, const struct source *src,
@@ -52,7 +61,7 @@ static int note_piece(struct fs *fs, struct inode *inode, const struct source *s
 }
 
 static int buffer_piece(struct file_op *op, struct inode *inode, const char *data,
-			enum txn_kind kind, struct extent *piece)
+			enum txn_kind kind, struct extent *piece, struct write_buffer_loan *loan)
 {
 	struct write_buffer *buffer = &op->fs->write_buffer;
 	void *held =
@@ -70,13 +79,30 @@ static int buffer_piece(struct file_op *op, struct inode *inode, const char *dat
 	if (err)
 		return err;
 	run = extent_run(piece);
-	write_buffer_add(buffer, op->ino, &run, data);
+	if (run.nblocks < MIN_LOAN_BLOCKS)
+		write_buffer_add(buffer, op->ino, &run, data);
+	else
+		*loan = write_buffer_borrow(buffer, op->ino, &run, data);
 	return map_written(op->fs, inode, *piece);
+}
+
+/* May wait. The writer prepares its next bytes while these are copied. `receipt` may be NULL. */
+static void end_loan(struct fs *fs, const struct write_buffer_loan *loan, struct receipt *receipt)
+{
+	fs_unlock(fs);
+	if (receipt && receipt->answer) {
+		receipt->answer(receipt->ctx, (ssize_t)receipt->len_bytes);
+		receipt->answer = NULL;
+	}
+	write_buffer_copy(loan);
+	fs_lock(fs);
+	write_buffer_repay(&fs->write_buffer, loan);
 }
 
 /* Each of these two writes the first blocks of `src`, and returns how many. */
 static ssize_t write_to_buffer(struct file_op *op, const struct source *src, enum txn_kind kind)
 {
+	struct write_buffer_loan loan = { 0 };
 	struct fs *fs = op->fs;
 	struct extent piece;
 	struct inode inode;
@@ -91,8 +117,11 @@ static ssize_t write_to_buffer(struct file_op *op, const struct source *src, enu
 		err = write_buffer_make_room(fs) ?: begin_piece(fs, &piece, kind);
 	while (!err && !write_buffer_room(&fs->write_buffer));
 	err = err ?: inode_load(fs, op->ino, &inode);
-	err = err ?: buffer_piece(op, &inode, src->data, kind, &piece);
-	return err ?: note_piece(fs, &inode, src, &piece) ?: (ssize_t)piece.nblocks;
+	err = err ?: buffer_piece(op, &inode, src->data, kind, &piece, &loan);
+	err = err ?: note_piece(fs, &inode, src, &piece);
+	if (loan.batch)
+		end_loan(fs, &loan, !err && extent_end(&piece) == src->end ? src->receipt : NULL);
+	return err ?: (ssize_t)piece.nblocks;
 }
 
 /* Finds places for as many pieces as it can. Fails only if it found none. */
@@ -182,7 +211,9 @@ static int write_part(struct file_op *op, const char *data, size_t len_bytes, ui
 {
 	_Alignas(BLOCK_BYTES) char block[BLOCK_BYTES];
 	uint64_t first = off_bytes / BLOCK_BYTES;
-	struct source src = { block, first, first + 1, data ? off_bytes + len_bytes : 0, true };
+	struct source src = {
+		block, first, first + 1, data ? off_bytes + len_bytes : 0, true, NULL
+	};
 	ssize_t err = merge_part(op, data, len_bytes, off_bytes, block)
 			      ?: write_to_buffer(op, &src, kind);
 
@@ -203,10 +234,15 @@ int file_zero_part(struct file_op *op, uint64_t off_bytes, size_t len_bytes, enu
 }
 
 static ssize_t write_some(struct file_op *op, const char *data, size_t len_bytes,
-			  uint64_t off_bytes, bool behind)
+			  uint64_t off_bytes, bool behind, struct receipt *receipt)
 {
 	uint64_t first = off_bytes / BLOCK_BYTES, nblocks = len_bytes / BLOCK_BYTES;
-	struct source src = { data, first, first + nblocks, off_bytes + len_bytes, false };
+	struct source src = { data,
+			      first,
+			      first + nblocks,
+			      off_bytes + len_bytes,
+			      false,
+			      len_bytes % BLOCK_BYTES ? NULL : receipt };
 	ssize_t done;
 
 	if (off_bytes % BLOCK_BYTES || !nblocks) {
@@ -220,8 +256,10 @@ static ssize_t write_some(struct file_op *op, const char *data, size_t len_bytes
 	return done < 0 ? done : done * BLOCK_BYTES;
 }
 
-__attribute__((nonnull)) static ssize_t write_all(struct fs *fs, uint64_t ino, const void *buf,
-						  size_t len_bytes, uint64_t off_bytes, bool behind)
+/* With a receipt, it is a write behind. */
+__attribute__((nonnull(1, 3))) static ssize_t write_all(struct fs *fs, uint64_t ino,
+							const void *buf, size_t len_bytes,
+							uint64_t off_bytes, struct receipt *receipt)
 {
 	struct file_op op;
 	size_t done = 0;
@@ -233,10 +271,12 @@ __attribute__((nonnull)) static ssize_t write_all(struct fs *fs, uint64_t ino, c
 	result = file_begin(fs, ino, off_bytes / BLOCK_BYTES,
 			    div_round_up(off_bytes + len_bytes, BLOCK_BYTES), &op);
 	if (!result) {
-		behind = behind && write_buffer_takes(&fs->write_buffer, len_bytes / BLOCK_BYTES);
+		bool behind =
+			receipt && write_buffer_takes(&fs->write_buffer, len_bytes / BLOCK_BYTES);
+
 		while (done < len_bytes && result >= 0) {
 			result = write_some(&op, (const char *)buf + done, len_bytes - done,
-					    off_bytes + done, behind);
+					    off_bytes + done, behind, receipt);
 			done += MAX(result, 0);
 		}
 		file_end(&op);
@@ -247,11 +287,15 @@ __attribute__((nonnull)) static ssize_t write_all(struct fs *fs, uint64_t ino, c
 
 ssize_t fs_write(struct fs *fs, uint64_t ino, const void *buf, size_t len_bytes, uint64_t off_bytes)
 {
-	return write_all(fs, ino, buf, len_bytes, off_bytes, false);
+	return write_all(fs, ino, buf, len_bytes, off_bytes, NULL);
 }
 
-ssize_t fs_write_behind(struct fs *fs, uint64_t ino, const void *buf, size_t len_bytes,
-			uint64_t off_bytes)
+void fs_write_behind(struct fs *fs, uint64_t ino, const void *buf, size_t len_bytes,
+		     uint64_t off_bytes, fs_answer_fn *answer, void *ctx)
 {
-	return write_all(fs, ino, buf, len_bytes, off_bytes, true);
+	struct receipt receipt = { answer, ctx, len_bytes };
+	ssize_t result = write_all(fs, ino, buf, len_bytes, off_bytes, &receipt);
+
+	if (receipt.answer)
+		answer(ctx, result);
 }
