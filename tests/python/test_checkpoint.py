@@ -261,10 +261,11 @@ def test_of_two_saves_at_once_one_wins_whole_and_the_other_says_so(scratch):
             super().finish(metadata, results)
 
     (scratch / "notes.txt").touch()
+    (scratch / ".gpunvme-0123456789abcdef.tmp").touch()  # a save_safetensors() is under way
     with pytest.raises(dcp.CheckpointException, match="another save"):
         dcp.save({"w": torch.full((9,), 1)}, storage_writer=Overtaken(scratch))
     assert load({"w": torch.full((9,), 0)}, scratch)["w"].tolist() == [2] * 9
-    assert len(os.listdir(scratch)) == 3
+    assert len(os.listdir(scratch)) == 4
 
 
 def test_a_planner_that_caches_its_plan_never_overwrites_a_file(scratch, monkeypatch):

@@ -115,16 +115,17 @@ def _load_into(
             wanted.append(Wanted(name, part.path, _read_of(part, target, memory)))
     # Tied weights are one memory under several names, of which a checkpoint may hold any.
     filled = {_ties.footprint(memories[name]) for name in parts if memories[name].nbytes}
-    _check_names((name for name in out if _ties.footprint(memories[name]) not in filled), parts)
+    unfilled = (name for name in out if _ties.footprint(memories[name]) not in filled)
+    _check_names(unfilled, parts, "; for a transformers model, use gpunvme.from_pretrained()")
     wanted = _ties.untie(files, wanted)
     for i, j in _ties.overlaps(wanted):
         raise ValueError(f"{brief(wanted[i].name)} and {brief(wanted[j].name)} overlap in out")
     files.fill(wanted, progress)
 
 
-def _check_names(names: Iterable[str], known: Collection[str]) -> None:
+def _check_names(names: Iterable[str], known: Collection[str], fix: str = "") -> None:
     if missing := sorted(name for name in names if name not in known):
-        raise KeyError(f"the checkpoint lacks {brief(missing)}")
+        raise KeyError(f"the checkpoint lacks {brief(missing)}{fix}")
 
 
 def _floating(dtype: Any) -> Dtype:

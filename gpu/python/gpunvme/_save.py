@@ -79,9 +79,11 @@ def sync_folder(folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def replacing(path: Path, access: Access | None, require_direct: bool) -> Iterator[File]:
+def replacing(
+    path: Path, access: Access | None, require_direct: bool, suffix: str = "tmp"
+) -> Iterator[File]:
     """A temporary file, which takes the name `path` if all goes well. Its folder is not synced."""
-    temporary = path.with_name(f".gpunvme-{os.urandom(8).hex()}.tmp")
+    temporary = path.with_name(f".gpunvme-{os.urandom(8).hex()}.{suffix}")
     try:
         descriptor = os.open(
             temporary, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600 if access else 0o666

@@ -44,7 +44,7 @@ __all__ = ["StorageReader", "StorageWriter"]
 
 _METADATA = ".metadata"
 _RANK_FILE = r"__\d+_[0-9a-f]+\.distcp"  # FileSystemWriter's names fit too
-_UNFINISHED = r"\.gpunvme-[0-9a-f]+\.(tmp|saving)"
+_UNFINISHED = r"\.gpunvme-[0-9a-f]+\.(claim|draft)"  # not save_safetensors()'s
 _BLOCK = 4096
 _WORTH_A_BLOCK = 64 << 10  # of padding, so that a tensor starts on one
 
@@ -133,8 +133,8 @@ def _sweep(folder: Path) -> None:
     names = sorted(os.listdir(folder))
     metadata = b"".join((folder / name).read_bytes() for name in names if name.endswith(_METADATA))
     in_use = set(re.findall(_RANK_FILE, metadata.decode("latin-1")))
-    sync_folder(folder)  # a killed save may have renamed its metadata, and not synced that
-    for name in sorted(names, key=lambda name: not name.endswith(".saving")):
+    sync_folder(folder)  # the metadata's rename before any deletion, whichever save made it
+    for name in sorted(names, key=lambda name: not name.endswith(".claim")):
         if re.fullmatch(f"{_RANK_FILE}|{_UNFINISHED}", name) and name not in in_use:
             (folder / name).unlink(missing_ok=True)
 
@@ -179,7 +179,7 @@ class StorageWriter(dcp.StorageWriter):  # type: ignore[misc]
         """Runs on the coordinator, before any rank writes."""
         with _locked(self.path):
             _sweep(self.path)
-            self._claim = self.path / f".gpunvme-{os.urandom(8).hex()}.saving"
+            self._claim = self.path / f".gpunvme-{os.urandom(8).hex()}.claim"
             self._claim.touch()
         return plans
 
@@ -190,7 +190,7 @@ class StorageWriter(dcp.StorageWriter):  # type: ignore[misc]
         name = f"__{self._rank}_{os.urandom(8).hex()}.distcp"
         meter = Meter(self._progress, "saved", sum(map(_metered_bytes, plan.items)))
         access, results = read_access(self.path / _METADATA), []
-        with replacing(self.path / name, access, self._require_direct) as file:
+        with replacing(self.path / name, access, self._require_direct, "draft") as file:
             appender = Appender(file, meter)
             for item in plan.items:
                 info = _append(appender, name, planner.resolve_data(item))
@@ -209,9 +209,9 @@ class StorageWriter(dcp.StorageWriter):  # type: ignore[misc]
             if not self._claim.exists():
                 words = "another save into this folder has taken over; wait for one to end first"
                 raise OSError(errno.EBUSY, words, str(self.path))
-            with replacing(path, read_access(path), False) as file:
+            with replacing(path, read_access(path), False, "draft") as file:
                 file.write(pickle.dumps(metadata))
-            _sweep(self.path)
+            _sweep(self.path)  # which also makes the rename durable
 
 
 class StorageReader(dcp.FileSystemReader):  # type: ignore[misc]
