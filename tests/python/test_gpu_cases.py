@@ -7,7 +7,7 @@ import types
 import gpunvme
 import pytest
 import torch
-from gpu.gpucheck import tensors
+from gpu.gpucheck import models, tensors
 from gpu.gpucheck.context import SIMULATOR, Context
 
 
@@ -54,6 +54,20 @@ def test_a_case_notices_a_read_from_the_wrong_place(case, context, graphs, monke
     monkeypatch.setattr(gpunvme.File, "readinto", misread)
     with pytest.raises(AssertionError):
         case(context, "numpy" if case is tensors.cupy_arrays else "cpu")
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("case", [models.strided, models.training_state, models.pretrained])
+def test_a_case_passes_and_notices_a_load_from_the_wrong_place(case, context, monkeypatch):
+    case(context, "cpu")
+    read = gpunvme.File._read_ranges
+
+    def misread(file, ranges):
+        return read(file, [(address, nbytes, offset - 4) for address, nbytes, offset in ranges])
+
+    monkeypatch.setattr(gpunvme.File, "_read_ranges", misread)
+    with pytest.raises(AssertionError, match="wrong bytes"):
+        case(context, "cpu")
 
 
 def test_the_case_for_cupy_passes_on_numpy(context):

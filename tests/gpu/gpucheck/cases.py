@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from . import examples, tensors, weights
+from . import models, examples, tensors, weights
 from .context import BUNDLE, SIMULATOR, Context, call, figure, skip
 
 CHECK_HANG_S = 300  # HANG_SECONDS in tests/unit/unit.c
@@ -120,6 +120,9 @@ CASES = [
     Case("python-tensors", tensors.plain, needs_gpu=True),
     Case("python-expandable", tensors.expandable, needs_gpu=True),
     Case("python-graph", tensors.beside_a_capture, needs_gpu=True),
+    Case("python-strided", models.strided, needs_gpu=True),
+    Case("python-checkpoint", models.training_state, needs_gpu=True),
+    Case("python-transformers", models.pretrained, needs_gpu=True),
     Case("python-cupy", tensors.cupy_arrays, needs_gpu=True),
     *(Case(name, partial(check_program, name)) for name in TESTS),
     Case("cufile", partial(check_program, "cufile_client")),

@@ -162,6 +162,10 @@ def cupy_arrays(context: Context, module: str = "cupy") -> None:
         assert array.tobytes() == data[3:]
         assert file.write(array, offset=5) == array.size
     assert path.read_bytes() == data[:5] + data[3:]
+    columns = xp.zeros((1000, 30), "uint8")[:, ::3].T
+    with gpunvme.open(path, "r+") as file:
+        assert file.readinto(columns, offset=5) == file.write(columns, offset=0) == columns.size
+    assert columns.copy("C").tobytes() == path.read_bytes()[:10_000] == data[3:10_003], "strided"
 
 
 def drop_cache(path: Path) -> None:
