@@ -106,13 +106,13 @@ def replacing(
         raise
 
 
-def _parse_size(size: float | str) -> float:
+def parse_size(name: str, size: float | str) -> float:
     """As in huggingface_hub, a GB is 10**9 bytes. A GiB is 2**30."""
     nbytes = size
     if isinstance(size, str) and (parts := _SIZE.fullmatch(size.upper())):
         nbytes = float(parts[1]) * (1024 if parts[3] else 1000) ** " KMGT".index(parts[2] or " ")
     if isinstance(nbytes, str) or not nbytes >= 0:
-        raise ValueError(f"max_shard_bytes is {size!r}, but must be a size, such as 10**9 or '5GB'")
+        raise ValueError(f"{name} is {size!r}, but must be a size, such as 10**9 or '5GB'")
     return nbytes
 
 
@@ -201,7 +201,7 @@ def save_safetensors(
         raise ValueError(f"max_shard_bytes and a path that ends in {INDEX_SUFFIX} go together")
     meter = Meter(progress, "saved", sum(item.nbytes for item in items))
     if max_shard_bytes is not None:
-        shards = _split(items, _parse_size(max_shard_bytes))
+        shards = _split(items, parse_size("max_shard_bytes", max_shard_bytes))
         _save_shards(shards, target, metadata, meter, require_direct)
         return
     with replacing(target, read_access(target), require_direct) as file:
