@@ -73,6 +73,16 @@ def test_narrow_columns_share_commands(scratch, closing_stats):
     assert np.array_equal(got["w"], whole[:, 4:8]) and closing_stats[0]["commands"] < 100
 
 
+def test_a_failure_on_any_thread_fails_the_load(scratch, monkeypatch):
+    monkeypatch.setattr(gpunvme._bulk, "_STEP_BYTES", MIB // 8)
+    monkeypatch.setattr(gpunvme._bulk, "_count_threads", lambda: 4)
+    path, whole = scratch / "f", np.arange(MIB, dtype="i4")
+    safetensors.numpy.save_file({"w": whole}, path)
+    assert np.array_equal(gpunvme.load_safetensors(path)["w"], whole)
+    with pytest.raises(gpunvme.FormatError, match="cut off while it was being read"):
+        gpunvme.load_safetensors(path, progress=lambda done, _: done or os.truncate(path, 4 * MIB))
+
+
 def test_uneven_shards_are_cut_as_dtensor_cuts_them(scratch):
     gpunvme.save_safetensors({"w": np.arange(5)}, scratch / "f")
     info = gpunvme.list_safetensors(scratch / "f")["w"]
@@ -112,6 +122,7 @@ def test_only_floating_tensors_are_converted(scratch):
 
 def test_progress_rises_to_the_total_on_the_calling_thread(scratch, monkeypatch, capsys):
     monkeypatch.setattr(gpunvme._bulk, "_STEP_BYTES", MIB // 8)
+    monkeypatch.setattr(gpunvme._bulk, "_count_threads", lambda: 4)
     monkeypatch.setattr(gpunvme._bulk, "_WRITTEN_AT_ONCE", MIB)
     tensors, path = {name: torch.ones(MIB) for name in "ab"}, scratch / INDEX
     for call in (

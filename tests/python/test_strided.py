@@ -76,6 +76,7 @@ def test_reversed_and_expanded_arrays_and_rows_of_a_table(scratch):
 @pytest.mark.parametrize("seed", range(3))
 def test_any_slice_goes_to_any_layout_and_dtype_and_back(folder, seed, monkeypatch):
     monkeypatch.setattr(gpunvme._bulk, "_STEP_BYTES", [3000, 20_000, 1 << 24][seed])
+    monkeypatch.setattr(gpunvme._bulk, "_count_threads", lambda: 4)
     monkeypatch.setattr(gpunvme._bulk, "_WRITTEN_AT_ONCE", 50_000)
     rng, path = random.Random(seed), folder / "f"
     torch.manual_seed(seed)

@@ -6,7 +6,7 @@ import functools
 import math
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from . import _strided
@@ -20,7 +20,7 @@ from ._memory import Memory, borrow
 from ._progress import Meter
 
 _BLOCK = 4096
-_STEP_BYTES = 16 << 20
+_STEP_BYTES = 16 << 20  # through a stand-in; a step that needs none may be 16 times as long
 _STEP_RUNS = 1 << 15
 _MAX_THREADS = 8
 _WORTH_REGISTERING = 4 << 20
@@ -87,7 +87,7 @@ def _steps_in_parts(file: File, read: Read) -> Iterator[_Step]:
         yield _Step(run, read.source.select(index).nbytes)
 
 
-def _steps(file: File, reads: Sequence[Read]) -> Iterator[_Step]:
+def _steps(file: File, reads: Sequence[Read], max_bytes: int) -> Iterator[_Step]:
     """Contiguous arrays share steps, and neighbours in the file and in host memory share ranges."""
     ranges: list[list[int]] = []
     step_bytes, ends = 0, None
@@ -97,23 +97,31 @@ def _steps(file: File, reads: Sequence[Read]) -> Iterator[_Step]:
             continue
         address, offset, left_bytes = read.memory.address, read.source.start, read.memory.nbytes
         while left_bytes:
-            nbytes = min(left_bytes, _STEP_BYTES - offset % _STEP_BYTES)
+            nbytes = min(left_bytes, max_bytes - offset % max_bytes)
             if ranges and ends == (address, offset) and not read.memory.on_device:
                 ranges[-1][1] += nbytes
             else:
                 ranges.append([address, nbytes, offset])
             address, offset, left_bytes = address + nbytes, offset + nbytes, left_bytes - nbytes
             step_bytes, ends = step_bytes + nbytes, (address, offset)
-            if step_bytes >= _STEP_BYTES or offset % _STEP_BYTES == 0:
+            if step_bytes >= max_bytes or offset % max_bytes == 0:
                 yield _Step(functools.partial(_read_ranges, file, ranges, reads), step_bytes)
                 ranges, step_bytes = [], 0
     if ranges:
         yield _Step(functools.partial(_read_ranges, file, ranges, reads), step_bytes)
 
 
-def _run(steps: Iterable[_Step], meter: Meter) -> None:
-    """One core cannot zero new pages, copy and convert as fast as SSDs read, so several do."""
-    todo = collections.deque(steps)
+def _count_threads() -> int:
+    """One core cannot zero new pages, copy and convert as fast as many SSDs read. But each reader
+    may keep a thread of the software controller busy too."""
+    return min(max(len(os.sched_getaffinity(0)) // 2, 1), _MAX_THREADS)
+
+
+def _run(file: File, reads: Sequence[Read], meter: Meter) -> None:
+    """A thread's queue runs dry at the end of each step, so steps are as long as sharing allows."""
+    nthreads = _count_threads()
+    share = sum(read.source.nbytes for read in reads) // (2 * nthreads * _STEP_BYTES)
+    todo = collections.deque(_steps(file, reads, min(max(share, 1), 16) * _STEP_BYTES))
     done: collections.deque[int] = collections.deque()
     errors: list[BaseException] = []
 
@@ -135,7 +143,7 @@ def _run(steps: Iterable[_Step], meter: Meter) -> None:
                 todo.clear()
 
     with contextlib.ExitStack() as threads:
-        for _ in range(min(len(os.sched_getaffinity(0)), _MAX_THREADS, len(todo)) - 1):
+        for _ in range(min(nthreads, len(todo)) - 1):
             thread = threading.Thread(target=work, name="gpunvme")
             with contextlib.suppress(RuntimeError):  # no more threads are to be had
                 thread.start()
@@ -157,13 +165,13 @@ def fill(file: File, reads: Sequence[Read], meter: Meter | None = None) -> None:
             is_large = memory.on_device and memory.nbytes >= _WORTH_REGISTERING
             if on_ssd and is_large and not _is_copied(read):
                 if registered_bytes + memory.nbytes > _REGISTERED_AT_ONCE:
-                    _run(_steps(file, reads[first:i]), meter)
+                    _run(file, reads[first:i], meter)
                     registrations.close()
                     first, registered_bytes = i, 0
                 with contextlib.suppress(FileExistsError):  # the caller has registered it
                     registrations.enter_context(file._register(memory))
                 registered_bytes += memory.nbytes
-        _run(_steps(file, reads[first:]), meter)
+        _run(file, reads[first:], meter)
 
 
 def load(file: File, arrays: Sequence[Stored], framework: Framework) -> list[Any]:
