@@ -144,8 +144,9 @@ GNV_INLINE void transfer_copy_range(struct transfer *dst, const struct transfer 
 
 /* Blocks have whole warps. With a mailbox there is one block, which also does what the stream
  * otherwise would: it has the host's steps done, and copies from and to `mirror`. */
-extern "C" __global__ void gnv_kernel_transfer(struct transfer *transfer, struct transfer *mirror,
-					       struct transfer_mailbox *mailbox)
+extern "C" __global__ void __launch_bounds__(1024)
+	gnv_kernel_transfer(struct transfer *transfer, struct transfer *mirror,
+			    struct transfer_mailbox *mailbox)
 {
 	if (mailbox) {
 		transfer_ask(mailbox, TRANSFER_BEGIN);
