@@ -5,6 +5,7 @@
 #include <fcntl.h>
 #include <linux/magic.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/vfs.h>
 #include <unistd.h>
@@ -61,12 +62,15 @@ static int commit_huge(const struct dma_region *region)
 
 int dma_create(struct dma_region *region, const char *name, size_t len_bytes)
 {
+	struct rlimit limit;
 	int fd, err;
 
 	*region = (struct dma_region){ .fd = -1 };
 	/* A memfd is never refused for its size: filling it would summon the OOM killer. */
 	if (len_bytes >= ram_bytes())
 		return -ENOMEM;
+	if (!getrlimit(RLIMIT_FSIZE, &limit) && len_bytes > limit.rlim_cur)
+		return -EFBIG; /* and no SIGXFSZ */
 	fd = memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING);
 	if (fd < 0)
 		return -errno;

@@ -32,7 +32,8 @@ DEVICE_HEADERS := $(wildcard include/*.*h include/gpunvme/*.h)
 ifneq ($(NVCC),)
 GPU_KERNELS := $(B)/obj/gpu/kernels.fatbin
 
-$(GPU_KERNELS): gpu/cuda/kernels.cu $(wildcard gpu/cuda/transfer.*h) $(DEVICE_HEADERS) $(ARCHS_STAMP)
+$(GPU_KERNELS): gpu/cuda/kernels.cu $(wildcard gpu/cuda/transfer.*h) gpu/cuda/block_job.h \
+		$(DEVICE_HEADERS) $(ARCHS_STAMP)
 	$(call say,NVCC,$<)
 	@mkdir -p $(@D)
 	$(Q)$(NVCC) $(NVCC_FLAGS) --fatbin -o $@ $<

@@ -7,8 +7,6 @@
 #include "gpu/error.h"
 #include "gpu/session/lease.h"
 
-#define FILE_MAX_TRIES 4 /* of a host call that a reset of the SSD undoes */
-
 struct gnv_file {
 	atomic_uint nrefs; /* the program's, and one for each view */
 	unsigned flags;

@@ -186,6 +186,10 @@ struct gnv_scatter_list {
 	ssize_t *results; /* out, for each file: the bytes of its segments that moved, or -errno */
 };
 
+/* Moves the list as host calls would, with up to 256 commands in flight. Returns 0, or the error of
+ * the first file that failed. A list that is refused has moved nothing, and has no results. */
+int gnv_scatter(const struct gnv_scatter_list *list);
+
 /* Stream-ordered calls, in which a kernel of the library's drives the queues */
 
 struct CUstream_st;

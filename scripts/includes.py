@@ -30,7 +30,7 @@ BELOW = {
     "gpu": [
         "common/crypto",
         "driver",
-        "gpu/host/read.h",
+        "gpu/host/segment.h",
         "gpu/view/state.h",
         "gpu/view/tickets.h",
         "gpu/stream/reaper.h",

@@ -41,12 +41,6 @@ static inline enum signals_rest signals_rest(uint64_t idle_ns, bool polling)
 	return polling ? SIGNALS_NAP : SIGNALS_SLEEP;
 }
 
-/* A sleeper names the commands that it waits for, so most postings leave it asleep. */
-static inline uint32_t signals_cid_bit(uint32_t cid)
-{
-	return 1U << cid % 32;
-}
-
 /* The submitter, after ringing: must it wake the watcher? */
 static inline bool signals_watcher_asleep(const struct signals *signals)
 {
@@ -61,24 +55,23 @@ static inline void signals_set_asleep(struct signals *signals, bool asleep)
 	gnv_fence(); /* the flag before the doorbells; pairs with signals_watcher_asleep() */
 }
 
-/* The watcher, after posting the CQEs of `cid_bits`. */
-static inline void signals_posted(struct signals *signals, uint32_t cid_bits)
+/* The watcher, after posting CQEs. */
+static inline void signals_posted(struct signals *signals)
 {
 	__atomic_fetch_add(&signals->npostings, 1, __ATOMIC_SEQ_CST);
 	if (__atomic_load_n(&signals->nsleepers, __ATOMIC_SEQ_CST))
-		syscall(SYS_futex, &signals->npostings, FUTEX_WAKE_BITSET, INT_MAX, NULL, NULL,
-			cid_bits);
+		syscall(SYS_futex, &signals->npostings, FUTEX_WAKE, INT_MAX);
 }
 
-/* The submitter sleeps until one of `cid_bits` is posted, unless npostings is no longer `seen`,
- * which it read before its last look at the CQ. */
-static inline void signals_sleep(struct signals *signals, uint32_t seen, uint32_t cid_bits,
-				 uint64_t until_ns)
+/* The submitter sleeps until a CQE is posted, unless npostings is no longer `seen`, which
+ * it read before its last look at the CQ. */
+static inline void signals_sleep(struct signals *signals, uint32_t seen, uint64_t until_ns)
 {
 	struct timespec until = timespec_from_ns(until_ns);
 
 	__atomic_fetch_add(&signals->nsleepers, 1, __ATOMIC_SEQ_CST);
-	syscall(SYS_futex, &signals->npostings, FUTEX_WAIT_BITSET, seen, &until, NULL, cid_bits);
+	syscall(SYS_futex, &signals->npostings, FUTEX_WAIT_BITSET, seen, &until, NULL,
+		FUTEX_BITSET_MATCH_ANY);
 	__atomic_fetch_sub(&signals->nsleepers, 1, __ATOMIC_SEQ_CST);
 }
 

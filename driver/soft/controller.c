@@ -91,9 +91,9 @@ static uint16_t with_retry_hint(uint16_t status)
 
 static bool post(struct soft_queue *queue)
 {
-	uint32_t cid_bits = 0;
+	bool any = false;
 
-	while (can_post(queue)) {
+	for (; can_post(queue); any = true) {
 		struct soft_command *command = STAILQ_FIRST(&queue->ended);
 		struct gnv_cqe cqe = {
 			.sq_head = (uint16_t)queue->sq.head,
@@ -102,14 +102,13 @@ static bool post(struct soft_queue *queue)
 		};
 
 		ring_cq_post(&queue->cq, &cqe);
-		cid_bits |= signals_cid_bit(command->cid);
 		STAILQ_REMOVE_HEAD(&queue->ended, link);
 		queue->nunposted--;
 		free(command);
 	}
-	if (cid_bits)
-		signals_posted(queue->signals, cid_bits);
-	return cid_bits;
+	if (any)
+		signals_posted(queue->signals);
+	return any;
 }
 
 bool soft_queues_post(struct soft_controller *ctl)

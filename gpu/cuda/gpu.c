@@ -137,10 +137,9 @@ static int find_kernels(struct gpu *gpu, cuda_module module)
 		const char *name;
 	} kernels[] = {
 		{ &gpu->probe_kernel, "gnv_kernel_probe" },
-		{ &gpu->checksum_kernel, "gnv_kernel_checksum" },
+		{ &gpu->blocks_kernel, "gnv_kernel_blocks" },
 		{ &gpu->transfer_kernel, "gnv_kernel_transfer" },
 		{ &gpu->gather_kernel, "gnv_kernel_gather" },
-		{ &gpu->cipher_kernel, "gnv_kernel_cipher" },
 	};
 	int err = 0;
 

@@ -16,10 +16,9 @@ struct gpu {
 	/* NULL unless gpu_load_kernels() has succeeded. */
 	cuda_module module;
 	cuda_function probe_kernel;
-	cuda_function checksum_kernel;
+	cuda_function blocks_kernel;
 	cuda_function transfer_kernel;
 	cuda_function gather_kernel;
-	cuda_function cipher_kernel;
 
 	/* On the SSDs' own queues only. */
 	bool peer_dma;      /* the SSDs can write to its memory */

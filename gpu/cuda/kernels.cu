@@ -1,4 +1,5 @@
 /* The library's own kernels. Their views record any failure. */
+#include "block_job.h"
 #include "gpunvme.h"
 #include "gpunvme/call.h"
 #include "transfer.cuh"
@@ -11,28 +12,28 @@ extern "C" __global__ void gnv_kernel_probe(const struct gnv_file_state *file)
 	gnv_call(GNV_BY_THREAD, false, file, &byte, 1, (int64_t)threadIdx.x * GNV_BLOCK_BYTES);
 }
 
-/* Thread i gives the checksum of block i, which the CPU cannot see. */
-extern "C" __global__ void gnv_kernel_checksum(const uint8_t *data, const uint32_t *table,
-					       uint32_t *crcs)
+/* A warp for each job, on a block that the CPU cannot see. */
+extern "C" __global__ void gnv_kernel_blocks(struct gnv_block_job *jobs, uint32_t njobs,
+					     const uint32_t *table, uint32_t encrypt)
 {
-	crcs[threadIdx.x] =
-		gnv_block_pass(false, table, 0, data + (size_t)threadIdx.x * GNV_BLOCK_BYTES, 0, 0);
-}
+	uint32_t index = (blockIdx.x * blockDim.x + threadIdx.x) / warpSize;
 
-/* Each block of threads is a warp, and does one of the job's blocks. It sets the job's key. */
-extern "C" __global__ void gnv_kernel_cipher(struct gnv_cipher_job job,
-					     const struct gnv_xts_key *key, uint32_t encrypt)
-{
-	uint32_t skip = (uint32_t)(job.off_bytes % GNV_BLOCK_BYTES);
-	uint32_t at = blockIdx.x * GNV_BLOCK_BYTES, before = at ? at - skip : 0;
+	if (index >= njobs)
+		return;
+	const struct gnv_block_job job = jobs[index];
 
-	job.key = &key;
-	job.buf += before;
-	job.blocks += at;
-	job.crcs = job.crcs ? job.crcs + blockIdx.x : NULL;
-	job.off_bytes += before;
-	job.len_bytes = (uint32_t)gnv_min(job.len_bytes, at + GNV_BLOCK_BYTES - skip) - before;
-	gnv_cipher_pass(true, encrypt ? GNV_CIPHER_ENCRYPT : GNV_CIPHER_DECRYPT, &job);
+	if (job.key) {
+		const struct gnv_cipher_job cipher = { &job.key,      job.buf,
+						       job.block,     &jobs[index].crc,
+						       job.off_bytes, job.len_bytes };
+
+		gnv_cipher_pass(true, encrypt ? GNV_CIPHER_ENCRYPT : GNV_CIPHER_DECRYPT, &cipher);
+	} else {
+		uint32_t crc = gnv_block_pass(true, table, 0, job.block, 0, 0);
+
+		if (!gnv_lane())
+			jobs[index].crc = crc;
+	}
 }
 
 /* One of `nparts` of the row at a position in the list. It is empty if the index is wrong. */

@@ -1,81 +1,36 @@
-/* The gnv_batch_*() calls: a pool of threads that make host calls for every batch in turn. */
-#include <errno.h>
+/* The gnv_batch_*() calls. */
+#include "gpu/host/batch.h"
+
 #include <stdlib.h>
 
 #include "common/thread.h"
-#include "common/util.h"
-#include "gpu/error.h"
 #include "gpu/exit_hook.h"
-#include "gpu/host/calls.h"
 
-#define MAX_WORKERS 16U
+#define EXIT_WAIT_NS (10 * NS_PER_S) /* a track may be waiting for a kernel that never ends */
 
-/* A run is what a worker takes at once: one write, or reads of one file. Their events come
- * together, so it is just long enough to keep a call's window full. */
-#define RUN_ENTRIES 256U
-#define RUN_BYTES (8 * MIB)
-#define RUN_LOOKAHEAD 1024U
+static pthread_mutex_t batches_lock = PTHREAD_MUTEX_INITIALIZER; /* before any batch's */
+static LIST_HEAD(, gnv_batch) batches;
+static unsigned generation; /* moves in the child of a fork */
 
-#define EXIT_WAIT_NS (10 * NS_PER_S) /* a worker may be waiting for a kernel that never ends */
-
-/* Holds a reference on its file until it has a result. */
-struct entry {
-	struct gnv_io io;
-	uint64_t submitted_ns;
-	ssize_t result;
-	TAILQ_ENTRY(entry) link;
-};
-
-TAILQ_HEAD(entries, entry);
-
-/* The pool's lock guards all but the generation. */
-struct gnv_batch {
-	unsigned generation;
-	struct entries waiting, ended;
-	size_t nunfinished; /* waiting, or running */
-	size_t nended;
-	pthread_cond_t progress;
-	int err;
-	struct diag why;
-	TAILQ_ENTRY(gnv_batch) link; /* in the pool, while it has entries waiting */
-};
-
-/* No other lock is taken under this one. */
-static struct pool {
-	pthread_mutex_t lock;
-	pthread_cond_t work, quiet;
-	TAILQ_HEAD(, gnv_batch) batches;
-	unsigned nworkers, nrunning;
-	unsigned generation; /* moves in the child of a fork */
-} pool;
-
-static void pool_reset(void)
+static void in_child(void)
 {
-	pool = (struct pool){ PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER,
-			      PTHREAD_COND_INITIALIZER, TAILQ_HEAD_INITIALIZER(pool.batches),
-			      .generation = pool.generation + 1 };
+	batches_lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+	LIST_INIT(&batches);
+	generation++;
 }
 
-static void pool_init(void)
+__attribute__((constructor)) static void watch_forks(void)
 {
-	pool_reset();
-	pthread_atfork(NULL, NULL, pool_reset);
+	pthread_atfork(NULL, NULL, in_child);
 }
 
-/* Returns false once the deadline has passed. */
-static bool pool_wait(pthread_cond_t *condition, uint64_t deadline_ns)
+/* Needs the lock. Waits for so many events, or for less. Returns false after the deadline. */
+static bool await_progress(gnv_batch *batch, size_t nevents, uint64_t deadline_ns)
 {
 	struct timespec deadline = timespec_from_ns(deadline_ns);
 
-	return !pthread_cond_clockwait(condition, &pool.lock, CLOCK_MONOTONIC, &deadline);
-}
-
-static void release_files(struct entries *entries)
-{
-	struct entry *entry;
-
-	TAILQ_FOREACH(entry, entries, link)
-		file_release(entry->io.file);
+	batch->nawaited = MIN(batch->nawaited, nevents);
+	return !pthread_cond_clockwait(&batch->progress, &batch->lock, CLOCK_MONOTONIC, &deadline);
 }
 
 static void free_entries(struct entries *entries)
@@ -86,180 +41,102 @@ static void free_entries(struct entries *entries)
 	}
 }
 
-/* Turns entries into events. `err` is their first failure, which this thread's message explains.
- * Needs the lock, and drops it meanwhile: closing a file can take long. */
-static void end_entries(gnv_batch *batch, struct entries *entries, int err)
+void batch_note_failure(gnv_batch *batch, int err)
 {
-	struct entry *entry;
-
-	if (err && (!batch->err || batch->err == -ECANCELED)) {
+	pthread_mutex_lock(&batch->lock);
+	if (!batch->err || batch->err == -ECANCELED) {
 		batch->err = err;
 		batch->why = *error_diag();
 	}
-	pthread_mutex_unlock(&pool.lock);
-	release_files(entries);
-	pthread_mutex_lock(&pool.lock);
-	TAILQ_FOREACH(entry, entries, link) {
-		batch->nunfinished--;
-		batch->nended++;
-	}
-	TAILQ_CONCAT(&batch->ended, entries, link);
-	pthread_cond_broadcast(&batch->progress);
+	pthread_mutex_unlock(&batch->lock);
 }
 
-/* Needs the lock, and drops it meanwhile. */
-static void cancel_waiting(gnv_batch *batch)
+void batch_end_entries(gnv_batch *batch, struct entries *entries)
 {
-	struct entries canceled = TAILQ_HEAD_INITIALIZER(canceled);
+	struct entry *entry;
+	size_t count = 0;
+
+	TAILQ_FOREACH(entry, entries, link) {
+		file_release(entry->segment.file);
+		count++;
+	}
+	pthread_mutex_lock(&batch->lock);
+	TAILQ_CONCAT(&batch->ended, entries, link);
+	batch->nunfinished -= count;
+	batch->nended += count;
+	if (batch->nended >= batch->nawaited || !batch->nunfinished) {
+		batch->nawaited = SIZE_MAX;
+		pthread_cond_broadcast(&batch->progress);
+	}
+	pthread_mutex_unlock(&batch->lock);
+}
+
+void batch_end_waiting(struct track *track, int err)
+{
+	struct entries entries = TAILQ_HEAD_INITIALIZER(entries);
 	struct entry *entry;
 
-	if (TAILQ_EMPTY(&batch->waiting))
+	pthread_mutex_lock(&track->batch->lock);
+	TAILQ_CONCAT(&entries, &track->waiting, link);
+	track->has_waiting = false;
+	pthread_mutex_unlock(&track->batch->lock);
+	if (TAILQ_EMPTY(&entries))
 		return;
-	TAILQ_REMOVE(&pool.batches, batch, link);
-	TAILQ_CONCAT(&canceled, &batch->waiting, link);
-	TAILQ_FOREACH(entry, &canceled, link)
-		entry->result = -ECANCELED;
-	end_entries(batch, &canceled, fail(-ECANCELED, "the batch was canceled"));
+	TAILQ_FOREACH(entry, &entries, link)
+		entry->segment.result = err;
+	batch_note_failure(track->batch,
+			   err == -ECANCELED ? fail(err, "the batch was canceled") : err);
+	batch_end_entries(track->batch, &entries);
 }
 
-static void pool_drain(void *unused)
+/* Tracks are only ever added, at the front, so the rest of the list needs no lock. */
+static struct track *first_track(gnv_batch *batch)
+{
+	struct track *track;
+
+	pthread_mutex_lock(&batch->lock);
+	track = SLIST_FIRST(&batch->tracks);
+	pthread_mutex_unlock(&batch->lock);
+	return track;
+}
+
+static void cancel(gnv_batch *batch)
+{
+	for (struct track *track = first_track(batch); track; track = SLIST_NEXT(track, link))
+		batch_end_waiting(track, -ECANCELED);
+}
+
+static void stop_all(void *unused)
 {
 	uint64_t deadline_ns = now_ns() + EXIT_WAIT_NS;
+	struct track *track;
+	gnv_batch *batch;
 
 	(void)unused;
-	pthread_mutex_lock(&pool.lock);
-	do {
-		while (!TAILQ_EMPTY(&pool.batches))
-			cancel_waiting(TAILQ_FIRST(&pool.batches));
-	} while (pool.nrunning && pool_wait(&pool.quiet, deadline_ns));
-	pthread_mutex_unlock(&pool.lock);
-}
-
-/* Takes the batch's oldest entry, and the reads that can share its call. Needs the lock. */
-static void take_run(gnv_batch *batch, struct entries *run)
-{
-	struct entry *entry = TAILQ_FIRST(&batch->waiting), *next;
-	const struct gnv_io first = entry->io;
-	size_t nentries = 0, nbytes = 0;
-
-	for (unsigned nseen = 0; entry && nseen < RUN_LOOKAHEAD; nseen++, entry = next) {
-		next = TAILQ_NEXT(entry, link);
-		if (entry->io.file != first.file || entry->io.direction != first.direction)
-			continue;
-		TAILQ_REMOVE(&batch->waiting, entry, link);
-		TAILQ_INSERT_TAIL(run, entry, link);
-		nbytes += MIN(entry->io.n, RUN_BYTES);
-		if (first.direction == GNV_WRITE || ++nentries == RUN_ENTRIES ||
-		    nbytes >= RUN_BYTES)
-			break;
+	pthread_mutex_lock(&batches_lock);
+	LIST_FOREACH(batch, &batches, link)
+		cancel(batch);
+	LIST_FOREACH(batch, &batches, link) {
+		pthread_mutex_lock(&batch->lock);
+		SLIST_FOREACH(track, &batch->tracks, link)
+			while (track->busy && await_progress(batch, 0, deadline_ns))
+				continue;
+		pthread_mutex_unlock(&batch->lock);
 	}
-	TAILQ_REMOVE(&pool.batches, batch, link);
-	if (!TAILQ_EMPTY(&batch->waiting))
-		TAILQ_INSERT_TAIL(&pool.batches, batch, link);
-}
-
-static int read_run(struct entries *run)
-{
-	struct gnv_range ranges[RUN_ENTRIES], *range = ranges;
-	bool errors_differ = false;
-	uint64_t since_ns = 0;
-	struct entry *entry;
-	int err;
-
-	TAILQ_FOREACH(entry, run, link) {
-		*range++ = (struct gnv_range){ entry->io.buf, entry->io.n, entry->io.off, 0 };
-		since_ns = MAX(since_ns, entry->submitted_ns);
-	}
-	err = host_pread_ranges(TAILQ_FIRST(run)->io.file, ranges, (size_t)(range - ranges),
-				since_ns);
-	range = ranges;
-	TAILQ_FOREACH(entry, run, link) {
-		entry->result = range++->result;
-		errors_differ |= entry->result < 0 && entry->result != err;
-	}
-	/* The message is of whichever failed last. */
-	return errors_differ ? fail(err, "%s; and among other failures: %s", strerror(-err),
-				    error_diag()->text)
-			     : err;
-}
-
-/* An entry is never short. Going on after a short write brings out the error that cut it. */
-static int write_entry(struct entry *entry)
-{
-	const struct gnv_io *io = &entry->io;
-	size_t done = 0;
-
-	do {
-		struct iovec rest = { (char *)io->buf + done, io->n - done };
-
-		entry->result = host_pwritev(io->file, &rest, 1, io->off + (off_t)done,
-					     entry->submitted_ns);
-		if (entry->result < 0)
-			return (int)entry->result;
-		done += (size_t)entry->result;
-	} while (done < io->n);
-	entry->result = (ssize_t)done;
-	return 0;
-}
-
-static void *work(void *unused);
-
-/* Gets one more worker going, which does the same in its turn. Needs the lock. Fails only if there
- * is no worker at all. */
-static int call_worker(void)
-{
-	int err;
-
-	if (pool.nrunning < pool.nworkers) {
-		pthread_cond_signal(&pool.work);
-		return 0;
-	}
-	if (pool.nworkers == MAX_WORKERS)
-		return 0;
-	err = thread_start_detached("gnv-batch", work, NULL);
-	if (err)
-		return pool.nworkers ? 0 : fail_errno(err, "cannot start a thread for the batch");
-	pool.nworkers++;
-	return 0;
-}
-
-static void *work(void *unused)
-{
-	pthread_mutex_lock(&pool.lock);
-	for (;;) {
-		struct entries run = TAILQ_HEAD_INITIALIZER(run);
-		gnv_batch *batch;
-		int err;
-
-		while (!(batch = TAILQ_FIRST(&pool.batches)))
-			pthread_cond_wait(&pool.work, &pool.lock);
-		take_run(batch, &run);
-		pool.nrunning++;
-		if (!TAILQ_EMPTY(&pool.batches))
-			call_worker();
-		pthread_mutex_unlock(&pool.lock);
-		err = TAILQ_FIRST(&run)->io.direction == GNV_WRITE ? write_entry(TAILQ_FIRST(&run))
-								   : read_run(&run);
-		pthread_mutex_lock(&pool.lock);
-		end_entries(batch, &run, err);
-		if (!--pool.nrunning)
-			pthread_cond_broadcast(&pool.quiet);
-	}
-	return unused;
+	pthread_mutex_unlock(&batches_lock);
 }
 
 static int check_batch(const gnv_batch *batch)
 {
 	if (!batch)
 		return fail(-EBADF, "the batch is NULL");
-	if (batch->generation != pool.generation)
+	if (batch->generation != generation)
 		return fail(-EBADF, "the batch belongs to the parent process; create another");
 	return 0;
 }
 
 int gnv_batch_create(gnv_batch **out)
 {
-	static pthread_once_t once = PTHREAD_ONCE_INIT;
 	gnv_batch *batch;
 
 	if (!out)
@@ -267,74 +144,168 @@ int gnv_batch_create(gnv_batch **out)
 	*out = batch = calloc(1, sizeof(*batch));
 	if (!batch)
 		return fail_errno(-ENOMEM, "cannot make a batch");
-	pthread_once(&once, pool_init);
-	batch->generation = pool.generation;
-	TAILQ_INIT(&batch->waiting);
+	batch->generation = generation;
+	batch->nawaited = SIZE_MAX;
 	TAILQ_INIT(&batch->ended);
+	pthread_mutex_init(&batch->lock, NULL);
 	pthread_cond_init(&batch->progress, NULL);
+	pthread_mutex_lock(&batches_lock);
+	LIST_INSERT_HEAD(&batches, batch, link);
+	pthread_mutex_unlock(&batches_lock);
 	return 0;
 }
 
-static int copy_entries(const struct gnv_io *ios, size_t nios, struct entries *entries)
+/* Returns HOST_PENDING and sets the key, or else the entry's result. */
+static int check_entry(const struct gnv_io *io, bool host_only, struct track_key *key)
 {
-	uint64_t time_ns = now_ns();
+	struct target target = { 0 };
+	int err = io->direction == GNV_WRITE ? file_attach_writable(io->file, io->off, io->n)
+					     : file_attach_readable(io->file);
 
+	err = err ?: host_check_range(io->buf, io->n, io->off);
+	if (err != HOST_PENDING || !io->n)
+		return err == HOST_PENDING ? 0 : err;
+	if (!host_only)
+		target = buffers_identify(io->file->session, io->buf, 0);
+	*key = (struct track_key){ io->file->session, target.context, io->direction == GNV_WRITE,
+				   target.context && !(io->file->flags & GNV_UNORDERED) };
+	return target_check(&target, 0) ?: HOST_PENDING;
+}
+
+static int check_list(const struct gnv_io *ios, size_t nios)
+{
 	if (!ios)
 		return fail(-EFAULT, "the list of entries is NULL");
 	for (size_t i = 0; i < nios; i++) {
-		struct entry *entry;
-
 		if (!ios[i].file)
 			return fail(-EBADF, "entry %zu: the file handle is NULL", i);
 		if (ios[i].direction > GNV_WRITE || ios[i].reserved)
 			return fail(-EINVAL,
 				    "entry %zu: an unknown direction, or `reserved` is not 0", i);
-		entry = malloc(sizeof(*entry));
+	}
+	return 0;
+}
+
+/* Needs the lock. */
+static struct track *find_track(gnv_batch *batch, const struct track_key *key)
+{
+	struct track *track;
+
+	SLIST_FOREACH(track, &batch->tracks, link)
+		if (track->key.session == key->session && track->key.context == key->context &&
+		    track->key.writes == key->writes && track->key.ordered == key->ordered)
+			break;
+	return track;
+}
+
+/* Needs the lock. */
+static int add_track(gnv_batch *batch, const struct track_key *key)
+{
+	struct track *track = calloc(1, sizeof(*track));
+	int err = -ENOMEM;
+
+	if (track) {
+		track->batch = batch;
+		track->key = *key;
+		TAILQ_INIT(&track->waiting);
+		pthread_cond_init(&track->work, NULL);
+		err = thread_start(&track->thread, "gnv-batch", track_run, track);
+	}
+	if (err) {
+		free(track);
+		return fail_errno(err, "cannot start a thread for the batch");
+	}
+	SLIST_INSERT_HEAD(&batch->tracks, track, link);
+	return 0;
+}
+
+/* Takes all the entries or none. Those that have their results already stay in the list. */
+static int enqueue(gnv_batch *batch, struct entries *entries)
+{
+	struct entry *entry, *next;
+	int err = 0;
+
+	pthread_mutex_lock(&batch->lock);
+	TAILQ_FOREACH(entry, entries, link)
+		if (!err && entry->segment.result == HOST_PENDING &&
+		    !find_track(batch, &entry->key))
+			err = add_track(batch, &entry->key);
+	for (entry = err ? NULL : TAILQ_FIRST(entries); entry; entry = next) {
+		struct track *track = find_track(batch, &entry->key);
+
+		next = TAILQ_NEXT(entry, link);
+		entry->segment.file->nrefs++;
+		batch->nunfinished++;
+		if (entry->segment.result != HOST_PENDING)
+			continue;
+		TAILQ_REMOVE(entries, entry, link);
+		TAILQ_INSERT_TAIL(&track->waiting, entry, link);
+		if (!track->has_waiting) {
+			track->has_waiting = true;
+			pthread_cond_signal(&track->work);
+		}
+	}
+	pthread_mutex_unlock(&batch->lock);
+	return err;
+}
+
+/* The first entry that fails its checks is left in *bad, with its message in `why`. */
+static int copy_entries(const struct gnv_io *ios, size_t nios, struct entries *entries, int *bad,
+			struct diag *why)
+{
+	bool host_only = !cuda_in_use();
+	uint64_t time_ns = now_ns();
+
+	for (const struct gnv_io *io = ios; io < ios + nios; io++) {
+		struct entry *entry = malloc(sizeof(*entry));
+		int result;
+
 		if (!entry)
 			return fail_errno(-ENOMEM, "cannot keep the batch's entries");
-		entry->io = ios[i];
-		entry->submitted_ns = time_ns;
-		entry->io.file->nrefs++;
+		*entry = (struct entry){ .segment = { .file = io->file,
+						      .off_bytes = (uint64_t)io->off,
+						      .len_bytes = io->n,
+						      .buf = io->buf },
+					 .cookie = io->cookie,
+					 .submitted_ns = time_ns };
+		entry->segment.result = result = check_entry(io, host_only, &entry->key);
+		if (result && result != HOST_PENDING && !*bad) {
+			*bad = result;
+			*why = *error_diag();
+		}
 		TAILQ_INSERT_TAIL(entries, entry, link);
 	}
 	return 0;
 }
 
-static int enqueue(gnv_batch *batch, struct entries *entries, size_t nentries)
-{
-	int err;
-
-	exit_hook_arm(pool_drain);
-	pthread_mutex_lock(&pool.lock);
-	err = call_worker();
-	if (!err) {
-		if (TAILQ_EMPTY(&batch->waiting))
-			TAILQ_INSERT_TAIL(&pool.batches, batch, link);
-		TAILQ_CONCAT(&batch->waiting, entries, link);
-		batch->nunfinished += nentries;
-	}
-	pthread_mutex_unlock(&pool.lock);
-	return err;
-}
-
 int gnv_batch_submit(gnv_batch *batch, const struct gnv_io *ios, size_t nios)
 {
 	struct entries entries = TAILQ_HEAD_INITIALIZER(entries);
-	int err = check_batch(batch);
+	int bad = 0, err = check_batch(batch);
+	struct diag why;
 
 	if (err || !nios)
 		return err;
-	err = copy_entries(ios, nios, &entries) ?: enqueue(batch, &entries, nios);
-	release_files(&entries);
-	free_entries(&entries);
-	return err;
+	exit_hook_arm(stop_all);
+	err = check_list(ios, nios) ?: copy_entries(ios, nios, &entries, &bad, &why);
+	err = err ?: enqueue(batch, &entries);
+	if (err) {
+		free_entries(&entries);
+		return err;
+	}
+	if (bad)
+		batch_note_failure(batch, fail(bad, "%s", why.text));
+	if (!TAILQ_EMPTY(&entries))
+		batch_end_entries(batch, &entries);
+	return 0;
 }
 
 ssize_t gnv_batch_wait(gnv_batch *batch, struct gnv_event *events, size_t least, size_t most,
 		       int64_t timeout_ns)
 {
 	uint64_t deadline_ns = timeout_ns < 0 ? INT64_MAX : now_ns() + (uint64_t)timeout_ns;
-	struct entry *entry, *next;
+	struct entries taken = TAILQ_HEAD_INITIALIZER(taken);
+	struct entry *entry;
 	size_t ntaken = 0;
 	int err = check_batch(batch);
 
@@ -344,18 +315,18 @@ ssize_t gnv_batch_wait(gnv_batch *batch, struct gnv_event *events, size_t least,
 		return fail(-EINVAL, "waiting for %zu events, with room for %zu", least, most);
 	if (!events && most)
 		return fail(-EFAULT, "the list of events is NULL");
-	pthread_mutex_lock(&pool.lock);
+	pthread_mutex_lock(&batch->lock);
 	while (batch->nended < least && batch->nunfinished)
-		if (!pool_wait(&batch->progress, deadline_ns))
+		if (!await_progress(batch, least, deadline_ns))
 			break;
-	for (entry = TAILQ_FIRST(&batch->ended); entry && ntaken < most; entry = next) {
-		next = TAILQ_NEXT(entry, link);
-		events[ntaken++] = (struct gnv_event){ entry->io.cookie, entry->result };
+	while (ntaken < most && (entry = TAILQ_FIRST(&batch->ended))) {
+		events[ntaken++] = (struct gnv_event){ entry->cookie, entry->segment.result };
 		TAILQ_REMOVE(&batch->ended, entry, link);
-		free(entry);
+		TAILQ_INSERT_TAIL(&taken, entry, link);
 	}
 	batch->nended -= ntaken;
-	pthread_mutex_unlock(&pool.lock);
+	pthread_mutex_unlock(&batch->lock);
+	free_entries(&taken);
 	return (ssize_t)ntaken;
 }
 
@@ -363,30 +334,38 @@ int gnv_batch_cancel(gnv_batch *batch)
 {
 	int err = check_batch(batch);
 
-	if (err)
-		return err;
-	pthread_mutex_lock(&pool.lock);
-	cancel_waiting(batch);
-	pthread_mutex_unlock(&pool.lock);
-	return 0;
+	if (!err)
+		cancel(batch);
+	return err;
 }
 
 int gnv_batch_finish(gnv_batch *batch)
 {
 	int err = batch ? check_batch(batch) : 0;
+	struct track *track;
 
 	if (err || !batch)
 		return err;
-	pthread_mutex_lock(&pool.lock);
+	pthread_mutex_lock(&batch->lock);
 	while (batch->nunfinished)
-		pthread_cond_wait(&batch->progress, &pool.lock);
-	pthread_mutex_unlock(&pool.lock);
-	if (batch->err) {
-		err = batch->err;
-		*error_diag() = batch->why;
+		await_progress(batch, SIZE_MAX, INT64_MAX);
+	batch->finishing = true;
+	SLIST_FOREACH(track, &batch->tracks, link)
+		pthread_cond_signal(&track->work);
+	pthread_mutex_unlock(&batch->lock);
+	SLIST_FOREACH(track, &batch->tracks, link)
+		pthread_join(track->thread, NULL);
+	pthread_mutex_lock(&batches_lock);
+	LIST_REMOVE(batch, link);
+	pthread_mutex_unlock(&batches_lock);
+	while ((track = SLIST_FIRST(&batch->tracks))) {
+		SLIST_REMOVE_HEAD(&batch->tracks, link);
+		free(track);
 	}
+	err = batch->err;
+	if (err)
+		*error_diag() = batch->why;
 	free_entries(&batch->ended);
-	pthread_cond_destroy(&batch->progress);
 	free(batch);
 	return err;
 }

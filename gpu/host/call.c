@@ -1,95 +1,144 @@
 /* Takes, sends and finishes a host call's commands. */
 #include "gpu/host/call.h"
 
-#include "gpu/cuda/gpu.h"
+#include <stdlib.h>
+
 #include "gpu/error.h"
 
-int host_begin(struct host_call *call, const struct host_job *job)
+/* So short a piece is split among slots, which have staging of their own, if no buffer is free. */
+#define SPLIT_BLOCKS (4 * GNV_SLOT_BLOCKS)
+
+int host_begin(struct host_call *call, const struct host_terms *terms, const struct host_keys *keys,
+	       uint8_t opcode)
 {
+	size_t window_bytes = terms->depth * sizeof(*call->commands);
+	void *memory =
+		malloc(window_bytes + terms->session->hello.nmembers * sizeof(struct gnv_counters));
 	int err;
 
-	memset(call, 0, offsetof(struct host_call, members));
-	err = channel_enter_host(job->lease->session, &call->channel);
-	if (err)
+	if (!memory)
+		return fail_errno(-ENOMEM, "cannot keep track of commands");
+	memset(call, 0, offsetof(struct host_call, tally));
+	err = host_channel_enter(terms->session, &call->host);
+	if (err) {
+		free(memory);
 		return err;
-	call->job = *job;
-	call->map = job->lease->map;
-	call->map.members = call->members;
-	channel_members(call->channel, job->lease->nsid, call->members);
+	}
+	call->terms = terms;
+	call->keys = keys;
+	call->opcode = opcode;
+	call->channel = call->host->channel;
+	call->commands = memory;
+	tally_begin(&call->tally, call->channel, (void *)((char *)memory + window_bytes));
 	return 0;
 }
 
 void host_end(struct host_call *call)
 {
-	channel_leave_host(call->channel);
+	tally_settle(&call->tally);
+	visit_end(&call->visit);
+	host_channel_leave(call->host);
+	free(call->commands);
 }
 
-/* Adds to the same word of the file's counters, the lease's and the queue's. */
-static void add_to_word(const struct host_call *call, const struct gnv_queue *q, size_t off_bytes,
-			uint64_t count)
+void host_turn_to(struct host_call *call, struct host_segment *segment, size_t skip_bytes,
+		  size_t len_bytes)
 {
-	struct gnv_counters *all[] = { call->job.counters, call->job.lease->counters,
-				       call->channel->handles[q - call->channel->queues].counters };
-
-	for (size_t i = 0; i < ARRAY_SIZE(all) && count; i++)
-		if (all[i])
-			__atomic_fetch_add((unsigned long long *)((char *)all[i] + off_bytes),
-					   count, __ATOMIC_RELAXED);
+	call->segment = segment;
+	call->map = segment->lease->map;
+	call->map.members = call->host->members;
+	call->off_bytes = segment->off_bytes + skip_bytes;
+	feed_open(&call->feed, call->terms, segment, skip_bytes + len_bytes);
+	feed_skip(&call->feed, skip_bytes);
 }
 
-void host_count(const struct host_call *call, const struct gnv_queue *q, enum gnv_counter which,
-		uint64_t count)
+int host_visit(struct host_call *call)
 {
-	add_to_word(call, q, offsetof(struct gnv_counters, count[which]), count);
+	int err = visit_begin(&call->visit, call->feed.target.context, call->terms->order);
+
+	call->context = call->visit.context;
+	call->passes = NULL;
+	/* Copies through pinned memory are the fast kind, but any memory will do for them. */
+	if (err || memory_kernel_address(&call->channel->host_memory, &call->shared))
+		call->shared = NULL;
+	return err;
 }
 
-/* Calls share the slots and the buffers evenly, so that none can keep another waiting for long. */
-static bool has_slot_share(const struct host_call *call, const struct gnv_queue *q, unsigned ncalls)
+bool host_has_kernels(struct host_call *call)
 {
-	return !call->ncommands ||
-	       call->ncommands * ncalls < (q->depth - 1) * call->channel->nqueues;
+	struct gpu *gpu = call->feed.target.gpu;
+
+	if (call->segment->lease->key)
+		gpu = call->shared && host_keys_are_in(call->keys, call->visit.context)
+			      ? call->keys->gpu
+			      : NULL;
+	if (!gpu || (!call->passes && visit_passes(&call->visit, &call->passes)))
+		return false;
+	call->passes->gpu = gpu;
+	return true;
 }
 
-static bool has_buffer_share(const struct host_call *call, const struct gnv_queue *q,
-			     unsigned ncalls)
+/* Takes one of what a line counts, of which each queue has `each` and the call holds `nheld`. Calls
+ * share them evenly. Only a call with no command in flight queues, so it can wait for none of its
+ * own, and every slot that it waits for belongs to a command that will end. */
+static bool take_turn(struct host_call *call, struct line *line, unsigned nheld, unsigned each)
 {
-	const struct channel *channel = call->channel;
+	unsigned ncalls = atomic_load_explicit(&call->host->ncalls, memory_order_relaxed);
 
-	return !call->ncommands ||
-	       (gnv_load_relaxed(&q->free_buffers) &&
-		call->nbuffers * ncalls < channel->shape.nbuffers * channel->nqueues);
+	if (nheld * ncalls < each * call->channel->nqueues && line_try(line))
+		return true;
+	if (!call->may_queue)
+		return false;
+	call->err = host_wait_in_line(call, line);
+	return !call->err;
 }
 
-static struct host_command *stand_in_line(struct host_call *call, const struct gnv_queue *q,
-					  enum gnv_counter what_for)
+static struct host_command *hold_up(struct host_call *call, uint32_t member,
+				    enum gnv_counter what_for)
 {
-	host_count(call, q, what_for, !call->in_line);
-	call->in_line = true;
+	tally_add(&call->tally, member, what_for, !call->held_up);
+	call->held_up = true;
 	return NULL;
 }
 
-struct host_command *host_take(struct host_call *call, const struct gnv_piece *piece)
+struct host_command *host_take(struct host_call *call, const struct gnv_piece *piece, uint64_t iova)
 {
-	unsigned ncalls = atomic_load_explicit(&call->channel->nusers, memory_order_relaxed);
-	struct gnv_queue *q = call->members[piece->member].queues;
+	struct host_queue *lines = &call->host->queues[piece->member];
+	struct gnv_queue *q = &call->channel->queues[piece->member];
 	struct host_command *command = &call->commands[call->ncommands];
+	bool wants_buffer = piece->kind == GNV_PIECE_STAGED && piece->nblocks > GNV_SLOT_BLOCKS;
 	uint32_t word = 0, bit;
+	bool has_buffer;
 
-	if (call->ncommands == HOST_WINDOW)
+	if (call->ncommands == call->terms->depth || call->err)
 		return NULL;
-	if (piece->kind == GNV_PIECE_STAGED && piece->nblocks > GNV_SLOT_BLOCKS &&
-	    !has_buffer_share(call, q, ncalls))
-		return stand_in_line(call, q, GNV_BANK_WAITS);
-	if (!has_slot_share(call, q, ncalls) || !gnv_slots_reserve(q, 1, 1))
-		return stand_in_line(call, q, GNV_SLOT_WAITS);
+	has_buffer = wants_buffer && take_turn(call, &lines->buffers, call->nbuffers,
+					       call->channel->shape.nbuffers);
+	if (wants_buffer && !has_buffer && (piece->nblocks > SPLIT_BLOCKS || call->err))
+		return hold_up(call, piece->member, GNV_BANK_WAITS);
+	if (!take_turn(call, &lines->slots, call->ncommands, q->depth - 1)) {
+		if (has_buffer)
+			line_give(&lines->buffers);
+		return hold_up(call, piece->member, GNV_SLOT_WAITS);
+	}
 	bit = gnv_slots_grab(q, &word, 1);
-	*command = (struct host_command){ .piece = *piece,
-					  .queue = q,
-					  .slot = word * 32 + gnv_bit_index(bit) };
-	command->buffer = gnv_piece_stage(q, &command->piece);
-	call->nbuffers += command->buffer != GNV_NONE;
+	*command = (struct host_command){
+		.piece = *piece,
+		.segment = call->segment,
+		.queue = q,
+		.slot = word * 32 + gnv_bit_index(bit),
+		.buffer = has_buffer ? gnv_buffer_take(q) : GNV_NONE,
+		.off_bytes = call->off_bytes,
+		.ptr = call->feed.ptr,
+		.iova = iova,
+		.on_device = call->feed.target.context,
+	};
+	if (wants_buffer)
+		gnv_piece_trim(&command->piece, has_buffer ? q->buffer_blocks : GNV_SLOT_BLOCKS);
+	call->off_bytes += command->piece.len_bytes;
+	call->nbuffers += has_buffer;
 	call->ncommands++;
-	call->in_line = false;
+	call->held_up = call->may_queue = false;
 	return command;
 }
 
@@ -100,15 +149,19 @@ static void write_entry(const struct host_call *call, const struct host_command 
 	uint64_t iova = command->piece.kind == GNV_PIECE_STAGED
 				? gnv_staging(q, command->slot, command->buffer).iova
 				: command->iova;
+	/* Of the map it needs only the members, which every segment's has alike. */
 	struct gnv_sqe sqe = gnv_piece_command(&call->map, q, &command->piece, command->slot, iova);
 
 	sqe.opcode = call->opcode;
+	if (!call->terms->session->hello.is_ssd)
+		sqe.nsid = command->segment->lease->nsid;
 	gnv_sq_write(q, position, &sqe);
 }
 
-/* Neighbours for one queue share their atomics and their fence, as a warp's commands do. */
-static void submit_run(struct host_call *call, struct host_command *run, unsigned count,
-		       uint64_t time_ns)
+/* Neighbours for one queue share their atomics and their fence, as a warp's commands do. Returns
+ * the member's bit. */
+static uint64_t submit_run(struct host_call *call, struct host_command *run, unsigned count,
+			   uint64_t time_ns)
 {
 	uint32_t position = gnv_sq_take_positions(run->queue, count);
 
@@ -117,22 +170,25 @@ static void submit_run(struct host_call *call, struct host_command *run, unsigne
 		run[i].sent_ns = time_ns;
 	}
 	gnv_sq_mark_ready(run->queue, position, count);
-	host_count(call, run->queue, GNV_COMMANDS, count);
+	return UINT64_C(1) << run->piece.member;
 }
 
-void host_send(struct host_call *call, unsigned first, uint8_t opcode)
+void host_send(struct host_call *call, unsigned first)
 {
-	uint64_t time_ns = now_ns();
+	uint64_t time_ns, members = 0;
 
-	call->opcode = opcode;
+	if (first == call->ncommands)
+		return;
+	time_ns = now_ns();
 	for (unsigned count; first < call->ncommands; first += count) {
 		struct host_command *run = &call->commands[first];
 
 		for (count = 1; first + count < call->ncommands && run[count].queue == run->queue;)
 			count++;
-		submit_run(call, run, count, time_ns);
+		members |= submit_run(call, run, count, time_ns);
 	}
-	host_publish(call);
+	call->members |= members;
+	host_publish(call, members);
 }
 
 bool host_has_ended(struct host_call *call, struct host_command *command)
@@ -142,11 +198,13 @@ bool host_has_ended(struct host_call *call, struct host_command *command)
 	if (!status || status == GNV_DONE)
 		return status;
 	delay_ms = gnv_retry_delay_ms(status,
-				      call->channel->session->members[command->piece.member].crdt,
-				      call->job.timeout_ms, &command->retries);
+				      call->terms->session->members[command->piece.member].crdt,
+				      call->terms->timeout_ms, &command->retries);
 	if (delay_ms == GNV_NO_RETRY)
 		return true;
 	gnv_store_relaxed(&command->queue->status[command->slot], 0); /* as if it were still out */
+	tally_turn_to(&call->tally, command->segment);
+	tally_add(&call->tally, command->piece.member, GNV_COMMANDS, 1);
 	command->resend_ns = now_ns() + delay_ms * NS_PER_MS;
 	call->nresends++;
 	return false;
@@ -155,90 +213,85 @@ bool host_has_ended(struct host_call *call, struct host_command *command)
 /* Sends the retries that are due, and returns whether there was one. */
 static bool resend(struct host_call *call)
 {
-	unsigned before = call->nresends;
+	uint64_t members = 0;
 
 	for (unsigned i = 0; call->nresends && i < call->ncommands; i++) {
 		struct host_command *command = &call->commands[i];
 
 		if (!command->resend_ns || now_ns() < command->resend_ns)
 			continue;
-		submit_run(call, command, 1, now_ns());
+		members |= submit_run(call, command, 1, now_ns());
 		command->resend_ns = 0;
 		call->nresends--;
 	}
-	if (call->nresends == before)
-		return false;
-	host_publish(call);
-	return true;
+	if (members)
+		host_publish(call, members);
+	return members;
 }
 
-void host_finish(struct host_call *call, const struct host_command *command, int err,
-		 uint64_t time_ns)
+void host_finish(struct host_call *call, const struct host_command *command, uint64_t time_ns)
 {
 	const struct gnv_piece *piece = &command->piece;
-	struct gnv_queue *q = command->queue;
+	struct host_queue *lines = &call->host->queues[piece->member];
+	uint64_t len_bytes = command->err ? 0 : piece->len_bytes;
+	struct tally *tally = &call->tally;
 
 	if (command->sent_ns) {
-		add_to_word(call, q,
-			    offsetof(struct gnv_counters,
-				     latency[gnv_latency_bucket(time_ns - command->sent_ns)]),
-			    1);
-		if (err)
-			host_count(call, q, GNV_ERRORS, 1);
-		else
-			host_count(call, q,
-				   piece->kind == GNV_PIECE_STAGED ? GNV_BYTES_STAGED
-								   : GNV_BYTES_IN_PLACE,
-				   piece->len_bytes);
+		tally_command(tally, command->segment, piece->member, command->sent_ns, time_ns);
+		tally_add(tally, piece->member, GNV_ERRORS, command->err != 0);
+		tally_add(tally, piece->member,
+			  piece->kind == GNV_PIECE_STAGED ? GNV_BYTES_STAGED : GNV_BYTES_IN_PLACE,
+			  len_bytes);
+		if (call->opcode == GNV_OP_WRITE)
+			tally_add(tally, piece->member, GNV_BYTES_WRITTEN, len_bytes);
 	}
+	gnv_slot_free(command->queue, command->slot);
+	line_give(&lines->slots);
 	if (command->buffer != GNV_NONE) {
-		gnv_buffer_put(q, command->buffer);
+		gnv_buffer_put(command->queue, command->buffer);
+		line_give(&lines->buffers);
 		call->nbuffers--;
 	}
-	gnv_slot_free(q, command->slot);
-	gnv_slots_announce(q, 1);
 }
 
-int host_launch_checksums(struct host_call *call, const struct host_command *command)
+static void give_up(struct host_call *call)
 {
-	struct memory *staging = &call->channel->host_memory;
-	uint8_t *crcs;
-	void *args[] = { (void *)&command->ptr, &command->gpu->crc_table.ptr, &crcs };
-	int err = memory_kernel_address(staging, &crcs);
+	host_fail_channel(call);
+	if (call->segment)
+		tally_turn_to(&call->tally, call->segment);
+	for (unsigned i = 0; i < call->ncommands; i++) {
+		const struct host_command *command = &call->commands[i];
 
-	if (err)
-		return err;
-	crcs += host_staging(command) - staging->ptr;
-	return CUDA(cuLaunchKernel, command->gpu->checksum_kernel, 1, 1, 1, command->piece.nblocks,
-		    1, 1, 0, call->visit->stream, args, NULL);
-}
-
-static int give_up(struct host_call *call, int err)
-{
-	call->channel->failed = true;
-	for (unsigned i = 0; i < call->ncommands; i++)
-		host_count(call, call->commands[i].queue, GNV_ERRORS, 1);
-	host_count(call, call->channel->queues, GNV_RESETS, channel_was_reset(call->channel));
-	return err;
+		tally_turn_to(&call->tally, command->segment);
+		tally_add(&call->tally, command->piece.member, GNV_COMMANDS, 1);
+		tally_add(&call->tally, command->piece.member, GNV_ERRORS, 1);
+	}
+	tally_add(&call->tally, 0, GNV_RESETS, channel_was_reset(call->channel));
 }
 
 int host_run(struct host_call *call, const struct host_steps *steps)
 {
 	struct host_wait wait = { 0 };
 
-	while (steps->issue(call) || call->ncommands) {
+	while (!call->err) {
+		bool more = steps->issue(call);
 		unsigned nresends = call->nresends;
-		int err;
 
-		host_reap(call);
+		call->may_queue = false;
+		if (call->err)
+			break;
+		if (call->ncommands)
+			host_reap(call, call->members);
 		/* A failure that will be retried is an answer too, and so starts the wait anew. */
-		if (steps->collect(call) || call->nresends > nresends || resend(call)) {
+		if (steps->collect(call) || call->nresends > nresends || resend(call))
 			wait = (struct host_wait){ 0 };
-			continue;
-		}
-		err = host_wait(call, &wait);
-		if (err)
-			return give_up(call, err);
+		else if (call->ncommands)
+			call->err = host_wait(call, &wait);
+		else if (more)
+			call->may_queue = true;
+		else
+			return 0;
 	}
-	return 0;
+	give_up(call);
+	return call->err;
 }

@@ -1,47 +1,32 @@
-/* A host thread's window of commands in flight, for one read or write. */
+/* A host thread's window of commands in flight, which a reader or a writer keeps full. */
 #ifndef GPU_HOST_CALL_H
 #define GPU_HOST_CALL_H
 
-#include <errno.h>
-
-#include "gpu/host/visit.h"
-#include "gpu/memory/buffers.h"
-#include "gpu/session/lease.h"
+#include "gpu/host/cipher.h"
+#include "gpu/host/feed.h"
+#include "gpu/host/passes.h"
+#include "gpu/host/tally.h"
+#include "gpu/session/host_channel.h"
 #include "gpu/session/watchdog.h"
-
-#define HOST_WINDOW 64U /* commands in flight for one call */
-
-/* What a call runs on. */
-struct host_job {
-	struct lease *lease; /* entered */
-	uint32_t timeout_ms;
-	struct gnv_counters *counters; /* the file's, or NULL */
-};
 
 struct host_command {
 	struct gnv_piece piece;
+	struct host_segment *segment;
 	struct gnv_queue *queue;
 	uint32_t slot;
 	uint32_t buffer;
 	uint64_t sent_ns;
 	uint64_t resend_ns; /* if not 0, it has failed, and is to be sent again then */
-
-	/* The reader's or the writer's. */
-	struct gnv_range *range;
 	uint64_t off_bytes; /* in the file */
 	uint8_t *ptr;       /* the caller's memory */
 	uint64_t iova;      /* the same, if the command is in place */
-	struct gpu *gpu;    /* that computes its checksums, if it is in place on a device */
+	uint32_t retries;   /* see gnv_retry_delay_ms() */
 	bool on_device;
+
+	/* The reader's or the writer's. */
 	bool by_kernel; /* a kernel does its cipher */
-
-	uint32_t retries; /* see gnv_retry_delay_ms() */
-};
-
-/* A GPU's copy of the lease's key. Zeroed, there is none. */
-struct host_key {
-	struct gpu *gpu;
-	struct gpu_scratch *memory;
+	bool ended;
+	int err;
 };
 
 struct host_call;
@@ -49,63 +34,9 @@ struct host_call;
 struct host_steps {
 	/* Sends what it can. Returns whether there is more to send. */
 	bool (*issue)(struct host_call *call);
-	/* Finishes commands that have completed, and returns whether there was one. */
+	/* Finishes commands that have completed, and returns whether it did anything. */
 	bool (*collect)(struct host_call *call);
 };
-
-/* A reader or a writer embeds it. */
-struct host_call {
-	struct host_job job;
-	struct channel *channel;
-	struct gnv_map map;
-	unsigned nbuffers;
-	unsigned ncommands;
-	unsigned nresends; /* of those commands, the ones with a resend_ns */
-	uint8_t opcode;
-	bool in_line; /* for a slot or a buffer, and counted so */
-	struct host_key key;
-	const struct visit *visit; /* the reader's or the feed's, for commands on a device */
-
-	/* Too large to zero for each call. */
-	struct gnv_member members[PROTO_MAX_MEMBERS];
-	struct host_command commands[HOST_WINDOW]; /* oldest first */
-};
-
-/* call.c */
-int host_begin(struct host_call *call, const struct host_job *job);
-void host_end(struct host_call *call);
-
-/* Runs until all is sent and finished. After an error the channel has failed, and the commands that
- * are left in the window may still run, until it is stopped. */
-int host_run(struct host_call *call, const struct host_steps *steps);
-
-/* Adds a command to the window, with a slot and any staging, for a piece that it may shorten.
- * NULL if the piece must wait its turn. */
-struct host_command *host_take(struct host_call *call, const struct gnv_piece *piece);
-
-/* Sends the window's commands from `first` on, and rings for them. */
-void host_send(struct host_call *call, unsigned first, uint8_t opcode);
-
-/* Whether a command has completed for good. One that is to be retried stays in the window, with all
- * that it has, and host_run() sends it again. */
-bool host_has_ended(struct host_call *call, struct host_command *command);
-
-/* Counts a command that has completed or was never sent, and frees what it has. The caller takes it
- * out of the window. */
-void host_finish(struct host_call *call, const struct host_command *command, int err,
-		 uint64_t time_ns);
-
-static inline uint8_t *host_staging(const struct host_command *command)
-{
-	return gnv_staging(command->queue, command->slot, command->buffer).ptr;
-}
-
-/* For a command in place on a device, whose context is current. Once the visit's stream is done,
- * the checksums are in the slot's staging, which such a command does not otherwise use. */
-int host_launch_checksums(struct host_call *call, const struct host_command *command);
-
-void host_count(const struct host_call *call, const struct gnv_queue *q, enum gnv_counter which,
-		uint64_t count);
 
 /* A wait's progress towards its deadline. Zeroed, it has not begun. */
 struct host_wait {
@@ -116,11 +47,111 @@ struct host_wait {
 	uint32_t novertaken;
 };
 
-/* wait.c: rings every queue that has entries ready, and wakes its watcher. */
-void host_publish(struct host_call *call);
-void host_reap(struct host_call *call);
+/* A reader or a writer embeds it. */
+struct host_call {
+	const struct host_terms *terms;
+	const struct host_keys *keys;
+	struct host_channel *host;
+	struct channel *channel;
+	uint8_t opcode;
+	int err; /* that has ended the call */
 
-/* Passes a little time. Returns an error when the wait is hopeless. */
+	/* The segment that is being sent, or NULL, and what is left of it. */
+	struct host_segment *segment;
+	struct gnv_map map;
+	uint64_t off_bytes;
+	struct feed feed;
+
+	struct host_command *commands; /* oldest first */
+	unsigned ncommands;
+	unsigned nbuffers;
+	unsigned nresends; /* of those commands, the ones with a resend_ns */
+	uint64_t members;  /* a bit for each that has had a command */
+	bool held_up;      /* for a slot or a buffer, and counted so */
+	bool may_queue;    /* it has nothing else to do, so host_take() may sleep */
+
+	struct visit visit;
+	cuda_context context;  /* that host_visit() has set these two up for */
+	struct passes *passes; /* the visit's, once a kernel is to be used */
+	uint8_t *shared;       /* the channel's memory, for the visit's kernels; or NULL */
+
+	const atomic_bool *alarm; /* if not NULL, it ends a wait: there is more to send */
+	struct sleeper sleeper;
+	struct tally tally;
+};
+
+/* From call.c. */
+int host_begin(struct host_call *call, const struct host_terms *terms, const struct host_keys *keys,
+	       uint8_t opcode);
+void host_end(struct host_call *call);
+
+/* Runs until all is sent and finished. After an error the channel has failed, and the commands that
+ * are left in the window may still run, until it is stopped. */
+int host_run(struct host_call *call, const struct host_steps *steps);
+
+/* Makes a segment the one that is being sent, from `skip_bytes` into it. */
+void host_turn_to(struct host_call *call, struct host_segment *segment, size_t skip_bytes,
+		  size_t len_bytes);
+
+/* Moves to the context of the feed's device buffer. Nothing may be left to do in the last. */
+int host_visit(struct host_call *call);
+
+/* Whether kernels can take the checksums of the feed's device buffer, and do any cipher. */
+bool host_has_kernels(struct host_call *call);
+
+/* Adds a command for the front of the feed to the window, with a slot and any staging. It may
+ * shorten the piece. NULL if the piece must wait its turn. */
+struct host_command *host_take(struct host_call *call, const struct gnv_piece *piece,
+			       uint64_t iova);
+
+/* Sends the window's commands from `first` on, and rings for them. */
+void host_send(struct host_call *call, unsigned first);
+
+/* Whether a command has completed for good. One that is to be retried stays in the window, with all
+ * that it has, and host_run() sends it again. */
+bool host_has_ended(struct host_call *call, struct host_command *command);
+
+/* Counts a command that has completed or was never sent, and frees what it has. The caller takes it
+ * out of the window. */
+void host_finish(struct host_call *call, const struct host_command *command, uint64_t time_ns);
+
+static inline uint8_t *host_staging(const struct host_command *command)
+{
+	return gnv_staging(command->queue, command->slot, command->buffer).ptr;
+}
+
+static inline uint8_t *host_staging_for_kernels(const struct host_call *call,
+						const struct host_command *command)
+{
+	return call->shared + (host_staging(command) - call->channel->host_memory.ptr);
+}
+
+static inline uint32_t host_status(const struct host_command *command)
+{
+	return gnv_slot_status(command->queue, command->slot) & GNV_STATUS_MASK;
+}
+
+static inline struct pass host_pass_of(const struct host_command *command)
+{
+	return (struct pass){ .segment = command->segment,
+			      .member = command->piece.member,
+			      .nblocks = command->piece.nblocks,
+			      .off_bytes = command->off_bytes,
+			      .len_bytes = command->piece.len_bytes };
+}
+
+/* From wait.c. Rings the queues that have entries ready, and wakes whoever watches them. */
+void host_publish(struct host_call *call, uint64_t members);
+
+/* Takes completions, anyone's, and wakes the threads that sleep for them. */
+void host_reap(struct host_call *call, uint64_t members);
+
+/* Both return an error when the wait is hopeless. The first returns once there is something to do,
+ * and the second with one of what the line counts. */
 int host_wait(struct host_call *call, struct host_wait *wait);
+int host_wait_in_line(struct host_call *call, struct line *line);
+
+/* Fails the channel, and tells every thread that sleeps on it. */
+void host_fail_channel(struct host_call *call);
 
 #endif

@@ -1,96 +1,104 @@
-/* Runs the cipher for host calls. A GPU has the key only for the length of a call. */
+/* Runs the cipher for host calls. A GPU has the keys only for the length of a call. */
 #include "gpu/host/cipher.h"
+
+#include <stdlib.h>
 
 #include "gpu/cuda/keys.h"
 #include "gpu/error.h"
+#include "gpu/host/feed.h"
 
-#define WARP_THREADS 32U
-
-bool host_cipher_load(struct lease *lease, const void *ptr, struct host_key *key)
+static bool needs_key(const struct host_segment *segment)
 {
-	cuda_context context = cuda_identify(ptr, 0).context;
-	struct session *session = lease->session;
+	return segment->result == HOST_PENDING && segment->lease && segment->lease->key;
+}
 
+static cuda_context first_context(const struct host_terms *terms,
+				  const struct host_segment *segments, size_t count)
+{
+	for (size_t i = 0; i < count; i++) {
+		struct feed feed;
+
+		feed_open(&feed, terms, &segments[i],
+			  needs_key(&segments[i]) ? segments[i].len_bytes : 0);
+		for (; feed.left_bytes; feed_skip(&feed, feed.len_bytes)) {
+			cuda_context context = cuda_identify(feed.ptr, 0).context;
+
+			if (context)
+				return context;
+		}
+	}
+	return NULL;
+}
+
+/* Neighbours of one file share a copy. */
+static bool starts_key(const struct lease *last, const struct lease *lease)
+{
+	return !last || memcmp(last->key, lease->key, sizeof(*lease->key)) != 0;
+}
+
+static void load(struct host_segment *segments, size_t count, struct host_keys *keys)
+{
+	struct lease **leases = calloc(count, sizeof(*leases)), *last = NULL;
+	size_t nloaded = 0;
+
+	for (size_t i = 0; leases && i < count; i++)
+		if (needs_key(&segments[i]) && starts_key(last, segments[i].lease))
+			last = leases[keys->count++] = segments[i].lease;
+	if (leases)
+		gpu_keys_load(keys->gpu, leases, keys->count, &keys->memory);
+	for (size_t i = 0; keys->memory && i < count; i++) {
+		if (!needs_key(&segments[i]))
+			continue;
+		nloaded += starts_key(nloaded ? leases[nloaded - 1] : NULL, segments[i].lease);
+		segments[i].key = gpu_keys_at(keys->memory) + nloaded - 1;
+	}
+	free(leases);
+}
+
+void host_keys_load(const struct host_terms *terms, struct host_segment *segments, size_t count,
+		    struct host_keys *keys)
+{
+	struct session *session = terms->session;
+	cuda_context context = session->hello.sends_keys && !terms->host_only
+				       ? first_context(terms, segments, count)
+				       : NULL;
+
+	*keys = (struct host_keys){ 0 };
 	if (!context || cuda_enter(context))
-		return context;
+		return;
 	pthread_mutex_lock(&session->gpu_lock);
-	if (!gpu_get(session, context, &key->gpu) && key->gpu->key_staging)
-		gpu_keys_load(key->gpu, &lease, 1, &key->memory);
+	if (!gpu_get(session, context, &keys->gpu) && keys->gpu->key_staging)
+		load(segments, count, keys);
 	pthread_mutex_unlock(&session->gpu_lock);
 	cuda_leave();
-	return true;
 }
 
-void host_cipher_drop(const struct host_key *key)
+void host_keys_drop(const struct host_keys *keys)
 {
-	if (!key->memory)
+	if (!keys->memory)
 		return;
-	pthread_mutex_lock(&key->gpu->session->gpu_lock);
-	gpu_keys_drop(key->gpu, key->memory, 1);
-	pthread_mutex_unlock(&key->gpu->session->gpu_lock);
+	pthread_mutex_lock(&keys->gpu->session->gpu_lock);
+	gpu_keys_drop(keys->gpu, keys->memory, keys->count);
+	pthread_mutex_unlock(&keys->gpu->session->gpu_lock);
 }
 
-bool host_cipher_reaches(struct host_call *call)
-{
-	uint8_t *address;
-
-	return host_cipher_runs_in(call, call->visit->context) &&
-	       !memory_kernel_address(&call->channel->host_memory, &address);
-}
-
-uint32_t *host_cipher_checksums(const struct host_command *command)
-{
-	return (uint32_t *)((uint64_t *)command->queue->prp_lists.ptr +
-			    (size_t)command->slot * GNV_PRP_ENTRIES);
-}
-
-int host_cipher_launch(struct host_call *call, const struct host_command *command,
-		       enum cipher_direction direction, bool summed)
-{
-	struct memory *shared = &call->channel->host_memory;
-	const struct gnv_piece *piece = &command->piece;
-	struct gnv_cipher_job job = {
-		.buf = command->ptr,
-		.blocks = command->ptr,
-		.off_bytes = command->off_bytes,
-		.len_bytes = (uint32_t)piece->len_bytes,
-	};
-	const struct gnv_xts_key *key = gpu_keys_at(call->key.memory);
-	uint32_t encrypt = direction == CIPHER_ENCRYPT;
-	void *args[] = { &job, &key, &encrypt };
-	uint8_t *base;
-	int err = memory_kernel_address(shared, &base);
-
-	if (err)
-		return err;
-	if (summed)
-		job.crcs = (uint32_t *)(base +
-					((uint8_t *)host_cipher_checksums(command) - shared->ptr));
-	if (piece->kind == GNV_PIECE_STAGED)
-		job.blocks = base + (host_staging(command) - shared->ptr);
-	return CUDA(cuLaunchKernel, call->key.gpu->cipher_kernel, piece->nblocks, 1, 1,
-		    WARP_THREADS, 1, 1, 0, call->visit->stream, args, NULL);
-}
-
-bool host_cipher_open(const struct host_call *call, const struct host_command *command,
+bool host_cipher_open(const struct lease *lease, const struct gnv_piece *piece, uint64_t off_bytes,
 		      uint8_t *blocks)
 {
-	const struct gnv_piece *piece = &command->piece;
-	struct cipher *cipher = cipher_start(call->job.lease->key, CIPHER_DECRYPT);
-	uint64_t ngood = cipher_open(cipher, command->off_bytes / GNV_BLOCK_BYTES, blocks, blocks,
-				     piece->nblocks,
-				     call->map.crcs ? call->map.crcs + piece->first_crc : NULL);
+	struct cipher *cipher = cipher_start(lease->key, CIPHER_DECRYPT);
+	uint64_t ngood =
+		cipher_open(cipher, off_bytes / GNV_BLOCK_BYTES, blocks, blocks, piece->nblocks,
+			    lease->map.crcs ? lease->map.crcs + piece->first_crc : NULL);
 
 	cipher_put(cipher);
 	return ngood == piece->nblocks;
 }
 
-int host_cipher_seal(const struct host_call *call, const struct host_command *command,
-		     const uint8_t *src, uint32_t *crcs)
+int host_cipher_seal(const struct lease *lease, uint64_t off_bytes, uint8_t *dst,
+		     const uint8_t *src, uint32_t nblocks, uint32_t *crcs)
 {
-	struct cipher *cipher = cipher_start(call->job.lease->key, CIPHER_ENCRYPT);
-	int err = cipher_seal(cipher, command->off_bytes / GNV_BLOCK_BYTES, host_staging(command),
-			      src, command->piece.nblocks, crcs);
+	struct cipher *cipher = cipher_start(lease->key, CIPHER_ENCRYPT);
+	int err = cipher_seal(cipher, off_bytes / GNV_BLOCK_BYTES, dst, src, nblocks, crcs);
 
 	cipher_put(cipher);
 	return err ? fail(err, "OpenSSL cannot encrypt with the file's key") : 0;

@@ -1,89 +1,116 @@
-/* Walks a write's buffers, and copies from them. */
+/* Walks a segment's buffers, and copies from them. */
 #include "gpu/host/feed.h"
 
 #include <string.h>
 
 #include "common/util.h"
 
-int feed_open(struct feed *feed, const struct session *session, const struct iovec *iov,
-	      size_t niov, struct target *targets, struct order order)
+void feed_open(struct feed *feed, const struct host_terms *terms,
+	       const struct host_segment *segment, size_t len_bytes)
 {
-	int err = 0;
+	feed->terms = terms;
+	feed->left_bytes = segment->skip_bytes + len_bytes;
+	feed->ptr = segment->buf;
+	feed->len_bytes = segment->iov ? 0 : feed->left_bytes;
+	feed->identified = false;
+	feed->next = segment->iov;
+	feed_skip(feed, segment->skip_bytes);
+}
 
-	*feed = (struct feed){ .iov = iov, .end = iov + niov, .targets = targets, .order = order };
-	feed_skip(feed, 0);
-	for (size_t i = 0; i < niov && !err; i++) {
-		if (!iov[i].iov_len)
-			continue;
-		targets[i] = buffers_identify(session, iov[i].iov_base, iov[i].iov_len);
-		err = target_check(&targets[i], iov[i].iov_len);
+void feed_skip(struct feed *feed, size_t len_bytes)
+{
+	while (len_bytes >= feed->len_bytes && feed->left_bytes > feed->len_bytes) {
+		len_bytes -= feed->len_bytes;
+		feed->left_bytes -= feed->len_bytes;
+		feed->ptr = feed->next->iov_base;
+		feed->len_bytes = MIN(feed->next->iov_len, feed->left_bytes);
+		feed->identified = false;
+		feed->next++;
+	}
+	feed->ptr += len_bytes;
+	feed->len_bytes -= len_bytes;
+	feed->left_bytes -= len_bytes;
+}
+
+int feed_identify(struct feed *feed)
+{
+	const struct host_terms *terms = feed->terms;
+	int err;
+
+	if (feed->identified)
+		return 0;
+	if (terms->target)
+		feed->target = *terms->target;
+	else if (terms->host_only)
+		feed->target = buffers_identify_host(terms->session, feed->ptr);
+	else
+		feed->target = buffers_identify(terms->session, feed->ptr, feed->len_bytes);
+	err = target_check(&feed->target, feed->len_bytes);
+	feed->identified = !err;
+	return err;
+}
+
+int feed_check(const struct host_terms *terms, const struct host_segment *segment,
+	       struct target *first)
+{
+	struct feed feed;
+	int err;
+
+	feed_open(&feed, terms, segment, segment->len_bytes);
+	err = feed_identify(&feed);
+	*first = feed.target;
+	while (!err && feed.left_bytes > feed.len_bytes) {
+		feed_skip(&feed, feed.len_bytes);
+		err = feed_identify(&feed);
 	}
 	return err;
 }
 
-int feed_finish(struct feed *feed)
+size_t feed_count_small(const struct feed *feed, size_t large_bytes, size_t most)
 {
-	bool pending = feed->pending;
+	size_t count = feed->len_bytes;
 
-	feed->pending = false;
-	return pending ? CUDA(cuStreamSynchronize, feed->visit.stream) : 0;
-}
-
-void feed_close(struct feed *feed)
-{
-	if (feed->pending)
-		CUDA_RESULT(cuStreamSynchronize, feed->visit.stream);
-	visit_end(&feed->visit);
-	feed->pending = false;
-}
-
-int feed_peek(struct feed *feed, uint8_t **ptr, uint64_t *len_bytes)
-{
-	feed->target = *feed->targets;
-	*ptr = (uint8_t *)feed->iov->iov_base + feed->done_bytes;
-	*len_bytes = feed->iov->iov_len - feed->done_bytes;
-	if (feed->target.context && feed->target.context != feed->visit.context)
-		return feed_finish(feed)
-			       ?: visit_begin(&feed->visit, feed->target.context, feed->order);
-	return 0;
-}
-
-void feed_skip(struct feed *feed, uint64_t len_bytes)
-{
-	feed->done_bytes += len_bytes;
-	while (feed->iov < feed->end && feed->done_bytes >= feed->iov->iov_len) {
-		feed->done_bytes -= feed->iov->iov_len;
-		feed->iov++;
-		feed->targets++;
-	}
-}
-
-uint64_t feed_count_small(const struct feed *feed, uint64_t large_bytes, uint64_t most)
-{
-	uint64_t count = feed->iov->iov_len - feed->done_bytes;
-
-	for (const struct iovec *iov = feed->iov + 1;
-	     iov < feed->end && iov->iov_len < large_bytes && count < most; iov++)
+	most = MIN(most, feed->left_bytes);
+	for (const struct iovec *iov = feed->next; count < most && iov->iov_len < large_bytes;
+	     iov++)
 		count += iov->iov_len;
 	return MIN(count, most);
 }
 
-int feed_copy(struct feed *feed, uint8_t *dst, uint64_t len_bytes)
+static int download(const struct feed *feed, struct visit *visit, uint8_t *dst, size_t len_bytes)
 {
-	for (uint64_t count; len_bytes; len_bytes -= count, dst += count) {
-		uint8_t *ptr;
-		int err = feed_peek(feed, &ptr, &count);
+	int err = visit->context ? 0 : visit_begin(visit, feed->target.context, feed->terms->order);
+
+	visit->pending |= !err;
+	return err
+		       ?: CUDA(cuMemcpyDtoHAsync_v2, dst, (uintptr_t)feed->ptr, len_bytes,
+			       visit->stream);
+}
+
+/* For a block that lies in the memory of two GPUs. */
+static int download_aside(const struct feed *feed, uint8_t *dst, size_t len_bytes)
+{
+	struct visit visit = { 0 };
+	int err = download(feed, &visit, dst, len_bytes) ?: visit_finish(&visit);
+
+	visit_end(&visit);
+	return err;
+}
+
+int feed_copy(struct feed *feed, struct visit *visit, uint8_t *dst, size_t len_bytes)
+{
+	for (size_t count; len_bytes; len_bytes -= count, dst += count) {
+		int err = feed_identify(feed);
 
 		if (err)
 			return err;
-		count = MIN(count, len_bytes);
-		if (feed->target.context) {
-			feed->pending = true;
-			err = CUDA(cuMemcpyDtoHAsync_v2, dst, (uintptr_t)ptr, count,
-				   feed->visit.stream);
-		} else {
-			memcpy(dst, ptr, count);
-		}
+		count = MIN(feed->len_bytes, len_bytes);
+		if (!feed->target.context)
+			memcpy(dst, feed->ptr, count);
+		else if (visit->context && visit->context != feed->target.context)
+			err = download_aside(feed, dst, count);
+		else
+			err = download(feed, visit, dst, count);
 		if (err)
 			return err;
 		feed_skip(feed, count);

@@ -29,7 +29,8 @@ struct pick {
 struct gather {
 	gnv_file *file;
 	struct gnv_rows rows;
-	uint64_t since_ns;
+	struct host_terms terms;
+	struct target target; /* of the window */
 	cuda_context context; /* of the destination, if it is to get copies of `bounce` */
 	size_t window_rows;
 	unsigned gap_blocks;
@@ -40,8 +41,10 @@ struct gather {
 	uint8_t *window; /* where place 0 is */
 	uint8_t *bounce;
 
+	struct lease_want *wants; /* for each run of the window, so that they see one version */
+
 	/* A batch. Run i serves picks starts[i] to starts[i + 1], through `scratch` if many. */
-	struct gnv_range *runs;
+	struct host_segment *runs;
 	size_t *starts;
 	uint8_t *scratch;
 };
@@ -99,8 +102,8 @@ static uint8_t *place_of(const struct gather *gather, size_t pick)
 	return gather->window + gather->picks[pick].place * gather->rows.row_bytes;
 }
 
-/* Describes the run that starts at a pick, but for its buffer. Returns the pick after it. */
-static size_t plan_run(const struct gather *gather, size_t pick, struct gnv_range *run)
+/* Describes the run that starts at a pick. Returns the pick after it. */
+static size_t plan_run(const struct gather *gather, size_t pick, struct lease_want *run)
 {
 	uint64_t row_bytes = gather->rows.row_bytes;
 	uint64_t start = offset_of(gather, pick), end = start + row_bytes;
@@ -114,23 +117,31 @@ static size_t plan_run(const struct gather *gather, size_t pick, struct gnv_rang
 			break;
 		end = off + row_bytes;
 	}
-	*run = (struct gnv_range){ .n = end - start, .off = (off_t)start };
+	*run = (struct lease_want){ .source = &gather->file->source,
+				    .off_bytes = start,
+				    .len_bytes = end - start };
 	return pick;
 }
 
-/* Returns how many runs there are in the batch that starts at a pick. */
-static size_t plan_batch(struct gather *gather, size_t pick)
+/* Returns how many runs there are in the batch that starts at a pick, and at its want. */
+static size_t plan_batch(struct gather *gather, size_t pick, const struct lease_want *want)
 {
 	size_t nruns = 0, used_bytes = 0;
 
 	gather->starts[0] = pick;
-	while (pick < gather->npicks && nruns < BATCH_RUNS && used_bytes < BATCH_BYTES) {
-		struct gnv_range *run = &gather->runs[nruns];
-		size_t after = plan_run(gather, pick, run);
+	for (; pick < gather->npicks && nruns < BATCH_RUNS && used_bytes < BATCH_BYTES; want++) {
+		size_t after = plan_run(gather, pick, &(struct lease_want){ 0 });
+		bool is_alone = after == pick + 1;
 
-		run->buf =
-			after == pick + 1 ? place_of(gather, pick) : gather->scratch + used_bytes;
-		used_bytes += after == pick + 1 ? 0 : run->n;
+		gather->runs[nruns] = (struct host_segment){
+			.file = gather->file,
+			.lease = want->lease,
+			.off_bytes = want->off_bytes,
+			.len_bytes = want->len_bytes,
+			.buf = is_alone ? place_of(gather, pick) : gather->scratch + used_bytes,
+			.result = HOST_PENDING,
+		};
+		used_bytes += is_alone ? 0 : want->len_bytes;
 		pick = gather->starts[++nruns] = after;
 	}
 	return nruns;
@@ -139,49 +150,51 @@ static size_t plan_batch(struct gather *gather, size_t pick)
 static int deal_batch(const struct gather *gather, size_t nruns)
 {
 	for (size_t i = 0; i < nruns; i++) {
-		const struct gnv_range *run = &gather->runs[i];
+		const struct host_segment *run = &gather->runs[i];
 		size_t first = gather->starts[i], after = gather->starts[i + 1];
 
-		if ((size_t)run->result < run->n)
+		if ((size_t)run->result < run->len_bytes)
 			return fail(-ERANGE, "the file shrank while its rows were being read");
 		for (size_t pick = first; pick < after && after > first + 1; pick++)
 			memcpy(place_of(gather, pick),
-			       (uint8_t *)run->buf + (offset_of(gather, pick) - (uint64_t)run->off),
+			       (uint8_t *)run->buf + (offset_of(gather, pick) - run->off_bytes),
 			       gather->rows.row_bytes);
 	}
 	return 0;
 }
 
-static int read_picks(struct gather *gather)
+static int read_version(struct gather *gather)
 {
-	for (size_t pick = 0; pick < gather->npicks;) {
-		size_t nruns = plan_batch(gather, pick);
-		int err = host_pread_ranges(gather->file, gather->runs, nruns, gather->since_ns);
+	size_t nwants = 0;
+	int err;
 
-		/* Damage in a gap is none of the caller's business. */
-		if (err == -EIO && gather->gap_blocks) {
-			gather->gap_blocks = 0;
-			continue;
-		}
-		err = err ?: deal_batch(gather, nruns);
-		if (err)
-			return err;
+	for (size_t pick = 0; pick < gather->npicks;)
+		pick = plan_run(gather, pick, &gather->wants[nwants++]);
+	err = leases_enter(gather->terms.session, gather->wants, nwants);
+	for (size_t first = 0, pick = 0; first < nwants && !err;) {
+		size_t nruns = plan_batch(gather, pick, gather->wants + first);
+
+		host_read(&gather->terms, gather->runs, nruns);
+		err = segments_error(gather->runs, nruns) ?: deal_batch(gather, nruns);
+		first += nruns;
 		pick = gather->starts[nruns];
 	}
-	return 0;
+	leases_leave(gather->wants, nwants);
+	return err;
 }
 
-static int copy_to_device(const struct gather *gather, uint8_t *dst)
+static int read_picks(struct gather *gather)
 {
-	struct visit visit = { 0 };
-	int err = visit_begin(&visit, gather->context, host_order(gather->file, gather->since_ns));
+	for (int ntries = 0; ntries < HOST_SHRINK_TRIES; ntries++) {
+		int err = read_version(gather);
 
-	err = err
-		      ?: CUDA(cuMemcpyHtoDAsync_v2, (uintptr_t)dst, gather->bounce,
-			      gather->npicks * gather->rows.row_bytes, visit.stream);
-	err = err ?: CUDA(cuStreamSynchronize, visit.stream);
-	visit_end(&visit);
-	return err;
+		if (err == -EIO && gather->gap_blocks)
+			gather->gap_blocks =
+				0; /* damage in a gap is none of the caller's business */
+		else if (err != -ESTALE)
+			return err;
+	}
+	return -EIO;
 }
 
 static int gather_window(struct gather *gather, size_t first)
@@ -195,7 +208,10 @@ static int gather_window(struct gather *gather, size_t first)
 		gather->picks[i] = (struct pick){ (uint64_t)index_at(&gather->rows, first + i), i };
 	sort_picks(gather);
 	err = read_picks(gather);
-	return err || !gather->context ? err : copy_to_device(gather, dst);
+	if (err || !gather->context)
+		return err;
+	return visit_upload(gather->context, gather->terms.order, dst, gather->bounce,
+			    gather->npicks * gather->rows.row_bytes);
 }
 
 static int prepare(struct gather *gather)
@@ -221,29 +237,38 @@ static int prepare(struct gather *gather)
 			malloc(MIN(gather->window_rows * reach_bytes, BATCH_BYTES + RUN_BYTES));
 	gather->picks = calloc(gather->window_rows, sizeof(*gather->picks));
 	gather->spare = calloc(gather->window_rows, sizeof(*gather->spare));
-	gather->runs = calloc(nruns, sizeof(*gather->runs));
+	gather->wants = reallocarray(NULL, gather->window_rows, sizeof(*gather->wants));
+	gather->runs = reallocarray(NULL, nruns, sizeof(*gather->runs));
 	gather->starts = calloc(nruns + 1, sizeof(*gather->starts));
-	if (!gather->picks || !gather->spare || !gather->runs || !gather->starts ||
-	    (narrow && !gather->scratch) || (gather->context && !gather->bounce))
+	if (!gather->picks || !gather->spare || !gather->wants || !gather->runs ||
+	    !gather->starts || (narrow && !gather->scratch) || (gather->context && !gather->bounce))
 		return fail_errno(-ENOMEM, "cannot gather rows");
+	gather->target = gather->context
+				 ? buffers_identify_host(gather->file->session, gather->bounce)
+				 : target;
+	gather->terms.target = &gather->target;
+	gather->terms.host_only = !gather->target.context;
 	return 0;
 }
 
 int gnv_gather(gnv_file *file, const struct gnv_rows *rows)
 {
-	struct gather gather = { .file = file, .since_ns = now_ns(), .gap_blocks = GAP_BLOCKS };
+	struct gather gather = { .file = file, .gap_blocks = GAP_BLOCKS };
+	uint64_t since_ns = now_ns();
 	off_t size_bytes = file_attach_readable(file) ?: gnv_size(file);
 	int err = size_bytes < 0 ? (int)size_bytes
 				 : rows_check(rows, (uint64_t)size_bytes, &gather.rows);
 
 	if (err || !gather.rows.nindices)
 		return err;
+	gather.terms = host_terms_of(file, since_ns, HOST_LIST_DEPTH);
 	err = check_indices(&gather.rows) ?: prepare(&gather);
 	for (size_t i = 0; i < gather.rows.nindices && !err; i += gather.window_rows)
 		err = gather_window(&gather, i);
 	free(gather.picks);
 	free(gather.spare);
 	free(gather.bounce);
+	free(gather.wants);
 	free(gather.runs);
 	free(gather.starts);
 	free(gather.scratch);

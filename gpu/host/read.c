@@ -1,122 +1,80 @@
-/* Turns a call's ranges into read commands. */
-#include "gpu/host/read.h"
+/* Turns segments into read commands. */
+#include "gpu/host/reader.h"
 
-#include "gpu/host/cipher.h"
-
-struct reader {
-	const struct host_read *read;
-
-	/* What is left of the range that is being issued, and the one after it. */
-	struct gnv_range *range;
-	struct target target;
-	uint64_t done_bytes;
-	uint64_t left_bytes;
-	size_t next;
-
-	struct visit visit;
-	bool kernels_reach_staging;
-	struct host_call call;
-};
-
-static void start_range(struct reader *reader, struct gnv_range *range)
-{
-	const struct host_read *read = reader->read;
-
-	reader->done_bytes = 0;
-	reader->left_bytes = gnv_map_clamp(&reader->call.map, (uint64_t)range->off, range->n);
-	range->result = 0;
-	if (!reader->left_bytes)
-		return;
-	reader->target = read->target ? *read->target
-				      : buffers_identify(read->job.lease->session, range->buf,
-							 reader->left_bytes);
-	range->result =
-		target_check(&reader->target, reader->left_bytes) ?: (ssize_t)reader->left_bytes;
-}
-
-/* Moves on to the next range that has bytes to read. Returns false if there is none. */
+/* Moves on to the next segment that has bytes to read. Returns false if there is none. */
 static bool find_work(struct reader *reader)
 {
-	const struct host_read *read = reader->read;
+	struct host_call *call = &reader->call;
 
-	while (!reader->left_bytes || reader->range->result < 0) {
-		reader->left_bytes = 0;
-		if (reader->next == read->nranges)
+	while (!call->segment || !call->feed.left_bytes || call->segment->result < 0) {
+		struct host_segment *segment;
+
+		if (call->segment)
+			reader_release(reader, call->segment);
+		call->segment = NULL;
+		segment = reader->supply->next(reader->supply);
+		if (!segment)
 			return false;
-		reader->range = &read->ranges[reader->next++];
-		if (reader->range->result == HOST_READ_PENDING)
-			start_range(reader, reader->range);
+		segment->result = (ssize_t)gnv_map_clamp(&segment->lease->map, segment->off_bytes,
+							 segment->len_bytes);
+		segment->nholds = 1;
+		host_turn_to(call, segment, 0, (size_t)segment->result);
 	}
 	return true;
 }
 
-static int enter_context(struct reader *reader, cuda_context context)
+static int fill_hole(struct host_call *call, uint64_t len_bytes)
 {
-	uint8_t *address;
-	int err = visit_begin(&reader->visit, context, reader->read->order);
-
-	if (err)
-		return err;
-	/* Copies from pinned memory are the fast kind, but any memory will do for them. */
-	reader->kernels_reach_staging =
-		!memory_kernel_address(&reader->call.channel->host_memory, &address);
-	if (reader->call.job.lease->key) /* the CPU can decrypt only what is staged */
-		reader->kernels_reach_staging &= host_cipher_runs_in(&reader->call, context);
-	return 0;
-}
-
-static int fill_hole(struct reader *reader, uint8_t *dst, uint64_t len_bytes)
-{
-	if (!reader->target.context) {
-		memset(dst, 0, len_bytes);
-		return 0;
-	}
-	return CUDA(cuMemsetD8Async, (uintptr_t)dst, 0, len_bytes, reader->visit.stream)
-		       ?: CUDA(cuStreamSynchronize, reader->visit.stream);
-}
-
-/* Returns -EAGAIN if the piece must wait its turn. May shorten it. */
-static int prepare(struct reader *reader, struct gnv_piece *piece, uint8_t *dst, uint64_t iova)
-{
-	struct lease *lease = reader->call.job.lease;
-	int err = lease->load_crcs ? lease->load_crcs(lease, piece->first_crc, piece->nblocks) : 0;
-	struct host_command *command = err ? NULL : host_take(&reader->call, piece);
-
-	if (!command)
-		return err ?: -EAGAIN;
-	command->range = reader->range;
-	command->off_bytes = (uint64_t)reader->range->off + reader->done_bytes;
-	command->ptr = dst;
-	command->iova = iova;
-	command->on_device = reader->target.context;
-	command->gpu = reader->target.gpu;
-	*piece = command->piece;
-	return 0;
-}
-
-/* Starts the front of the present range. Returns 0, -EAGAIN if it must wait, or its failure. */
-static int issue_piece(struct reader *reader)
-{
-	const struct target *target = &reader->target;
-	uint8_t *dst = (uint8_t *)reader->range->buf + reader->done_bytes;
-	uint64_t len_bytes = reader->left_bytes, iova = 0;
-	struct gnv_piece piece;
+	struct feed *feed = &call->feed;
 	int err = 0;
 
-	if (target->context && target->context != reader->visit.context)
-		err = reader->call.ncommands ? -EAGAIN : enter_context(reader, target->context);
+	if (feed->target.context)
+		err = CUDA(cuMemsetD8Async, (uintptr_t)feed->ptr, 0, len_bytes, call->visit.stream)
+			      ?: CUDA(cuStreamSynchronize, call->visit.stream);
+	else
+		memset(feed->ptr, 0, len_bytes);
+	call->off_bytes += len_bytes;
+	feed_skip(feed, len_bytes);
+	return err;
+}
+
+static int change_context(struct reader *reader)
+{
+	if (reader->call.ncommands)
+		return -EAGAIN;
+	reader_run_passes(reader);
+	return host_visit(&reader->call);
+}
+
+/* Starts the front of the feed. Returns 0, -EAGAIN if it must wait, or its segment's failure. */
+static int issue_piece(struct reader *reader)
+{
+	struct host_call *call = &reader->call;
+	struct lease *lease = call->segment->lease;
+	struct feed *feed = &call->feed;
+	uint64_t len_bytes = feed->len_bytes, iova = 0;
+	struct host_command *command;
+	struct gnv_piece piece;
+	bool has_kernels;
+	int err = feed_identify(feed);
+
+	if (!err && feed->target.context && feed->target.context != call->context)
+		err = change_context(reader);
 	if (err)
 		return err;
-	if (!target->context || reader->kernels_reach_staging)
-		iova = gnv_region_iova(&target->region, 1, (uintptr_t)dst, &len_bytes);
-	piece = gnv_piece_plan(&reader->call.map, (uint64_t)reader->range->off + reader->done_bytes,
-			       len_bytes, iova);
-	err = piece.kind == GNV_PIECE_HOLE ? fill_hole(reader, dst, piece.len_bytes)
-					   : prepare(reader, &piece, dst, iova);
-	if (err)
-		return err;
-	reader->done_bytes += piece.len_bytes;
-	reader->left_bytes -= piece.len_bytes;
+	has_kernels = feed->target.context && host_has_kernels(call);
+	if (!feed->target.context || has_kernels) /* the CPU can check only what it can see */
+		iova = gnv_region_iova(&feed->target.region, 1, (uintptr_t)feed->ptr, &len_bytes);
+	piece = gnv_piece_plan(&call->map, call->off_bytes, len_bytes, iova);
+	if (piece.kind == GNV_PIECE_HOLE)
+		return fill_hole(call, piece.len_bytes);
+	err = lease->load_crcs ? lease->load_crcs(lease, piece.first_crc, piece.nblocks) : 0;
+	command = err ? NULL : host_take(call, &piece, iova);
+	if (!command)
+		return err ?: -EAGAIN;
+	command->by_kernel = has_kernels && lease->key;
+	call->segment->nholds++;
+	feed_skip(feed, command->piece.len_bytes);
 	return 0;
 }
 
@@ -124,25 +82,19 @@ static bool issue(struct host_call *call)
 {
 	struct reader *reader = container_of(call, struct reader, call);
 	unsigned before = call->ncommands;
+	bool more;
 
-	while (call->ncommands < HOST_WINDOW && find_work(reader)) {
+	while ((more = find_work(reader)) && call->ncommands < call->terms->depth) {
 		int err = issue_piece(reader);
 
 		if (err == -EAGAIN)
 			break;
 		if (err)
-			range_fail(reader->range, err);
+			reader_fail(reader, call->segment, err);
 	}
-	if (call->ncommands > before)
-		host_send(call, before, GNV_OP_READ);
-	return find_work(reader);
-}
-
-static void fail_pending(const struct host_read *read, size_t first, int err)
-{
-	for (size_t i = first; i < read->nranges; i++)
-		if (read->ranges[i].result == HOST_READ_PENDING)
-			read->ranges[i].result = err;
+	host_send(call, before);
+	call->alarm = more ? NULL : reader->supply->alarm;
+	return more;
 }
 
 /* The slots and their staging stay taken until the channel is deleted. The caller's memory cannot
@@ -154,44 +106,68 @@ static void abandon(struct reader *reader, int err)
 
 	for (unsigned i = 0; i < call->ncommands; i++) {
 		names_callers_memory |= call->commands[i].piece.kind == GNV_PIECE_IN_PLACE;
-		range_fail(call->commands[i].range, err);
+		reader_fail(reader, call->commands[i].segment, err);
+		reader_release(reader, call->commands[i].segment);
 	}
-	if (reader->left_bytes)
-		range_fail(reader->range, err);
-	fail_pending(reader->read, reader->next, err);
+	if (call->segment) {
+		reader_fail(reader, call->segment, err);
+		reader_release(reader, call->segment);
+	}
 	if (names_callers_memory)
 		channel_stop(call->channel);
+	reader_run_passes(reader);
+	reader_settle(reader);
 }
 
-static void read_with(struct host_read *read, struct host_key key)
+int host_read_from(const struct host_terms *terms, const struct host_keys *keys,
+		   struct host_supply *supply)
 {
-	static const struct host_steps steps = { issue, host_deliver };
+	static const struct host_steps steps = { issue, reader_deliver };
 	struct reader reader;
-	int err = host_begin(&reader.call, &read->job);
+	int err = host_begin(&reader.call, terms, keys, GNV_OP_READ);
 
-	if (err) {
-		fail_pending(read, 0, err);
-		return;
-	}
-	memset(&reader, 0, offsetof(struct reader, call));
-	reader.read = read;
-	reader.call.key = key;
-	reader.call.visit = &reader.visit;
+	if (err)
+		return err;
+	reader.supply = supply;
+	reader.has_ended = false;
 	err = host_run(&reader.call, &steps);
 	if (err)
 		abandon(&reader, err);
-	visit_end(&reader.visit);
 	host_end(&reader.call);
+	return err;
 }
 
-void host_read(struct host_read *read)
-{
-	struct host_key key = { 0 };
+struct list {
+	struct host_supply supply;
+	struct host_segment *next, *end;
+};
 
-	for (size_t i = 0; read->job.lease->key && i < read->nranges; i++)
-		if (read->ranges[i].n &&
-		    host_cipher_load(read->job.lease, read->ranges[i].buf, &key))
-			break;
-	read_with(read, key);
-	host_cipher_drop(&key);
+static struct host_segment *next_in_list(struct host_supply *supply)
+{
+	struct list *list = container_of(supply, struct list, supply);
+
+	while (list->next < list->end)
+		if (list->next++->result == HOST_PENDING)
+			return list->next - 1;
+	return NULL;
+}
+
+/* The leases outlast a reset of the SSD, so another try reads the same version of each file. */
+void host_read(const struct host_terms *terms, struct host_segment *segments, size_t count)
+{
+	struct host_keys keys;
+	int ntries = 0, err;
+
+	host_keys_load(terms, segments, count, &keys);
+	do {
+		struct list list = { { .next = next_in_list }, segments, segments + count };
+
+		segments_change(segments, ntries ? count : 0, -ECONNRESET, HOST_PENDING);
+		err = host_read_from(terms, &keys, &list.supply);
+	} while (err == -ECONNRESET && ++ntries < HOST_MAX_TRIES);
+	if (err == -ECONNRESET)
+		segments_change(segments, count, err, -EIO);
+	if (err)
+		segments_change(segments, count, HOST_PENDING, err == -ECONNRESET ? -EIO : err);
+	host_keys_drop(&keys);
 }

@@ -6,11 +6,12 @@
 
 #include "common/util.h"
 #include "gpu/error.h"
-#include "gpu/memory/memory.h"
+#include "gpu/host/passes.h"
 
 struct side_stream {
 	cuda_stream stream;
 	struct memory witness; /* ends when the stream does, with a reset of their context */
+	struct passes *passes; /* or NULL, until one is needed */
 	struct place *place;
 	SLIST_ENTRY(side_stream) link;
 };
@@ -82,6 +83,7 @@ static struct side_stream *take_spare(struct place *place)
 		pthread_mutex_unlock(&lock);
 		if (!side || memory_is_intact(&side->witness))
 			return side;
+		passes_destroy(side->passes);
 		free(side);
 	}
 }
@@ -122,7 +124,35 @@ int visit_begin(struct visit *visit, cuda_context context, struct order order)
 	if (err)
 		cuda_leave();
 	else
-		*visit = (struct visit){ context, side->stream, side };
+		*visit = (struct visit){ context, side->stream, false, side };
+	return err;
+}
+
+int visit_finish(struct visit *visit)
+{
+	bool pending = visit->pending;
+
+	visit->pending = false;
+	return pending ? CUDA(cuStreamSynchronize, visit->stream) : 0;
+}
+
+int visit_passes(struct visit *visit, struct passes **out)
+{
+	int err = visit->owner->passes ? 0 : passes_create(&visit->owner->passes);
+
+	*out = visit->owner->passes;
+	return err;
+}
+
+int visit_upload(cuda_context context, struct order order, void *dst, const void *src,
+		 size_t len_bytes)
+{
+	struct visit visit = { 0 };
+	int err = visit_begin(&visit, context, order);
+
+	err = err ?: CUDA(cuMemcpyHtoDAsync_v2, (uintptr_t)dst, src, len_bytes, visit.stream);
+	err = err ?: CUDA(cuStreamSynchronize, visit.stream);
+	visit_end(&visit);
 	return err;
 }
 
@@ -130,6 +160,8 @@ void visit_end(struct visit *visit)
 {
 	if (!visit->context)
 		return;
+	if (visit->pending)
+		CUDA_RESULT(cuStreamSynchronize, visit->stream);
 	pthread_mutex_lock(&lock);
 	SLIST_INSERT_HEAD(&visit->owner->place->spare, visit->owner, link);
 	pthread_mutex_unlock(&lock);

@@ -19,7 +19,7 @@ struct buffer {
 
 static pthread_rwlock_t table_lock = PTHREAD_RWLOCK_INITIALIZER;
 static struct buffer **table; /* sorted by address */
-static size_t ntable;
+static atomic_size_t ntable;  /* may be read without the lock */
 
 /* The child has none of the buffers, and its new mappings may land where they were. */
 static void in_child(void)
@@ -125,9 +125,9 @@ static struct gnv_region region_of(const struct memory *memory)
 	return (struct gnv_region){ (uintptr_t)memory->dma_ptr, memory->dma_bytes, memory->iova };
 }
 
-struct target buffers_identify(const struct session *session, const void *ptr, size_t len_bytes)
+static struct target identify(const struct session *session, const void *ptr, size_t len_bytes,
+			      struct cuda_memory device)
 {
-	struct cuda_memory device = cuda_identify(ptr, len_bytes);
 	struct target target = {
 		.context = device.context,
 		.room_bytes = device.room_bytes,
@@ -141,6 +141,8 @@ struct target buffers_identify(const struct session *session, const void *ptr, s
 			target.region.len_bytes = UINT64_MAX; /* every address is its own name */
 		return target;
 	}
+	if (!ntable)
+		return target;
 	pthread_rwlock_rdlock(&table_lock);
 	buffer = find(ptr, 1);
 	/* Another ID means that it was freed, and that the address now leads to other pages. */
@@ -151,6 +153,16 @@ struct target buffers_identify(const struct session *session, const void *ptr, s
 	}
 	pthread_rwlock_unlock(&table_lock);
 	return target;
+}
+
+struct target buffers_identify(const struct session *session, const void *ptr, size_t len_bytes)
+{
+	return identify(session, ptr, len_bytes, cuda_identify(ptr, len_bytes));
+}
+
+struct target buffers_identify_host(const struct session *session, const void *ptr)
+{
+	return identify(session, ptr, 1, (struct cuda_memory){ 0 });
 }
 
 int target_check(const struct target *target, size_t len_bytes)

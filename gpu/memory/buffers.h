@@ -18,6 +18,9 @@ struct target {
 /* The result is good for a transfer of up to `len_bytes`. */
 struct target buffers_identify(const struct session *session, const void *ptr, size_t len_bytes);
 
+/* The same, and quicker, for memory that cannot be CUDA's. */
+struct target buffers_identify_host(const struct session *session, const void *ptr);
+
 /* Before any byte moves. CUDA checks each copy alone, and DMA not at all, so a later piece of a
  * transfer could reach the next allocation. */
 int target_check(const struct target *target, size_t len_bytes);

@@ -31,8 +31,9 @@ static int share(struct memory *memory, size_t len_bytes, node_set nodes)
 			  : -ENOMEM;
 
 	if (err)
-		return fail(err, "cannot allocate %s of shared memory: %s",
-			    units_size(len_bytes).text, strerror(-err));
+		return fail(
+			err, "cannot allocate %s of shared memory: %s", units_size(len_bytes).text,
+			err == -EFBIG ? "it counts as a file; raise `ulimit -f`" : strerror(-err));
 	memory->ptr = memory->shared.ptr;
 	memory->len_bytes = memory->shared.len_bytes;
 	return 0;

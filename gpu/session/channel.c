@@ -7,8 +7,6 @@
 #include "gpu/cuda/gpu.h"
 #include "gpu/error.h"
 
-#define HOST_DEPTH 256U
-
 /* Hands out the pages of one memory. With no memory yet, it measures. */
 struct carver {
 	uint8_t *ptr; /* as the channel's owner sees it */
@@ -250,44 +248,4 @@ void channel_members(const struct channel *channel, uint32_t nsid, struct gnv_me
 			.lba_shift = session->members[i].lba_shift,
 			.max_blocks = session->members[i].max_blocks,
 		};
-}
-
-int channel_enter_host(struct session *session, struct channel **out)
-{
-	uint32_t nmembers = session->hello.nmembers;
-	struct channel_shape shape = {
-		.nqueues = 1,
-		.depth = nmembers > 2 ? HOST_DEPTH / 4 : HOST_DEPTH,
-		.nbuffers = (uint32_t)div_round_up(session->settings.nbuffers, nmembers),
-		.buffer_blocks = GNV_PRP_ENTRIES,
-		.rings_ssd = session->path == PATH_DIRECT,
-	};
-	int err = 0;
-
-	pthread_mutex_lock(&session->lock);
-	while (session->host_channel && !channel_is_usable(session->host_channel)) {
-		if (session->host_channel->nusers) {
-			pthread_cond_wait(&session->host_idle, &session->lock);
-			continue;
-		}
-		channel_destroy(session->host_channel);
-		session->host_channel = NULL;
-	}
-	if (!session->host_channel)
-		err = channel_create(session, NULL, &shape, &session->host_channel);
-	*out = session->host_channel;
-	if (!err)
-		(*out)->nusers++;
-	pthread_mutex_unlock(&session->lock);
-	return err;
-}
-
-void channel_leave_host(struct channel *channel)
-{
-	struct session *session = channel->session;
-
-	pthread_mutex_lock(&session->lock);
-	if (!--channel->nusers)
-		pthread_cond_broadcast(&session->host_idle);
-	pthread_mutex_unlock(&session->lock);
 }

@@ -24,9 +24,6 @@ struct channel_queue {
 	struct signals *signals;       /* NULL if it rings the SSD */
 	uint32_t *cq_doorbell;         /* as the CPU reaches it */
 	struct gnv_counters *counters; /* that the daemon reads; NULL if there is none */
-	/* What host calls have counted of the queue's own tallies. */
-	_Atomic uint32_t ndoorbells;
-	_Atomic uint32_t ncompletions;
 };
 
 struct channel {
@@ -44,8 +41,8 @@ struct channel {
 	struct gnv_queue *queues; /* for kernels, only the first state of gpu_queues */
 
 	atomic_bool failed;
-	atomic_bool leaked; /* tickets of views that are gone hold slots */
-	atomic_uint nusers; /* changed under the session's lock, or for kernels its gpu_lock */
+	atomic_bool leaked;              /* tickets of views that are gone hold slots */
+	atomic_uint nusers;              /* its views; changed under the session's gpu_lock */
 	struct gnv_view_options options; /* of its views; the SSD may have granted less */
 	LIST_ENTRY(channel) link;
 };
@@ -68,9 +65,5 @@ const uint32_t *channel_pulse(const struct channel *channel, uint32_t index);
 
 /* Describes the members as the channel's owner sees them. `nsid` is a lease's. */
 void channel_members(const struct channel *channel, uint32_t nsid, struct gnv_member *members);
-
-/* Bracket each host call. The session's channel is made on first use, and again after a failure. */
-int channel_enter_host(struct session *session, struct channel **out);
-void channel_leave_host(struct channel *channel);
 
 #endif

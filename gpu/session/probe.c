@@ -6,7 +6,7 @@
 
 #include "gpu/cuda/gpu.h"
 #include "gpu/error.h"
-#include "gpu/host/read.h"
+#include "gpu/host/segment.h"
 #include "gpu/view/state.h"
 
 #define PROBE_TIMEOUT_MS 3000U
@@ -46,15 +46,16 @@ static int verdict(int err, const char *what, const char *fix)
 static int read_labels(struct session *session, void *buf, const struct target *target)
 {
 	struct labels labels;
-	struct gnv_range range = { .buf = buf, .result = HOST_READ_PENDING };
-	struct host_read call = {
-		{ &labels.lease, timeout_ms(session), NULL }, &range, 1, .target = target
-	};
+	const struct host_terms terms = { session, timeout_ms(session), HOST_DEPTH,
+					  .target = target };
+	struct host_segment segment = { .lease = &labels.lease,
+					.buf = buf,
+					.result = HOST_PENDING };
 
 	labels_init(&labels, session);
-	range.n = labels.lease.map.size_bytes;
-	host_read(&call);
-	return range.result < 0 ? (int)range.result : 0;
+	segment.len_bytes = labels.lease.map.size_bytes;
+	host_read(&terms, &segment, 1);
+	return segments_error(&segment, 1);
 }
 
 int probe_host(struct session *session)

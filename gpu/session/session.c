@@ -10,7 +10,7 @@
 #include "gpu/cuda/gpu.h"
 #include "gpu/error.h"
 #include "gpu/exit_hook.h"
-#include "gpu/session/channel.h"
+#include "gpu/session/host_channel.h"
 #include "gpu/session/local.h"
 #include "gpu/session/probe.h"
 #include "gpu/session/remote.h"
@@ -81,7 +81,7 @@ void session_init(struct session *session, const struct session_ops *ops,
 static void destroy(struct session *session)
 {
 	gpu_destroy_all(session);
-	channel_destroy(session->host_channel);
+	host_channels_destroy(session);
 	session->ops->close(session);
 }
 
@@ -120,8 +120,7 @@ static int prove_route(struct session *session)
 		diag_format(&session->reason, "there is no better path");
 		return 0;
 	}
-	channel_destroy(session->host_channel);
-	session->host_channel = NULL;
+	host_channels_destroy(session);
 	remote_unmap_doorbells(session);
 	session->path = PATH_RELAY;
 	return probe_host(session);

@@ -97,7 +97,7 @@ struct session {
 
 	pthread_mutex_t lock; /* guards the three below */
 	pthread_cond_t host_idle;
-	struct channel *host_channel;
+	struct host_channels *_Atomic host_channels; /* which may be read without it */
 	unsigned npolling;
 
 	pthread_mutex_t caches_lock;

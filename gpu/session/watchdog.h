@@ -13,6 +13,7 @@
 struct watchdog {
 	uint64_t checked_ns;
 	uint64_t waited_ns; /* since the last progress */
+	uint64_t nap_ns;    /* if the thread has chosen to sleep so long since the last check */
 };
 
 static inline bool watchdog_has_expired(struct watchdog *dog, bool progressed, uint32_t timeout_ms)
@@ -24,8 +25,8 @@ static inline bool watchdog_has_expired(struct watchdog *dog, bool progressed, u
 	if (progressed || !dog->checked_ns)
 		dog->waited_ns = 0;
 	else
-		dog->waited_ns +=
-			MIN(time_ns - dog->checked_ns, MIN(4 * WATCHDOG_CHECK_NS, timeout_ns / 8));
+		dog->waited_ns += MIN(time_ns - dog->checked_ns,
+				      MIN(4 * WATCHDOG_CHECK_NS + dog->nap_ns, timeout_ns / 8));
 	dog->checked_ns = time_ns;
 	return dog->waited_ns > timeout_ns;
 }

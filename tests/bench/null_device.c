@@ -105,7 +105,7 @@ static void await_read(uint32_t ndone)
 		outcome = gnv_load_acquire(&cq[ndone % DEPTH].outcome);
 		if ((outcome & GNV_CQE_PHASE) == phase)
 			break;
-		signals_sleep(&signals, seen, ~0U, now_ns() + NS_PER_S);
+		signals_sleep(&signals, seen, now_ns() + NS_PER_S);
 	}
 	if (outcome != phase)
 		errx(1, "a read failed");

@@ -7,6 +7,7 @@
  *   close                       gnv_close(), which keeps the buffers:  RESULT
  *   ranges N LEN                N adjacent ranges:                 RESULT RESULT...
  *   batch N LEN [OFF]           the same in a batch:               RESULT RESULT... MESSAGE
+ *   crowd N LEN                 the same, by a thread for each:    RESULT...
  *   view [DEPTH]                gnv_view_get():                    RESULT PATH REASON
  *   kernel OFF N                gnv_read() of 4 KiB rows:          FIRST-ERROR CRC32C
  *   tickets OFF N               the same by gnv_read_async() and gnv_await()
@@ -33,6 +34,7 @@
 #include <numeric>
 #include <poll.h>
 #include <sstream>
+#include <thread>
 
 #include "tests/lib/common.cuh"
 
@@ -292,6 +294,22 @@ struct Client {
 		std::cout << ' ' << (err ? gnv_last_error() : "");
 	}
 
+	void crowd(size_t count, size_t each)
+	{
+		std::vector<ssize_t> results(count);
+		std::vector<std::thread> threads;
+
+		for (size_t i = 0; i < count; i++)
+			threads.emplace_back([&, i] {
+				results[i] =
+					gnv_pread(file, &got[i * each], each, (off_t)(i * each));
+			});
+		for (size_t i = 0; i < count; i++) {
+			threads[i].join();
+			std::cout << results[i] << ' ';
+		}
+	}
+
 	void answer(const std::string &line)
 	{
 		std::istringstream words(line);
@@ -317,6 +335,8 @@ struct Client {
 			std::cout << gnv_close(file);
 		} else if (verb == "ranges") {
 			ranges(first, second);
+		} else if (verb == "crowd") {
+			crowd(first, second);
 		} else if (verb == "batch") {
 			batch(first, second, strtoul(word.c_str(), nullptr, 10));
 		} else if (verb == "view" || verb == "writable") {

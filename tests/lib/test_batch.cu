@@ -1,4 +1,4 @@
-/* Batches, on whichever path the environment leads to. */
+/* Batches and scatter lists, on whichever path the environment leads to. */
 #include <atomic>
 #include <thread>
 
@@ -158,7 +158,7 @@ END_TEST
 
 START_TEST(cancel_ends_only_the_entries_that_have_not_started)
 {
-	const size_t count = 40; /* each of its own file, and more than there are workers */
+	const size_t count = 40; /* each of its own file */
 	const char *path = unit_pattern_file("file", count * BLOCK, 5);
 	std::vector<gnv_io> ios;
 	uint8_t *buf;
@@ -274,6 +274,8 @@ START_TEST(a_bad_list_is_refused_whole)
 }
 END_TEST
 
+#include "tests/lib/host_lists.cuh"
+
 const char unit_name[] = "batches";
 
 void unit_add_tests(TCase *tests)
@@ -289,4 +291,5 @@ void unit_add_tests(TCase *tests)
 	tcase_add_test(tests, a_forked_child_has_batches_of_its_own);
 	tcase_add_exit_test(tests, exit_stops_a_batch_before_cuda_goes, 0);
 	tcase_add_test(tests, a_bad_list_is_refused_whole);
+	add_list_tests(tests);
 }

@@ -339,3 +339,38 @@ def test_a_batch_of_small_reads_fills_the_queue(rig, start):
     wait_until(lambda: ssd.commands_held >= 250, "the SSD holds a queue's worth of reads")
     ssd.stall = 0
     assert client.receive() == [0] + [BLOCK] * 1024
+
+
+@pytest.mark.parametrize("ending", ["answer", "reset", "timeout"])
+def test_threads_that_sleep_for_slots_and_commands_all_learn_the_outcome(ending, rig, start):
+    """Three slots for 40 threads, and no queue to spare."""
+    ssd, file, _ = rig(depth_limit=4, nqueues=2, timeout_ms=2000)
+    client = start(file, GPUNVME_TIMEOUT_MS=400 if ending == "timeout" else 30000)
+    ssd.stall = 1
+    client.send("crowd", 40, BLOCK)
+    wait_until(lambda: ssd.commands_held == 3, "the SSD holds a queue's worth of reads")
+    if ending == "timeout":
+        assert set(client.receive()) <= {-errno.ETIMEDOUT, -errno.EIO}
+    if ending == "reset":
+        reset(ssd, file)
+    ssd.stall = 0
+    assert (client("crowd", 40, BLOCK) if ending == "timeout" else client.receive()) == [BLOCK] * 40
+
+
+def test_a_batch_rides_out_a_reset(rig, start):
+    ssd, file, _ = rig(timeout_ms=2000)
+    client = start(file)
+    ssd.stall = 1
+    client.send("batch", 1024, 100)
+    wait_until(lambda: ssd.commands_held, "the SSD holds the reads")
+    reset(ssd, file)
+    ssd.stall = 0
+    assert client.receive() == [0] + [100] * 1024
+
+
+def test_a_silent_ssd_costs_a_batch_one_timeout(rig, start):
+    ssd, file, _ = rig()
+    client = start(file, GPUNVME_TIMEOUT_MS=500)
+    reads, ssd.drop_completions = ssd.client_reads, ALWAYS
+    assert client("batch", 5000, 10)[:5001] == [-errno.ETIMEDOUT] * 5001
+    assert ssd.client_reads - reads < 256

@@ -40,7 +40,7 @@ class Rig:
 
     def refuse(self, call, status, count, n=None):
         """Gives the errno, and how many commands were refused. By default there is one command."""
-        least = 16 * BLOCK if call.startswith("write") else BLOCK  # less would go by the mount
+        least = 17 * BLOCK if call.startswith("write") else BLOCK  # the daemon writes less
         self.ssd.refusals = 0
         assert self.attempt(call, least) == 0  # which makes and probes the queues
         self.ssd.refusal_status, self.ssd.refusals = status, count

@@ -373,6 +373,13 @@ START_TEST(bad_writes_are_refused_with_their_cause_and_change_nothing)
 	expect_refusal(gnv_preadv(file, huge, 1, -1), -EINVAL, "negative");
 	ck_assert_int_eq(gnv_pwrite(file, NULL, 0, 5 * MIB), 0);
 	setrlimit(RLIMIT_FSIZE, &limit);
+	if (!on_ssd()) /* where a probe has made the queues, whose memory counts as a file */
+		expect_refusal(gnv_pwrite(file, bytes.data(), MIB, 0), -EFBIG, "ulimit -f");
+	limit.rlim_cur = RLIM_INFINITY;
+	setrlimit(RLIMIT_FSIZE, &limit);
+	read_bytes(reader, 1, 0);
+	limit.rlim_cur = MIB;
+	setrlimit(RLIMIT_FSIZE, &limit);
 	expect_refusal(gnv_pwrite(file, bytes.data(), MIB, 1), -EFBIG, "ulimit -f");
 	expect_bytes(read_bytes(reader, 2 * MIB, 0), pattern(MIB, 9));
 	for (gnv_file *open : { file, reader, appender })

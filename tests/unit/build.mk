@@ -10,6 +10,7 @@ $(UNIT_LIB): $(call objects,$(filter-out tests/unit/test_%,$(wildcard tests/unit
 $(UNIT_TESTS): $(B)/%: $(B)/obj/%.o $(UNIT_LIB) $(MKFS_LIB) $(CORE_LIB) $(DRIVER_LIB)
 	$(call link,$(MKFS_LIBS) $(CORE_LIBS) $(DRIVER_LIBS) $(call pkg_libs,check))
 
+$(B)/tests/unit/test_line: $(call objects,gpu/session/line.c)
 $(B)/tests/unit/test_keys: $(call objects,tests/crash/rig.c)
 $(B)/tests/unit/test_clients: $(CLIENTS_OBJECTS)
 
