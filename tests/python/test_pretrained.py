@@ -86,6 +86,28 @@ def test_shards_and_options_mean_what_they_do_to_transformers(scratch, options):
     assert ours.dtype == torch.float16 and not any(report.values())
 
 
+def test_experts_that_transformers_stacks_as_it_loads_are_the_same(scratch):
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 8}
+    config = transformers.MixtralConfig(vocab_size=99, num_hidden_layers=1, **sizes)
+    transformers.MixtralForCausalLM(config).save_pretrained(scratch)
+    ours = gpunvme.from_pretrained(AutoModelForCausalLM, scratch)
+    assert len(gpunvme.list_safetensors(scratch)) > len(ours.state_dict())
+    assert_equal_models(ours, AutoModelForCausalLM.from_pretrained(scratch))
+
+
+def test_the_language_model_of_a_multimodal_checkpoint_is_the_same(scratch):
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4}
+    text = {"vocab_size": 99, "num_hidden_layers": 1, "num_key_value_heads": 4, "pad_token_id": 0}
+    vision = {"num_hidden_layers": 1, "num_global_layers": 1, "vision_output_dim": 64}
+    config = transformers.MllamaConfig(
+        text_config=sizes | text | {"cross_attention_layers": []},
+        vision_config=sizes | vision | {"image_size": 28, "intermediate_layers_indices": [0]},
+    )
+    transformers.MllamaForConditionalGeneration(config).save_pretrained(scratch)
+    ours = gpunvme.from_pretrained(AutoModelForCausalLM, scratch)
+    assert_equal_models(ours, AutoModelForCausalLM.from_pretrained(scratch))
+
+
 def test_an_index_that_disagrees_with_its_shards_loads_as_in_transformers(scratch):
     small_llama().save_pretrained(scratch, max_shard_size="150KB")
     first, *_, last = sorted(scratch.glob("*.safetensors"))
