@@ -15,7 +15,7 @@
 /* Sealed or checked in one go. The devices get no new work meanwhile, and would run dry. */
 #define ROUND_BLOCKS 32
 #define WINDOW_NS (2 * NS_PER_MS)
-#define BUSY_PERCENT 70 /* engines that are busier than this get another */
+#define BUSY_PERCENT 60 /* engines that are busier than this get another */
 #define PARK_NS (100 * NS_PER_MS)
 #define DEEP_BLOCKS 256 /* with this much in flight, the devices outlast a wake-up */
 #define MANY_REQUESTS 4
@@ -239,9 +239,13 @@ struct history {
  * hold them all up. For a lone one, the device wakes us as it would have woken the submitter. */
 static uint64_t patience_ns(const struct soft_engine *engine, const struct history *last)
 {
+	uint64_t nblocks = 0;
+
 	if (engine->ctl->polling)
 		return POLL_BEFORE_SLEEP_NS;
-	if (engine->nblocks >= DEEP_BLOCKS)
+	for (unsigned i = 0; i < SOFT_MAX_ENGINES; i++)
+		nblocks += engine->ctl->engines[i].nblocks;
+	if (nblocks >= DEEP_BLOCKS)
 		return 0;
 	if (block_queue_in_flight(engine->io.queue) >= MANY_REQUESTS)
 		return POLL_BEFORE_SLEEP_NS;
