@@ -101,7 +101,8 @@ GNV_INLINE uint32_t gnv_round_grant(const struct gnv_round *round, bool asks,
 		*fault = GNV_FAULT_TIMEOUT;
 	if (grant & GNV_GRANT_NO_BUFFERS)
 		lanes &= ~large;
-	reserved = lanes >> gnv_lane() & 1 && gnv_group_rank(lanes) < (grant & GNV_GRANT_SLOTS);
+	reserved = asks && lanes >> gnv_lane() & 1 &&
+		   gnv_group_rank(lanes) < (grant & GNV_GRANT_SLOTS);
 	if (reserved && gnv_piece_wants_buffer(piece)) {
 		buffer = gnv_buffer_take(round->port->queue);
 		gnv_count(round->port, GNV_BANK_WAITS, buffer == GNV_NONE);

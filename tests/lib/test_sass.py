@@ -22,7 +22,7 @@ extern "C" __global__ void for_commands(gnv_port *const *ports, uint32_t *words)
     const gnv_round round = { port, ~0U, words[threadIdx.x] };
     *words = gnv_round_wait(&round, port, words[32 + threadIdx.x], 0);
 }
-extern "C" __global__ void for_slots(gnv_view_state *view, gnv_port *const *ports, uint32_t *words) {
+extern "C" __global__ void for_slots(gnv_view_state *view, gnv_port **ports, uint32_t *words) {
     *words = gnv_grant_wait(~0U, view, ports[threadIdx.x], words[threadIdx.x], words[32]);
 }
 """

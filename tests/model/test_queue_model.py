@@ -1,4 +1,4 @@
-"""SPIN searches every interleaving of queue.pml and rounds.pml, and must find each mutant's fault."""
+"""SPIN searches every interleaving of the two models, and must find the fault in each mutant."""
 
 import os
 import re
