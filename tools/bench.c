@@ -21,6 +21,7 @@ struct bench {
 	uint64_t size_bytes;
 	uint64_t memory_bytes;
 	uint64_t seed;
+	uint64_t nthreads;
 	bool buffer;
 	bool as_json;
 
@@ -70,6 +71,11 @@ static int take_option(int option, void *ctx)
 	if (option == 'r' && (bench->seed = strtoull(optarg, &end, 10), *end || end == optarg))
 		return command_fail(EXIT_USAGE, "bench: --seed: '%s' is not a whole number",
 				    optarg);
+	if (option == 't' && (bench->nthreads = strtoull(optarg, &end, 10),
+			      *end || !bench->nthreads || bench->nthreads > BENCH_MAX_THREADS))
+		return command_fail(EXIT_USAGE,
+				    "bench: --threads: '%s' is not a whole number from 1 to %u",
+				    optarg, BENCH_MAX_THREADS);
 	return option == 'o' ? parse_work(bench) : 0;
 }
 
@@ -81,6 +87,7 @@ static int parse(int argc, char **argv, struct bench *bench)
 		{ "memory", required_argument, NULL, 'm' },
 		{ "only", required_argument, NULL, 'o' },
 		{ "seed", required_argument, NULL, 'r' },
+		{ "threads", required_argument, NULL, 't' },
 		{ "buffer", no_argument, NULL, 'b' },
 		{ "json", no_argument, NULL, 'j' },
 		{ "help", no_argument, NULL, 'h' },
@@ -138,7 +145,8 @@ static int prepare(struct bench *bench, gnv_file *file)
 
 	*start = (struct bench_run){ .size_bytes = bench->size_bytes,
 				     .memory_bytes = bench->memory_bytes,
-				     .seed = bench->seed };
+				     .seed = bench->seed,
+				     .nthreads = (unsigned)bench->nthreads };
 	if (bench->buffer && gnv_mem_alloc(file, start->memory_bytes, GNV_MEMORY_HOST, &memory))
 		return command_fail(EXIT_FAILURE, "%s", gnv_last_error());
 	if (!memory && !(memory = huge_alloc(start->memory_bytes)))
@@ -187,6 +195,7 @@ static int run_work(struct bench *bench, const struct bench_work *work)
 		command_fail(0, "%s: %s: %s", bench->path, work->name,
 			     err == -EBADMSG
 				     ? "wrong bytes were read; did something change the file?"
+			     : *run.why.text  ? run.why.text
 			     : err == -ENOMEM ? "out of memory"
 					      : gnv_last_error());
 	else if (!bench->only || bench->only == work)
@@ -221,7 +230,9 @@ static int run_works(struct bench *bench, gnv_file *file)
 
 int command_bench(int argc, char **argv)
 {
-	struct bench bench = { .size_bytes = GIB, .memory_bytes = 256 * MIB, .fd = -1 };
+	struct bench bench = {
+		.size_bytes = GIB, .memory_bytes = 256 * MIB, .nthreads = 1, .fd = -1
+	};
 	gnv_file *file = NULL;
 	int status = parse(argc, argv, &bench);
 

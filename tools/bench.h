@@ -4,11 +4,13 @@
 
 #include <stdbool.h>
 
+#include "common/diag.h"
 #include "common/util.h"
 #include "gpunvme.h"
 
 #define BENCH_BLOCK_BYTES (4 * KIB)
 #define BENCH_ROW_BYTES 400U
+#define BENCH_MAX_THREADS 65536U
 
 /* Time that is spent inside the library's calls. */
 struct bench_clock {
@@ -23,11 +25,13 @@ struct bench_run {
 	uint8_t *memory;
 	uint64_t memory_bytes;
 	uint64_t seed;
-	bool compare; /* the file holds what the write puts there */
+	unsigned nthreads; /* that share the single reads */
+	bool compare;      /* the file holds what the write puts there */
 
 	struct bench_clock clock;
 	uint64_t nbytes;
 	uint64_t noperations;
+	struct diag why; /* of a failure that was not this thread's call */
 };
 
 struct bench_work {

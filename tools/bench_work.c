@@ -1,5 +1,8 @@
 /* Timed work on one file. Making the bytes, and comparing them, is not timed. */
 #include <errno.h>
+#include <pthread.h>
+#include <semaphore.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -124,6 +127,67 @@ static uint64_t random_below(const struct bench_run *run, size_t draw, uint64_t 
 	return mix(mix(run->seed) + draw) % limit;
 }
 
+/* Threads that each make an equal share of the reads, one at a time. */
+struct crowd {
+	struct bench_run *run;
+	struct gnv_range *ranges;
+	size_t count;
+	pthread_rwlock_t gate; /* holds them back until all exist */
+	atomic_uint nstarted;
+	atomic_uint nrunning;
+	atomic_flag failed;
+	sem_t done;
+};
+
+static void *read_share(void *arg)
+{
+	struct crowd *crowd = arg;
+	struct bench_run *run = crowd->run;
+	size_t first = crowd->nstarted++;
+
+	pthread_rwlock_rdlock(&crowd->gate);
+	for (size_t i = first; i < crowd->count; i += run->nthreads) {
+		struct gnv_range *range = &crowd->ranges[i];
+
+		range->result = gnv_pread(run->file, range->buf, range->n, range->off);
+		if (range->result < 0 && !atomic_flag_test_and_set(&crowd->failed))
+			diag_format(&run->why, "%s", gnv_last_error());
+	}
+	if (!--crowd->nrunning)
+		sem_post(&crowd->done);
+	pthread_rwlock_unlock(&crowd->gate);
+	return NULL;
+}
+
+/* Starting the threads is not timed. */
+static int read_singly(struct bench_run *run, struct gnv_range *ranges, size_t count)
+{
+	struct crowd crowd = { run, ranges, count, PTHREAD_RWLOCK_INITIALIZER,
+			       .nrunning = run->nthreads };
+	pthread_t *threads = calloc(run->nthreads, sizeof(*threads));
+	int err = threads ? 0 : ENOMEM;
+	unsigned nmade = 0;
+
+	sem_init(&crowd.done, 0, 0);
+	pthread_rwlock_wrlock(&crowd.gate);
+	while (nmade < run->nthreads && !err)
+		if (!(err = pthread_create(&threads[nmade], NULL, read_share, &crowd)))
+			nmade++;
+	if (err)
+		crowd.count = 0;
+	start(&run->clock);
+	pthread_rwlock_unlock(&crowd.gate);
+	if (!err)
+		TEMP_FAILURE_RETRY(sem_wait(&crowd.done));
+	stop(&run->clock);
+	while (nmade)
+		pthread_join(threads[--nmade], NULL);
+	free(threads);
+	return err ? diag_set(&run->why, -err, "cannot start %u threads: %s", run->nthreads,
+			      strerror(err))
+		   : 0;
+}
+
 static int random_blocks(struct bench_run *run, size_t count, bool together)
 {
 	struct gnv_range *ranges = calloc(count, sizeof(*ranges));
@@ -138,13 +202,13 @@ static int random_blocks(struct bench_run *run, size_t count, bool together)
 				BENCH_BLOCK_BYTES),
 			0
 		};
-	start(&run->clock);
-	if (together)
+	if (together) {
+		start(&run->clock);
 		gnv_pread_ranges(run->file, ranges, count);
-	for (size_t i = 0; i < count && !together; i++)
-		ranges[i].result =
-			gnv_pread(run->file, ranges[i].buf, BENCH_BLOCK_BYTES, ranges[i].off);
-	stop(&run->clock);
+		stop(&run->clock);
+	} else {
+		err = read_singly(run, ranges, count);
+	}
 	for (size_t i = 0; i < count && !err; i++)
 		err = tally(run, &ranges[i]);
 	free(ranges);
@@ -158,7 +222,10 @@ static int random_deep(struct bench_run *run)
 
 static int random_single(struct bench_run *run)
 {
-	return random_blocks(run, MIN(run->memory_bytes / BENCH_BLOCK_BYTES, SINGLE_READS), false);
+	return random_blocks(
+		run,
+		MIN(run->memory_bytes / BENCH_BLOCK_BYTES, (uint64_t)SINGLE_READS * run->nthreads),
+		false);
 }
 
 /* A row for every 16 blocks at most, so that few share a command. */

@@ -29,7 +29,8 @@ static const struct command {
 	{ "run", command_run, "COMMAND [ARGUMENT...]",
 	  "start a program with the drop-in cuFile library in place of NVIDIA's" },
 	{ "bench", command_bench,
-	  "[--size N] [--memory N] [--only WORK] [--buffer] [--seed N] [--json] FOLDER|FILE",
+	  "[--size N] [--memory N] [--only WORK] [--threads N] [--buffer] [--seed N] [--json] "
+	  "FOLDER|FILE",
 	  "time the library on a scratch file in FOLDER, or on FILE, which is only read if it exists" },
 	{ "scrub", command_scrub, "[--json] MOUNT|FILE",
 	  "check every checksum of a mounted volume, or of one file, and name what is damaged" },

@@ -3,6 +3,7 @@
 Imports are not timed. A loader may only map its file, so each must touch every page in the time.
 """
 
+import mmap
 import os
 import sys
 import time
@@ -53,6 +54,8 @@ def gather(name: str, path: str, seed: int) -> float:
     draws = np.random.default_rng(seed).random(NROWS)
     start = time.perf_counter()
     table = gpunvme.open_npy(path) if name == "gpunvme" else np.load(path, mmap_mode="r")
+    if name != "gpunvme":
+        table.base.madvise(mmap.MADV_RANDOM)  # or each fault would read its neighbours too
     ids = (draws * len(table)).astype(np.int64)
     rows = table[ids]
     elapsed = time.perf_counter() - start

@@ -12,6 +12,7 @@ from mounts import Gpunvme
 from volume import BUILD, GIB, MIB, Volume, run
 
 BLOCK = 4096
+THREADS = "library: 4 KiB reads by 1,024 threads"
 BATCHING = ["--iodepth_batch_submit=64", "--iodepth_batch_complete_max=64"]
 
 # For each of `gpunvme bench`'s works: its title, unit and target, and fio's ways to do the same.
@@ -166,6 +167,14 @@ def measure_encrypted(bench: Bench, plain: Volume) -> None:
         volume.unmount()
 
 
+def measure_threads(bench: Bench, volume: Volume) -> None:
+    def crowd(count: int, seed: int) -> float:
+        return cold_read("random-1", volume, "--threads", count, seed=seed)
+
+    rates = bench.take_turns({f"ours by {count}": partial(crowd, count) for count in (1024, 64)})
+    bench.add(Row(THREADS, "k/s", 0.7, *rates.values()))
+
+
 def measure(bench: Bench) -> None:
     wanted = [work for work, (title, *_) in WORKS.items() if bench.wants(f"library: {title}")]
     rows = {}
@@ -173,6 +182,8 @@ def measure(bench: Bench) -> None:
         span = make_file(mount.volume, bench.size_bytes)
         if bench.wants("library: encrypted bulk read"):
             measure_encrypted(bench, mount.volume)
+        if bench.wants(THREADS):
+            measure_threads(bench, mount.volume)
         for work in sorted(wanted, key=lambda work: "write" in work):
             rows[work] = measure_work(bench, work, mount.volume, span)
     if small := {work: row for work, row in rows.items() if "random" in work}:

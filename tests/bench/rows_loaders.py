@@ -73,7 +73,7 @@ def measure(bench: Bench) -> None:
         return
     with Gpunvme(bench.folder, bench.size_bytes + 512 * MIB) as mount:
         if bench.wants(GATHER):
-            rates = compare(bench, mount, "table.npy", make_table, ["numpy.memmap"])
+            rates = compare(bench, mount, "table.npy", make_table, ["numpy.memmap, MADV_RANDOM"])
             bench.add(Row(GATHER, "k/s", 3, *rates))
         if bench.wants(LOAD):
             peers = ["safetensors.torch", "safetensors.numpy", "fastsafetensors"]

@@ -15,7 +15,7 @@ def bench(*words):
 
 
 def test_in_a_folder_it_times_every_work_and_leaves_nothing(path, mounted):
-    report = bench("--size", "2M", "--buffer", mounted.path)
+    report = bench("--size", "2M", "--buffer", "--threads=20", mounted.path)
     assert (report["path"], report["size"], report["bytes_compared"]) == (path, 2 * MIB, True)
     assert [row["work"] for row in report["rows"]] == ["bulk-write", *READS]
     for row in report["rows"]:
@@ -65,6 +65,7 @@ def test_a_file_that_it_made_is_kept_and_compared(scratch):
         ("--size=big", 2, "--size"),
         ("--memory=0", 2, "--memory: the least is 4K"),
         ("--only=all", 2, "'all' is not"),
+        ("--threads=0", 2, "--threads: '0'"),
         ("--seed=", 2, "--seed"),
     ],
 )
