@@ -2,9 +2,15 @@
 #ifndef COMMON_BACKOFF_H
 #define COMMON_BACKOFF_H
 
-#include <sched.h>
+#include <stdbool.h>
 
 #include "common/util.h"
+
+/* A poll yields the core, which the other side may need. But a thread that computes takes a whole
+ * time slice from each yield, whereas it would give way to a sleeper that wakes. So a thread that
+ * has lost its core like that polls no more for a while. */
+bool backoff_may_poll(uint64_t since_ns);
+void backoff_yield(void);
 
 /* A nap in proportion to the wait so far adds little to it, however fast the device is. */
 static inline void backoff_nap(uint64_t waited_ns)
@@ -15,12 +21,10 @@ static inline void backoff_nap(uint64_t waited_ns)
 /* The pause between two looks, in a wait that began at `since_ns`. */
 static inline void backoff(uint64_t since_ns)
 {
-	uint64_t waited_ns = now_ns() - since_ns;
-
-	if (waited_ns < POLL_BEFORE_SLEEP_NS)
-		sched_yield();
+	if (backoff_may_poll(since_ns))
+		backoff_yield();
 	else
-		backoff_nap(waited_ns);
+		backoff_nap(now_ns() - since_ns);
 }
 
 #endif

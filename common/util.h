@@ -20,7 +20,7 @@
 #define NS_PER_S UINT64_C(1000000000)
 
 /* Every thread that waits for I/O or for work polls for this long, and then sleeps. It outlasts an
- * SSD's read. The poll yields the core, which the other side may need. */
+ * SSD's read. See backoff_may_poll(). */
 #define POLL_BEFORE_SLEEP_NS (200 * NS_PER_US)
 
 #define ARRAY_SIZE(array) (sizeof(array) / sizeof((array)[0]))

@@ -3,10 +3,10 @@
 
 #include <errno.h>
 #include <poll.h>
-#include <sched.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 
+#include "common/backoff.h"
 #include "common/thread.h"
 #include "common/waker.h"
 
@@ -62,13 +62,14 @@ static void *run(void *arg)
 	uint64_t busy_ns = 0;
 
 	while (!relay->stopping) {
-		enum signals_rest rest = signals_rest(now_ns() - busy_ns, relay->polling);
+		bool polls = backoff_may_poll(busy_ns);
+		bool sleeps = !polls && !relay->polling; /* a GPU wakes nobody */
 
-		if (sweep(relay, rest == SIGNALS_SLEEP))
+		if (sweep(relay, sleeps))
 			busy_ns = now_ns();
-		else if (rest == SIGNALS_YIELD)
-			sched_yield();
-		else if (rest == SIGNALS_NAP)
+		else if (polls)
+			backoff_yield();
+		else if (!sleeps)
 			sleep_ns(SIGNALS_NAP_NS);
 		else if (poll(&wake, 1, -1) > 0)
 			waker_take(&relay->waker);

@@ -2,11 +2,11 @@
 #include "gpu/annex.h"
 
 #include <errno.h>
-#include <sched.h>
 #include <semaphore.h>
 #include <sys/queue.h>
 #include <unistd.h>
 
+#include "common/backoff.h"
 #include "common/thread.h"
 #include "common/util.h"
 #include "driver/proto/proto.h"
@@ -70,8 +70,7 @@ bool annex_is_this_thread(void)
 
 static void await(sem_t *sem)
 {
-	for (uint64_t until_ns = now_ns() + POLL_BEFORE_SLEEP_NS; now_ns() < until_ns;
-	     sched_yield())
+	for (uint64_t since_ns = now_ns(); backoff_may_poll(since_ns); backoff_yield())
 		if (!sem_trywait(sem))
 			return;
 	while (sem_wait(sem))

@@ -26,21 +26,6 @@ struct signals {
 
 #define SIGNALS_NAP_NS (20 * NS_PER_US)
 
-enum signals_rest {
-	SIGNALS_YIELD,
-	SIGNALS_NAP,
-	SIGNALS_SLEEP,
-};
-
-/* What a watcher does when it has found no work for `idle_ns`. With `polling` it only naps, for a
- * GPU wakes nobody. */
-static inline enum signals_rest signals_rest(uint64_t idle_ns, bool polling)
-{
-	if (idle_ns < POLL_BEFORE_SLEEP_NS)
-		return SIGNALS_YIELD;
-	return polling ? SIGNALS_NAP : SIGNALS_SLEEP;
-}
-
 /* The submitter, after ringing: must it wake the watcher? */
 static inline bool signals_watcher_asleep(const struct signals *signals)
 {

@@ -6,6 +6,7 @@
 #include <errno.h>
 #include <sched.h>
 
+#include "common/backoff.h"
 #include "common/thread.h"
 #include "common/waker.h"
 #include "driver/proto/signals.h"
@@ -224,7 +225,7 @@ static void give_way(struct soft_controller *ctl, bool nap)
 	if (nap)
 		sleep_ns(SIGNALS_NAP_NS);
 	else
-		sched_yield();
+		backoff_yield();
 	pthread_mutex_lock(&ctl->lock);
 }
 
@@ -255,7 +256,8 @@ static uint64_t patience_ns(const struct soft_engine *engine, const struct histo
 static void rest(struct soft_engine *engine, const struct history *last)
 {
 	struct soft_controller *ctl = engine->ctl;
-	bool patient = engine->io.time_ns - last->busy_ns < patience_ns(engine, last);
+	bool patient = engine->io.time_ns - last->busy_ns < patience_ns(engine, last) &&
+		       backoff_may_poll(last->busy_ns);
 
 	if (patient || ctl->polling) { /* a GPU wakes nobody */
 		give_way(ctl, !patient);

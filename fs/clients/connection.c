@@ -1,12 +1,12 @@
 /* One client's connection: its requests, its memory, and the order in which all is let go. */
 #include <errno.h>
 #include <poll.h>
-#include <sched.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
 
+#include "common/backoff.h"
 #include "common/util.h"
 #include "fs/clients/internal.h"
 
@@ -310,8 +310,8 @@ static uint32_t count_puts(const struct connection *conn)
  * must not overtake. So *nputs counts those that are known to follow none. */
 static void await_work(struct connection *conn, struct pollfd *watch, uint32_t *nputs)
 {
-	for (uint64_t since_ns = now_ns();; sched_yield()) {
-		bool sleeps = now_ns() - since_ns > POLL_BEFORE_SLEEP_NS;
+	for (uint64_t since_ns = now_ns();; backoff_yield()) {
+		bool sleeps = !backoff_may_poll(since_ns);
 		int nready;
 
 		if (sleeps)

@@ -20,6 +20,7 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
+#include "common/backoff.h"
 #include "common/huge.h"
 #include "driver/proto/defrag_ioctl.h"
 #include "driver/proto/scrub_ioctl.h"
@@ -281,10 +282,11 @@ static bool spin_for_request(struct worker *worker)
 	while (!is_ending(worker->pool)) {
 		if (tend_reads(worker))
 			since_ns = now_ns();
-		else if (now_ns() - since_ns > POLL_BEFORE_SLEEP_NS)
+		else if (!backoff_may_poll(since_ns))
 			break;
 		else
-			sched_yield(); /* the caller may need this very core to send its request */
+			backoff_yield(); /* the caller may need this very core to send its request
+					  */
 		if (receive(worker))
 			return true;
 	}

@@ -316,6 +316,8 @@ ssize_t gnv_batch_wait(gnv_batch *batch, struct gnv_event *events, size_t least,
 	if (!events && most)
 		return fail(-EFAULT, "the list of events is NULL");
 	pthread_mutex_lock(&batch->lock);
+	if (least < batch->nended + batch->nunfinished)
+		batch->eager = true;
 	while (batch->nended < least && batch->nunfinished)
 		if (!await_progress(batch, least, deadline_ns))
 			break;

@@ -49,6 +49,7 @@ struct gnv_batch {
 	size_t nended;
 	size_t nawaited; /* the fewest events that would let a waiting thread go on */
 	pthread_cond_t progress;
+	atomic_bool eager; /* a wait has been for fewer events than there will be */
 	bool finishing;
 	int err;
 	struct diag why;

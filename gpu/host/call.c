@@ -7,6 +7,7 @@
 
 /* So short a piece is split among slots, which have staging of their own, if no buffer is free. */
 #define SPLIT_BLOCKS (4 * GNV_SLOT_BLOCKS)
+#define SPARE_SLOT_EVERY 64U
 
 int host_begin(struct host_call *call, const struct host_terms *terms, const struct host_keys *keys,
 	       uint8_t opcode)
@@ -78,19 +79,35 @@ bool host_has_kernels(struct host_call *call)
 	return true;
 }
 
-/* Takes one of what a line counts, of which each queue has `each` and the call holds `nheld`. Calls
- * share them evenly. Only a call with no command in flight queues, so it can wait for none of its
- * own, and every slot that it waits for belongs to a command that will end. */
-static bool take_turn(struct host_call *call, struct line *line, unsigned nheld, unsigned each)
+/* Calls share the slots and the buffers evenly. Each queue has `each`. */
+static bool is_within_share(const struct host_call *call, unsigned nheld, unsigned each)
 {
-	unsigned ncalls = atomic_load_explicit(&call->host->ncalls, memory_order_relaxed);
+	return nheld * atomic_load_explicit(&call->host->ncalls, memory_order_relaxed) <
+	       each * call->channel->nqueues;
+}
 
-	if (nheld * ncalls < each * call->channel->nqueues && line_try(line))
+/* Only a call with no command in flight queues, so no two wait for each other. A call may still be
+ * held up with all that it has, by a busy GPU. So the last few slots are for calls that have none,
+ * and a call that has waited long for a buffer does without. */
+static bool take_slot(struct host_call *call, struct line *line, const struct gnv_queue *q)
+{
+	if (is_within_share(call, call->ncommands, q->depth - 1) &&
+	    line_try(line, call->ncommands ? q->depth / SPARE_SLOT_EVERY : 0))
 		return true;
-	if (!call->may_queue)
+	if (call->may_queue)
+		call->err = host_wait_in_line(call, line, true);
+	return call->may_queue && !call->err;
+}
+
+static bool take_buffer(struct host_call *call, struct line *line)
+{
+	if (is_within_share(call, call->nbuffers, call->channel->shape.nbuffers) &&
+	    line_try(line, 0))
+		return true;
+	if (!call->may_queue || call->does_without)
 		return false;
-	call->err = host_wait_in_line(call, line);
-	return !call->err;
+	call->does_without = host_wait_in_line(call, line, false);
+	return !call->does_without;
 }
 
 static struct host_command *hold_up(struct host_call *call, uint32_t member,
@@ -112,11 +129,10 @@ struct host_command *host_take(struct host_call *call, const struct gnv_piece *p
 
 	if (call->ncommands == call->terms->depth || call->err)
 		return NULL;
-	has_buffer = wants_buffer && take_turn(call, &lines->buffers, call->nbuffers,
-					       call->channel->shape.nbuffers);
-	if (wants_buffer && !has_buffer && (piece->nblocks > SPLIT_BLOCKS || call->err))
+	has_buffer = wants_buffer && take_buffer(call, &lines->buffers);
+	if (wants_buffer && !has_buffer && piece->nblocks > SPLIT_BLOCKS && !call->does_without)
 		return hold_up(call, piece->member, GNV_BANK_WAITS);
-	if (!take_turn(call, &lines->slots, call->ncommands, q->depth - 1)) {
+	if (!take_slot(call, &lines->slots, q)) {
 		if (has_buffer)
 			line_give(&lines->buffers);
 		return hold_up(call, piece->member, GNV_SLOT_WAITS);
@@ -136,6 +152,7 @@ struct host_command *host_take(struct host_call *call, const struct gnv_piece *p
 	if (wants_buffer)
 		gnv_piece_trim(&command->piece, has_buffer ? q->buffer_blocks : GNV_SLOT_BLOCKS);
 	call->off_bytes += command->piece.len_bytes;
+	call->nblocks += command->piece.nblocks;
 	call->nbuffers += has_buffer;
 	call->ncommands++;
 	call->held_up = call->may_queue = false;
@@ -245,6 +262,7 @@ void host_finish(struct host_call *call, const struct host_command *command, uin
 		if (call->opcode == GNV_OP_WRITE)
 			tally_add(tally, piece->member, GNV_BYTES_WRITTEN, len_bytes);
 	}
+	call->nblocks -= piece->nblocks;
 	gnv_slot_free(command->queue, command->slot);
 	line_give(&lines->slots);
 	if (command->buffer != GNV_NONE) {

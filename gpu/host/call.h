@@ -64,11 +64,13 @@ struct host_call {
 
 	struct host_command *commands; /* oldest first */
 	unsigned ncommands;
+	unsigned nblocks; /* in them */
 	unsigned nbuffers;
 	unsigned nresends; /* of those commands, the ones with a resend_ns */
 	uint64_t members;  /* a bit for each that has had a command */
 	bool held_up;      /* for a slot or a buffer, and counted so */
 	bool may_queue;    /* it has nothing else to do, so host_take() may sleep */
+	bool does_without; /* a buffer, when none is free */
 
 	struct visit visit;
 	cuda_context context;  /* that host_visit() has set these two up for */
@@ -147,9 +149,9 @@ void host_publish(struct host_call *call, uint64_t members);
 void host_reap(struct host_call *call, uint64_t members);
 
 /* Both return an error when the wait is hopeless. The first returns once there is something to do,
- * and the second with one of what the line counts. */
+ * and the second with one of what the line counts; unless it is `patient`, it soon gives up. */
 int host_wait(struct host_call *call, struct host_wait *wait);
-int host_wait_in_line(struct host_call *call, struct line *line);
+int host_wait_in_line(struct host_call *call, struct line *line, bool patient);
 
 /* Fails the channel, and tells every thread that sleeps on it. */
 void host_fail_channel(struct host_call *call);

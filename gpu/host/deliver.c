@@ -202,14 +202,15 @@ static void end_deliveries(struct reader *reader)
 	call->ncommands = nkept;
 }
 
-/* A list that is not full waits until all has been sent, and has completed. A supply that takes
- * results as they come waits only until most has. */
+/* A list that is not full waits until all has been sent, and has completed. For an eager
+ * supply, half will do. */
 static bool passes_are_due(const struct reader *reader)
 {
 	const struct host_call *call = &reader->call;
+	const atomic_bool *eager = reader->supply->eager;
 
 	return call->passes && call->passes->count && !call->segment &&
-	       call->ncommands <= (reader->supply->ended ? call->passes->count : 0);
+	       call->ncommands <= (eager && *eager ? call->passes->count : 0);
 }
 
 bool reader_deliver(struct host_call *call)

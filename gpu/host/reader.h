@@ -9,6 +9,7 @@ struct host_supply {
 	/* One that is pending, with its lease; or NULL if there is none for now. */
 	struct host_segment *(*next)(struct host_supply *supply);
 	const atomic_bool *alarm; /* if not NULL, next() is worth another call once this is set */
+	const atomic_bool *eager; /* if set, some results are wanted before all */
 
 	/* For a supply that takes each result as it comes: all of these, or none. failed() is
 	 * called while the thread's message is that failure's. A segment that has ended may go only

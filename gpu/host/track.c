@@ -77,6 +77,7 @@ static void enter_leases(struct runner *runner, size_t count)
 {
 	struct lease_want *wants = reallocarray(NULL, count, sizeof(*wants)), *want = wants;
 	struct entry *entry, *next;
+	int err;
 
 	if (!wants) {
 		end_ready(runner, fail_errno(-ENOMEM, "cannot hold the list"));
@@ -84,7 +85,9 @@ static void enter_leases(struct runner *runner, size_t count)
 	}
 	TAILQ_FOREACH(entry, &runner->ready, link)
 		*want++ = segment_want(&entry->segment);
-	leases_enter(runner->terms.session, wants, count);
+	err = leases_enter(runner->terms.session, wants, count);
+	if (is_hopeless(err))
+		batch_end_waiting(runner->track, err);
 	for (entry = TAILQ_FIRST(&runner->ready), want = wants; entry; entry = next, want++) {
 		next = TAILQ_NEXT(entry, link);
 		entry->want = *want;
@@ -260,7 +263,8 @@ static void run(struct track *track, gnv_file *file, uint64_t since_ns, bool *pl
 	struct runner runner = {
 		.track = track,
 		.terms = host_terms_of(file, since_ns, HOST_LIST_DEPTH),
-		.supply = { next_read, &track->has_waiting, read_failed, read_ended, settle },
+		.supply = { next_read, &track->has_waiting, &track->batch->eager, read_failed,
+			    read_ended, settle },
 		.ready = TAILQ_HEAD_INITIALIZER(runner.ready),
 		.ended = TAILQ_HEAD_INITIALIZER(runner.ended),
 	};

@@ -14,6 +14,8 @@
 /* Later completions, however busy the queues are. */
 #define LOST_AFTER (GNV_LOST_LAPS * GNV_MAX_DEPTH)
 
+#define DEEP_BLOCKS 1024U /* with so many in flight, the device outlasts a wake-up */
+
 #define for_each_member(member, members)                                                           \
 	for (uint64_t left_ = (members), member;                                                   \
 	     left_ && ((member) = (uint64_t)__builtin_ctzll(left_), true); left_ &= left_ - 1)
@@ -155,14 +157,14 @@ static uint64_t nap_ns(const struct host_call *call)
 	return MIN(MAX(call->terms->timeout_ms * NS_PER_MS / 16, WATCHDOG_CHECK_NS), NS_PER_S);
 }
 
-int host_wait_in_line(struct host_call *call, struct line *line)
+int host_wait_in_line(struct host_call *call, struct line *line, bool patient)
 {
 	struct host_wait wait = { .watchdog.nap_ns = nap_ns(call) };
 	struct sleeper *sleeper = &call->sleeper;
 	bool waits = line_join(line, sleeper);
 
 	while (waits && !sleeper_sleep(sleeper, now_ns() + nap_ns(call))) {
-		int err = check_hope(call, &wait);
+		int err = patient ? check_hope(call, &wait) : -EAGAIN;
 
 		if (err) {
 			line_leave(line, sleeper);
@@ -260,11 +262,11 @@ static void sleep_until_posted(struct host_call *call, uint64_t until_ns)
 static void look_out(struct host_call *call, struct host_wait *wait, uint64_t time_ns,
 		     uint64_t until_ns)
 {
-	bool polls = time_ns - wait->since_ns < POLL_BEFORE_SLEEP_NS;
+	bool polls = backoff_may_poll(wait->since_ns);
 	bool is_ssd = call->terms->session->hello.is_ssd; /* which has no way to wake us */
 
-	if (polls && (is_ssd || call->host->ncalls == 1))
-		sched_yield();
+	if (polls && (is_ssd || (call->host->ncalls == 1 && call->nblocks < DEEP_BLOCKS)))
+		backoff_yield();
 	else if (is_ssd)
 		backoff_nap(time_ns - wait->since_ns);
 	else

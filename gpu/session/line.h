@@ -40,11 +40,12 @@ struct line {
 
 void line_init(struct line *line, unsigned nfree);
 
-static inline bool line_try(struct line *line)
+/* Takes one, if that leaves `nspare`. */
+static inline bool line_try(struct line *line, unsigned nspare)
 {
 	int nfree = atomic_load_explicit(&line->nfree, memory_order_relaxed);
 
-	while (nfree > 0)
+	while (nfree > (int)nspare)
 		if (atomic_compare_exchange_weak(&line->nfree, &nfree, nfree - 1))
 			return true;
 	return false;

@@ -5,8 +5,8 @@
  * overdue, and the shared transfer stays the daemon's until that has come. */
 #include <errno.h>
 #include <poll.h>
-#include <sched.h>
 
+#include "common/backoff.h"
 #include "common/crypto/secret.h"
 #include "gpu/error.h"
 #include "gpu/session/remote.h"
@@ -52,8 +52,8 @@ static ssize_t await_message(struct remote *remote, struct wait *wait)
 		if (len >= 0 || errno != EAGAIN)
 			return len > 0 ? len
 				       : explain(len && errno != ECONNRESET ? -errno : -ENOTCONN);
-		if (now_ns() - since_ns < POLL_BEFORE_SLEEP_NS)
-			sched_yield();
+		if (backoff_may_poll(since_ns))
+			backoff_yield();
 		else if (poll(&watch, 1, wait->patient ? -1 : PROTO_PULSE_MS) <= 0)
 			err = check_wait(remote, wait);
 	}

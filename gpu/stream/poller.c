@@ -92,8 +92,8 @@ static void *run(void *unused)
 		pthread_mutex_unlock(&poller.lock);
 		if (busy)
 			since_ns = now_ns();
-		else if (now_ns() - since_ns < POLL_BEFORE_SLEEP_NS)
-			sched_yield();
+		else if (backoff_may_poll(since_ns))
+			backoff_yield();
 		else
 			sleep_ns(NAP_NS);
 	}

@@ -2,6 +2,7 @@
 
 import errno
 import subprocess
+from pathlib import Path
 
 import pytest
 import volume as programs  # make_ssd swaps its MOUNT
@@ -374,3 +375,20 @@ def test_a_silent_ssd_costs_a_batch_one_timeout(rig, start):
     reads, ssd.drop_completions = ssd.client_reads, ALWAYS
     assert client("batch", 5000, 10)[:5001] == [-errno.ETIMEDOUT] * 5001
     assert ssd.client_reads - reads < 256
+
+
+def test_queues_are_on_the_numa_node_of_their_ssd_or_gpu(rig, start, scratch):
+    def policies(pid, name):
+        lines = Path(f"/proc/{pid}/numa_maps").read_text().splitlines()
+        return sorted(line.split()[1] for line in lines if name in line)
+
+    _, file, crc = rig()
+    client = start(file)
+    assert client("read", 0, SIZE, "shared") == [SIZE, crc]
+    assert policies(client.process.pid, "gpunvme-dma") == ["prefer:0"] * 2
+    assert "prefer:0" in policies(rig.volume.pid, "anon=")
+
+    store(scratch / "plain", BLOCK)
+    local = start(scratch / "plain", GNV_SIMT_ATTRIBUTE_134=0)
+    assert local("read", 0, BLOCK)[0] == BLOCK and local("view")[0] == 0
+    assert set(policies(local.process.pid, "gpunvme-dma")) == {"default", "prefer:0"}

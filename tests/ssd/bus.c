@@ -260,6 +260,7 @@ int nvme_bus_open(const char *address, struct nvme_bus **out, struct diag *diag)
 	if (!ssd)
 		return diag_set(diag, -ENOMEM, "%s: out of memory", address);
 	ssd->bus = (struct nvme_bus){ .ops = &ops, .iommu = &iommu, .lock = { -1, -1 } };
+	ssd->bus.nodes = nodes_only(0);
 	ssd->bus.irq_fd = ssd->bus.request_fd = ssd->bus.error_fd = -1;
 	ssd->bar_fd = ssd->image_fd = -1;
 	TAILQ_INIT(&ssd->commands);

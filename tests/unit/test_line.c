@@ -27,12 +27,12 @@ START_TEST(what_is_given_back_goes_to_the_longest_waiter_and_wakes_no_other)
 	fill_line();
 	for (int i = 0; i < NSLEEPERS; i++) {
 		line_give(&line);
-		ck_assert(!line_try(&line));
+		ck_assert(!line_try(&line, 0));
 		expect_woken_alone(i);
 		ck_assert(sleepers[i].served);
 	}
 	line_give(&line);
-	ck_assert(line_try(&line) && !line_try(&line));
+	ck_assert(!line_try(&line, 1) && line_try(&line, 0) && !line_try(&line, 0));
 }
 END_TEST
 
@@ -87,7 +87,7 @@ START_TEST(threads_never_hold_more_than_there_is_and_lose_none)
 	for (size_t i = 0; i < ARRAY_SIZE(threads); i++)
 		pthread_join(threads[i], NULL);
 	ck_assert_int_eq(nexcesses, 0);
-	ck_assert(line_try(&line) && line_try(&line) && !line_try(&line));
+	ck_assert(line_try(&line, 0) && line_try(&line, 0) && !line_try(&line, 0));
 }
 END_TEST
 
