@@ -20,7 +20,8 @@ static inline void uncached_copy(uint8_t *dst, const uint8_t *src, size_t len_by
 	if (len_bytes >= head + ahead) {
 		memcpy(dst, src, head);
 		for (done = head; done + line <= len_bytes; done += line) {
-			__builtin_prefetch(src + done + ahead, 0, 0);
+			/* Into L2. A non-temporal prefetch halves the speed on Xeons. */
+			__builtin_prefetch(src + done + ahead, 0, 2);
 			for (size_t at = done; at < done + line; at += sizeof(__m128i))
 				_mm_stream_si128((__m128i *)(dst + at),
 						 _mm_loadu_si128((const __m128i *)(src + at)));
