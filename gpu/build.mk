@@ -1,7 +1,7 @@
 # libgpunvme, with its kernels where there is an nvcc to build them.
 GPU_LIB := $(B)/lib/libgpunvme.so
 GPU_LDFLAGS = -L$(B)/lib -lgpunvme '-Wl,-rpath,$$ORIGIN/../lib:$$ORIGIN/../../lib'
-GPU_SOURCES := $(wildcard gpu/*.c $(patsubst %,gpu/%/*.c,session memory cuda host view stream))
+GPU_SOURCES := $(wildcard gpu/*.c $(patsubst %,gpu/%/*.c,session memory cuda host view stream table))
 PRODUCTS += $(GPU_LIB)
 
 NVCC ?= $(firstword $(shell command -v nvcc) $(wildcard /usr/local/cuda/bin/nvcc \
@@ -22,7 +22,7 @@ CUDA_ARCHS ?= $(filter $(NVCC_KNOWS),80 90 100 120)
 endif
 $(eval $(call stamp,$(ARCHS_STAMP),$(CUDA_ARCHS)))
 PTX_ARCHS = $(sort $(firstword $(filter $(NVCC_KNOWS),70 75)) $(lastword $(CUDA_ARCHS)))
-NVCC_FLAGS = -std=c++17 -O2 -Iinclude $(if $(WERROR),-Werror all-warnings) \
+NVCC_FLAGS = -std=c++17 -O2 -I. -Iinclude $(if $(WERROR),-Werror all-warnings) \
 	$(foreach arch,$(CUDA_ARCHS),-gencode arch=compute_$(arch),code=sm_$(arch)) \
 	$(foreach arch,$(PTX_ARCHS),-gencode arch=compute_$(arch),code=compute_$(arch))
 NVCC_LDFLAGS = -L$(B)/lib -L$(dir $(NVCC))../lib -lgpunvme \
@@ -32,7 +32,8 @@ DEVICE_HEADERS := $(wildcard include/*.*h include/gpunvme/*.h)
 ifneq ($(NVCC),)
 GPU_KERNELS := $(B)/obj/gpu/kernels.fatbin
 
-$(GPU_KERNELS): gpu/cuda/kernels.cu $(wildcard gpu/cuda/transfer.*h) gpu/cuda/block_job.h \
+$(GPU_KERNELS): gpu/cuda/kernels.cu gpu/table/kernel.cuh gpu/table/lookup.h gpu/table/cache.h \
+		$(wildcard gpu/cuda/transfer.*h) gpu/cuda/block_job.h \
 		$(DEVICE_HEADERS) $(ARCHS_STAMP)
 	$(call say,NVCC,$<)
 	@mkdir -p $(@D)

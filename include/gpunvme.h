@@ -303,6 +303,64 @@ int gnv_view_discard(gnv_view view, struct CUstream_st *stream);
 const char *gnv_view_path_name(gnv_view view);
 const char *gnv_view_path_reason(gnv_view view);
 
+/* Tables: rows by index, from parts of one or many files, through a cache of rows */
+
+typedef struct gnv_table gnv_table;
+
+/* Rows that follow one another in a file. The table's rows are those of its parts, in order. */
+struct gnv_table_part {
+	gnv_file *file;
+	off_t off;
+	uint64_t nrows;
+};
+
+struct gnv_table_layout {
+	uint32_t size;
+	uint32_t reserved;
+	const struct gnv_table_part *parts; /* which must not overlap, if the table is written */
+	size_t nparts;
+	size_t row_bytes;
+	uint64_t cache_bytes; /* on the host and on each GPU, once it reads there; 0 for none */
+};
+
+/* Every read of a table sees each change to its files, by any process, that returned before the
+ * read began. Such a change empties the caches. The files may be closed at once. */
+int gnv_table_create(const struct gnv_table_layout *layout, gnv_table **out);
+
+/* Reads row indices[i] to dst + i * row_bytes, in memory of any kind. The indices are in host
+ * memory, and are signed, of 4 or 8 bytes. -ERANGE: one is outside the table; nothing was read. */
+int gnv_table_read(gnv_table *table, const void *indices, size_t index_bytes, size_t nindices,
+		   void *dst);
+
+/* The reverse. Of the rows for one index the last wins. On a volume each file changes in one step.
+ * It does not wait for lookups that are enqueued: they may get the new rows. */
+int gnv_table_write(gnv_table *table, const void *indices, size_t index_bytes, size_t nindices,
+		    const void *src);
+
+/* Enqueues one kernel that reads rows by indices that are on the GPU. It does not wait for
+ * `stream`, which may be capturing a graph. The first call for a GPU, even of no rows, takes a view
+ * that the table then keeps up to date. A row that fails is filled with 0xff, and its error is
+ * returned by the table's next read, write, enqueue or check, instead of doing that. */
+int gnv_table_enqueue(gnv_table *table, const void *indices, size_t index_bytes, size_t nindices,
+		      void *dst, struct CUstream_st *stream);
+
+/* Returns, once, an error of the kernels that have run so far. It waits for nothing. */
+int gnv_table_check(gnv_table *table);
+
+struct gnv_table_stats {
+	uint32_t size;
+	uint32_t reserved;
+	uint64_t cache_hits; /* rows, on the host and on every GPU */
+	uint64_t cache_misses;
+	uint64_t commands; /* on the table's files */
+};
+
+int gnv_table_get_stats(gnv_table *table, struct gnv_table_stats *stats);
+
+/* Waits for the GPUs that have used it, frees it, and returns as gnv_table_check() would. No graph
+ * that has a lookup of it may be launched afterwards. NULL is allowed. */
+int gnv_table_destroy(gnv_table *table);
+
 /* Statistics */
 
 struct gnv_stats {

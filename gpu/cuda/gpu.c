@@ -140,6 +140,7 @@ static int find_kernels(struct gpu *gpu, cuda_module module)
 		{ &gpu->blocks_kernel, "gnv_kernel_blocks" },
 		{ &gpu->transfer_kernel, "gnv_kernel_transfer" },
 		{ &gpu->gather_kernel, "gnv_kernel_gather" },
+		{ &gpu->table_kernel, "gnv_kernel_table" },
 	};
 	int err = 0;
 

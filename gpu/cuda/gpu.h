@@ -19,6 +19,7 @@ struct gpu {
 	cuda_function blocks_kernel;
 	cuda_function transfer_kernel;
 	cuda_function gather_kernel;
+	cuda_function table_kernel;
 
 	/* On the SSDs' own queues only. */
 	bool peer_dma;      /* the SSDs can write to its memory */

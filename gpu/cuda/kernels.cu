@@ -1,5 +1,6 @@
 /* The library's own kernels. Their views record any failure. */
 #include "block_job.h"
+#include "gpu/table/kernel.cuh"
 #include "gpunvme.h"
 #include "gpunvme/call.h"
 #include "transfer.cuh"
@@ -72,4 +73,9 @@ extern "C" __global__ void gnv_kernel_gather(const struct gnv_file_state *file,
 		gnv_call(GNV_BY_LANES, false, file, request.buf, request.len_bytes,
 			 (int64_t)request.off_bytes);
 	}
+}
+
+extern "C" __global__ void __launch_bounds__(1024) gnv_kernel_table(const table_lookup lookup)
+{
+	table_run(lookup);
 }

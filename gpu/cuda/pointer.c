@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "common/util.h"
+#include "gpu/error.h"
 
 #define UNBOUNDED_BYTES (SIZE_MAX / 4)
 
@@ -183,4 +184,17 @@ bool cuda_pageable_is_mapped(const void *ptr, size_t len_bytes, bool written)
 
 	return !madvise((void *)start, (uintptr_t)ptr - start + len_bytes,
 			written ? MADV_POPULATE_WRITE : MADV_POPULATE_READ);
+}
+
+int cuda_check_reach(const void *ptr, size_t len_bytes, bool written, const char *what)
+{
+	struct cuda_allocation found = cuda_locate(ptr, len_bytes, 0);
+
+	if (!found.address)
+		return fail(-EFAULT, "the GPU cannot reach %s; use device memory, or a host call",
+			    what);
+	if (len_bytes > found.after_bytes ||
+	    (found.pageable && !cuda_pageable_is_mapped(ptr, len_bytes, written)))
+		return fail(-EFAULT, "the gather runs past the end of %s", what);
+	return 0;
 }

@@ -34,4 +34,8 @@ bool cuda_is_pageable(const void *ptr);
 /* Whether a kernel could use the range without ending its context. It makes no CUDA call. */
 bool cuda_pageable_is_mapped(const void *ptr, size_t len_bytes, bool written);
 
+/* Checks memory for a gather. A kernel that touches plain host memory would end the whole context,
+ * on most systems. One that runs past an allocation would end it too, or spoil the next. */
+int cuda_check_reach(const void *ptr, size_t len_bytes, bool written, const char *what);
+
 #endif

@@ -9,31 +9,16 @@
 #define MAX_BLOCKS 256U        /* more lanes would only wait for slots */
 #define PART_BYTES (128 * KIB) /* a longer row is shared among lanes */
 
-/* A kernel that touches plain host memory would end the whole context, on most systems. One that
- * runs past an allocation would end it too, or spoil the next. */
-static int check_reach(const void *ptr, size_t len_bytes, bool written, const char *what)
-{
-	struct cuda_allocation found = cuda_locate(ptr, len_bytes, 0);
-
-	if (!found.address)
-		return fail(-EFAULT, "the GPU cannot reach %s; use device memory, or gnv_gather()",
-			    what);
-	if (len_bytes > found.after_bytes ||
-	    (found.pageable && !cuda_pageable_is_mapped(ptr, len_bytes, written)))
-		return fail(-EFAULT, "the gather runs past the end of %s", what);
-	return 0;
-}
-
 static int launch(gnv_view view, struct gnv_rows *rows, cuda_stream stream)
 {
 	struct gpu *gpu = view.owner->route.channel->gpu;
 	uint32_t nparts = (uint32_t)MIN(div_round_up(rows->row_bytes, PART_BYTES), UINT16_MAX);
 	uint64_t nblocks = div_round_up(rows->nindices * nparts, BLOCK_THREADS);
 	void *args[] = { &view.state, rows, &nparts };
-	int err =
-		check_reach(rows->indices, rows->nindices * rows->index_bytes, false, "the indices")
-			?: check_reach(rows->dst, rows->nindices * rows->row_bytes, true,
-				       "the destination");
+	int err = cuda_check_reach(rows->indices, rows->nindices * rows->index_bytes, false,
+				   "the indices")
+			  ?: cuda_check_reach(rows->dst, rows->nindices * rows->row_bytes, true,
+					      "the destination");
 
 	if (err)
 		return err;
