@@ -3,6 +3,7 @@
 import itertools
 import multiprocessing
 import os
+import shutil
 import signal
 import sys
 import traceback
@@ -16,10 +17,11 @@ from gpunvme.torch.checkpoint import StorageReader, StorageWriter
 from samples import assert_same, python
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
-from volume import MIB
+from volume import BUILD, MIB
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -266,6 +268,47 @@ def test_of_two_saves_at_once_one_wins_whole_and_the_other_says_so(scratch):
         dcp.save({"w": torch.full((9,), 1)}, storage_writer=Overtaken(scratch))
     assert load({"w": torch.full((9,), 0)}, scratch)["w"].tolist() == [2] * 9
     assert len(os.listdir(scratch)) == 4
+
+
+def test_ranks_that_load_as_a_save_ends_never_get_a_mixture(scratch):
+    """The new metadata is in place, and the old files have not yet been deleted."""
+    for name, value in ("c", 1), ("new", 2):
+        save({"w": torch.full((9,), value)}, scratch / name)
+
+    class Straddling(StorageReader):
+        def read_metadata(self):
+            metadata = super().read_metadata()
+            dist.barrier()
+            if dist.get_rank() == 0:
+                return metadata
+            shutil.copytree(scratch / "new", scratch / "c", dirs_exist_ok=True)
+            return super().read_metadata()
+
+    def work(rank):
+        with pytest.raises(dcp.CheckpointException, match="different checkpoints"):
+            dcp.load({"w": torch.full((9,), 0)}, storage_reader=Straddling(scratch / "c"))
+
+    assert on_ranks(scratch, 2, work) == [0, 0]
+
+
+def test_another_process_can_do_the_saving(volume, scratch, monkeypatch):
+    monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(BUILD / "lib"))
+
+    def work(rank):
+        writer, kind = StorageWriter(volume / "c"), AsyncCheckpointerType.PROCESS
+        for value in 1, 2:
+            state = {"w": torch.full((30_000,), value), f"own-{rank}": torch.ones(3, 2).T * value}
+            saving = dcp.async_save(state, storage_writer=writer, async_checkpointer_type=kind)
+            state["w"].zero_()
+            saving.result()
+        for saver in multiprocessing.active_children():
+            saver.kill()
+
+    assert on_ranks(scratch, 2, work) == [0, 0]
+    want = {"w": torch.full((30_000,), 2)} | {f"own-{i}": torch.full((2, 3), 2.0) for i in (0, 1)}
+    assert_same(load({name: tensor * 0 for name, tensor in want.items()}, volume / "c"), want)
+    assert len(os.listdir(volume / "c")) == 3
 
 
 def test_a_planner_that_caches_its_plan_never_overwrites_a_file(scratch, monkeypatch):

@@ -229,8 +229,26 @@ class StorageReader(dcp.FileSystemReader):  # type: ignore[misc]
         verify: bool = True,
     ) -> None:
         super().__init__(os.fsdecode(path))
-        self._progress = progress
+        self._progress, self._save_id = progress, None
         self._options = {"require_direct": require_direct, "verify": verify}
+
+    def set_up_storage_reader(self, metadata: Any, *args: Any, **kwargs: Any) -> None:
+        super().set_up_storage_reader(metadata, *args, **kwargs)
+        self._save_id = metadata.storage_meta.save_id
+
+    def prepare_local_plan(self, plan: Any) -> Any:
+        return dataclasses.replace(plan, storage_data=(str(self.path), self._save_id))
+
+    def prepare_global_plan(self, plans: list[Any]) -> list[Any]:
+        """Each rank has read the metadata for itself, and a save may have ended between two."""
+        saves: dict[str, str] = {}
+        for path, save_id in (plan.storage_data for plan in plans):
+            if saves.setdefault(path, save_id) != save_id:
+                words = (
+                    "the ranks found different checkpoints here; if a save has just ended, retry"
+                )
+                raise OSError(errno.ESTALE, words, path)
+        return plans
 
     def _plan_read(self, item: Any, planner: Any) -> Wanted | None:
         info = self.storage_data[item.storage_index]
