@@ -6,6 +6,7 @@
 #include <sodium.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/syscall.h>
 
 #include "common/thread.h"
 #include "common/util.h"
@@ -14,8 +15,8 @@
 #include "fs/fuse/ops.h"
 
 #define PREFIX ".gpunvme-"
-#define WAIT_MS 5000 /* a client that was stopped for longer asks again */
-#define MAX_PER_USER 256
+#define WAIT_MS 5000     /* a client that was stopped for longer asks again */
+#define MAX_PER_USER 256 /* but for root and the mount's owner, as with connections */
 
 struct door {
 	struct server *server;
@@ -95,13 +96,25 @@ static void unlist(struct door *door)
 	server_end_errand(door->server);
 }
 
+/* The caller's end cuts the wait short, since a door keeps the mount busy. A message that comes too
+ * late is refused, and not dropped, so that its sender asks again. */
+static void await_socket(struct door *door, int pidfd, struct proto_fds *fds)
+{
+	struct pollfd events[] = { { door->sock, POLLIN, 0 }, { pidfd, POLLIN, 0 } };
+	char byte;
+
+	poll(events, ARRAY_SIZE(events), WAIT_MS);
+	shutdown(door->sock, SHUT_RD);
+	proto_receive(door->sock, &byte, 1, fds);
+}
+
 static void *keep_door(void *arg)
 {
 	struct door *door = arg;
 	struct proto_fds fds = { .count = 0 };
 	struct connect_call reply = door->call;
 	int err = make_socket(door);
-	char byte;
+	int pidfd = (int)syscall(SYS_pidfd_open, door->caller.pid, 0); /* while the caller waits */
 
 	if (err) {
 		diag_format(&reply.text, "%s (nor can it bind a socket in its mount: %s)",
@@ -111,9 +124,10 @@ static void *keep_door(void *arg)
 		reply.err = 0;
 	}
 	fuse_reply_ioctl(door->req, 0, &reply, sizeof(reply));
-	if (!err && poll(&(struct pollfd){ door->sock, POLLIN, 0 }, 1, WAIT_MS) > 0)
-		proto_receive(door->sock, &byte, 1, &fds);
+	if (!err)
+		await_socket(door, pidfd, &fds);
 	close_if_open(door->sock);
+	close_if_open(pidfd);
 	if (fds.count)
 		clients_admit(door->server->clients, &door->caller, fds.fd[--fds.count],
 			      reply.cookie);
@@ -136,7 +150,7 @@ static bool list(struct door *door)
 	door->st.st_ino = UINT64_MAX - server->ndoors_made++;
 	LIST_INSERT_HEAD(&server->doors, door, link);
 	pthread_mutex_unlock(&server->lock);
-	return nsame < MAX_PER_USER;
+	return nsame < MAX_PER_USER || !door->caller.uid || door->caller.uid == geteuid();
 }
 
 bool door_open(fuse_req_t req, const struct connect_call *call, const struct caller *caller)

@@ -56,7 +56,7 @@ static bool connect_by_name(struct remote *remote, uid_t daemon_uid)
 	return true;
 }
 
-/* Gives the folder that the file is in, which must be on the volume too. */
+/* Gives a folder itself, or the one that a file is in, which must be on the volume too. */
 static int run_find_folder(int fd, void *path)
 {
 	struct stat file, folder;
@@ -64,7 +64,7 @@ static int run_find_folder(int fd, void *path)
 
 	snprintf(link, sizeof(link), "/proc/thread-self/fd/%d", fd);
 	if (readlink(link, path, PATH_MAX - 1) < 0 || fstat(fd, &file) ||
-	    stat(dirname(path), &folder))
+	    stat(S_ISDIR(file.st_mode) ? path : dirname(path), &folder))
 		return -errno;
 	return folder.st_dev == file.st_dev ? 0 : -EXDEV;
 }
@@ -89,7 +89,7 @@ static int send_through_door(const struct connect_call *call, int dir_fd)
 	close_if_open(sock);
 	if (err)
 		fail_errno(err, "cannot reach the daemon's socket in the file's folder");
-	return err == -ENOENT || err == -ECONNREFUSED ? -ESTALE : err;
+	return err == -ENOENT || err == -ECONNREFUSED || err == -ENOTCONN ? -ESTALE : err;
 }
 
 /* Whoever can take a descriptor from this process could read its memory anyway. */

@@ -13,6 +13,7 @@ import socket
 import struct
 import sys
 from pathlib import Path
+from subprocess import PIPE, Popen
 
 import pytest
 from probes import BLOCK, GPUNVME, WRITING, crc32c, holds_nothing, store
@@ -20,7 +21,7 @@ from ssd.ssd import CLIENTS
 from volume import BUILD, ENCRYPTED, KEY, run, wait_until
 
 SIZE = 3 * BLOCK
-ATTACH_IOCTL = 0x805047B7
+ATTACH_IOCTL, CONNECT_IOCTL = 0x805047B7, 0xC45847B6
 PR_CAPBSET_DROP, CAP_SYS_PTRACE = 24, 19
 PRELOAD = {"LD_PRELOAD": BUILD / "tests/lib/preload/attach.so"}
 
@@ -114,6 +115,65 @@ def test_a_daemon_that_may_not_trace_serves_a_container_and_leaves_nothing(
     assert os.listdir(volume.path) == ["folder"] and os.listdir(volume / "folder") == ["file"]
     client.exit()
     volume.unmount()
+
+
+@pytest.fixture
+def behind_door(make_volume, needs_root):
+    """A volume, and a way to start clients that reach it only through a door."""
+    volume, clients = make_volume().format().mount(preexec_fn=without_ptrace), []
+    share_file(volume)
+
+    def launch(**env):
+        command = "unshare", "--net", BUILD / "tests/lib/client", volume / "folder/file"
+        env = os.environ | {name: str(value) for name, value in env.items()}
+        clients.append(Popen(command, stdin=PIPE, stdout=PIPE, text=True, env=env))
+        return clients[-1]
+
+    yield volume, launch
+    for client in clients:
+        client.kill()
+        client.communicate()
+
+
+def has_door(volume):
+    for name in Path(f"/proc/{volume.pid}/task").glob("*/comm"):
+        with contextlib.suppress(OSError):  # the thread has ended
+            if name.read_text() == "gpunvme-door\n":
+                return True
+    return False
+
+
+def test_many_containers_come_through_doors_at_once(behind_door):
+    volume, launch = behind_door
+    with open(volume / "folder/file", "rb") as file:
+        for _ in range(300):  # these stand for clients that have yet to come through
+            call = bytearray(struct.pack("QiI", 0, 0, 1).ljust(CONNECT_IOCTL >> 16 & 0x3FFF, b"\0"))
+            fcntl.ioctl(file, CONNECT_IOCTL, call)
+            assert b".gpunvme-" in call
+    clients = [launch() for _ in range(16)]
+    assert {client.stdout.readline().split()[0] for client in clients} == {"proxy"}
+    wait_until(lambda: not has_door(volume), "the unused doors have gone")
+
+
+def test_a_client_that_is_killed_at_its_door_does_not_keep_the_mount_busy(behind_door):
+    volume, launch = behind_door
+    assert launch(**PRELOAD, GNV_TEST_DOOR_SIGNAL=int(signal.SIGKILL)).wait() == -signal.SIGKILL
+    wait_until(lambda: not has_door(volume), "the door has gone", 3)  # it would time out in 5 s
+    volume.unmount()
+
+
+@pytest.mark.parametrize("daemon_dies", [False, True])
+def test_a_client_that_is_stopped_until_its_door_has_gone_asks_again(behind_door, daemon_dies):
+    volume, launch = behind_door
+    client = launch(**PRELOAD, GNV_TEST_DOOR_SIGNAL=int(signal.SIGSTOP))
+    os.waitid(os.P_PID, client.pid, os.WSTOPPED)
+    assert has_door(volume)
+    if daemon_dies:
+        volume.kill()
+    else:
+        wait_until(lambda: not has_door(volume), "the door has gone")
+    client.send_signal(signal.SIGCONT)
+    assert client.stdout.readline().startswith("proxy") != daemon_dies
 
 
 ODD_PROCESSES = {
