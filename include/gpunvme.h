@@ -361,6 +361,12 @@ int gnv_table_get_stats(gnv_table *table, struct gnv_table_stats *stats);
  * that has a lookup of it may be launched afterwards. NULL is allowed. */
 int gnv_table_destroy(gnv_table *table);
 
+/* Checksums, for data that is kept where the file system has none */
+
+/* Extends *crc, which starts at 0, by the CRC32C of memory of any kinds. The CPU computes it, from
+ * a copy of device memory that is made as for a host call. `flags` is 0 or GNV_UNORDERED. */
+int gnv_crc32c(const struct iovec *iov, size_t niov, unsigned flags, uint32_t *crc);
+
 /* Statistics */
 
 struct gnv_stats {

@@ -14,16 +14,22 @@ __attribute__((target("avx"))) static inline void crc32c_clean_registers(void)
 }
 #endif
 
-/* The standard form: "123456789" gives 0xe3069283. `len_bytes` is below 2 GiB. */
-static inline uint32_t crc32c(const void *buf, uint32_t len_bytes)
+/* `before` is the checksum of the bytes that came earlier. `len_bytes` is below 2 GiB. */
+static inline uint32_t crc32c_extend(uint32_t before, const void *buf, uint32_t len_bytes)
 {
-	uint32_t crc = ~crc32_iscsi((unsigned char *)buf, (int)len_bytes, ~0U);
+	uint32_t crc = ~crc32_iscsi((unsigned char *)buf, (int)len_bytes, ~before);
 
 #ifdef __x86_64__
 	if (__builtin_cpu_supports("avx"))
 		crc32c_clean_registers();
 #endif
 	return crc;
+}
+
+/* The standard form: "123456789" gives 0xe3069283. */
+static inline uint32_t crc32c(const void *buf, uint32_t len_bytes)
+{
+	return crc32c_extend(0, buf, len_bytes);
 }
 
 #define CRC32C_BLOCK_BYTES 4096U

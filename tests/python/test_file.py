@@ -86,7 +86,7 @@ def read_only(values):
         (torch.eye(4).to_sparse(), TypeError, "sparse"),
         (np.array([None]), TypeError, "Python objects"),
         (memoryview(np.array([None])), TypeError, "Python objects"),
-        ([1, 2], TypeError, "list has no buffer protocol"),
+        ([1, 2], TypeError, "int has no buffer protocol"),
     ],
     ids=lambda value: type(value).__name__,
 )

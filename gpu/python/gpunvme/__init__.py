@@ -5,27 +5,39 @@
 ...     file.readinto(tensor, offset=4096)
 """
 
+from ._batch import Batch
+from ._buffers import Pages, crc32c
 from ._errors import FormatError, RowIndexError
-from ._file import File, open
+from ._file import File, device_pointer, open
 from ._lib import version as __version__
 from ._load import TensorInfo, list_safetensors, load_safetensors, safetensors_metadata
 from ._npy import Table, load_npy, open_npy
 from ._pretrained import from_pretrained
 from ._save import save_safetensors
+from ._scatter import Transfer, read_scatter, stream_read, stream_write, write_scatter
 
 __all__ = [
+    "Batch",
     "File",
     "FormatError",
+    "Pages",
     "RowIndexError",
     "Table",
     "TensorInfo",
+    "Transfer",
     "__version__",
+    "crc32c",
+    "device_pointer",
     "from_pretrained",
     "list_safetensors",
     "load_npy",
     "load_safetensors",
     "open",
     "open_npy",
+    "read_scatter",
     "safetensors_metadata",
     "save_safetensors",
+    "stream_read",
+    "stream_write",
+    "write_scatter",
 ]

@@ -11,10 +11,11 @@ import operator
 import os
 import sys
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NoReturn
 
 from . import _lib, _strided
+from ._buffers import Loan, iovecs, place, size_of
 from ._cuda import beside_captures
 from ._errors import RowIndexError
 from ._indices import Indices, take_indices
@@ -39,6 +40,11 @@ def _in_range(name: str, value: int, least: int = 0, bits: int = 63) -> int:
     if not least <= value < 1 << bits:
         raise OSError(errno.EINVAL, f"{name} is {value}, but must be from {least} to 2**{bits} - 1")
     return value
+
+
+def open_flags(require_direct: bool, verify: bool = True, ordered: bool = True) -> int:
+    flags = _lib.REQUIRE_DIRECT if require_direct else 0
+    return flags | (0 if verify else _lib.NO_VERIFY) | (0 if ordered else _lib.UNORDERED)
 
 
 def _new_rows(indices: Any, shape: tuple[int, ...]) -> Any:
@@ -66,6 +72,7 @@ class File(io.RawIOBase):
         *,
         require_direct: bool = False,
         verify: bool = True,
+        ordered: bool = True,
     ) -> None:
         # These two change only by append() and pop(), so no lock is there for a fork to strand.
         self._handles: list[ctypes.c_void_p] = []
@@ -77,7 +84,7 @@ class File(io.RawIOBase):
         if oflags is None:
             raise ValueError(f"the mode is {mode!r}, but must be one of {', '.join(_MODES)}")
         self._access = oflags & os.O_ACCMODE
-        flags = (_lib.REQUIRE_DIRECT if require_direct else 0) | (0 if verify else _lib.NO_VERIFY)
+        flags = open_flags(require_direct, verify, ordered)
         handle = ctypes.c_void_p()
         if isinstance(self.name, int):
             check(lib.gnv_fdopen(_in_range("the descriptor", self.name, -1, 31), flags, handle))
@@ -113,6 +120,9 @@ class File(io.RawIOBase):
         finally:
             self._users.pop()
             self._release_if_idle()
+
+    def _use_to(self, direction: int) -> contextlib.AbstractContextManager[ctypes.c_void_p]:
+        return self._use(os.O_WRONLY if direction == _lib.READ else os.O_RDONLY)
 
     def close(self) -> None:
         """Calls that other threads have begun run to their end."""
@@ -158,9 +168,9 @@ class File(io.RawIOBase):
         return self._position if offset is None else _in_range("offset", offset)
 
     def readinto(self, buffer: Any, offset: int | None = None) -> int:
-        """Fills `buffer`, and returns the count of bytes, which is short only at the file's end."""
-        with _strided.filling(buffer) as pieces, self._use(os.O_WRONLY) as handle:
-            iov = (_lib.Iovec * len(pieces))(*(_lib.Iovec(*piece[:2]) for piece in pieces))
+        """Fills a buffer, or a list of them. The count of bytes is short only at the file's end."""
+        with Loan(writable=True) as loan, self._use(os.O_WRONLY) as handle:
+            iov = iovecs(loan.spans(buffer))
             count = check(lib.gnv_preadv(handle, iov, len(iov), self._start(offset)), self.name)
         if offset is None:
             self._position += count
@@ -176,10 +186,13 @@ class File(io.RawIOBase):
         return self.read()
 
     def write(self, buffer: Any, offset: int | None = None) -> int:
-        """Writes all of `buffer` and returns its count of bytes, or raises OSError."""
-        pieces = list(_strided.pieces(buffer))
-        self._write_all(pieces, self._start(offset))
-        count = sum(piece.nbytes for piece in pieces)
+        """Writes all of a buffer, or of a list, and returns the count, or raises OSError."""
+        with Loan(writable=False) as loan:
+            spans = loan.spans(buffer)
+            self._write_all(
+                [Memory(*part[:2], loan) for part in place(spans, 0)], self._start(offset)
+            )
+        count = size_of(spans)
         if offset is None:
             self._position += count
         return count
@@ -199,12 +212,22 @@ class File(io.RawIOBase):
                     done = max(done - nbytes, 0)
                 left = rest
 
+    def read_ranges(self, ranges: Iterable[tuple[Any, int]]) -> list[int]:
+        """As readinto() for each (buffer, offset), with all of them in flight together."""
+        with Loan(writable=True) as loan:
+            lists = [place(loan.spans(buffer), _in_range("offset", at)) for buffer, at in ranges]
+            counts = iter(self._count_ranges(list(itertools.chain.from_iterable(lists))))
+        return [sum(itertools.islice(counts, len(parts))) for parts in lists]
+
+    def _count_ranges(self, ranges: Sequence[tuple[int, int, int]]) -> list[int]:
+        listed = (_lib.Range * len(ranges))(*itertools.starmap(_lib.Range, ranges))
+        with self._use(os.O_WRONLY) as handle:
+            check(lib.gnv_pread_ranges(handle, listed, len(ranges)), self.name)
+        return [entry.result for entry in listed]
+
     def _read_ranges(self, ranges: Sequence[tuple[int, int, int]]) -> bool:
         """Reads each (address, nbytes, offset), and returns whether the file had them all."""
-        array = (_lib.Range * len(ranges))(*itertools.starmap(_lib.Range, ranges))
-        with self._use(os.O_WRONLY) as handle:
-            check(lib.gnv_pread_ranges(handle, array, len(ranges)), self.name)
-        return all(entry.result == entry.n for entry in array)
+        return self._count_ranges(ranges) == [nbytes for _, nbytes, _ in ranges]
 
     def fsync(self) -> None:
         """Makes durable every write that has returned."""
@@ -287,14 +310,38 @@ class File(io.RawIOBase):
             check(lib.gnv_get_stats(handle, stats), self.name)
         return {name: getattr(stats, name) for name in _lib.COUNTERS}
 
-    def alloc(self, nbytes: int) -> memoryview:
-        """Host memory that this volume's files use with no copy. A forked child lacks it."""
+    def volume_stats(self) -> dict[str, int]:
+        """The counters of `struct gnv_volume_stats`, from the daemon."""
+        stats = _lib.VolumeStats(ctypes.sizeof(_lib.VolumeStats))
+        with self._use() as handle:
+            check(lib.gnv_get_volume_stats(handle, stats), self.name)
+        return {name: getattr(stats, name) for name in _lib.VOLUME_COUNTERS}
+
+    def settings(self) -> dict[str, int]:
+        """What the environment set when the file was opened."""
+        settings = _lib.Settings(ctypes.sizeof(_lib.Settings))
+        with self._use() as handle:
+            check(lib.gnv_get_settings(handle, settings), self.name)
+        return {"timeout_ms": settings.timeout_ms, "nbuffers": settings.nbuffers}
+
+    def _alloc(self, nbytes: int, kind: int, wrap: Callable[[int], Any]) -> Any:
         nbytes, pointer = _in_range("nbytes", nbytes, 1), ctypes.c_void_p()
         with self._use() as handle:
-            check(lib.gnv_mem_alloc(handle, nbytes, _lib.MEMORY_HOST, pointer))
-        memory = (ctypes.c_ubyte * nbytes).from_address(pointer.value or 0)
+            check(lib.gnv_mem_alloc(handle, nbytes, kind, pointer))
+        memory = wrap(pointer.value or 0)
         weakref.finalize(memory, _free, pointer, os.getpid()).atexit = False
+        return memory
+
+    def alloc(self, nbytes: int) -> memoryview:
+        """Host memory that this volume's files use with no copy. A forked child lacks it."""
+        memory = self._alloc(
+            nbytes, _lib.MEMORY_HOST, lambda at: (ctypes.c_ubyte * nbytes).from_address(at)
+        )
         return memoryview(memory).cast("B")
+
+    def alloc_device(self, nbytes: int) -> Any:
+        """The same on the current GPU: bytes, for torch.as_tensor() or cupy.asarray()."""
+        return self._alloc(nbytes, _lib.MEMORY_DEVICE, lambda at: _DeviceBytes(at, nbytes))
 
     def register(self, buffer: Any) -> contextlib.AbstractContextManager[None]:
         """Within the `with` block, SSDs reach this device memory with no copy, if they can."""
@@ -310,17 +357,40 @@ class File(io.RawIOBase):
             lib.gnv_mem_free(memory.address)
 
 
+class _DeviceBytes:
+    def __init__(self, address: int, nbytes: int) -> None:
+        self.__cuda_array_interface__ = {
+            "version": 3,
+            "data": (address, False),
+            "shape": (nbytes,),
+            "typestr": "|u1",
+        }
+
+
+def device_pointer(buffer: Any) -> int:
+    """The address by which kernels of the current GPU reach memory from File.alloc()."""
+    memory, pointer = borrow(buffer, writable=False), ctypes.c_void_p()
+    check(lib.gnv_mem_device_pointer(memory.address, pointer))
+    return pointer.value or 0
+
+
 def _free(pointer: ctypes.c_void_p, owner_pid: int) -> None:
     if os.getpid() == owner_pid:  # in a child, another buffer may be at that address
         lib.gnv_mem_free(pointer)
 
 
 def open(
-    path: StrPath | int, mode: str = "r", *, require_direct: bool = False, verify: bool = True
+    path: StrPath | int,
+    mode: str = "r",
+    *,
+    require_direct: bool = False,
+    verify: bool = True,
+    ordered: bool = True,
 ) -> File:
     """Opens a regular file on any file system, by its path or by a descriptor that stays yours.
 
     `mode` is r, r+, w, w+, x or x+, and always binary. With `require_direct`, any slower path is
-    an OSError that gives the reason. `verify=False` skips the checksums.
+    an OSError that gives the reason. `verify=False` skips the checksums, and with
+    `ordered=False` calls on device memory do not wait for the default stream.
     """
-    return File(path, mode, require_direct=require_direct, verify=verify)
+    return File(path, mode, require_direct=require_direct, verify=verify, ordered=ordered)

@@ -2,15 +2,21 @@
 
 import ctypes
 import os
+from collections.abc import Iterable
 from ctypes import POINTER, c_char_p, c_int, c_int64, c_size_t, c_ssize_t, c_uint, c_void_p
 from ctypes import c_uint32 as u32
 from ctypes import c_uint64 as u64
 from pathlib import Path
+from typing import Any
 
 SONAME = "libgpunvme.so.0"
 REQUIRE_DIRECT = 1
 NO_VERIFY = 2
-MEMORY_HOST = 0
+UNORDERED = 4
+SYNC = 8
+MEMORY_HOST, MEMORY_DEVICE = 0, 1
+READ, WRITE = 0, 1
+UNSET = -(1 << 40)  # no result of the library's
 
 off_t = c_int64
 
@@ -35,6 +41,70 @@ class Rows(ctypes.Structure):
         ("first_off", off_t),
         ("nrows", u64),
     )
+
+
+class Io(ctypes.Structure):
+    _fields_ = (
+        ("file", c_void_p),
+        ("buf", c_void_p),
+        ("n", c_size_t),
+        ("off", off_t),
+        ("cookie", c_size_t),
+        ("direction", u32),
+        ("reserved", u32),
+    )
+
+
+class Event(ctypes.Structure):
+    _fields_ = (("cookie", c_size_t), ("result", c_ssize_t))
+
+
+class ScatterList(ctypes.Structure):
+    _fields_ = (
+        ("size", u32),
+        ("direction", u32),
+        ("files", POINTER(c_void_p)),
+        ("nfiles", c_size_t),
+        ("segments", c_void_p),
+        ("nsegments", c_size_t),
+        ("results", POINTER(c_ssize_t)),
+    )
+
+
+class StreamIo(ctypes.Structure):
+    _fields_ = (
+        ("size", u32),
+        ("direction", u32),
+        ("file", c_void_p),
+        ("buf", c_void_p),
+        ("n", POINTER(c_size_t)),
+        ("off", POINTER(off_t)),
+        ("buf_off", POINTER(off_t)),
+        ("result", POINTER(c_ssize_t)),
+    )
+
+
+class Object(ctypes.Structure):
+    _fields_ = (
+        ("name", c_char_p),
+        ("iov", c_void_p),
+        ("niov", c_size_t),
+        ("off", off_t),
+        ("result", c_ssize_t),
+    )
+
+
+class Settings(ctypes.Structure):
+    _fields_ = (("size", u32), ("timeout_ms", u32), ("nbuffers", u32), ("reserved", u32))
+
+
+VOLUME_COUNTERS = (
+    *("connections", "leases", "queues", "mappings", "proxy_blocks", "daemon_commands", "resets"),
+)
+
+
+class VolumeStats(ctypes.Structure):
+    _fields_ = (("size", u32), ("reserved", u32), *((name, u64) for name in VOLUME_COUNTERS))
 
 
 COUNTERS = (
@@ -62,6 +132,18 @@ _PROTOTYPES = {
     "gnv_gather": (c_int, c_void_p, POINTER(Rows)),
     "gnv_pwritev": (c_ssize_t, c_void_p, POINTER(Iovec), c_size_t, off_t),
     "gnv_fsync": (c_int, c_void_p),
+    "gnv_crc32c": (c_int, POINTER(Iovec), c_size_t, c_uint, POINTER(u32)),
+    "gnv_batch_create": (c_int, POINTER(c_void_p)),
+    "gnv_batch_submit": (c_int, c_void_p, POINTER(Io), c_size_t),
+    "gnv_batch_wait": (c_ssize_t, c_void_p, POINTER(Event), c_size_t, c_size_t, c_int64),
+    "gnv_batch_cancel": (c_int, c_void_p),
+    "gnv_batch_finish": (c_int, c_void_p),
+    "gnv_scatter": (c_int, POINTER(ScatterList)),
+    "gnv_stream_scatter": (c_int, POINTER(ScatterList), c_void_p),
+    "gnv_stream_enqueue": (c_int, POINTER(StreamIo), c_void_p),
+    "gnv_get_settings": (c_int, c_void_p, POINTER(Settings)),
+    "gnv_get_volume_stats": (c_int, c_void_p, POINTER(VolumeStats)),
+    "gnv_mem_device_pointer": (c_int, c_void_p, POINTER(c_void_p)),
     "gnv_mem_alloc": (c_int, c_void_p, c_size_t, c_int, POINTER(c_void_p)),
     "gnv_mem_register": (c_int, c_void_p, c_void_p, c_size_t),
     "gnv_mem_free": (c_int, c_void_p),
@@ -99,3 +181,30 @@ def check(result: int, name: str | int | None = None) -> int:
         message = last_error().removeprefix(f"{name}: ")
         raise OSError(-result, message) if name is None else OSError(-result, message, name)
     return result
+
+
+def outcome(result: int, name: str | int, message: str = "") -> int | OSError:
+    """A count, or the error that a result among many stands for."""
+    if result >= 0:
+        return result
+    return OSError(-result, message.removeprefix(f"{name}: ") or os.strerror(-result), name)
+
+
+def outcomes(
+    results: Iterable[int], names: Iterable[str | int], message: str = ""
+) -> list[int | OSError]:
+    """The library's `message` is about the first that failed."""
+    found = []
+    for result, name in zip(results, names, strict=True):
+        found.append(outcome(result, name, message))
+        message = "" if result < 0 else message
+    return found
+
+
+def deliver(
+    keys: Iterable[Any], found: list[int | OSError], return_exceptions: bool
+) -> dict[Any, Any]:
+    for each in () if return_exceptions else found:
+        if isinstance(each, OSError):
+            raise each
+    return dict(zip(keys, found, strict=True))

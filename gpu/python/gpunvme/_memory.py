@@ -80,7 +80,7 @@ def _from_ndarray(array: Any, writable: bool) -> Memory:
     return _strided(memory, array.shape, strides, array.itemsize)
 
 
-def _from_tensor(tensor: Any, writable: bool) -> Memory:
+def _from_tensor(tensor: Any, writable: bool, waits: bool) -> Memory:
     """Not by DLPack, which refuses parameters."""
     torch = sys.modules["torch"]
     if tensor.device.type not in ("cpu", "cuda"):
@@ -99,7 +99,7 @@ def _from_tensor(tensor: Any, writable: bool) -> Memory:
     reach_bytes = memory.layout.bounds[1] - address if memory.layout else memory.nbytes
     if memory.nbytes and (not address or storage.nbytes() < reach_bytes):
         raise TypeError("the tensor has no memory of its own; if it is sharded, gather it first")
-    if tensor.device.type == "cuda":
+    if waits and tensor.device.type == "cuda":
         # The library follows only blocking streams, and PyTorch's own are not.
         with _cuda.beside_captures(True):
             stream = torch.cuda.current_stream(tensor.device)
@@ -110,14 +110,16 @@ def _from_tensor(tensor: Any, writable: bool) -> Memory:
     return memory
 
 
-def _from_cuda_array(array: object, interface: dict[str, Any], writable: bool) -> Memory:
+def _from_cuda_array(
+    array: object, interface: dict[str, Any], writable: bool, waits: bool
+) -> Memory:
     address, read_only = interface["data"]
     shape, kind = interface["shape"], interface["typestr"][1]
     if interface.get("mask") is not None:
         raise TypeError("the array has a mask; use its data")
     _check(read_only=writable and read_only, objects=kind == "O")
     itemsize = int(interface["typestr"][2:].partition("[")[0]) * (4 if kind == "U" else 1)
-    if interface.get("stream") is not None:
+    if waits and interface.get("stream") is not None:
         _cuda.wait_for(interface["stream"])
     memory = Memory(address or 0, math.prod(shape) * itemsize, array, True)
     return _strided(memory, shape, interface.get("strides"), itemsize)
@@ -134,11 +136,11 @@ def _from_dlpack(array: object, writable: bool) -> Memory:
     return _strided(memory, export.shape, strides, itemsize)
 
 
-def _find(value: Any, writable: bool) -> Memory:
+def _find(value: Any, writable: bool, waits: bool) -> Memory:
     if isinstance(value, Memory):
         return value
     if is_tensor(value):
-        return _from_tensor(value, writable)
+        return _from_tensor(value, writable, waits)
     if is_ndarray(value):
         return _from_ndarray(value, writable)
     try:
@@ -153,7 +155,7 @@ def _find(value: Any, writable: bool) -> Memory:
     if interface and (
         not has_dlpack or interface.get("version", 0) >= 3 or (writable and interface["data"][1])
     ):
-        return _from_cuda_array(value, interface, writable)
+        return _from_cuda_array(value, interface, writable, waits)
     if has_dlpack:
         return _from_dlpack(value, writable)
     raise TypeError(
@@ -161,12 +163,12 @@ def _find(value: Any, writable: bool) -> Memory:
     )
 
 
-def examine(value: Any, *, writable: bool) -> Memory:
+def examine(value: Any, *, writable: bool, waits: bool = True) -> Memory:
     """The memory of `value`, once its owner's work on it is done or ordered before ours.
 
-    It may be strided. The module _strided moves such memory.
+    It may be strided. The module _strided moves such memory. Without `waits`, it may be in use.
     """
-    memory = _find(value, writable)
+    memory = _find(value, writable, waits)
     if writable and memory.layout and memory.layout.repeats_itself:
         raise ValueError("the destination's elements share memory, as if expanded; use a copy")
     return memory

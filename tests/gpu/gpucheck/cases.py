@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from . import models, examples, tensors, weights
+from . import caches, examples, models, tensors, weights
 from .context import BUNDLE, SIMULATOR, Context, call, figure, skip
 
 CHECK_HANG_S = 300  # HANG_SECONDS in tests/unit/unit.c
@@ -123,6 +123,9 @@ CASES = [
     Case("python-strided", models.strided, needs_gpu=True),
     Case("python-checkpoint", models.training_state, needs_gpu=True),
     Case("python-transformers", models.pretrained, needs_gpu=True),
+    Case("python-streams", caches.streams, needs_gpu=True),
+    Case("python-kv", caches.store, needs_gpu=True),
+    Case("python-vllm", caches.vllm_worker, needs_gpu=True),
     Case("python-cupy", tensors.cupy_arrays, needs_gpu=True),
     *(Case(name, partial(check_program, name)) for name in TESTS),
     Case("cufile", partial(check_program, "cufile_client")),
