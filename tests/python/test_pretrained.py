@@ -86,6 +86,18 @@ def test_shards_and_options_mean_what_they_do_to_transformers(scratch, options):
     assert ours.dtype == torch.float16 and not any(report.values())
 
 
+@pytest.mark.parametrize("kind", [AutoModelForCausalLM, transformers.LlamaForCausalLM])
+def test_options_may_set_the_fields_of_the_configuration(scratch, kind):
+    small_llama().save_pretrained(scratch)
+    options = {"use_cache": False, "eos_token_id": 7, "num_labels": 3, "dtype": "float16"}
+    options |= {"attn_implementation": "eager", "local_files_only": True}
+    ours = gpunvme.from_pretrained(kind, scratch, **options)
+    theirs = kind.from_pretrained(scratch, **options)
+    assert_equal_models(ours, theirs)
+    assert ours.config == theirs.config and ours.config._attn_implementation == "eager"
+    assert (ours.config.eos_token_id, ours.config.num_labels) == (7, 3)
+
+
 def test_experts_that_transformers_stacks_as_it_loads_are_the_same(scratch):
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 8}
     config = transformers.MixtralConfig(vocab_size=99, num_hidden_layers=1, **sizes)

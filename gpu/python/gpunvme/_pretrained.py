@@ -17,6 +17,8 @@ from ._frameworks import Torch
 from ._header import CODES
 from ._load import choose_part, load_new
 
+_FOR_LOADING = ("dtype", "torch_dtype", "quantization_config", "distributed_config")
+
 
 class _LazyTensor:
     def __init__(self, files: Files, catalog: Catalog, name: str, framework: Torch) -> None:
@@ -41,12 +43,25 @@ class _LazyTensor:
         return bool(self.dtype.is_floating_point)
 
 
-def _resolve(model_class: Any, folder: Path, config: Any, trust: bool) -> tuple[Any, Any]:
+def _take_config(
+    model_class: Any, folder: Path, options: dict[str, Any], trust: bool
+) -> tuple[Any, dict[str, Any]]:
+    """Takes `config` out of the options, and those that set its fields, such as num_labels. Also
+    gives those for the generation settings, to which an Auto class passes none."""
+    given = options.pop("config", None)
+    if given is not None and not isinstance(given, (str, os.PathLike)):
+        return given, {}
+    own_class = getattr(model_class, "config_class", None)
+    config_class = own_class or importlib.import_module("transformers").AutoConfig
+    config = config_class.from_pretrained(given or folder, trust_remote_code=trust)
+    names = [name for name in options if name not in _FOR_LOADING and hasattr(config, name)]
+    if fields := {name: options.pop(name) for name in names}:
+        config = config_class.from_pretrained(given or folder, trust_remote_code=trust, **fields)
+    return config, fields if own_class else {}
+
+
+def _resolve(model_class: Any, config: Any, trust: bool) -> tuple[Any, Any]:
     """An Auto class takes no state_dict, so a model with no memory shows which class it means."""
-    if config is None or isinstance(config, (str, os.PathLike)):
-        auto = importlib.import_module("transformers").AutoConfig
-        config_class = getattr(model_class, "config_class", None) or auto
-        config = config_class.from_pretrained(config or folder, trust_remote_code=trust)
     if hasattr(model_class, "config_class"):
         return model_class, config
     with Torch(None).module.device("meta"):
@@ -70,12 +85,14 @@ def _weights_of(folder: Path, config: Any, variant: str | None) -> list[Path]:
     return [weights, *filter(Path.exists, extras)]
 
 
-def _read_generation_config(model: Any, folder: Path) -> Any:
+def _read_generation_config(model: Any, folder: Path, fields: dict[str, Any]) -> Any:
     """Older models keep those settings in config.json."""
     kind = type(model.generation_config)
     if (folder / "generation_config.json").exists():
-        return kind.from_pretrained(folder)
-    return kind.from_pretrained(folder, config_file_name="config.json", _from_model_config=True)
+        return kind.from_pretrained(folder, **fields)
+    return kind.from_pretrained(
+        folder, config_file_name="config.json", _from_model_config=True, **fields
+    )
 
 
 def from_pretrained(
@@ -101,7 +118,8 @@ def from_pretrained(
             framework = Torch(framework.module.cuda.current_device())
         options.setdefault("device_map", framework.device)
     trust = options.get("trust_remote_code", False)
-    model_class, config = _resolve(model_class, path, options.pop("config", None), trust)
+    config, generation = _take_config(model_class, path, options, trust)
+    model_class, config = _resolve(model_class, config, trust)
     weights = _weights_of(path, config, options.pop("variant", None))
     with Files(require_direct=require_direct, verify=verify) as files:
         catalog = read_catalog(files, weights)
@@ -110,5 +128,5 @@ def from_pretrained(
     model = result[0] if options.get("output_loading_info") else result
     model.name_or_path = model.config.name_or_path = os.fsdecode(folder)
     if model.can_generate() and options.get("generation_config") is None:
-        model.generation_config = _read_generation_config(model, path)
+        model.generation_config = _read_generation_config(model, path, generation)
     return result
