@@ -160,7 +160,7 @@ static int truncate_opened(gnv_file **file)
 {
 	int err;
 
-	if (!ftruncate((*file)->source.own.fd, 0))
+	if (!gnv_size(*file) || !ftruncate((*file)->source.own.fd, 0))
 		return 0;
 	err = -errno;
 	file_release(*file);
@@ -168,43 +168,41 @@ static int truncate_opened(gnv_file **file)
 	return fail_errno(err, "cannot truncate it");
 }
 
-int file_open_at(int dirfd, const char *path, int oflags, unsigned flags, gnv_file **out)
+int file_take_over(int fd, int oflags, unsigned flags, const struct settings *settings,
+		   gnv_file **out)
+{
+	struct source source;
+	struct stat st;
+	int got_oflags = check_descriptor(fd, &st);
+
+	if (got_oflags < 0) {
+		close(fd);
+		return got_oflags;
+	}
+	fcntl(fd, F_SETFL, oflags & ~(O_DIRECT | O_NONBLOCK));
+	source_own(&source, fd, got_oflags, &st);
+	return adopt(source, got_oflags, flags, settings, out);
+}
+
+int gnv_open(const char *path, int oflags, unsigned flags, gnv_file **out)
 {
 	int put_off = (oflags & O_ACCMODE) == O_RDONLY ? 0 : oflags & O_TRUNC;
 	struct settings settings;
-	struct source source;
-	struct stat st = { 0 };
-	int fd, got_oflags, err = check_arguments(flags, out, &settings);
+	int fd, err = check_arguments(flags, out, &settings);
 
 	if (err)
 		return err;
 	if (!path)
 		return fail(-EFAULT, "the path is NULL");
-	/* O_NONBLOCK, or a FIFO would hang us before it could be refused. */
-	fd = openat(dirfd, path,
-		    (oflags & ~(O_DIRECT | put_off)) | O_CLOEXEC | O_NOCTTY | O_NONBLOCK, 0666);
+	fd = open(path, (oflags & ~(O_DIRECT | put_off)) | FILE_OPEN_FLAGS, 0666);
 	if (fd < 0)
 		return fail_errno(-errno, path);
-	got_oflags = check_descriptor(fd, &st);
-	if (got_oflags < 0) {
-		err = got_oflags;
-		close(fd);
-	} else {
-		fcntl(fd, F_SETFL, oflags & ~(O_DIRECT | O_NONBLOCK));
-		source_own(&source, fd, got_oflags, &st);
-		err = adopt(source, got_oflags, flags, &settings, out);
-	}
-	if (!err && put_off && st.st_size)
+	err = file_take_over(fd, oflags, flags, &settings, out);
+	if (!err && put_off)
 		err = truncate_opened(out);
 	if (err && oflags & O_CREAT && oflags & O_EXCL && !(oflags & O_PATH))
-		unlinkat(dirfd, path,
-			 0); /* or a second try, with other flags, would find it there */
+		unlink(path); /* or a second try, with other flags, would find it there */
 	return err ? fail(err, "%s: %s", path, error_diag()->text) : 0;
-}
-
-int gnv_open(const char *path, int oflags, unsigned flags, gnv_file **out)
-{
-	return file_open_at(AT_FDCWD, path, oflags, flags, out);
 }
 
 int gnv_fdopen(int fd, unsigned flags, gnv_file **out)

@@ -29,8 +29,13 @@ static inline int file_check(const gnv_file *file)
 
 #define FILE_KNOWN_FLAGS (GNV_REQUIRE_DIRECT | GNV_NO_VERIFY | GNV_UNORDERED)
 
-/* As gnv_open(), from a folder. */
-int file_open_at(int dirfd, const char *path, int oflags, unsigned flags, gnv_file **out);
+/* O_NONBLOCK, or a FIFO would hang us before it could be refused. */
+#define FILE_OPEN_FLAGS (O_CLOEXEC | O_NOCTTY | O_NONBLOCK)
+
+/* Makes a file of a descriptor, and gives that the status flags of `oflags`. A failure closes it.
+ */
+int file_take_over(int fd, int oflags, unsigned flags, const struct settings *settings,
+		   gnv_file **out);
 
 /* Checks a handle, and makes sure that its session is this process's. */
 int file_attach(gnv_file *file);

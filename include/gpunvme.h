@@ -5,7 +5,7 @@
  * - Every call is thread-safe, but a handle must outlive the calls that use it.
  * - Host calls see the latest data. A view is a snapshot, except on the `local` path.
  * - Closing a file from gnv_open(), like close(2), drops the process's fcntl() locks on it.
- *   So may a gnv_open() that fails. No other call does.
+ *   So may a gnv_open() that fails, and gnv_read_files(). No other call does.
  * - After fork() the child may use the files that it inherited, but no view, buffer or batch.
  * - No call needs a GPU or a CUDA driver until it is given device memory or asked for a view. */
 #ifndef GPUNVME_H
@@ -38,6 +38,7 @@ enum {
 	GNV_REQUIRE_DIRECT = 1 << 0, /* fail with -ENOTSUP rather than take a slower path */
 	GNV_NO_VERIFY = 1 << 1,      /* do not check data against its checksums */
 	GNV_UNORDERED = 1 << 2,      /* host calls do not wait for the default stream */
+	GNV_SYNC = 1 << 3, /* for gnv_write_files() alone: the files are durable on return */
 };
 
 /* Opens a regular file on any file system. `oflags` are open(2)'s; O_CREAT uses mode 0666.
@@ -189,6 +190,25 @@ struct gnv_scatter_list {
 /* Moves the list as host calls would, with up to 256 commands in flight. Returns 0, or the error of
  * the first file that failed. A list that is refused has moved nothing, and has no results. */
 int gnv_scatter(const struct gnv_scatter_list *list);
+
+/* Files by name: many small files in one call, with no handle for each */
+
+struct gnv_object {
+	const char *name;        /* as for openat(2); it may have subfolders, which must exist */
+	const struct iovec *iov; /* of memory of any kinds */
+	size_t niov;
+	off_t off;      /* where a read starts; 0 for a write */
+	ssize_t result; /* out: bytes, or -errno */
+};
+
+/* Reads each object as gnv_open(), gnv_preadv() and gnv_close() would. `dirfd` may be AT_FDCWD.
+ * One's failure stops no other. Returns 0, or the error of the first object that failed. */
+int gnv_read_files(int dirfd, struct gnv_object *objects, size_t n, unsigned flags);
+
+/* Likewise makes a new file of each object, with mode 0666 less the umask, which replaces whatever
+ * has its name as rename(2) does. Readers, and a kill, see the old file or all of the new. If a
+ * name comes twice, either may win. */
+int gnv_write_files(int dirfd, struct gnv_object *objects, size_t n, unsigned flags);
 
 /* Stream-ordered calls, in which a kernel of the library's drives the queues */
 

@@ -161,6 +161,8 @@ int gpu_enter_channel(struct gpu *gpu, struct gnv_view_options options, struct c
 		if (can_share(channel, &options))
 			break;
 	if (!channel) {
+		if (gpu->session->ops->ping(gpu->session) == -ETIMEDOUT)
+			return -ETIMEDOUT; /* deleting a queue has no timeout */
 		gpu_drop_idle_channels(gpu);
 		err = make_best_channel(gpu, &options, &channel);
 		if (err)

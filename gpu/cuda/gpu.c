@@ -234,5 +234,7 @@ int gpu_get(struct session *session, cuda_context context, struct gpu **out)
 		/* The context was reset, but a buffer may still point here. */
 		gpu_drop_idle_channels(gpu);
 	}
-	return gpu_create(session, context, out);
+	/* A daemon that is stopped would fail the probe, and cost the GPU its direct access for
+	 * good. */
+	return session->ops->ping(session) ?: gpu_create(session, context, out);
 }

@@ -102,7 +102,4 @@ ssize_t transfer(enum gnv_direction direction, const void *name, void *base, siz
 /* buffer.c: if `ptr` is in a registered buffer that has no volume yet, gives it to the file's. */
 void buffer_attach(gnv_file *file, const void *ptr);
 
-/* linger.c: keeps the queues of the file's volume for a moment after the file has been closed. */
-void linger(gnv_file *file, dev_t volume);
-
 #endif

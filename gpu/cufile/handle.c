@@ -102,8 +102,6 @@ void handle_put(struct handle *handle)
 
 	if (!handle || handle->nrefs-- > 1)
 		return;
-	if (handle->on_ssd)
-		linger(handle->file, handle->identity.dev);
 	gnv_close(handle->file);
 	free(handle);
 	errno = saved;

@@ -34,7 +34,7 @@ static int write_through_kernel(const struct host_terms *terms, const struct hos
 	uint8_t *bounce = NULL;
 	struct feed feed;
 	size_t done = 0;
-	int err = 0;
+	int err = terms->session->ops->ping(terms->session);
 
 	feed_open(&feed, terms, step, step->len_bytes);
 	while (!err && feed.left_bytes) {
@@ -126,6 +126,8 @@ int gnv_fsync(gnv_file *file)
 {
 	int err = file_check(file);
 
+	if (!err && file->generation == session_generation())
+		err = file->session->ops->ping(file->session);
 	if (err)
 		return err;
 	err = source_fsync(&file->source);

@@ -320,7 +320,7 @@ static void write_blocks(const struct host_terms *terms, const struct host_keys 
 	if (!err) {
 		err = host_run(call, &steps);
 		if (err) /* or a late write could land in blocks that are another file's by then */
-			channel_stop(call->channel);
+			channel_abandon(call->channel);
 		for (unsigned i = 0; i < call->ncommands; i++)
 			segment_fail(call->commands[i].segment, err);
 		if (call->segment)

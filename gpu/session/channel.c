@@ -216,6 +216,13 @@ void channel_stop(struct channel *channel)
 		channel->session->ops->queue_stop(channel->session, channel->handles[i].id);
 }
 
+void channel_abandon(struct channel *channel)
+{
+	channel->failed = true;
+	for (uint32_t i = 0; i < channel->nqueues; i++)
+		channel->session->ops->queue_abandon(channel->session, channel->handles[i].id);
+}
+
 const uint32_t *channel_pulse(const struct channel *channel, uint32_t index)
 {
 	if (channel->session->path != PATH_LOCAL)

@@ -57,6 +57,10 @@ void channel_destroy(struct channel *channel);
 /* Fails the channel, and returns once no DMA of it can follow. */
 void channel_stop(struct channel *channel);
 
+/* The same for writes, which only read memory: a daemon that is stopped can do it later, since it
+ * does so before it takes their leases back. */
+void channel_abandon(struct channel *channel);
+
 bool channel_was_reset(const struct channel *channel);
 bool channel_is_usable(const struct channel *channel);
 

@@ -6,9 +6,10 @@
 
 #include "gpu/error.h"
 
-#define MAX_CHANNELS 4U /* each takes a queue of every SSD, which views and other processes need   \
-			 */
-#define CROWD 8U        /* calls on one channel, from which another is better */
+#define MAX_CHANNELS                                                                               \
+	4U       /* each takes a queue of every SSD, which views and other processes need          \
+		  */
+#define CROWD 8U /* calls on one channel, from which another is better */
 
 struct host_channels {
 	struct host_channel all[MAX_CHANNELS];
@@ -81,6 +82,8 @@ static int renew(struct host_channel *host)
 	struct session *session = host->session;
 	int err = 0;
 
+	if (session->ops->ping(session) == -ETIMEDOUT) /* deleting a queue has no timeout */
+		return -ETIMEDOUT;
 	pthread_mutex_lock(&session->lock);
 	while (host->channel && !channel_is_usable(host->channel)) {
 		host->open = false; /* before the look at the count; pairs with try_enter() */
@@ -137,7 +140,7 @@ int host_channel_enter(struct session *session, struct host_channel **out)
 
 	while (!err && !try_enter(*out = choose(channels))) {
 		err = renew(*out);
-		if (err && *out != channels->all) {
+		if (err && err != -ETIMEDOUT && *out != channels->all) {
 			channels->full = true;
 			err = 0;
 		}

@@ -88,7 +88,7 @@ int view_route_open(struct view_route *route, gnv_file *file,
 	if (err)
 		return err;
 	err = enter_channel(route, options);
-	if (err && route->session->hello.is_ssd)
+	if (err && err != -ETIMEDOUT && route->session->hello.is_ssd)
 		err = step_down(route, file, options);
 	return err ? err : file_check_path(file, route->path, route->reason.text);
 }

@@ -19,3 +19,9 @@ bench: $(B)/tests/bench/null_device
 
 $(B)/tests/bench/null_device: $(call objects,tests/bench/null_device.c tests/unit/pattern.c) $(DRIVER_LIB)
 	$(call link,$(DRIVER_LIBS))
+
+TEST_PROGRAMS += $(B)/tests/bench/files_work
+bench: $(B)/tests/bench/files_work
+
+$(B)/tests/bench/files_work: $(call objects,tests/bench/files_work.c tests/unit/pattern.c) $(GPU_LIB)
+	$(call link,$(GPU_LDFLAGS))

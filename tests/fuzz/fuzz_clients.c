@@ -51,7 +51,8 @@ static void start_daemon(void)
 	ino = st.st_ino;
 	for (uint64_t i = 0; i < 20; i++)
 		require(fs_write(fs, ino, contents, sizeof(contents), i * 7 * BLOCK_BYTES + i) > 0);
-	require(!clients_start(&(struct clients_config){ fs, (gid_t)-1, false }, &clients, NULL));
+	require(!clients_start(&(struct clients_config){ .fs = fs, .direct_group = (gid_t)-1 },
+			       &clients, NULL));
 }
 
 static uint8_t next(struct input *input)
@@ -109,7 +110,7 @@ static struct proto_request make_wants(struct raw_client *raw, struct input *inp
 static struct proto_request make_pieces(struct raw_client *raw, struct input *input, uint8_t op)
 {
 	struct proto_request request = { op, .list.count = 1 + next(input) % 3U };
-	struct proto_piece piece = { some_token(raw, input) };
+	struct proto_piece piece = { .token = some_token(raw, input) };
 
 	for (uint32_t i = 0; i < request.list.count; i++) {
 		bool has_lease = op == PROTO_INSTALL || next(input) % 2;

@@ -30,6 +30,7 @@
 #define NSLOTS 24
 #define LEASED_BYTES (64 * KIB) /* from here on, a volume takes a library write in one step */
 #define MAX_SLOT_BYTES (2 * LEASED_BYTES)
+#define SLOTS_PER_GIB 7 /* a lease grows no further than its GiB, so a file has several */
 #define NOISE_BYTES MIB
 #define OPERATIONS_PER_KILL 1500
 #define OPERATIONS_PER_PLACE 500
@@ -165,6 +166,40 @@ static ssize_t by_batch_write(struct actor *a, uint8_t *buf)
 	return by_batch(a, buf, GNV_WRITE);
 }
 
+/* As pieces with gaps, and then the gaps. */
+static ssize_t by_scatter(struct actor *a, uint8_t *buf)
+{
+	struct gnv_segment segments[2][4];
+	size_t counts[2] = { 0 }, at = 0;
+	ssize_t results[2] = { 0 };
+
+	for (size_t i = 0, n; at < a->slot->len_bytes; i++, at += n) {
+		n = i == 7 ? a->slot->len_bytes - at : 1 + pick(a, a->slot->len_bytes - at);
+		segments[i % 2][counts[i % 2]++] =
+			(struct gnv_segment){ 0, 0, a->slot->off + (off_t)at, n, buf + at };
+	}
+	for (int i = 0; i < 2 && counts[i]; i++) {
+		int err = gnv_scatter(&(struct gnv_scatter_list){
+			sizeof(struct gnv_scatter_list), GNV_WRITE, &a->gnv, 1, segments[i],
+			counts[i], &results[i] });
+
+		if (err)
+			return err;
+	}
+	return results[0] + results[1];
+}
+
+static ssize_t by_name(struct actor *a, uint8_t *buf)
+{
+	char path[4096];
+	struct gnv_object object = { path, &(struct iovec){ buf, a->slot->len_bytes }, 1,
+				     a->slot->off, 0 };
+
+	snprintf(path, sizeof(path), "%s/coherence%td", folder, a->file - files);
+	gnv_read_files(AT_FDCWD, &object, 1, 0);
+	return object.result;
+}
+
 static ssize_t by_write(struct actor *a, uint8_t *buf)
 {
 	return or_errno(pwrite(a->file->fd, buf, a->slot->len_bytes, a->slot->off));
@@ -201,7 +236,7 @@ static const struct way reads[] = {
 static const struct way writes[] = {
 	{ "write", by_write },           { "a mapping", by_store },
 	{ "gnv_pwrite", by_gnv_pwrite }, { "gnv_pwrite", by_gnv_pwrite },
-	{ "a batch", by_batch_write },
+	{ "a batch", by_batch_write },   { "a scatter", by_scatter },
 };
 
 static uint8_t byte_of(struct content content, size_t at)
@@ -439,7 +474,7 @@ static void *act(void *arg)
 	return NULL;
 }
 
-static void open_files(int oflags, bool by_name)
+static void open_files(int oflags, bool by_path)
 {
 	self = getpid();
 	for (struct file *file = files; file < files + NFILES; file++) {
@@ -448,11 +483,11 @@ static void open_files(int oflags, bool by_name)
 		snprintf(path, sizeof(path), "%s/coherence%td", folder, file - files);
 		file->fd = open(path, O_RDWR | oflags, 0600);
 		file->direct_fd = open(path, O_RDONLY | O_DIRECT);
-		file->map = mmap(NULL, (NSLOTS + 1) * MAX_SLOT_BYTES, PROT_READ | PROT_WRITE,
+		file->map = mmap(NULL, (NSLOTS / SLOTS_PER_GIB + 1) * GIB, PROT_READ | PROT_WRITE,
 				 MAP_SHARED, file->fd, 0);
 		if (file->direct_fd < 0 || file->map == MAP_FAILED)
 			err(2, "%s", path);
-		if (by_name ? gnv_open(path, O_RDWR, 0, &file->gnv)
+		if (by_path ? gnv_open(path, O_RDWR, 0, &file->gnv)
 			    : gnv_fdopen(file->fd, 0, &file->gnv))
 			errx(2, "%s", gnv_last_error());
 	}
@@ -519,6 +554,7 @@ static void check_slots_of(struct actor *a, pid_t owner)
 			settle(a);
 		check_by(a, &reads[0]);
 		check_by(a, &reads[1]);
+		check_by(a, &(struct way){ "gnv_read_files", by_name }); /* it may drop locks */
 		a->slot->owner = 0;
 	}
 }
@@ -570,7 +606,8 @@ static unsigned harass(struct actor *a, unsigned seed)
 	return nkills;
 }
 
-/* A quarter are large, and some of those start or end with a block. */
+/* A quarter are large, and some of those start or end with a block. A few cross into the next GiB.
+ */
 static void lay_out(struct actor *a, struct slot *slots)
 {
 	uint64_t off = 0;
@@ -579,6 +616,12 @@ static void lay_out(struct actor *a, struct slot *slots)
 		uint64_t end = off + (pick(a, 4) ? 1 + pick(a, pick(a, 3) ? 200 : 6000)
 						 : LEASED_BYTES + pick(a, LEASED_BYTES / 8));
 
+		if ((slot - slots) % SLOTS_PER_GIB == SLOTS_PER_GIB - 1) {
+			uint64_t skip = round_up(end, GIB) - off - pick(a, end - off);
+
+			off += skip;
+			end += skip;
+		}
 		end = pick(a, 5) ? end : round_up(end, 4096);
 		*slot = (struct slot){ .off = (off_t)off,
 				       .len_bytes = (uint32_t)(end - off),

@@ -362,6 +362,81 @@ static void inherited(unsigned nrounds)
 	}
 }
 
+#define NPLACES 5000 /* more than one request has room for */
+
+/* Three of them are stamped, each in a lease of its own. */
+static off_t place(size_t index)
+{
+	return (off_t)(index / 2000 * GIB + index % 2000 * 8);
+}
+
+static void stamp_places(void)
+{
+	static uint64_t number;
+	struct gnv_segment segments[3];
+	ssize_t result;
+
+	number++;
+	for (size_t i = 0; i < 3; i++)
+		segments[i] =
+			(struct gnv_segment){ 0, 0, place(i * 2000), sizeof(number), &number };
+	must(!gnv_scatter(&(struct gnv_scatter_list){ sizeof(struct gnv_scatter_list), GNV_WRITE,
+						      &file, 1, segments, 3, &result }),
+	     "gnv_scatter");
+}
+
+/* One call reads one version, though it needs several leases and they keep going stale. */
+static void versions(unsigned nrounds)
+{
+	static struct gnv_range ranges[NPLACES];
+	static uint64_t numbers[NPLACES];
+
+	stamp_places();
+	start_loop(stamp_places);
+	for (unsigned round = 0; round < nrounds; round++) {
+		size_t count = round % 100 ? 3 : NPLACES, step = count == 3 ? 2000 : 1;
+
+		for (size_t i = 0; i < count; i++)
+			ranges[i] = (struct gnv_range){ &numbers[i * step], 8, place(i * step), 0 };
+		must(!gnv_pread_ranges(file, ranges, count), "gnv_pread_ranges");
+		nwrong += !numbers[0] || numbers[0] != numbers[2000] || numbers[0] != numbers[4000];
+	}
+}
+
+static uint64_t count_leases(void)
+{
+	struct gnv_volume_stats stats = { .size = sizeof(stats) };
+
+	must(!gnv_get_volume_stats(file, &stats), "gnv_get_volume_stats");
+	return stats.leases;
+}
+
+static void read_places(gnv_file *by)
+{
+	for (size_t i = 0; i < 3; i++)
+		must(gnv_pread(by, got, 8, place(i * 2000)) == 8, "gnv_pread");
+}
+
+/* No race: handles share leases, and a write takes only the one that it touches. */
+static void sharing(unsigned nrounds)
+{
+	gnv_file *other;
+
+	stamp_places();
+	must(!gnv_open(path, O_RDONLY, 0, &other), path);
+	for (unsigned round = 0; round < nrounds; round++) {
+		uint64_t until_ns = now_ns() + 30 * NS_PER_S;
+
+		read_places(file);
+		read_places(other);
+		nwrong += count_leases() != 3;
+		must(pwrite(fd, data, 8, place(round % 3 * 2000)) == 8, "pwrite");
+		while (count_leases() > 2 && now_ns() < until_ns)
+			nap();
+		nwrong += count_leases() != 2;
+	}
+}
+
 int main(int argc, char **argv)
 {
 	static const struct {
@@ -373,6 +448,8 @@ int main(int argc, char **argv)
 		{ "appends", appends },
 		{ "allocation", allocation },
 		{ "twins", twins },
+		{ "versions", versions },
+		{ "sharing", sharing },
 		{ "locks", locks },
 		{ "late_close", late_close },
 		{ "inherited", inherited },

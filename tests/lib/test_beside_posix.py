@@ -29,6 +29,8 @@ PAGE_RACES = {
     "appends": 4,
     "allocation": 200,
     "twins": 50,
+    "versions": 300,
+    "sharing": 6,
     "stores": 100,
     "late_allocation": 200,
     "late_append": 200,

@@ -390,7 +390,7 @@ START_TEST(many_open_files_and_many_cycles_leak_nothing)
 {
 	const char *path = unit_pattern_file("file", 100, 15);
 	std::vector<gnv_file *> files(scaled(10000));
-	gnv_file *first = open_file(path);
+	gnv_file *first = open_file(unit_pattern_file("other", 1, 1)); /* it would share leases */
 	struct rlimit limit;
 
 	getrlimit(RLIMIT_NOFILE, &limit);

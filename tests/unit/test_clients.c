@@ -590,16 +590,6 @@ static uint32_t take_new(uint64_t dir)
 	return raw.granted.id;
 }
 
-static uint64_t find(uint64_t dir, const char *name)
-{
-	struct stat st;
-
-	if (fs_lookup(bed->fs, dir, name, &st))
-		return 0;
-	fs_forget(bed->fs, st.st_ino, 1);
-	return st.st_ino;
-}
-
 START_TEST(a_new_file_is_installed_only_in_the_folder_of_a_fresh_template)
 {
 	uint64_t dir = bed_make(bed, FS_ROOT_INO, "dir", S_IFDIR | 0755);
@@ -623,8 +613,8 @@ START_TEST(a_new_file_is_installed_only_in_the_folder_of_a_fresh_template)
 	expect_eq(install(template_token(dir, 11 * NS_PER_S), id, "new"), -ESTALE);
 	expect_ok(install(template_token(dir, 0), id, "new"));
 	expect_eq(install(template_token(dir, 0), id, "again"), -EINVAL);
-	expect_eq(bed_stat(bed, find(dir, "new")).st_mode, S_IFREG | 0644);
-	expect_eq(bed_stat(bed, find(dir, "new")).st_uid, 7);
+	expect_eq(bed_stat(bed, bed_find(bed, dir, "new")).st_mode, S_IFREG | 0644);
+	expect_eq(bed_stat(bed, bed_find(bed, dir, "new")).st_uid, 7);
 }
 END_TEST
 
@@ -637,11 +627,11 @@ START_TEST(a_file_that_the_kernel_knows_is_not_replaced_and_a_parked_one_goes_wi
 	expect_ok(fs_lookup(bed->fs, FS_ROOT_INO, "secret", &known));
 	expect_ok(install(template_token(FS_ROOT_INO, 0), take_new(FS_ROOT_INO), "secret"));
 	snprintf(parked, sizeof(parked), PROTO_PARKED_NAME, raw.offered.parked_ino);
-	expect_eq(find(FS_ROOT_INO, "secret"), known.st_ino);
-	expect_eq(find(FS_ROOT_INO, parked), raw.offered.parked_ino);
+	expect_eq(bed_find(bed, FS_ROOT_INO, "secret"), known.st_ino);
+	expect_eq(bed_find(bed, FS_ROOT_INO, parked), raw.offered.parked_ino);
 	raw_close(&raw);
 	expect(raw_await_nothing_held(clients));
-	expect_eq(find(FS_ROOT_INO, parked), 0);
+	expect_eq(bed_find(bed, FS_ROOT_INO, parked), 0);
 	fs_forget(bed->fs, known.st_ino, 1);
 	expect_ok(raw_connect(&raw, clients));
 }

@@ -1,0 +1,117 @@
+/* gnv_read_files(). */
+#include <limits.h>
+#include <stdlib.h>
+#include <sys/sysmacros.h>
+#include <unistd.h>
+
+#include "gpu/host/named.h"
+
+static void attach(struct named_round *round, struct named_folder *folder)
+{
+	int fd = folder->fd;
+
+	if (!named_may_have_daemon(round, folder))
+		return;
+	if (fd != round->dirfd || fcntl(fd, F_GETFL) & O_PATH)
+		fd = openat(fd, ".", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+	if (fd >= 0)
+		named_attach(round, folder, fd);
+	if (fd != folder->fd)
+		close_if_open(fd);
+}
+
+static bool suits_daemon(const struct named_entry *entry)
+{
+	return entry->folder->has_token && *entry->base && strlen(entry->base) <= NAME_MAX;
+}
+
+/* The daemon knows of no mounts. The kernel has this name in its cache, or the daemon would not
+ * have said so, and then the look costs no request. */
+static bool is_covered(const struct named_entry *entry, uint64_t ino)
+{
+	struct statx found;
+
+	return statx(entry->folder->fd, entry->base, AT_SYMLINK_NOFOLLOW | AT_STATX_DONT_SYNC,
+		     STATX_INO, &found) ||
+	       found.stx_ino != ino ||
+	       makedev(found.stx_dev_major, found.stx_dev_minor) != entry->folder->source.dev;
+}
+
+/* Any refusal but these two leaves its object pending, and the kernel then gives the true answer.
+ */
+static void read_by_daemon(struct named_round *round, size_t count, struct lease_hint *hints)
+{
+	struct session *session = round->terms.session;
+	struct named_entry **picked = round->picked;
+	size_t nleased = 0;
+
+	for (size_t i = 0; i < count; i++) {
+		round->wants[i] = (struct lease_want){ &picked[i]->folder->source,
+						       (uint64_t)picked[i]->object->off,
+						       .len_bytes = picked[i]->len_bytes };
+		hints[i] = (struct lease_hint){ .name = picked[i]->base };
+	}
+	session->ops->take(session, LEASE_SNAPSHOT, round->wants, hints, count);
+	for (size_t i = 0; i < count; i++) {
+		const struct lease_want *want = &round->wants[i];
+
+		if (want->err == -ENOENT || want->err == -ETIMEDOUT) {
+			named_end(round, picked[i], want->err);
+		} else if (want->err || (hints[i].referenced_ino &&
+					 is_covered(picked[i], hints[i].referenced_ino))) {
+			lease_release(want->lease);
+		} else {
+			round->segments[nleased] = named_segment(picked[i], NULL, want->lease);
+			picked[nleased++] = picked[i];
+		}
+	}
+	if (nleased)
+		host_read(&round->terms, round->segments, nleased);
+	for (size_t i = 0; i < nleased; i++) {
+		named_end(round, picked[i], round->segments[i].result);
+		lease_release(round->segments[i].lease);
+	}
+}
+
+static void read_as_usual(struct named_round *round, size_t count)
+{
+	for (size_t i = 0; i < count; i++) {
+		const struct named_entry *entry = round->picked[i];
+		int fd = openat(round->dirfd, entry->object->name, O_RDONLY | FILE_OPEN_FLAGS);
+		gnv_file *file = NULL;
+		int err = fd < 0 ? fail_errno(-errno, "cannot open it")
+				 : file_take_over(fd, 0, round->flags, &round->settings, &file);
+
+		round->segments[i] = err ? (struct host_segment){ .result = err }
+					 : named_segment(entry, file, NULL);
+		if (err)
+			named_end(round, entry, err);
+	}
+	named_move(round, count, host_read_files);
+	for (size_t i = 0; i < count; i++) {
+		if (!round->segments[i].file)
+			continue;
+		named_end(round, round->picked[i], round->segments[i].result);
+		file_release(round->segments[i].file);
+	}
+}
+
+static void read_round(struct named_round *round)
+{
+	struct lease_hint *hints = malloc(round->count * sizeof(*hints));
+	size_t count, next = 0;
+
+	for (size_t i = 0; i < round->nfolders && hints; i++)
+		attach(round, &round->folders[i]);
+	count = named_pick(round, &next, round->count, suits_daemon);
+	if (count && hints)
+		read_by_daemon(round, count, hints);
+	free(hints);
+	for (next = 0; (count = named_pick(round, &next, NAMED_FILES, NULL));)
+		read_as_usual(round, count);
+}
+
+int gnv_read_files(int dirfd, struct gnv_object *objects, size_t n, unsigned flags)
+{
+	return named_call(dirfd, objects, n, flags, FILE_KNOWN_FLAGS, read_round);
+}
