@@ -127,25 +127,10 @@ static int make_best_channel(struct gpu *gpu, const struct gnv_view_options *opt
 	return fail(-ENOTSUP, "%s", gpu->reason.text);
 }
 
-/* Kernels note a timeout in the queue itself. The host hears of a stream call's as that call ends,
- * but of a view's only when it is put. So it must look, at the cost of a copy for each queue. */
-static bool has_unheard_failure(const struct channel *channel)
-{
-	uint32_t failed = 0;
-
-	if (!channel->nusers || !channel->gpu->nviews)
-		return false;
-	for (uint32_t i = 0; i < channel->nqueues && !failed; i++)
-		if (gpu_download(channel->gpu, &failed, &gpu_queue(channel, i)->failed,
-				 sizeof(failed)))
-			return true;
-	return failed;
-}
-
 static bool can_share(struct channel *channel, const struct gnv_view_options *options)
 {
 	if (memcmp(&channel->options, options, sizeof(*options)) != 0 ||
-	    !channel_is_usable(channel) || has_unheard_failure(channel))
+	    !channel_is_usable(channel))
 		return false;
 	return channel->nusers || !view_tickets_reclaim(channel);
 }

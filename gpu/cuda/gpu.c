@@ -80,7 +80,7 @@ int gpu_pinned_take(struct gpu *gpu, size_t len_bytes, struct gpu_scratch **out)
 
 void gpu_scratch_put(struct gpu *gpu, struct gpu_scratch *scratch)
 {
-	if (scratch && scratch->memory.len_bytes <= MAX_SPARE_BYTES)
+	if (scratch && !scratch->spoiled && scratch->memory.len_bytes <= MAX_SPARE_BYTES)
 		SLIST_INSERT_HEAD(&gpu->spare, scratch, link);
 	else if (scratch)
 		scratch_destroy(scratch);

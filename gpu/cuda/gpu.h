@@ -33,7 +33,6 @@ struct gpu {
 	struct cuda_pin key_pin;
 	struct memory aes_table;
 
-	unsigned nviews; /* that the program holds */
 	LIST_HEAD(, channel) channels;
 	SLIST_HEAD(, gpu_scratch) spare;
 };
@@ -43,6 +42,7 @@ struct gpu {
 struct gpu_scratch {
 	struct memory memory;
 	uint8_t *address; /* as kernels know it */
+	bool spoiled;     /* a daemon that did not answer may yet write to it, so it is not kept */
 	SLIST_ENTRY(gpu_scratch) link;
 };
 

@@ -58,9 +58,9 @@ int memory_host_create(struct memory *memory, struct session *session, size_t le
 int memory_pinned_create(struct memory *memory, size_t len_bytes)
 {
 	uint8_t *address;
+	int err = share(memory, len_bytes, cuda_nodes()) ?: memory_kernel_address(memory, &address);
 
-	return share(memory, len_bytes, cuda_nodes())
-		       ?: finish_sharing(memory, memory_kernel_address(memory, &address));
+	return !err && len_bytes > MEMORY_TABLE_BYTES ? 0 : finish_sharing(memory, err);
 }
 
 int memory_device_create(struct memory *memory, size_t len_bytes, bool whole_pages)

@@ -6,6 +6,7 @@
 #include "gpu/session/session.h"
 
 #define GPU_PAGE_BYTES (64U << 10)
+#define MEMORY_TABLE_BYTES (2U << 20)
 
 /* Part of the program's memory that it can unmap, and map anew, by itself. */
 struct chunk {
@@ -39,7 +40,8 @@ struct memory {
 int memory_host_create(struct memory *memory, struct session *session, size_t len_bytes,
 		       node_set nodes);
 
-/* Host memory near the current context's GPU, which it can copy to and from asynchronously. */
+/* Host memory near the current context's GPU, which it can copy to and from asynchronously. Above
+ * MEMORY_TABLE_BYTES it keeps its descriptor, so that the daemon can be asked to fill it. */
 int memory_pinned_create(struct memory *memory, size_t len_bytes);
 
 /* Memory of the current context. With `whole_pages` it is fit for memory_device_map(). */

@@ -153,6 +153,16 @@ static int make_queue(struct channel *channel, struct carvers *carvers)
 	return 0;
 }
 
+static int make_alarm(struct channel *channel)
+{
+	uint8_t *address = NULL;
+	int err = memory_pinned_create(&channel->alarm, sizeof(*channel->alarm_address));
+
+	err = err ?: memory_kernel_address(&channel->alarm, &address);
+	channel->alarm_address = (uint32_t *)address;
+	return err;
+}
+
 static int build(struct channel *channel)
 {
 	uint32_t nqueues = channel->shape.nqueues * channel->session->hello.nmembers;
@@ -169,7 +179,8 @@ static int build(struct channel *channel)
 		err = make_queue(channel, &carvers);
 	if (err || !channel->gpu)
 		return err;
-	err = memory_device_create(&channel->gpu_queues, queues_bytes, false);
+	err = make_alarm(channel)
+		      ?: memory_device_create(&channel->gpu_queues, queues_bytes, false);
 	return err ? err
 		   : gpu_upload(channel->gpu, channel->gpu_queues.ptr, channel->queues,
 				queues_bytes);
@@ -204,6 +215,7 @@ void channel_destroy(struct channel *channel)
 	memory_destroy(&channel->host_memory);
 	memory_destroy(&channel->gpu_memory);
 	memory_destroy(&channel->gpu_queues);
+	memory_destroy(&channel->alarm);
 	free(channel->handles);
 	free(channel->queues);
 	free(channel);
@@ -239,7 +251,10 @@ bool channel_was_reset(const struct channel *channel)
 
 bool channel_is_usable(const struct channel *channel)
 {
-	return !channel->failed && !channel_was_reset(channel);
+	const uint32_t *alarm = (const uint32_t *)channel->alarm.ptr;
+
+	return !channel->failed && !(alarm && gnv_load_relaxed(alarm)) &&
+	       !channel_was_reset(channel);
 }
 
 void channel_members(const struct channel *channel, uint32_t nsid, struct gnv_member *members)

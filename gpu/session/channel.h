@@ -35,6 +35,9 @@ struct channel {
 	struct memory gpu_memory;
 	struct memory gpu_queues;
 	uint64_t flush_iova;
+	/* A word that kernels set at a timeout, of which the host would hear only at the put. */
+	struct memory alarm;
+	uint32_t *alarm_address; /* as they know it */
 
 	uint32_t nqueues; /* made so far; member by member */
 	struct channel_queue *handles;

@@ -8,7 +8,7 @@
 
 /* The most device memory that each table takes. */
 #define NEAR_EXTENTS_BYTES MIB
-#define NEAR_CRCS_BYTES (2 * MIB)
+#define NEAR_CRCS_BYTES MEMORY_TABLE_BYTES
 
 /* The part of a lease's map that is packed. */
 struct window {
@@ -275,6 +275,7 @@ static void pack_shared(const struct view_plan *plan, struct gnv_view_state *sta
 	state->nregions = plan->writable && plan->keys ? 0 : plan->nregions;
 	state->regions = view_state_part(plan, base, VIEW_REGIONS);
 	state->crc_table = (const uint32_t *)plan->channel->gpu->crc_table.ptr;
+	state->alarm = plan->channel->alarm_address;
 	state->cache = plan->cache;
 	state->cache.sets = view_state_part(plan, base, VIEW_CACHE_SETS);
 }
@@ -319,6 +320,14 @@ int view_state_fetch(const struct view_plan *plan, void *image, const struct vie
 
 	if (!ncrcs)
 		return 0;
+	if (plan->far_crcs_bytes && lease->fill_crcs && ncrcs > PROTO_INLINE_CRCS) {
+		const struct memory *table = &plan->far->memory;
+
+		err = lease->fill_crcs(lease, window.first_crc, ncrcs, table->shared.fd,
+				       (uint64_t)((uint8_t *)crcs - table->ptr));
+		plan->far->spoiled |= err != 0;
+		return err;
+	}
 	err = lease->load_crcs ? lease->load_crcs(lease, window.first_crc, ncrcs) : 0;
 	if (!err)
 		memcpy(crcs, lease->map.crcs + window.first_crc, ncrcs * sizeof(*crcs));

@@ -71,7 +71,7 @@ struct view_plan {
 	size_t far_crcs_bytes;
 
 	/* Room for the far tables, before packing. */
-	const struct gpu_scratch *far;
+	struct gpu_scratch *far;
 	size_t far_off_bytes;
 };
 

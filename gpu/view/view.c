@@ -134,7 +134,6 @@ static int take_memory(struct gnv_view_owner *owner)
 	if (owner->route.session->hello.sends_keys)
 		err = gpu_keys_load(gpu, owner->leases, owner->nfiles, &owner->keys);
 	err = err ?: gpu_scratch_take(gpu, view_state_bytes(plan), &owner->state);
-	gpu->nviews += !err;
 	plan->cache.lines = cache_bytes ? owner->cache_lines->address : NULL;
 	plan->far = owner->far_tables;
 	plan->keys = gpu_keys_at(owner->keys);
@@ -186,7 +185,6 @@ void view_destroy(struct gnv_view_owner *owner)
 
 	if (route->channel) {
 		pthread_mutex_lock(&route->session->gpu_lock);
-		route->channel->gpu->nviews -= owner->state != NULL;
 		gpu_scratch_put(route->channel->gpu, owner->state);
 		gpu_scratch_put(route->channel->gpu, owner->far_tables);
 		gpu_scratch_put(route->channel->gpu, owner->cache_lines);

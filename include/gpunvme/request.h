@@ -87,6 +87,8 @@ GNV_INLINE int gnv_view_fail(struct gnv_view_state *view, uint32_t fault)
 		gnv_store_relaxed(&view->error, (uint32_t)gnv_fault_errno(fault));
 	if (fault == GNV_FAULT_TIMEOUT)
 		gnv_store_relaxed(&view->timed_out, 1);
+	if (fault == GNV_FAULT_TIMEOUT && view->alarm)
+		gnv_store_relaxed(view->alarm, 1);
 	return -gnv_fault_errno(fault);
 }
 

@@ -88,6 +88,7 @@ struct gnv_view_state { /* NOLINT(clang-analyzer-optin.performance.Padding): as 
 	const struct gnv_region *regions; /* sorted by address */
 	const uint32_t *crc_table;
 	struct gnv_cache cache;
+	uint32_t *alarm; /* in host memory, or NULL; a timeout sets it */
 
 	/* Written by kernels. */
 	__attribute__((aligned(128))) uint32_t fault; /* the first */

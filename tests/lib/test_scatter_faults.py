@@ -29,12 +29,14 @@ def written(old, byte):
 
 def test_a_wrong_checksum_fails_its_file_alone(mounted, start):
     data = make_files(mounted, LARGE)
-    flip_bit(mounted.image, find_block(mounted.image, data[1][BLOCK:]) + 9)
+    damaged = find_block(mounted.image, data[1][BLOCK:]) + 9
+    flip_bit(mounted.image, damaged)
     client = start(mounted / "file")
     for n in SMALL, LARGE:
         half = SEGMENTS * n // 2
         last = data[2][:half] + data[2][half + GAP :][:half]
         assert client("scatter", NFILES, n) == [2 * half, -errno.EIO, 2 * half, crc32c(last)]
+    flip_bit(mounted.image, damaged)
 
 
 @pytest.mark.parametrize("path", ["direct"], indirect=True)

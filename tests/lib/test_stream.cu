@@ -149,11 +149,12 @@ static bool is_open(const char *name)
 START_TEST(many_streams_copy_a_file_that_is_closed_at_once_and_leave_nothing)
 {
 	const size_t npieces = 24, n = 33333;
-	gnv_file *keeper = open_file(unit_pattern_file("from", npieces * n, 4));
+	gnv_file *keeper = open_file(unit_pattern_file("keeper", 1, 4));
 	uint8_t *buf = allocate(keeper, DEVICE, 3 * n);
 	const cudaStream_t streams[] = { make_stream(), make_stream(), make_stream() };
 	ssize_t results[2 * npieces];
 
+	unit_pattern_file("from", npieces * n, 4);
 	for (int round = 0; round < 2; round++) {
 		gnv_file *from = open_file(unit_path("from"));
 		gnv_file *to = open_file(unit_path("to"), O_RDWR | O_CREAT | O_TRUNC);
@@ -292,7 +293,7 @@ START_TEST(a_transfer_holds_its_own_buffer_alone_and_only_until_it_ends)
 END_TEST
 
 /* The two are its state going to the GPU and coming back, both on the caller's stream. */
-START_TEST(with_no_view_held_a_large_transfer_behind_another_makes_two_copies)
+START_TEST(a_large_transfer_makes_two_copies_even_beside_a_view)
 {
 	gnv_file *file = open_file(unit_pattern_file("queued", BLOCK, 10));
 	uint8_t *buf = allocate(file, DEVICE, 2 * MIB);
@@ -301,7 +302,6 @@ START_TEST(with_no_view_held_a_large_transfer_behind_another_makes_two_copies)
 	gnv_view view;
 
 	GNV_OK(gnv_view_get(file, NULL, &view));
-	GNV_OK(gnv_view_put(view, NULL));
 	Gate gate(stream);
 
 	GNV_OK(gnv_stream_read(file, buf, 2 * MIB, 0, &results[0], stream));
@@ -312,6 +312,7 @@ START_TEST(with_no_view_held_a_large_transfer_behind_another_makes_two_copies)
 	gate.open = true;
 	CUDA_OK(cudaStreamSynchronize(stream));
 	ck_assert(results[0] == BLOCK && results[1] == BLOCK);
+	GNV_OK(gnv_view_put(view, NULL));
 	gnv_close(file);
 }
 END_TEST
@@ -410,7 +411,7 @@ void unit_add_tests(TCase *tests)
 	tcase_add_loop_test(tests, a_write_that_cuda_refuses_changes_nothing_and_spares_other_views,
 			    0, 2);
 	tcase_add_test(tests, a_transfer_holds_its_own_buffer_alone_and_only_until_it_ends);
-	tcase_add_test(tests, with_no_view_held_a_large_transfer_behind_another_makes_two_copies);
+	tcase_add_test(tests, a_large_transfer_makes_two_copies_even_beside_a_view);
 	tcase_add_test(tests, a_small_read_is_one_launch_with_no_host_function_copy_or_message);
 	tcase_add_loop_test(tests, a_failed_context_writes_nothing_and_lets_the_file_go, 0, 2);
 #endif

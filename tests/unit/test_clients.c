@@ -203,6 +203,7 @@ START_TEST(a_client_reads_its_leased_blocks_and_no_others)
 	expect_eq(read_block(nsid, 3), NVME_SC_LBA_RANGE);
 	expect_eq(read_block(nsid + 1, 0), NVME_SC_INVALID_NS);
 	expect_eq(call_with_id(PROTO_LEASE_EXTENTS, id), -EPERM);
+	expect_eq(call_with_id(PROTO_LEASE_TABLE, id), -EPERM);
 	expect_eq(call_with_id(PROTO_DOORBELLS, 0), -EPERM);
 	expect_ok(raw_put(&raw, id));
 	expect_ok(raw_put(&raw, id));
