@@ -191,8 +191,8 @@ static int walk_wishes(struct walk *walk, struct lease_wish *wishes, size_t coun
 		if (!held)
 			return -ENOMEM;
 		*held = (struct held_lease){
-			.lease = { ino, walk->inode.disk.size_bytes },
-			.pin = { { 0, UINT64_MAX }, .stale = wish->stale, .ctx = wish->ctx },
+			.lease = { .ino = ino, .size_bytes = walk->inode.disk.size_bytes },
+			.pin = { .range.end = UINT64_MAX, .stale = wish->stale, .ctx = wish->ctx },
 		};
 		if (wish->len_bytes)
 			err = snapshot(walk, wish, follows ? last->end_block : 0, held);

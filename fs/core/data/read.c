@@ -93,7 +93,7 @@ static int read_map(struct read_op *op, const struct inode *inode)
 		if (err)
 			break;
 	}
-	op->pin = (struct pin){ .range = { op->first, end },
+	op->pin = (struct pin){ .range = { .first = op->first, .end = end },
 				.extents = op->runs,
 				.nextents = op->nruns };
 	err = err ?: pin_take(fs, op->ino, &op->pin);
