@@ -41,11 +41,12 @@ static void load(struct host_segment *segments, size_t count, struct host_keys *
 	struct lease **leases = calloc(count, sizeof(*leases)), *last = NULL;
 	size_t nloaded = 0;
 
-	for (size_t i = 0; leases && i < count; i++)
+	if (!leases)
+		return;
+	for (size_t i = 0; i < count; i++)
 		if (needs_key(&segments[i]) && starts_key(last, segments[i].lease))
 			last = leases[keys->count++] = segments[i].lease;
-	if (leases)
-		gpu_keys_load(keys->gpu, leases, keys->count, &keys->memory);
+	gpu_keys_load(keys->gpu, leases, keys->count, &keys->memory);
 	for (size_t i = 0; keys->memory && i < count; i++) {
 		if (!needs_key(&segments[i]))
 			continue;

@@ -262,7 +262,7 @@ static void write_round(const struct host_terms *terms, struct host_segment *seg
 	struct round round = { terms,
 			       segments,
 			       count,
-			       .ways = malloc(count),
+			       .ways = calloc(count, sizeof(*round.ways)),
 			       .wants = reallocarray(NULL, count, sizeof(*round.wants)),
 			       .writes = calloc(count, sizeof(*round.writes)) };
 

@@ -150,11 +150,10 @@ static int check_hope(struct host_call *call, struct host_wait *wait)
 	return err;
 }
 
-/* The lookout notices a failure soon, and wakes the others. They rise only to keep their own time.
- */
+/* The lookout notices a failure soon, and wakes the others. */
 static uint64_t nap_ns(const struct host_call *call)
 {
-	return MIN(MAX(call->terms->timeout_ms * NS_PER_MS / 16, WATCHDOG_CHECK_NS), NS_PER_S);
+	return watchdog_nap_ns(call->terms->timeout_ms);
 }
 
 int host_wait_in_line(struct host_call *call, struct line *line, bool patient)

@@ -8,6 +8,7 @@
 #include "common/util.h"
 #include "gpu/error.h"
 #include "gpu/session/lease_cache.h"
+#include "gpu/session/watchdog.h"
 
 #define MAX_TAKEN (PROTO_MAX_LEASES / 4) /* for the cache, by one call */
 
@@ -81,15 +82,13 @@ static void add_misses(struct round *round, struct lease_want *run, size_t count
 static size_t take_for_cache(struct session *session, struct round *round, size_t *next)
 {
 	struct lease_want **asked = round->wants + *next;
-	bool has_grown = *next;
 	size_t count = 0, ntaken = 0;
 
 	for (; *next < round->nwants && count < PROTO_MAX_LIST; ++*next) {
 		struct lease_want *want = round->wants[*next];
 		struct lease_cache *cache = want->source->cache;
 
-		if (has_grown && session->path != PATH_LOCAL &&
-		    !lease_cache_enter(cache, want, 1, UINT64_MAX))
+		if (session->path != PATH_LOCAL && !lease_cache_enter(cache, want, 1, UINT64_MAX))
 			continue;
 		asked[count] = want;
 		round->asks[count] = *want;
@@ -116,11 +115,22 @@ static size_t run_length(const struct lease_want *wants, size_t count)
 	return length;
 }
 
+/* Threads that miss together mostly want the same leases. So they take turns, and each looks in the
+ * cache again. One that has waited long goes ahead, to the request's own timeout. */
+static bool await_turn(struct session *session)
+{
+	struct timespec until = timespec_from_ns(now_ns() + watchdog_nap_ns(session->timeout_ms));
+
+	return session->path != PATH_LOCAL &&
+	       !pthread_mutex_clocklock(&session->misses_lock, CLOCK_MONOTONIC, &until);
+}
+
 static void take_misses(struct session *session, struct lease_want *wants, size_t count,
 			size_t nmisses)
 {
 	struct round round;
 	int err = round_init(&round, nmisses);
+	bool has_turn = await_turn(session);
 
 	for (size_t first = 0, length; first < count && !err; first += length) {
 		length = run_length(wants + first, count - first);
@@ -128,6 +138,8 @@ static void take_misses(struct session *session, struct lease_want *wants, size_
 	}
 	for (size_t next = 0, ntaken = 0; next < round.nwants && ntaken < MAX_TAKEN;)
 		ntaken += take_for_cache(session, &round, &next);
+	if (has_turn)
+		pthread_mutex_unlock(&session->misses_lock);
 	round_end(&round, wants, count, err ?: -EMFILE);
 }
 

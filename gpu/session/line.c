@@ -7,7 +7,9 @@
 
 void sleeper_list(struct sleepers *list, struct sleeper *sleeper)
 {
-	sem_init(&sleeper->bell, 0, 0);
+	/* As if shared. Linux 6.17 hashes a process's private futexes into 4 lists for each core,
+	 * and every wake walks one. */
+	sem_init(&sleeper->bell, 1, 0);
 	sleeper->listed = true;
 	sleeper->served = false;
 	TAILQ_INSERT_TAIL(list, sleeper, link);

@@ -90,7 +90,8 @@ void remote_send(struct remote *remote, struct proto_request request)
 
 static int lock(struct remote *remote, bool patient)
 {
-	struct wait wait = { .patient = patient };
+	struct wait wait = { patient,
+			     .watchdog.nap_ns = watchdog_nap_ns(remote->session.timeout_ms) };
 	int err = 0;
 
 	for (int busy = pthread_mutex_trylock(&remote->lock); busy;) {
@@ -98,7 +99,7 @@ static int lock(struct remote *remote, bool patient)
 
 		clock_gettime(CLOCK_REALTIME, &until);
 		until = timespec_from_ns((uint64_t)until.tv_sec * NS_PER_S +
-					 (uint64_t)until.tv_nsec + WATCHDOG_CHECK_NS);
+					 (uint64_t)until.tv_nsec + wait.watchdog.nap_ns);
 		busy = pthread_mutex_timedlock(&remote->lock, &until);
 		err = busy ? check_wait(remote, &wait) : 0;
 		if (err)
@@ -106,6 +107,7 @@ static int lock(struct remote *remote, bool patient)
 	}
 	if (!remote->overdue)
 		return 0;
+	wait.watchdog.nap_ns = 0;
 	err = await_reply(remote, &wait, NULL);
 	if (err) {
 		remote_unlock(remote);
@@ -183,13 +185,17 @@ int remote_call(struct remote *remote, const struct proto_request *request, int 
 	return err;
 }
 
-/* A killed daemon's socket may close before its SSDs stop, but they stop before it has exited. */
+/* A killed daemon's socket may close before its SSDs stop, but they stop before it has exited. One
+ * that is ending stops them after the close, and then stays for as long as we have its doorbells.
+ */
 static void await_fence(const struct remote *remote)
 {
 	struct pollfd watch = { .fd = remote->pidfd, .events = POLLIN };
+	uint64_t until_ns = remote->pidfd < 0 ? now_ns() + UNSEEN_EXIT_MS * NS_PER_MS : UINT64_MAX;
 
-	if (!gnv_load_acquire(&remote->shared->fenced))
-		TEMP_FAILURE_RETRY(poll(&watch, 1, remote->pidfd < 0 ? UNSEEN_EXIT_MS : -1));
+	while (!gnv_load_acquire(&remote->shared->fenced) && now_ns() < until_ns &&
+	       poll(&watch, 1, WATCHDOG_CHECK_NS / NS_PER_MS) <= 0)
+		continue;
 }
 
 void remote_fence(struct remote *remote, struct proto_request request)

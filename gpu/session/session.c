@@ -72,6 +72,7 @@ void session_init(struct session *session, const struct session_ops *ops,
 	session->settings = *settings;
 	session->generation = generation;
 	session->timeout_ms = settings->timeout_ms;
+	pthread_mutex_init(&session->misses_lock, NULL);
 	pthread_mutex_init(&session->caches_lock, NULL);
 	pthread_mutex_init(&session->lock, NULL);
 	pthread_mutex_init(&session->gpu_lock, NULL);

@@ -100,6 +100,7 @@ struct session {
 	struct host_channels *_Atomic host_channels; /* which may be read without it */
 	unsigned npolling;
 
+	pthread_mutex_t misses_lock; /* guards nothing: see take_misses() */
 	pthread_mutex_t caches_lock;
 	void *caches;        /* of leases; a tsearch() tree */
 	atomic_size_t nkept; /* leases in them */

@@ -16,6 +16,13 @@ struct watchdog {
 	uint64_t nap_ns;    /* if the thread has chosen to sleep so long since the last check */
 };
 
+/* For a thread that another will wake, and that rises only to keep its own time. There may be
+ * thousands of those. */
+static inline uint64_t watchdog_nap_ns(uint32_t timeout_ms)
+{
+	return MIN(MAX(timeout_ms * NS_PER_MS / 16, WATCHDOG_CHECK_NS), 2 * NS_PER_S);
+}
+
 static inline bool watchdog_has_expired(struct watchdog *dog, bool progressed, uint32_t timeout_ms)
 {
 	uint64_t time_ns = now_ns(), timeout_ns = timeout_ms * NS_PER_MS;
