@@ -4,32 +4,37 @@
 
 #define COUNT 32U
 #define EACH 9001U
+#define MANY 2100U /* more than the library starts at once */
+#define TINY 8U
 
 struct job {
+	bool is_long; /* MANY entries of TINY bytes, and not COUNT of EACH */
 	CUfileBatchHandle_t batch;
-	CUfileIOParams_t entries[COUNT];
-	CUfileIOEvents_t events[COUNT]; /* by entry */
+	CUfileIOParams_t entries[MANY];
+	CUfileIOEvents_t events[MANY]; /* by entry */
 };
 
 static void submit(struct job *job, CUfileHandle_t handle, CUfileOpcode_t opcode, char *buf)
 {
-	for (unsigned i = 0; i < COUNT; i++)
+	unsigned count = job->is_long ? MANY : COUNT, each = job->is_long ? TINY : EACH;
+
+	for (unsigned i = 0; i < count; i++)
 		job->entries[i] = (CUfileIOParams_t){
 			.mode = CUFILE_BATCH,
-			.u.batch = { buf, (off_t)i * EACH, (off_t)i * EACH, EACH },
+			.u.batch = { buf, (off_t)i * each, (off_t)i * each, each },
 			.fh = handle,
 			.opcode = opcode,
 			.cookie = &job->events[i],
 		};
 	memset(job->events, 0, sizeof(job->events));
 	if (!job->batch)
-		CUFILE_OK(cuFileBatchIOSetUp(&job->batch, COUNT));
-	CUFILE_OK(cuFileBatchIOSubmit(job->batch, COUNT, job->entries, 0));
+		CUFILE_OK(cuFileBatchIOSetUp(&job->batch, count));
+	CUFILE_OK(cuFileBatchIOSubmit(job->batch, count, job->entries, 0));
 }
 
 static unsigned take(struct job *job, unsigned least, unsigned most, struct timespec *timeout)
 {
-	CUfileIOEvents_t events[COUNT];
+	CUfileIOEvents_t events[MANY];
 	unsigned count = most;
 
 	CUFILE_OK(cuFileBatchIOGetStatus(job->batch, least, &count, events, timeout));
@@ -47,7 +52,7 @@ static unsigned count_events(const struct job *job, CUfileStatus_t status, ssize
 {
 	unsigned count = 0;
 
-	for (unsigned i = 0; i < COUNT; i++)
+	for (unsigned i = 0; i < MANY; i++)
 		count += job->events[i].status == status && (ssize_t)job->events[i].ret == result;
 	return count;
 }
@@ -105,27 +110,27 @@ END_TEST
 START_TEST(a_batch_that_is_held_up_can_be_polled_canceled_and_used_again)
 {
 	CUfileHandle_t handle = open_handle(unit_path("file"), O_RDWR | O_CREAT);
-	char *buf = allocate(DEVICE, COUNT * EACH);
+	char *buf = allocate(DEVICE, MANY * TINY);
 	struct timespec timeout = { 0, 10 * NS_PER_MS };
-	struct job job = { 0 };
+	struct job job = { .is_long = true };
 
-	ck_assert_int_eq(cuFileWrite(handle, buf, EACH, 0, 0), EACH);
+	ck_assert_int_eq(cuFileWrite(handle, buf, TINY, 0, 0), TINY);
 	simt_hold_copies(true);
 	submit(&job, handle, CUFILE_WRITE, buf);
-	ck_assert_uint_eq(take(&job, 0, COUNT, NULL), 0);
-	ck_assert_uint_eq(take(&job, 1, COUNT, &timeout), 0);
+	ck_assert_uint_eq(take(&job, 0, MANY, NULL), 0);
+	ck_assert_uint_eq(take(&job, 1, MANY, &timeout), 0);
 	CUFILE_OK(cuFileBatchIOCancel(job.batch));
 	simt_hold_copies(false);
 	if (!_i) {
-		ck_assert_uint_eq(take(&job, COUNT, COUNT, NULL), COUNT);
+		ck_assert_uint_eq(take(&job, MANY, MANY, NULL), MANY);
 		ck_assert_uint_gt(count_events(&job, CUFILE_CANCELED, 0), 0);
 		ck_assert_uint_eq(count_events(&job, CUFILE_CANCELED, 0) +
-					  count_events(&job, CUFILE_COMPLETE, EACH),
-				  COUNT);
+					  count_events(&job, CUFILE_COMPLETE, TINY),
+				  MANY);
 	}
 	submit(&job, handle, CUFILE_WRITE, buf);
-	ck_assert_uint_eq(take(&job, COUNT, COUNT, NULL), COUNT);
-	ck_assert_uint_eq(count_events(&job, CUFILE_COMPLETE, EACH), COUNT);
+	ck_assert_uint_eq(take(&job, MANY, MANY, NULL), MANY);
+	ck_assert_uint_eq(count_events(&job, CUFILE_COMPLETE, TINY), MANY);
 	cuFileBatchIODestroy(job.batch);
 }
 END_TEST
