@@ -29,3 +29,4 @@ class BuildLibrary(BuildHookInterface):
             link.symlink_to(library)
         else:
             build_data["force_include"][str(library)] = f"gpunvme/{SONAME}"
+            build_data["force_include"][str(root / "include")] = "gpunvme/include"

@@ -80,11 +80,24 @@ uint64_t table_base(const gnv_table *table, uint64_t epoch)
 	return epoch * table->nrows;
 }
 
+/* Rows at any usual stride then spread over all the sets. */
+static uint64_t prime_at_most(uint64_t number)
+{
+	for (uint64_t factor = 2; factor * factor <= number; factor++) {
+		if (number % factor == 0) {
+			number--;
+			factor = 1;
+		}
+	}
+	return number;
+}
+
 /* The mapping takes memory only where host calls come to use it. */
 static int add_cache(gnv_table *table, uint64_t cache_bytes)
 {
 	uint64_t set_bytes = sizeof(struct row_set) + ROW_CACHE_WAYS * table->cache.row_bytes;
 	uint64_t nsets = cache_bytes / set_bytes;
+	uint64_t enough = div_round_up(table->nrows, ROW_CACHE_WAYS);
 	void *memory;
 
 	if (!cache_bytes || !table->nrows)
@@ -93,8 +106,7 @@ static int add_cache(gnv_table *table, uint64_t cache_bytes)
 		return fail(-EINVAL,
 			    "cache_bytes is %" PRIu64 "; for these rows the least is %" PRIu64,
 			    cache_bytes, set_bytes);
-	nsets -= nsets % 2 == 0; /* so that rows a power of two apart spread over the sets */
-	table->cache.nsets = MIN(nsets, div_round_up(table->nrows, ROW_CACHE_WAYS));
+	table->cache.nsets = nsets < enough ? prime_at_most(nsets) : enough;
 	memory = mmap(NULL, table_cache_bytes(table), PROT_READ | PROT_WRITE,
 		      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
 	if (memory == MAP_FAILED)

@@ -21,7 +21,7 @@ ROW_WORDS = 100  # of 4 bytes, in a gathered row
 LAYER_SHAPES = [(3072, 1024), (3072,), (1024, 1024), (1024,), (4096, 1024), (4096,), (1024, 4096)]
 TORCH_PYTHON = ROOT / ".venv/torch/bin/python"
 TORCH_ENV = os.environ | {"PYTHONPATH": f"{ROOT}/gpu/python", "LD_LIBRARY_PATH": f"{BUILD}/lib"}
-UNITS = {"MB/s": 1e6, "k/s": 1e3, "M/s": 1e6}
+UNITS = {"MB/s": 1e6, "k/s": 1e3, "M/s": 1e6, "rows a command": 1}
 
 # One run. It takes a seed, checks its bytes, and gives bytes or operations a second. If it
 # gives a costs.Rate, its row is in the table of costs too.

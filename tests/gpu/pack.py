@@ -42,6 +42,12 @@ def fill(bundle: Path, files: dict[str, str]) -> None:
     for package in PACKAGES:
         ignore = shutil.ignore_patterns("__pycache__", "*.so*")
         shutil.copytree(ROOT / package, bundle / "python" / Path(package).name, ignore=ignore)
+    shutil.copytree(ROOT / "include", bundle / "python/gpunvme/include")
+    shutil.copytree(
+        ROOT / "examples",
+        bundle / "examples",
+        ignore=lambda _, names: [name for name in names if not name.endswith(".py")],
+    )
     shutil.copy(ROOT / "tests/gpu/run", bundle)
     describe = "git describe --always --dirty 2>/dev/null || echo unknown"
     (bundle / "VERSION").write_bytes(subprocess.check_output(describe, shell=True, cwd=ROOT))

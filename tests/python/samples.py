@@ -4,7 +4,10 @@ import json
 import os
 import random
 import sys
+import time
 
+import numpy as np
+import safetensors.numpy
 import torch
 from volume import BUILD, ROOT, run
 
@@ -43,3 +46,21 @@ def python(script, *args, **env):
     env |= {"PYTHONPATH": ROOT / "gpu/python", "LD_LIBRARY_PATH": BUILD / "lib"}
     env = os.environ | {name: str(value) for name, value in env.items()}
     return run(sys.executable, "-c", script, *args, env=env).stdout
+
+
+def settle(path):
+    """On `local`, rows are cached only from a file whose last change is some ticks old."""
+    time.sleep(0.03)
+    return path
+
+
+def shards(folder, array):
+    """A checkpoint with the array as 12 tensors, in three files, at odd offsets."""
+    weight_map = {}
+    for i in range(3):
+        name = f"model-{i + 1:05}-of-00003.safetensors"
+        tensors = {f"t.shard_{j}.weight": np.array_split(array, 12)[j] for j in range(i, 12, 3)}
+        safetensors.numpy.save_file(tensors | {f"pad{i}": np.zeros(i + 1)}, folder / name)
+        weight_map |= dict.fromkeys(tensors, name)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    return settle(folder)

@@ -72,8 +72,10 @@ def test_a_table_is_indexed_like_its_array(folder, device, dtype):
         assert table.gather([2, 1], out) is out and np.array_equal(out, want[[2, 1]])
         with pytest.raises(TypeError, match="but out is int32"):
             table.gather([0], np.zeros(100, np.int32))
-        for key in ((0, 1), True, [True, False], np.ones(1000, bool)):
-            with pytest.raises(TypeError, match="rows only|integers"):
+        strided = (torch.zeros(2, 4, 50) if device else np.zeros((2, 4, 50), dtype))[..., ::2]
+        assert np.array_equal(table.gather([2, 1], strided), want[[2, 1]])
+        for key in ((0, 1), True, np.True_, np.ones((1000, 4), bool), [0.5]):
+            with pytest.raises(TypeError, match="rows only|integer"):
                 table[key]
 
 

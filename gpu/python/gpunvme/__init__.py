@@ -11,10 +11,13 @@ from ._errors import FormatError, RowIndexError
 from ._file import File, device_pointer, open
 from ._lib import version as __version__
 from ._load import TensorInfo, list_safetensors, load_safetensors, safetensors_metadata
-from ._npy import Table, load_npy, open_npy
+from ._npy import load_npy
 from ._pretrained import from_pretrained
 from ._save import save_safetensors
 from ._scatter import Transfer, read_scatter, stream_read, stream_write, write_scatter
+from ._table import Table
+from ._table_files import create_table, open_npy, open_table
+from ._view import View, get_include
 
 __all__ = [
     "Batch",
@@ -25,15 +28,19 @@ __all__ = [
     "Table",
     "TensorInfo",
     "Transfer",
+    "View",
     "__version__",
     "crc32c",
+    "create_table",
     "device_pointer",
     "from_pretrained",
+    "get_include",
     "list_safetensors",
     "load_npy",
     "load_safetensors",
     "open",
     "open_npy",
+    "open_table",
     "read_scatter",
     "safetensors_metadata",
     "save_safetensors",

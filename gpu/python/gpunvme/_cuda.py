@@ -94,3 +94,16 @@ class Event:
 
     def wait(self) -> None:
         _call("cuEventSynchronize", self._handle)
+
+
+def current_context() -> ctypes.c_void_p:
+    context = ctypes.c_void_p()
+    _driver().cuCtxGetCurrent(ctypes.byref(context))
+    return context
+
+
+def wait_for_context(context: ctypes.c_void_p) -> None:
+    """A failure lasts, so the library's next call in that context reports it."""
+    if not _driver().cuCtxPushCurrent_v2(context):
+        _driver().cuCtxSynchronize()
+        _driver().cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p()))

@@ -1,4 +1,4 @@
-"""Turns indices of any kind into what gnv_gather() takes: signed, contiguous, in host memory."""
+"""Turns indices of any kind into what the library takes: signed, contiguous, in host memory."""
 
 import array
 import errno
@@ -41,11 +41,8 @@ def _from_ndarray(values: Any) -> Any:
     return numpy.require(values, numpy.int32 if values.dtype == numpy.int32 else numpy.int64, "CA")
 
 
-def _from_iterable(values: Any) -> "array.array[int]":
-    if hasattr(values, "__cuda_array_interface__"):
-        raise TypeError("the indices are on a GPU; copy them to the host, or use a PyTorch tensor")
-    values = list(values)
-    if values and isinstance(values[0], bool):
+def _from_list(values: list[Any]) -> "array.array[int]":
+    if _is_mask(values):
         raise TypeError("indices must be integers, not bool")
     try:
         return array.array("q", values)
@@ -53,15 +50,41 @@ def _from_iterable(values: Any) -> "array.array[int]":
         raise _too_large() from None
 
 
-def unnest(values: Any) -> Any:
-    """Makes an array of a list of lists, such as a batch of token IDs."""
-    if isinstance(values, (list, tuple)) and values and isinstance(values[0], (list, tuple)):
-        return NumPy().module.asarray(values)
-    return values
+def _plain(value: Any) -> Any:
+    if isinstance(value, (list, tuple)):
+        return [item if type(item) is int else _plain(item) for item in value]
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _normalize(values: Any) -> Any:
+    """Gives a tensor, an array, or a flat list of Python's own numbers. A tensor or a NumPy scalar
+    in a list would pass for an integer even if it were a truth value."""
+    if is_tensor(values) or is_ndarray(values):
+        return values
+    if hasattr(values, "__cuda_array_interface__"):
+        raise TypeError("the indices are on a GPU; copy them to the host, or use a PyTorch tensor")
+    values = _plain(list(values))
+    return NumPy().module.asarray(values) if values and isinstance(values[0], list) else values
+
+
+def _is_mask(values: Any) -> bool:
+    if isinstance(values, list):
+        return bool(values) and all(isinstance(value, bool) for value in values)
+    return str(values.dtype).endswith("bool")
+
+
+def _from_mask(mask: Any, nrows: int) -> Any:
+    if getattr(mask, "ndim", 1) != 1:
+        raise TypeError("a table is indexed by rows only, so a mask has one dimension")
+    if len(mask) != nrows:
+        raise RowIndexError(errno.ERANGE, f"the mask has {len(mask)} entries, for {nrows} rows")
+    if isinstance(mask, list):
+        return [row for row, chosen in enumerate(mask) if chosen]
+    return mask.cpu().nonzero()[:, 0] if is_tensor(mask) else mask.nonzero()[0]
 
 
 def take_indices(values: Any) -> Indices:
-    values = unnest(values)
+    values = _normalize(values)
     if is_tensor(values):
         values = _from_tensor(values)
         itemsize, shape = values.element_size(), tuple(values.shape)
@@ -69,6 +92,29 @@ def take_indices(values: Any) -> Indices:
         values = _from_ndarray(values)
         itemsize, shape = values.itemsize, values.shape
     else:
-        values = _from_iterable(values)
+        values = _from_list(values)
         itemsize, shape = values.itemsize, (len(values),)
     return Indices(borrow(values, writable=False), itemsize, shape)
+
+
+def take_key(key: Any, nrows: int) -> Indices:
+    """The rows that NumPy's array[key] would give."""
+    if isinstance(key, (tuple, bool)) or key is None:
+        raise TypeError("a table is indexed by rows only; write table[rows][:, columns]")
+    if isinstance(key, int):
+        return take_key([key], nrows)._replace(shape=())
+    if isinstance(key, slice) or key is Ellipsis:
+        rows = array.array("q", range(nrows)[slice(None) if key is Ellipsis else key])
+        return Indices(borrow(rows, writable=False), rows.itemsize, (len(rows),))
+    key = _normalize(key)
+    if is_tensor(key):
+        with beside_captures(key.is_cuda):
+            key = key.cpu()
+    if _is_mask(key):
+        key = _from_mask(key, nrows)
+    elif isinstance(key, list):
+        key = [row + nrows if -nrows <= row < 0 else row for row in key]
+    elif str(key.dtype).removeprefix("torch.").startswith(("int", ">i")) and (key < 0).any():
+        key = key.long() if is_tensor(key) else key.astype("int64")
+        key = key + nrows * ((key < 0) & (key >= -nrows))
+    return take_indices(key)

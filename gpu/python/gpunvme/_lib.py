@@ -118,6 +118,42 @@ class Stats(ctypes.Structure):
     _fields_ = (("size", u32), ("reserved", u32), *((name, u64) for name in COUNTERS))
 
 
+class View(ctypes.Structure):
+    _fields_ = (("size", u64), ("state", c_void_p), ("owner", c_void_p))
+
+
+class ViewOptions(ctypes.Structure):
+    _fields_ = (
+        *((name, u32) for name in ("size", "nqueues", "queue_depth", "timeout_ms")),
+        ("cache_bytes", u64),
+    )
+
+
+class TablePart(ctypes.Structure):
+    _fields_ = (("file", c_void_p), ("off", off_t), ("nrows", u64))
+
+
+class TableLayout(ctypes.Structure):
+    _fields_ = (
+        ("size", u32),
+        ("reserved", u32),
+        ("parts", POINTER(TablePart)),
+        ("nparts", c_size_t),
+        ("row_bytes", c_size_t),
+        ("cache_bytes", u64),
+    )
+
+
+TABLE_COUNTERS = ("cache_hits", "cache_misses", "commands")
+
+
+class TableStats(ctypes.Structure):
+    _fields_ = (("size", u32), ("reserved", u32), *((name, u64) for name in TABLE_COUNTERS))
+
+
+_TABLE_ROWS = (c_void_p, c_void_p, c_size_t, c_size_t, c_void_p)
+_NEW_VIEW = (POINTER(ViewOptions), POINTER(View))
+
 _PROTOTYPES = {
     "gnv_version": (c_char_p,),
     "gnv_last_error": (c_char_p,),
@@ -147,6 +183,21 @@ _PROTOTYPES = {
     "gnv_mem_alloc": (c_int, c_void_p, c_size_t, c_int, POINTER(c_void_p)),
     "gnv_mem_register": (c_int, c_void_p, c_void_p, c_size_t),
     "gnv_mem_free": (c_int, c_void_p),
+    "gnv_view_get_many": (c_int, POINTER(c_void_p), c_size_t, *_NEW_VIEW),
+    "gnv_view_get_writable": (c_int, c_void_p, off_t, c_size_t, *_NEW_VIEW),
+    "gnv_view_get_range": (c_int, c_void_p, off_t, c_size_t, *_NEW_VIEW),
+    "gnv_view_get_stats": (c_int, View, POINTER(Stats)),
+    "gnv_view_path_reason": (c_char_p, View),
+    "gnv_view_put": (c_int, View, c_void_p),
+    "gnv_view_discard": (c_int, View, c_void_p),
+    "gnv_view_path_name": (c_char_p, View),
+    "gnv_table_create": (c_int, POINTER(TableLayout), POINTER(c_void_p)),
+    "gnv_table_read": (c_int, *_TABLE_ROWS),
+    "gnv_table_write": (c_int, *_TABLE_ROWS),
+    "gnv_table_enqueue": (c_int, *_TABLE_ROWS, c_void_p),
+    "gnv_table_check": (c_int, c_void_p),
+    "gnv_table_get_stats": (c_int, c_void_p, POINTER(TableStats)),
+    "gnv_table_destroy": (c_int, c_void_p),
     "gnv_get_stats": (c_int, c_void_p, POINTER(Stats)),
 }
 

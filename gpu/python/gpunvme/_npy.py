@@ -1,4 +1,4 @@
-"""Reads .npy files, whole or by rows."""
+"""Reads .npy files, and makes their headers."""
 
 import ast
 import math
@@ -12,15 +12,14 @@ from ._errors import FormatError, brief, cut_off, lookalike
 from ._file import File, StrPath
 from ._frameworks import Framework, FrameworkName, NumPy, choose
 from ._header import is_shape
-from ._indices import take_indices, unnest
-from ._memory import is_ndarray, is_tensor
 
 _MAGIC = b"\x93NUMPY"
 _MAX_HEADER_BYTES = 1 << 18
+_BLOCK = 4096
 _KINDS = {"i": "int", "u": "uint", "f": "float", "c": "complex"}
 
 
-class _Layout(NamedTuple):
+class Layout(NamedTuple):
     stored: _bulk.Stored  # its shape is the array's, whatever the order
     fortran: bool
     swap_bytes: int  # the width of the words whose bytes are to be reversed, or 0
@@ -67,7 +66,7 @@ def _torch_dtype(descr: object, framework: Framework) -> tuple[Any, int]:
     return dtype, (width // 2 if kind == "c" else width) if order == ">" else 0
 
 
-def _read_layout(file: File, framework: Framework) -> _Layout:
+def read_layout(file: File, framework: Framework) -> Layout:
     size, swap_bytes = file.size, 0
     try:
         text, offset = _read_text(file, size)
@@ -89,15 +88,22 @@ def _read_layout(file: File, framework: Framework) -> _Layout:
     if offset + nbytes > size:
         raise cut_off(file.name, size, offset + nbytes)
     align = getattr(dtype, "alignment", dtype.itemsize)
-    return _Layout(_bulk.Stored(offset, nbytes, dtype, tuple(shape), align), fortran, swap_bytes)
+    return Layout(_bulk.Stored(offset, nbytes, dtype, tuple(shape), align), fortran, swap_bytes)
 
 
-def _to_native(tensor: Any, swap_bytes: int) -> Any:
+def build_npy_header(descr: object, shape: tuple[int, ...]) -> bytes:
+    """It fills whole blocks, so that the first row starts on one."""
+    text = repr({"descr": descr, "fortran_order": False, "shape": shape}).encode()
+    text += b" " * (-(len(text) + 13) % _BLOCK) + b"\n"
+    return _MAGIC + bytes([2 if text.isascii() else 3, 0]) + len(text).to_bytes(4, "little") + text
+
+
+def swap_words(tensor: Any, swap_bytes: int) -> Any:
     """NumPy has big-endian types, but PyTorch needs the bytes turned."""
     if swap_bytes > 1 and tensor.numel():
-        words = tensor.view(-1).view(sys.modules["torch"].uint8).view(-1, swap_bytes)
+        words = tensor[..., None].view(sys.modules["torch"].uint8).unflatten(-1, (-1, swap_bytes))
         with beside_captures(tensor.is_cuda):
-            words.copy_(words.flip(1))
+            words.copy_(words.flip(-1))
     return tensor
 
 
@@ -112,94 +118,10 @@ def load_npy(
     """Loads a .npy file as a NumPy array, or as a PyTorch tensor if `device` is named."""
     maker = choose(framework, device)
     with File(path, require_direct=require_direct, verify=verify) as file:
-        stored, fortran, swap_bytes = _read_layout(file, maker)
+        stored, fortran, swap_bytes = read_layout(file, maker)
         shape = stored.shape[::-1] if fortran else stored.shape
         [array] = _bulk.load(file, [stored._replace(shape=shape)], maker)
-    array = _to_native(array, swap_bytes)
+    array = swap_words(array, swap_bytes)
     if not fortran or len(shape) < 2:
         return array
     return array.T if isinstance(maker, NumPy) else array.permute(*reversed(range(len(shape))))
-
-
-class Table:
-    """What open_npy() returns: an array that stays in its file, and is read by rows."""
-
-    __module__ = "gpunvme"
-
-    def __init__(self, file: File, framework: Framework) -> None:
-        self._stored, fortran, self._swap_bytes = _read_layout(file, framework)
-        self._framework = framework
-        self.file = file
-        self.shape = self._stored.shape
-        self.dtype = self._stored.dtype
-        if not self.shape:
-            raise FormatError(f"{file.name}: it holds a scalar, which has no rows")
-        if fortran and sum(length > 1 for length in self.shape) > 1:
-            raise FormatError(
-                f"{file.name}: it is in Fortran order, so its rows are scattered; "
-                "save numpy.ascontiguousarray() of it"
-            )
-
-    def __enter__(self) -> "Table":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        self.file.close()
-
-    def __len__(self) -> int:
-        return self.shape[0]
-
-    def gather(self, indices: Any, out: Any = None) -> Any:
-        """Reads the rows at `indices`, none of them negative, into `out` or a new array."""
-        taken = take_indices(indices)
-        row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
-        if out is None:
-            out = self._framework.empty(self.dtype, (*taken.shape, *self.shape[1:]))
-        elif hasattr(out, "dtype") and _name_of(out.dtype) != _name_of(self.dtype):
-            raise TypeError(f"the table is {self.dtype}, but out is {out.dtype}")
-        if self._swap_bytes > 1 and not is_tensor(out):
-            raise TypeError("the table is big-endian, so out must be a PyTorch tensor")
-        if row_bytes:
-            self.file._gather(taken, row_bytes, out, self._stored.offset, row_bytes, len(self))
-        return _to_native(out, self._swap_bytes)
-
-    def __getitem__(self, key: Any) -> Any:
-        """As in NumPy, for an integer, a slice, or a list or array of integers."""
-        if isinstance(key, tuple):
-            raise TypeError("a table is indexed by rows only; write table[rows][:, columns]")
-        if isinstance(key, slice):
-            return self.gather(range(len(self))[key])
-        if isinstance(key, int):
-            return self[[key]][0]
-        key = unnest(key)
-        if not is_tensor(key) and not is_ndarray(key):
-            return self.gather([i + len(self) if -len(self) <= i < 0 else i for i in key])
-        if _name_of(key.dtype).startswith("int") and (key < 0).any():
-            key = key.long() if is_tensor(key) else key.astype("int64")
-            key = key + len(self) * ((key < 0) & (key >= -len(self)))
-        return self.gather(key)
-
-
-def _name_of(dtype: object) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
-def open_npy(
-    path: StrPath,
-    device: Any = None,
-    *,
-    framework: FrameworkName | None = None,
-    require_direct: bool = False,
-    verify: bool = True,
-) -> Table:
-    """Opens a .npy file for reading rows, as numpy.load(mmap_mode="r") would."""
-    maker = choose(framework, device)
-    file = File(path, require_direct=require_direct, verify=verify)
-    try:
-        return Table(file, maker)
-    except BaseException:
-        file.close()
-        raise

@@ -4,10 +4,12 @@ transformers itself renames, ties, converts and places the weights. It is given 
 like the slices that it gets from safetensors, so only a few are in memory beside the model.
 """
 
+import contextlib
 import copy
 import errno
 import importlib
 import os
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -100,13 +102,17 @@ def from_pretrained(
     folder: StrPath,
     device: Any = None,
     *,
+    tables: str | Iterable[str] | Mapping[str, str | Iterable[str]] = (),
+    cache_bytes: int = 0,
     require_direct: bool = False,
     verify: bool = True,
     **options: Any,
 ) -> Any:
     """As `model_class.from_pretrained(folder, **options)`, for a local folder of safetensors.
 
-    The weights are read straight to `device`, which is also the default `device_map`.
+    The weights are read straight to `device`, which is also the default `device_map`. `tables` names
+    embeddings that stay on disk, each with a cache of `cache_bytes`: by their paths in the model or
+    the ends of those, and in a mapping with their `keys` as for open_table().
     """
     framework = Torch(device)
     path = Path(os.fsdecode(folder), options.pop("subfolder", ""))
@@ -121,11 +127,22 @@ def from_pretrained(
     config, generation = _take_config(model_class, path, options, trust)
     model_class, config = _resolve(model_class, config, trust)
     weights = _weights_of(path, config, options.pop("variant", None))
-    with Files(require_direct=require_direct, verify=verify) as files:
+    reading, left = {"require_direct": require_direct, "verify": verify}, None
+    with Files(**reading) as files:
         catalog = read_catalog(files, weights)
-        state = {name: _LazyTensor(files, catalog, name, framework) for name in catalog}
-        result = model_class.from_pretrained(None, config=config, state_dict=state, **options)
+        if tables:
+            from .torch._left_on_disk import LeftOnDisk
+
+            left = LeftOnDisk(
+                tables, model_class, config, weights, catalog, cache_bytes=cache_bytes, **reading
+            )
+        names = [name for name in catalog if not left or name not in left.keys]
+        state = {name: _LazyTensor(files, catalog, name, framework) for name in names}
+        with left.stripping() if left else contextlib.nullcontext():
+            result = model_class.from_pretrained(None, config=config, state_dict=state, **options)
     model = result[0] if options.get("output_loading_info") else result
+    if left:
+        left.graft(model)
     model.name_or_path = model.config.name_or_path = os.fsdecode(folder)
     if model.can_generate() and options.get("generation_config") is None:
         model.generation_config = _read_generation_config(model, path, generation)

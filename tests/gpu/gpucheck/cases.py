@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from . import caches, examples, models, tensors, weights
+from . import caches, examples, models, tables, tensors, weights
 from .context import BUNDLE, SIMULATOR, Context, call, figure, skip
 
 CHECK_HANG_S = 300  # HANG_SECONDS in tests/unit/unit.c
@@ -116,6 +116,7 @@ CASES = [
     Case("timing", timing, TIMINGS),
     Case("timing-safetensors", tensors.time_loading, TIMINGS, needs_gpu=True),
     Case("timing-cufile", lambda c: timing(c, BUNDLE / "lib/cufile/libcufile.so.0"), TIMINGS),
+    Case("timing-table", tables.time_lookups, TIMINGS, needs_gpu=True),
     Case("python-bytes", tensors.host_bytes),
     Case("python-tensors", tensors.plain, needs_gpu=True),
     Case("python-expandable", tensors.expandable, needs_gpu=True),
@@ -127,6 +128,10 @@ CASES = [
     Case("python-kv", caches.store, needs_gpu=True),
     Case("python-vllm", caches.vllm_worker, needs_gpu=True),
     Case("python-cupy", tensors.cupy_arrays, needs_gpu=True),
+    Case("table-lookups", tables.lookups, needs_gpu=True),
+    Case("table-graph", tables.graph, needs_gpu=True),
+    Case("table-cupy", partial(tables.jit_example, "cupy_rows", "cupy"), needs_gpu=True),
+    Case("table-numba", partial(tables.jit_example, "numba_rows", "numba_cuda"), needs_gpu=True),
     *(Case(name, partial(check_program, name)) for name in TESTS),
     Case("cufile", partial(check_program, "cufile_client")),
     *(Case(f"example-{check.__name__}", partial(example, check)) for check in examples.CHECKS),

@@ -1,0 +1,97 @@
+"""Embedding tables on a volume, beside the usual ways on ext4. Every timed run starts cold."""
+
+import json
+import os
+import shutil
+import sys
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from harness import Bench, Rates, Row, drop_from_cache, fastest
+from mounts import Gpunvme
+from rows_library import BLOCK, WORKS, fio
+from volume import BUILD, MIB, ROOT, run
+
+STEP = "table: a step of 48 rows, cold"
+PREFILL = "table: a prefill of 100,000 rows, cold"
+BESIDE_FIO = "table: the prefill, beside fio's IOPS"
+ZIPF = "table: Zipf ids with a tenth cached, under the simulator"
+UPDATE = "table: 2,048 row updates and fsync, cold"
+ROW_WORDS = 64
+ZIPF_ROWS = 1 << 14
+READERS = ["preadv", "numpy.memmap"]
+
+
+def make_table(path: Path, nrows: int) -> Path:
+    """Its header fills a block, so that no row straddles two."""
+    text = repr({"descr": "<u4", "fortran_order": False, "shape": (nrows, ROW_WORDS)}).encode()
+    with open(path, "wb") as file:
+        file.write(
+            b"\x93NUMPY\x01\x00" + (BLOCK - 10).to_bytes(2, "little") + text.ljust(BLOCK - 10)
+        )
+        for first in range(0, nrows, 1 << 16):
+            ids = np.arange(first, min(first + (1 << 16), nrows), dtype=np.uint32)
+            file.write(np.repeat(ids, ROW_WORDS))
+    drop_from_cache(path)
+    return path
+
+
+def once(work: str, way: str, path: Path, seed: int) -> float:
+    folders = ":".join(str(ROOT / name) for name in ("gpu/python", "tests", "tests/python"))
+    env = os.environ | {"PYTHONPATH": folders, "LD_LIBRARY_PATH": f"{BUILD}/lib"}
+    script = Path(__file__).with_name("table_once.py")
+    return float(run(sys.executable, script, work, way, path, seed, env=env, timeout=900).stdout)
+
+
+def measure_zipf(bench: Bench) -> None:
+    """It counts commands, which hardly vary, so one run of each is enough. Both get the same ids."""
+    path = make_table(bench.folder / "zipf.npy", ZIPF_ROWS)
+    rates = [Rates(way, [once("zipf", way, path, 1)]) for way in ("gpunvme", "the block cache")]
+    bench.add(Row(ZIPF, "rows a command", 2, *rates))
+
+
+def span_of(path: Path) -> tuple[int, int]:
+    """Where a file's longest extent lies in its image."""
+    extents = json.loads(run(BUILD / "bin/gpunvme", "stat", "--json", path).stdout)["extents"]
+    longest = max(extents, key=lambda extent: extent["blocks"])
+    return MIB + longest["volume_block"] * BLOCK, longest["blocks"] * BLOCK
+
+
+def measure_on(bench: Bench, mount: Gpunvme, theirs: Path) -> None:
+    ours = shutil.copy(theirs, mount.path / theirs.name)
+
+    def compare(work: str, peers: list[str], others: dict) -> dict[str, Rates]:
+        def run_cold(way: str, seed: int) -> float:
+            mount.remount() if way == "gpunvme" else drop_from_cache(theirs)
+            return once(work, way, ours if way == "gpunvme" else theirs, seed)
+
+        return bench.take_turns(
+            {way: partial(run_cold, way) for way in ("gpunvme", *peers)} | others
+        )
+
+    if bench.wants(STEP):
+        rates = compare("step", READERS, {})
+        bench.add(Row(STEP, "k/s", 2.5, rates.pop("gpunvme"), fastest(*rates.values())))
+    if bench.wants(PREFILL, BESIDE_FIO):
+        mount.remount()
+        fios = {
+            f"fio {i}": partial(fio, "random-64", way, mount.image, span_of(ours))
+            for i, way in enumerate(WORKS["random-64"][3])
+        }
+        rates = compare("prefill", READERS, fios)
+        bench.add(Row(PREFILL, "k/s", 3, rates["gpunvme"], fastest(*map(rates.get, READERS))))
+        best = Rates("fio", fastest(*map(rates.get, fios)).values)
+        bench.add(Row(BESIDE_FIO, "k/s", 0.9, rates["gpunvme"], best))
+    if bench.wants(UPDATE):
+        bench.add(Row(UPDATE, "k/s", 0.8, *compare("update", ["pwrite"], {}).values()))
+
+
+def measure(bench: Bench) -> None:
+    if bench.wants(ZIPF):
+        measure_zipf(bench)
+    if bench.wants(STEP, PREFILL, BESIDE_FIO, UPDATE):
+        size_bytes = 2 * bench.size_bytes
+        theirs = make_table(bench.folder / "table.npy", size_bytes // (4 * ROW_WORDS))
+        with Gpunvme(bench.folder, size_bytes + 512 * MIB) as mount:
+            measure_on(bench, mount, theirs)
