@@ -6,9 +6,8 @@
 
 #include "gpu/error.h"
 
-#define MAX_CHANNELS                                                                               \
-	4U       /* each takes a queue of every SSD, which views and other processes need          \
-		  */
+/* Each takes a queue of every SSD, which views and other processes need too. */
+#define MAX_CHANNELS 4U
 #define CROWD 8U /* calls on one channel, from which another is better */
 
 struct host_channels {
