@@ -7,7 +7,7 @@ import types
 import gpunvme
 import pytest
 import torch
-from gpu.gpucheck import models, tensors
+from gpu.gpucheck import caches, models, tensors
 from gpu.gpucheck.context import SIMULATOR, Context
 
 
@@ -68,6 +68,13 @@ def test_a_case_passes_and_notices_a_load_from_the_wrong_place(case, context, mo
     monkeypatch.setattr(gpunvme.File, "_read_ranges", misread)
     with pytest.raises(AssertionError, match="wrong bytes"):
         case(context, "cpu")
+
+
+def test_the_case_for_the_store_passes_and_notices_a_get_that_reads_nothing(context, monkeypatch):
+    caches.store(context, "cpu")
+    monkeypatch.setattr(gpunvme.kv.Store, "get", lambda store, keys, _: store.contains(keys))
+    with pytest.raises(AssertionError, match="object 0"):
+        caches.store(context, "cpu")
 
 
 def test_the_case_for_cupy_passes_on_numpy(context):

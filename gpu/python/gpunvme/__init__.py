@@ -7,6 +7,7 @@
 
 from ._batch import Batch
 from ._buffers import Pages, crc32c
+from ._by_name import read_files, write_files
 from ._errors import FormatError, RowIndexError
 from ._file import File, device_pointer, open
 from ._lib import version as __version__
@@ -41,10 +42,12 @@ __all__ = [
     "open",
     "open_npy",
     "open_table",
+    "read_files",
     "read_scatter",
     "safetensors_metadata",
     "save_safetensors",
     "stream_read",
     "stream_write",
+    "write_files",
     "write_scatter",
 ]

@@ -174,6 +174,8 @@ _PROTOTYPES = {
     "gnv_batch_wait": (c_ssize_t, c_void_p, POINTER(Event), c_size_t, c_size_t, c_int64),
     "gnv_batch_cancel": (c_int, c_void_p),
     "gnv_batch_finish": (c_int, c_void_p),
+    "gnv_read_files": (c_int, c_int, POINTER(Object), c_size_t, c_uint),
+    "gnv_write_files": (c_int, c_int, POINTER(Object), c_size_t, c_uint),
     "gnv_scatter": (c_int, POINTER(ScatterList)),
     "gnv_stream_scatter": (c_int, POINTER(ScatterList), c_void_p),
     "gnv_stream_enqueue": (c_int, POINTER(StreamIo), c_void_p),

@@ -1,0 +1,158 @@
+"""The sizes of a folder's objects, in the order of their use.
+
+A file gets its row before it exists, and loses it after it has gone. So a kill leaves at worst a
+row with no file, which is evicted in its turn. A volume's commits keep that order too. Other file
+systems may lose it with the power, so there each boot begins with a search for files with no row.
+
+Reads never need the index, and one that is damaged or missing is made again from the files.
+"""
+
+import contextlib
+import errno
+import os
+import sqlite3
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import TypeVar
+
+from ._pins import Pins
+
+T = TypeVar("T")
+Survey = Callable[[Callable[[str], bool]], Iterable[tuple[str, int]]]
+
+_BLOCK = 4096
+_NEARLY_FULL_BYTES = 1 << 20
+_NOT_DAMAGE = ("unable to open", "readonly", "locked")
+_SCHEMA = (
+    "CREATE TABLE objects (used INTEGER PRIMARY KEY, name BLOB UNIQUE, nbytes INTEGER)",
+    "CREATE TABLE totals (nobjects INTEGER, nbytes INTEGER, boot TEXT)",
+    "INSERT INTO totals VALUES (0, 0, NULL)",
+    *(
+        f"CREATE TRIGGER on_{event} AFTER {event} ON objects BEGIN UPDATE totals SET nobjects = "
+        f"nobjects {sign} 1, nbytes = nbytes {sign} (max({row}.nbytes, 1) + {_BLOCK - 1}) "
+        f"/ {_BLOCK} * {_BLOCK}; END"
+        for event, row, sign in (("insert", "new", "+"), ("delete", "old", "-"))
+    ),
+    "PRAGMA user_version = 1",
+)
+
+
+def charge(nbytes: int) -> int:
+    """What a file counts for against the bound."""
+    return -(-max(nbytes, 1) // _BLOCK) * _BLOCK
+
+
+class Rows:
+    """The index, within a transaction."""
+
+    def __init__(self, db: sqlite3.Connection) -> None:
+        self._db = db
+
+    def totals(self) -> tuple[int, int]:
+        """The count of objects, and the sum of their charges."""
+        nobjects, nbytes = self._db.execute("SELECT nobjects, nbytes FROM totals").fetchone()
+        return nobjects, nbytes
+
+    def size(self, name: str) -> int | None:
+        row = self._db.execute("SELECT nbytes FROM objects WHERE name = ?", (os.fsencode(name),))
+        return next((nbytes for (nbytes,) in row.fetchall()), None)
+
+    def add(self, sizes: Iterable[tuple[str, int]]) -> None:
+        """The last becomes the most recently used."""
+        rows = ((os.fsencode(name), nbytes) for name, nbytes in sizes)
+        self._db.executemany("REPLACE INTO objects (name, nbytes) VALUES (?, ?)", rows)
+
+    def touch(self, name: str) -> bool:
+        """Returns whether it has a row."""
+        update = "UPDATE objects SET used = (SELECT max(used) FROM objects) + 1 WHERE name = ?"
+        return self._db.execute(update, (os.fsencode(name),)).rowcount > 0
+
+    def remove(self, names: Iterable[str]) -> None:
+        rows = ((os.fsencode(name),) for name in names)
+        self._db.executemany("DELETE FROM objects WHERE name = ?", rows)
+
+    def oldest(self) -> Iterator[tuple[str, int]]:
+        """Rows may be removed meanwhile."""
+        query, used = "SELECT * FROM objects WHERE used > ? ORDER BY used LIMIT 64", -1
+        while rows := self._db.execute(query, (used,)).fetchall():
+            used = rows[-1][0]
+            yield from ((os.fsdecode(name), nbytes) for _, name, nbytes in rows)
+
+
+class Index:
+    def __init__(self, path: Path, pins: Pins, survey: Survey, on_volume: bool) -> None:
+        """`survey` gives the files, oldest first, for which its argument is true."""
+        self._path, self._pins, self._survey, self._on_volume = path, pins, survey, on_volume
+        self.lock = threading.Lock()
+        self._db: sqlite3.Connection | None = None
+        self._inode = 0
+
+    def run(self, work: Callable[[Rows], T]) -> T:
+        """In a transaction. After damage it is run again, on a new index."""
+        with self.lock, self._pins.alone():
+            try:
+                return self._try(work)
+            except sqlite3.DatabaseError as error:
+                self._raise_unless_damage(error)
+            for suffix in ("-wal", "-shm", ""):
+                Path(f"{self._path}{suffix}").unlink(missing_ok=True)
+            try:
+                return self._try(work)
+            except sqlite3.DatabaseError as error:
+                self._raise_unless_damage(error)
+                raise OSError(errno.EIO, str(error), str(self._path)) from None
+
+    def _raise_unless_damage(self, error: sqlite3.DatabaseError) -> None:
+        """SQLite hides errno, and reports a lack of room for its log as any other I/O error."""
+        self.disconnect()
+        usage = os.statvfs(self._path.parent)
+        if "full" in str(error) or usage.f_bavail * usage.f_frsize < _NEARLY_FULL_BYTES:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(self._path)) from None
+        if any(words in str(error) for words in _NOT_DAMAGE):
+            raise OSError(errno.EIO, str(error), str(self._path)) from None
+
+    def _try(self, work: Callable[[Rows], T]) -> T:
+        os.statvfs(self._path.parent)  # with the daemon gone, SQLite's mapping could be a SIGBUS
+        if self._db is None or self._inode != self._find_inode():
+            self.disconnect()
+            self._db = self._connect()
+            self._inode = self._find_inode()
+        with self._db:
+            self._db.execute("BEGIN IMMEDIATE")
+            return work(Rows(self._db))
+
+    def _find_inode(self) -> int:
+        try:
+            return os.stat(self._path).st_ino
+        except FileNotFoundError:
+            return 0
+
+    def _connect(self) -> sqlite3.Connection:
+        with contextlib.ExitStack() as undo:
+            db = sqlite3.connect(self._path, isolation_level=None, check_same_thread=False)
+            undo.callback(db.close)
+            db.execute(f"PRAGMA synchronous = {'OFF' if self._on_volume else 'NORMAL'}")
+            db.execute("PRAGMA journal_mode = WAL")
+            db.execute("PRAGMA recursive_triggers = ON")  # so that REPLACE counts what it deletes
+            db.execute("PRAGMA secure_delete = OFF")
+            with db:
+                db.execute("BEGIN IMMEDIATE")
+                self._complete(db)
+            undo.pop_all()
+        return db
+
+    def _complete(self, db: sqlite3.Connection) -> None:
+        if not db.execute("PRAGMA user_version").fetchone()[0]:
+            for statement in _SCHEMA:
+                db.execute(statement)
+        boot = "" if self._on_volume else Path("/proc/sys/kernel/random/boot_id").read_text()
+        if db.execute("UPDATE totals SET boot = ? WHERE boot IS NOT ?", (boot, boot)).rowcount:
+            rows = Rows(db)
+            rows.add(self._survey(lambda name: rows.size(name) is None))
+
+    def disconnect(self) -> None:
+        """Needs the lock. The next transaction connects again."""
+        if self._db:
+            self._db.close()
+        self._db = None

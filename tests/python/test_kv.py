@@ -1,0 +1,392 @@
+"""The store for KV caches."""
+
+import contextlib
+import errno
+import hashlib
+import os
+import pickle
+import random
+import shutil
+import signal
+import sqlite3
+import time
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+
+import gpunvme
+import numpy as np
+import pytest
+from gpunvme.kv import Store
+from lib import probes
+from samples import pattern
+from test_device import Allocation, context, cuda_array  # noqa: F401
+from volume import KIB, MIB, as_stored, wait_until
+
+SIZE = 60 * KIB - 16  # so that a file takes 60 KiB, with a seal or without
+ROOM = 60 * KIB
+
+
+def content(key, nbytes=SIZE):
+    return pattern(nbytes, key)
+
+
+def put(store, *keys, nbytes=SIZE):
+    return store.put(keys, [content(key, nbytes) for key in keys])
+
+
+def present(store, keys, nbytes=SIZE):
+    """The keys that are hits, each of which must be right."""
+    buffers = [bytearray(nbytes) for _ in keys]
+    hits = [
+        (k, b) for k, b, hit in zip(keys, buffers, store.get(keys, buffers), strict=True) if hit
+    ]
+    assert all(buffer == content(key, nbytes) for key, buffer in hits)
+    return [key for key, _ in hits]
+
+
+def path_of(folder, key):
+    return folder / f"{hashlib.sha256(key.encode()).hexdigest()}.kv"
+
+
+def bytes_in(folder):
+    """Of every file but the index."""
+    files = [*folder.iterdir(), *folder.glob(".gpunvme/drafts/*")]
+    return sum(path.stat().st_size for path in files if path.is_file())
+
+
+@contextlib.contextmanager
+def child(work):
+    """Runs `work` in a forked process, which is killed afterwards. Gives a function that waits."""
+    pid = os.fork()
+    if not pid:
+        try:
+            work()
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
+        os._exit(0)
+    try:
+        yield lambda: os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT).si_status
+    finally:
+        os.kill(pid, signal.SIGKILL)
+        status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    assert status in (0, -signal.SIGKILL)
+
+
+def test_an_object_is_a_file_and_comes_back_into_other_pages(folder):
+    pools = [np.frombuffer(pattern(40_000, i), "u1").reshape(8, 5000) for i in range(2)]
+    targets, memory = [np.zeros((8, 5000), "u1") for _ in pools], Allocation(30_000)
+    want = b"".join(pool[[6, 1, 3]].tobytes() for pool in pools)
+    with Store(folder / "new/kv", "1MB") as store:
+        assert store.put(["a", "none"], [gpunvme.Pages(*pools)[[6, 1, 3]], b""]) == [True, True]
+    assert path_of(folder / "new/kv", "a").read_bytes()[:30_000] == want
+    with pickle.loads(pickle.dumps(store)) as store:
+        buffers = [gpunvme.Pages(*targets)[[0, 7, 2]], bytearray(5), cuda_array(memory), []]
+        assert store.get(["a", "b", b"a", "none"], buffers) == [True, False, True, True]
+        assert b"".join(pool[[0, 7, 2]].tobytes() for pool in targets) == memory.fetch() == want
+        assert store.put(["c"], [cuda_array(memory)]) and store.get(
+            ["c"], [got := bytearray(30_000)]
+        )
+        assert got == want
+        assert store.sizes(["a", "b", "none"]) == [30_000, None, 0]
+        assert store.delete(["a", "b"]) == [True, False]
+        assert store.contains(["a", "c"]) == [False, True]
+        counts = {"hits": 4, "misses": 1, "damaged": 0, "stored": 1, "refused": 0, "evicted": 0}
+        assert store.stats() == {"objects": 2, "bytes": 36 * KIB, **counts}
+
+
+def test_any_text_is_a_key_and_no_other_file_is_touched(scratch):
+    keys = [
+        "",
+        ".",
+        "../x",
+        "/etc/x",
+        "a\0b",
+        "a",
+        "A",
+        "é",
+        "e\u0301",
+        "\ud800",
+        "x" * 9999,
+        "'; --",
+    ]
+    (scratch / "kv").mkdir()
+    (scratch / "kv/notes.kv").write_text("mine")
+    with Store(scratch / "kv", MIB) as store:
+        assert all(store.put(keys, [bytes([i]) for i in range(len(keys))]))
+        buffers = np.zeros((len(keys), 1), "u1")
+        assert all(store.get(keys, list(buffers))) and buffers.ravel().tolist() == [
+            *range(len(keys))
+        ]
+    Store(scratch / "kv", 0).close()
+    assert sorted(path.name for path in scratch.glob("*/*")) == [".gpunvme", "notes.kv"]
+    assert os.listdir(scratch) == ["kv"]
+
+
+def test_bad_arguments_are_named_and_lose_nothing(folder):
+    with pytest.raises(ValueError, match="max_bytes is 'much'"):
+        Store(folder / "kv", "much")
+    with Store(folder / "kv", MIB) as store:
+        put(store, "a")
+        for nbytes in (SIZE - 1, SIZE + 1, SIZE + 16, 0):
+            with pytest.raises(ValueError, match=f"has {SIZE:,} bytes, but .* {nbytes:,}"):
+                store.get(["a"], [bytearray(nbytes)])
+        with pytest.raises(ValueError, match="2 keys"):
+            store.put(["a", "b"], [b"x"])
+        with pytest.raises(TypeError, match="a list"):
+            store.contains("abc")
+        with pytest.raises(TypeError, match="str or bytes"):
+            store.contains([7])
+        with pytest.raises(TypeError, match="read-only"):
+            store.get(["a"], [bytes(SIZE)])
+        assert present(store, ["a"]) == ["a"]
+    with pytest.raises(ValueError, match="closed"):
+        store.contains(["a"])
+
+
+def test_the_least_recently_used_goes_first_whoever_used_it(folder):
+    with Store(folder / "kv", 4 * ROOM) as store:
+        for key in "abcd":
+            put(store, key)
+        with child(lambda: present(store, ["a"]) and store.close()) as wait:
+            wait()
+        present(store, ["b"])
+        put(store, "e")
+        assert store.contains(list("abcde")) == [True, True, False, True, True]
+    with Store(folder / "kv", 2 * ROOM) as store:
+        assert present(store, list("abcde")) == ["b", "e"]
+        assert store.stats()["evicted"] == 2
+
+
+def test_a_use_reaches_other_handles_while_its_own_is_idle(scratch):
+    with Store(scratch, 2 * ROOM) as idle, Store(scratch, 2 * ROOM) as busy:
+        put(busy, "b", "a")
+        present(idle, ["a"])
+        wait_until(lambda: not idle._folder._uses, "the use is recorded")
+        put(busy, "c")
+        assert present(busy, list("abc")) == ["a", "c"]
+
+
+def test_the_start_of_a_list_outlasts_its_end(scratch, monkeypatch):
+    monkeypatch.setattr(gpunvme.kv._store, "_AT_ONCE", 2)
+    with Store(scratch, 3 * ROOM) as store:
+        assert put(store, *"abcde") == [True, True, True, False, False]
+        put(store, "f")
+        assert present(store, list("abcdef")) == ["a", "b", "f"]
+        assert store.put(["a"], [bytes(MIB)]) == [False]
+        assert present(store, list("abf")) == ["b", "f"], "neither stale, nor evicted in vain"
+
+
+def test_a_replaced_object_counts_for_its_new_size(folder):
+    with Store(folder / "kv", MIB) as store:
+        for nbytes, charged in [(9000, 12 * KIB), (10, 4 * KIB), (20_000, 20 * KIB)]:
+            put(store, "a", nbytes=nbytes)
+            assert present(store, ["a"], nbytes) and store.stats()["bytes"] == charged
+        assert store.put(["a", "b"], [b"x", b"y"], replace=False) == [True, True]
+        assert store.sizes(["a", "b"]) == [20_000, 1]
+
+
+def test_a_pin_holds_against_every_process_and_ends_with_its_own(folder):
+    with Store(folder / "kv", 2 * ROOM) as store:
+        put(store, "a", "b")
+        assert store.pin(["b", "b", "c"]) == [True, True, False]
+        store.unpin(["b"])
+        reader, writer = os.pipe()
+
+        def pin_and_stay():
+            assert put(store, "c") == store.pin(["c"]) == [True]
+            os.write(writer, b"!")
+            time.sleep(100)
+
+        with child(pin_and_stay):
+            os.close(writer)
+            assert os.read(reader, 1)
+            assert put(store, "d") == [False] and present(store, list("abcd")) == ["b", "c"]
+        os.close(reader)
+        assert put(store, "d") == [True] and present(store, list("abcd")) == ["b", "d"]
+
+
+def churn(store, seed, nrounds=10**9):
+    rng = random.Random(seed)
+    for _ in range(nrounds):
+        put(store, *(str(rng.randrange(60)) for _ in range(4)))
+        present(store, [str(rng.randrange(60)) for _ in range(4)])
+    assert store.stats()["damaged"] == 0
+
+
+def assert_sound(folder, max_bytes):
+    """Every file is whole, and has its row, since a bound of 0 then leaves none."""
+    assert bytes_in(folder) <= max_bytes
+    with Store(folder, max_bytes) as store:
+        keys = [str(i) for i in range(60)]
+        assert len(present(store, keys)) == len(list(folder.glob("*.kv")))
+        assert store.stats()["damaged"] == 0
+        churn(store, 0, 3)
+    with Store(folder, 0) as store:
+        assert store.stats()["bytes"] == bytes_in(folder) == 0
+
+
+def test_threads_and_processes_share_the_bound_and_may_be_killed(folder):
+    with Store(folder / "kv", 20 * ROOM) as store:
+        for seed in range(0, 12, 4):
+            with contextlib.ExitStack() as children, ThreadPoolExecutor(2) as threads:
+                for i in (2, 3):
+                    children.enter_context(child(lambda: churn(store, seed + i)))  # noqa: B023
+                list(threads.map(churn, [store] * 2, [seed, seed + 1], [8] * 2))
+            wait_until(lambda: bytes_in(folder / "kv") <= 20 * ROOM, "the dead have let go")
+    assert_sound(folder / "kv", 20 * ROOM)
+
+
+def test_a_kill_of_the_daemon_leaves_each_object_whole_or_absent(volume):
+    folder = volume / "kv"
+    with Store(folder, 20 * ROOM) as store, ThreadPoolExecutor(2) as threads:
+        for seed in range(3):
+            churn(store, seed, 2)
+            workers = [threads.submit(churn, store, 10 * seed + i) for i in (1, 2)]
+            for _ in range(5):
+                os.fsync(fd := os.open(folder, os.O_RDONLY))  # a commit at any point of theirs
+                os.close(fd)
+            volume.kill()
+            assert all(isinstance(worker.exception(), OSError) for worker in workers)
+            with pytest.raises(OSError, match="not mounted"):
+                put(store, "1")
+            assert not os.listdir(volume.path)
+            volume.mount()
+            assert 0 < bytes_in(folder) <= 20 * ROOM
+    assert_sound(folder, 20 * ROOM)
+
+
+def flip_on_disk(volume, path):
+    """In the file's second block, beneath its file system if that is a volume."""
+    if not volume:
+        return probes.flip_bit(path, 4096)
+    image = volume.members[0]
+    block = as_stored(image, path.stat().st_ino, path.read_bytes(), 4096)
+    volume.unmount()
+    with open(image, "rb") as file:  # freed blocks may hold the same bytes
+        places = [
+            4096 * i for i, each in enumerate(iter(lambda: file.read(4096), b"")) if each == block
+        ]
+    for place in places or pytest.fail("the block is not in the image"):
+        probes.flip_bit(image, place)
+    volume.mount()
+
+
+@pytest.fixture
+def its_volume(request, folder):
+    on_volume = request.node.callspec.params["folder"] == "proxy"
+    return request.getfixturevalue("volume") if on_volume else None
+
+
+@pytest.mark.parametrize("harm", ["flip", "cut", "empty", "lengthen"])
+def test_a_damaged_object_is_a_counted_miss_and_is_stored_again(folder, its_volume, harm, caplog):
+    with Store(folder / "kv", MIB) as store:
+        put(store, *"abc")
+    path = path_of(folder / "kv", "b")
+    if harm == "flip":
+        flip_on_disk(its_volume, path)
+    else:
+        os.truncate(path, {"cut": 8192, "empty": 0, "lengthen": MIB}[harm])
+    with Store(folder / "kv", MIB) as store:
+        assert present(store, list("abc")) == ["a", "c"]
+        assert store.stats().items() >= {"damaged": 1, "misses": 1, "hits": 2, "objects": 2}.items()
+        assert path.name in caplog.text
+        assert store.put(["b"], [content("b")], replace=False) and present(store, ["b"])
+
+
+def test_without_a_volume_another_keys_file_is_damage_too(scratch):
+    with Store(scratch, MIB) as store:
+        put(store, "a", "b")
+        shutil.copy(path_of(scratch, "a"), path_of(scratch, "b"))
+        assert present(store, ["a", "b"]) == ["a"]
+
+
+def test_a_volume_reached_through_its_mount_holds_the_same_objects(volume, monkeypatch):
+    with Store(volume / "kv", MIB) as store:
+        put(store, "a")
+    flip_on_disk(volume, path_of(volume / "kv", "a"))
+    with Store(volume / "kv", MIB) as store:
+        put(store, "b")
+    monkeypatch.setenv("GPUNVME_PATH", "local")
+    with Store(volume / "kv", MIB) as store:
+        assert store.path_name == "local" and present(store, ["a", "b"]) == ["b"]
+        assert store.stats()["damaged"] == 1
+
+
+@pytest.mark.parametrize("harm", ["delete", "overwrite", "flip"])
+def test_an_index_that_is_lost_is_made_again(folder, its_volume, harm):
+    with Store(folder / "kv", 20 * ROOM) as store:
+        churn(store, 1, 8)
+    index = folder / "kv/.gpunvme/index"
+    if harm == "delete":
+        index.unlink()
+    elif harm == "flip" and its_volume:
+        flip_on_disk(its_volume, index)
+    else:
+        index.write_bytes(index.read_bytes()[:4096] + pattern(12_288))
+    with Store(folder / "kv", 20 * ROOM) as store:
+        assert put(store, "0") == [True] and store.stats()["objects"] == 20
+    assert_sound(folder / "kv", 20 * ROOM)
+
+
+def test_after_a_reboot_files_whose_rows_were_lost_are_found(scratch):
+    with Store(scratch, 20 * ROOM) as store:
+        churn(store, 1, 8)
+    with contextlib.closing(sqlite3.connect(scratch / ".gpunvme/index")) as db:
+        db.executescript("DELETE FROM objects WHERE used % 2; UPDATE totals SET boot = 'other'")
+    assert_sound(scratch, 20 * ROOM)
+
+
+def test_the_folder_may_be_deleted_while_it_is_in_use(folder):
+    with Store(folder / "kv", MIB) as store:
+        put(store, "a")
+        shutil.rmtree(folder / "kv")
+        assert put(store, "b") == [True] and present(store, ["a", "b"]) == ["b"]
+
+
+def fill(path):
+    with open(path, "ab", buffering=0) as file:
+        for nbytes in (MIB, 4096):
+            with pytest.raises(OSError) as caught:
+                while True:
+                    file.write(bytes(nbytes))
+            assert caught.value.errno == errno.ENOSPC
+
+
+def test_a_full_volume_is_a_bound_too(make_volume):
+    volume = make_volume().format(size="64M").mount()
+    keys = [str(i) for i in range(48)]
+    with Store(volume / "kv", "1TB") as store:
+        for first in range(0, 48, 4):
+            assert all(put(store, *keys[first : first + 4], nbytes=2 * MIB))
+        assert store.put(["huge"], [bytes(70 * MIB)]) == [False]
+        kept = present(store, keys, 2 * MIB)
+        assert kept[-8:] == keys[-8:] and "0" not in kept and store.stats()["objects"] == len(kept)
+    fill(volume / "other")
+    with Store(volume / "kv", "1TB") as store:
+        assert present(store, kept[-1:], 2 * MIB)
+        assert all(put(store, "x", "y", nbytes=2 * MIB)) and len(present(store, kept, 2 * MIB)) >= 8
+
+
+def test_no_call_does_more_in_a_larger_store(scratch, monkeypatch):
+    """By the steps of SQLite's machine, with no listing of the objects' folder allowed."""
+
+    def steps(count):
+        folder, taken, connect = scratch / str(count), [], sqlite3.connect
+        with Store(folder, count * 4096) as store:
+            store.put(map(str, range(count)), [b"x"] * count)
+
+        def counting(*args, **kwargs):
+            db = connect(*args, **kwargs)
+            db.set_progress_handler(lambda: taken.append(1), 1)
+            return db
+
+        with monkeypatch.context() as patch:
+            patch.setattr(sqlite3, "connect", counting)
+            patch.setattr(os, "scandir", None)
+            with Store(folder, count * 4096) as store:
+                assert store.get(["1"], [bytearray(1)]) == store.put(["new"], [b"y"]) == [True]
+                assert store.stats()["evicted"] == 1
+        return len(taken)
+
+    assert steps(1500) == steps(100)
