@@ -12,7 +12,17 @@ from harness import Bench, Row
 from volume import BUILD
 
 # Each is a rows_*.py with a measure().
-GROUPS = ["library", "files", "loaders", "tables", "checkpoints", "protocol", "mount", "model"]
+GROUPS = [
+    "library",
+    "files",
+    "loaders",
+    "tables",
+    "checkpoints",
+    "kv",
+    "protocol",
+    "mount",
+    "model",
+]
 KEPT = BUILD / "bench"  # each group's last whole run, for the plot
 PEERS_AXIS = "ratio to the peer: median and range; a black mark is the target"
 MODEL_AXIS = "A MODEL, not hardware: share of the modelled limit; a black mark is the target"

@@ -4,7 +4,7 @@ $(B)/tests/bench/null_queue: $(B)/obj/tests/bench/null_queue.o
 	$(call link,)
 
 .PHONY: bench
-bench: all $(B)/tests/bench/null_queue setup-torch ## measure beside the peers, on the disk under $TMPDIR [ARGS=--help]
+bench: all $(B)/tests/bench/null_queue setup-torch setup-engines ## measure beside the peers, on the disk under $TMPDIR [ARGS=--help]
 	@tests/bench/setup
 	@GPUNVME_BUILD=$(B) $(PYTHON) tests/bench/bench.py --plot $(B)/performance.svg $(ARGS)
 
