@@ -50,7 +50,7 @@ enum stream_part {
 	STREAM_REST,
 };
 
-struct stream_job {
+struct stream_job { /* NOLINT(clang-analyzer-optin.performance.Padding): in order of use */
 	/* The call's arguments. */
 	bool writes;
 	struct stream_file *files;

@@ -99,5 +99,6 @@ void stream_pieces_pack(const struct stream_job *job, struct transfer *transfer)
 	}
 	if (transfer->nparts)
 		transfer->nlanes = (uint32_t)MIN(
-			WARP_ROUND_BYTES / (cutter.len_bytes / transfer->nparts), job->most_lanes);
+			WARP_ROUND_BYTES / MAX(cutter.len_bytes / transfer->nparts, 1),
+			job->most_lanes);
 }
