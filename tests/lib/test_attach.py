@@ -176,6 +176,24 @@ def test_a_client_that_is_stopped_until_its_door_has_gone_asks_again(behind_door
     assert client.stdout.readline().startswith("proxy") != daemon_dies
 
 
+def test_reads_by_name_in_a_containers_top_folder_get_a_door(behind_door, scratch):
+    volume, _ = behind_door
+    (scratch / "data").mkdir()
+    script = """if True:
+        import ctypes, os, sys
+        name = ctypes.create_string_buffer(b"file")
+        objects = (ctypes.c_size_t * 5)(ctypes.addressof(name))
+        folder = os.open(sys.argv[2], os.O_RDONLY)
+        ctypes.CDLL(sys.argv[1]).gnv_read_files(folder, objects, ctypes.c_size_t(1), 0)
+    """
+    bind = f'mount --bind {volume.path}/folder {scratch}/data && exec "$@"'
+    apart = "unshare", "--net", "--mount", "sh", "-c", bind, "sh"
+    command = sys.executable, "-c", script, BUILD / "lib/libgpunvme.so", scratch / "data"
+    env = os.environ | PRELOAD | {"GNV_TEST_DOOR_SIGNAL": str(int(signal.SIGKILL))}
+    assert run(*apart, *command, env=env, check=False).returncode == -signal.SIGKILL
+    wait_until(lambda: not has_door(volume), "the door has gone")
+
+
 ODD_PROCESSES = {
     "whose main thread has ended": """
         threading.Thread(target=report_when_alone).start()
