@@ -112,11 +112,10 @@ int offer_add(struct offer *offer, const struct proto_piece *given, struct strea
 
 void offer_clear(struct offer *offer)
 {
-	for (struct offer_piece *piece = offer->pieces; piece < offer->pieces + offer->npieces;
-	     piece++) {
-		if (piece->writes)
-			writes_release(offer->conn, piece->writes);
-		free(piece->data);
+	for (size_t i = 0; i < offer->npieces; i++) {
+		if (offer->pieces[i].writes)
+			writes_release(offer->conn, offer->pieces[i].writes);
+		free(offer->pieces[i].data);
 	}
 	offer->conn->reserved_bytes -= offer->charged_bytes;
 	free(offer->pieces);
