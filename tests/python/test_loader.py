@@ -58,12 +58,8 @@ def test_a_rank_reads_only_the_bytes_of_its_slice(volume, shape, dim):
 
 
 def blocks_read(file):
-    """By the daemon, for every client: `proxy_blocks` of gnv_volume_stats."""
-    stats = np.zeros(8, "u8")
-    stats[0] = stats.nbytes
-    with file._use() as handle:
-        assert gpunvme._lib.lib.gnv_get_volume_stats(handle, np.ctypeslib.as_ctypes(stats)) == 0
-    return int(stats[5])
+    """By the daemon, for every client."""
+    return file.volume_stats()["proxy_blocks"]
 
 
 def test_narrow_columns_share_commands(scratch, closing_stats):
