@@ -110,9 +110,10 @@ def from_pretrained(
 ) -> Any:
     """As `model_class.from_pretrained(folder, **options)`, for a local folder of safetensors.
 
-    The weights are read straight to `device`, which is also the default `device_map`. `tables` names
-    embeddings that stay on disk, each with a cache of `cache_bytes`: by their paths in the model or
-    the ends of those, and in a mapping with their `keys` as for open_table().
+    The weights are read straight to `device`, which is also the default `device_map`.
+
+    `tables` names embeddings that stay on disk, each with a cache of `cache_bytes`: by their paths
+    in the model or the ends of those, and in a mapping with their `keys` as for open_table().
     """
     framework = Torch(device)
     path = Path(os.fsdecode(folder), options.pop("subfolder", ""))
