@@ -29,7 +29,7 @@ struct table_board {
 	struct table_snapshot snapshots[2];
 
 	/* Kernels set these, and the host clears them. */
-	__attribute__((aligned(128))) uint32_t error; /* an errno */
+	uint32_t error; /* an errno */
 	uint32_t timed_out;
 	uint32_t met_bad_index;
 	volatile int64_t bad_index;

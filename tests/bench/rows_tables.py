@@ -16,7 +16,7 @@ from volume import BUILD, MIB, ROOT, run
 STEP = "table: a step of 48 rows, cold"
 PREFILL = "table: a prefill of 100,000 rows, cold"
 BESIDE_FIO = "table: the prefill, beside fio's IOPS"
-ZIPF = "table: Zipf ids with a tenth cached, under the simulator"
+ZIPF = "table: Zipf ids, exponent {}, with a tenth cached, under the simulator"
 UPDATE = "table: 2,048 row updates and fsync, cold"
 ROW_WORDS = 64
 ZIPF_ROWS = 1 << 14
@@ -44,11 +44,14 @@ def once(work: str, way: str, path: Path, seed: int) -> float:
     return float(run(sys.executable, script, work, way, path, seed, env=env, timeout=900).stdout)
 
 
-def measure_zipf(bench: Bench) -> None:
-    """It counts commands, which hardly vary, so one run of each is enough. Both get the same ids."""
+def measure_zipf(bench: Bench, exponent: float) -> None:
+    """Counts of commands hardly vary, so each has one run, with the same ids."""
     path = make_table(bench.folder / "zipf.npy", ZIPF_ROWS)
-    rates = [Rates(way, [once("zipf", way, path, 1)]) for way in ("gpunvme", "the block cache")]
-    bench.add(Row(ZIPF, "rows a command", 2, *rates))
+    rates = [
+        Rates(way, [once(f"zipf-{exponent}", way, path, 1)])
+        for way in ("gpunvme", "the block cache")
+    ]
+    bench.add(Row(ZIPF.format(exponent), "rows a command", 2, *rates))
 
 
 def span_of(path: Path) -> tuple[int, int]:
@@ -88,8 +91,9 @@ def measure_on(bench: Bench, mount: Gpunvme, theirs: Path) -> None:
 
 
 def measure(bench: Bench) -> None:
-    if bench.wants(ZIPF):
-        measure_zipf(bench)
+    for exponent in (1, 1.2):
+        if bench.wants(ZIPF.format(exponent)):
+            measure_zipf(bench, exponent)
     if bench.wants(STEP, PREFILL, BESIDE_FIO, UPDATE):
         size_bytes = 2 * bench.size_bytes
         theirs = make_table(bench.folder / "table.npy", size_bytes // (4 * ROW_WORDS))

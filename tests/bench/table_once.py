@@ -9,6 +9,7 @@ import os
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 
 import gpunvme
 import numpy as np
@@ -92,15 +93,15 @@ def update(way: str, path: str, seed: int) -> float:
     return len(ids) / elapsed
 
 
-def zipf(way: str, path: str, seed: int) -> float:
-    """Under the simulator. The row of rank r is wanted in proportion to 1/r, and ranks are shuffled."""
+def zipf(exponent: float, way: str, path: str, seed: int) -> float:
+    """Under the simulator. Ranks are shuffled, as a hash does."""
     import double
 
     double.enter_context()
     lib, rng = _lib.lib, np.random.default_rng(seed)
     cache_bytes = (os.path.getsize(path) - HEADER_BYTES) // 10
     table = gpunvme.open_npy(path, cache_bytes=cache_bytes)
-    odds = 1 / np.arange(1, len(table) + 1)
+    odds = 1 / np.arange(1, len(table) + 1) ** exponent
     shape = (ZIPF_WARMING + ZIPF_COUNTED, ZIPF_BATCH)
     ids, rows = double.Array(ZIPF_BATCH, "i8"), double.Array((ZIPF_BATCH, ROW_WORDS), "u4")
     described = _lib.Rows(ctypes.sizeof(_lib.Rows), 8, ids.address, ids.size, rows.address)
@@ -121,5 +122,6 @@ def zipf(way: str, path: str, seed: int) -> float:
 
 if __name__ == "__main__":
     work, how, file, number = sys.argv[1:]
-    works = {"step": step, "prefill": prefill, "update": update, "zipf": zipf}
+    works = {"step": step, "prefill": prefill, "update": update}
+    works |= {f"zipf-{exponent}": partial(zipf, exponent) for exponent in (1, 1.2)}
     print(works[work](how, file, int(number)))

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from gpu.gpucheck.tables import lookups, time_lookups
 from gpu.gpucheck.context import SIMULATOR, Context
+from gpu.gpucheck.tables import lookups, time_lookups
 from gpunvme import from_pretrained
 from gpunvme.torch import Embedding
 from gpunvme.torch.geometric import FeatureStore

@@ -35,7 +35,7 @@ def ptx_of(kernel, *arrays):
     signature = types.void(types.UniTuple(types.uint64, 3), *arrays)
     parts, _ = cuda.compile_all(kernel, signature, device=False, abi="numba", cc=(8, 0))
     linker = nvjitlink.create(3, ["-arch=sm_80", "-lto", "-ptx"])
-    for part in parts:
+    for part in (getattr(part, "code", part) for part in parts):
         nvjitlink.add_data(linker, nvjitlink.InputType.LTOIR, bytes(part), len(part), "part")
     nvjitlink.complete(linker)
     nvjitlink.get_linked_ptx(linker, ptx := bytearray(nvjitlink.get_linked_ptx_size(linker)))
@@ -50,8 +50,9 @@ def read_second_file(view, row):
     read(view, row, 0, 1)
 
 kernel = runpy.run_path(sys.argv[1] + "/numba_rows.py")["read_rows"]
-for ptx in (ptx_of(kernel, types.int64[::1], types.uint8[:, ::1]), ptx_of(copy, types.float32[::1])):
-    assert b".entry" in ptx and b"st.mmio" in ptx and b".extern .func" not in ptx  # it rings a doorbell
+for use in ((kernel, types.int64[::1], types.uint8[:, ::1]), (copy, types.float32[::1])):
+    ptx = ptx_of(*use)
+    assert b".entry" in ptx and b"st.mmio" in ptx and b".extern .func" not in ptx
 try:
     ptx_of(read_second_file, types.uint8[:])
 except Exception as error:

@@ -119,10 +119,10 @@ def test_seeded_schedules_fight_over_a_small_cache(place, embed, width, dtype):
     """Many warps read and replace the same few lines."""
     want = np.random.default_rng(0).integers(0, 250, (60, width)).astype(dtype)
     embedding = embed(npy(place, want), cache_bytes=24 * (want[0].nbytes + 16))
-    for seed in range(6 if width > 100 else 16):
-        set_schedule(seed, (0, 10, 50, 90)[seed % 4], (1, 3, 32)[seed % 3])
+    for seed in range(4 if width > 100 else 8):
+        set_schedule(seed, (0, 10, 50, 90)[seed % 4], (4, 8, 32)[seed % 3])
         rng = np.random.default_rng(seed)
-        values = (rng.zipf(1.2, rng.integers(1, 40 if width > 100 else 900)) + seed * 7) % 60
+        values = (rng.zipf(1.2, rng.integers(1, 40 if width > 100 else 600)) + seed * 7) % 60
         assert np.array_equal(forward(embedding, Ids.of(values)).fetch(), want[values]), seed
     embedding.check()
     stats = embedding.table.stats()

@@ -57,7 +57,7 @@ def _create(parts: Sequence[Part], row_bytes: int, cache_bytes: int) -> _Handle:
     layout.row_bytes, layout.cache_bytes = row_bytes, _in_range("cache_bytes", cache_bytes)
     with contextlib.ExitStack() as uses:
         for i, part in enumerate(parts):
-            array[i] = uses.enter_context(part.file._use()), part.offset, part.nrows
+            array[i] = _lib.TablePart(uses.enter_context(part.file._use()), part.offset, part.nrows)
         _lib.check(lib.gnv_table_create(layout, ctypes.byref(handle)), parts[0].file.name)
     weakref.finalize(handle, _destroy, handle.value, parts[0].file.name).atexit = False
     return handle

@@ -18,8 +18,8 @@ __all__ = ["read", "write"]
 _SOURCE = """
 #include "{include}/gpunvme_device.cuh"
 
-extern "C" __device__ int gnv_numba_{call}(int64_t *result, const gnv_file_state *state, uint64_t file,
-                                           void *buf, uint64_t n, int64_t off)
+extern "C" __device__ int gnv_numba_{call}(int64_t *result, const gnv_file_state *state,
+                                           uint64_t file, void *buf, uint64_t n, int64_t off)
 {{
     gnv_view view = {{ 0, state, nullptr }};
 

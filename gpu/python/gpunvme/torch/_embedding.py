@@ -74,7 +74,7 @@ class Weight:
         return args[1].embedding(args[0])
 
 
-class Embedding(torch.nn.Module):
+class Embedding(torch.nn.Module):  # type: ignore[misc]
     """A frozen nn.Embedding whose table is a gpunvme.Table, or what open_table() opens.
 
     Rows come to the device of their ids. On a GPU, `forward` enqueues one kernel and never waits,
@@ -111,7 +111,7 @@ class Embedding(torch.nn.Module):
         _tables[self.number] = self.table
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        super().__setstate__(state)
         self._register()
 
     @property
