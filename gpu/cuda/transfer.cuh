@@ -94,6 +94,9 @@ GNV_INLINE void transfer_round(const struct transfer *transfer, uint64_t part, u
 		buf = seam ? block + off % GNV_BLOCK_BYTES
 			   : piece->segment->buf + (off - piece->segment->off_bytes);
 	}
+	gnv_keep_in_memory(&piece);
+	gnv_keep_in_memory(&seam);
+	gnv_keep_in_memory(&block);
 	if (transfer->writes) {
 		transfer_seams(true, seam, block);
 		result = gnv_call(GNV_BY_LANES, true, piece->run, buf, end - off, (int64_t)off);
@@ -108,15 +111,21 @@ GNV_INLINE void transfer_round(const struct transfer *transfer, uint64_t part, u
 /* Parts go to every warp before any has a second, since a warp copies its parts in turn. */
 GNV_INLINE void transfer_parts(const struct transfer *transfer)
 {
-	uint32_t nwarps = gridDim.x * blockDim.x / 32;
-	uint32_t warp = threadIdx.x / 32 * gridDim.x + blockIdx.x;
-	uint64_t place = (uint64_t)gnv_lane() * nwarps + warp;
+	uint64_t first = 0;
 
-	for (uint64_t first = 0; first + warp < transfer->nparts;
-	     first += (uint64_t)transfer->nlanes * nwarps)
+	gnv_keep_in_memory(&first);
+	for (;; first += (uint64_t)transfer->nlanes * (gridDim.x * blockDim.x / 32)) {
+		uint32_t warp = threadIdx.x / 32 * gridDim.x + blockIdx.x;
+		uint64_t place;
+
+		asm volatile("" : "+r"(warp)); /* or what follows holds registers across the call */
+		place = (uint64_t)gnv_lane() * (gridDim.x * blockDim.x / 32) + warp;
+		if (first + warp >= transfer->nparts)
+			return;
 		transfer_round(transfer,
 			       gnv_lane() < transfer->nlanes ? first + place : transfer->nparts,
 			       (uint8_t *)((uintptr_t)transfer->seams + place * GNV_BLOCK_BYTES));
+	}
 }
 
 /* The block has the host do a step. */

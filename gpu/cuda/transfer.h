@@ -1,8 +1,8 @@
 /* What the host tells gnv_kernel_transfer(), which moves a stream call's bytes.
  *
  * The list's adjacent segments form runs, and each run is a file of a view. A run is cut into
- * pieces. Most lie in one segment; a seam is a block that several share. Lanes take parts of
- *pieces.
+ * pieces. Most lie in one segment; a seam is a block that several share. Lanes take parts
+ * of pieces.
  *
  *	blocks    |      |      |      |      |      |
  *	segments    [------------A--][-B-][-----C------]
@@ -13,9 +13,8 @@
 
 #include "gpunvme/view.h"
 
-#define TRANSFER_COPY_BYTES                                                                        \
-	16U /* what a kernel copies for itself is a multiple, and so aligned                       \
-	     */
+/* What a kernel copies for itself is a multiple of this, and so aligned. */
+#define TRANSFER_COPY_BYTES 16U
 
 struct transfer_segment {
 	uint8_t *buf;
