@@ -9,6 +9,7 @@
 #define GNV_COMMAND_SLOT 0x3ffU
 #define GNV_COMMAND_BUFFER_SHIFT 10 /* 6 bits: the shared buffer plus 1, or 0 */
 #define GNV_COMMAND_IN_PLACE (1U << 16)
+#define GNV_COMMAND_FLUSHES (1U << 17) /* it is over, and its slot has a flush out */
 #define GNV_COMMAND_BLOCKS_SHIFT 24
 
 GNV_INLINE uint32_t gnv_command_slot(uint32_t command)
@@ -43,7 +44,7 @@ GNV_INLINE uint32_t gnv_command_make(const struct gnv_queue *q, uint32_t slot, u
 }
 
 /* A lane may pass no command. Blocks that are to be checked, or that lanes share, are moved
- * `whole`; of others, only the sectors that hold the piece's bytes. */
+ * `whole`; of others, only the sectors that hold the request's bytes. */
 GNV_INLINE void gnv_command_submit(const struct gnv_round *round, uint32_t command, uint8_t opcode,
 				   bool whole, const struct gnv_request *request,
 				   const struct gnv_piece *piece)
@@ -56,8 +57,10 @@ GNV_INLINE void gnv_command_submit(const struct gnv_round *round, uint32_t comma
 					? gnv_request_iova(request, &len_bytes)
 					: gnv_command_staging(round->port, command).iova;
 		uint32_t from = whole ? 0 : piece->skip_bytes;
+		/* As in gnv_command_job(). The piece may be shorter, since it ends with a region.
+		 */
 		uint32_t to = whole ? piece->nblocks * GNV_BLOCK_BYTES
-				    : from + (uint32_t)piece->len_bytes;
+				    : from + gnv_request_front(request, piece->nblocks);
 
 		sqe = gnv_sectors_command(&request->file->map, round->port->queue, piece,
 					  gnv_command_slot(command), iova, from, to);
@@ -96,6 +99,14 @@ GNV_INLINE uint32_t gnv_round_count_bytes(const struct gnv_round *round, uint32_
 	return all;
 }
 
+/* Returns the command without its buffer. */
+GNV_INLINE uint32_t gnv_command_put_buffer(const struct gnv_port *port, uint32_t command)
+{
+	if (gnv_command_buffer(command) != GNV_NONE)
+		gnv_buffer_put(port->queue, gnv_command_buffer(command));
+	return command & ~(0x3fU << GNV_COMMAND_BUFFER_SHIFT);
+}
+
 /* Frees what the lanes' commands held, which have completed. A lane may pass 0. */
 GNV_INLINE void gnv_round_release(const struct gnv_round *round, uint32_t command)
 {
@@ -103,8 +114,7 @@ GNV_INLINE void gnv_round_release(const struct gnv_round *round, uint32_t comman
 	uint32_t neighbours = gnv_group_match(round->group, word) & round->peers;
 	uint32_t bits = gnv_group_sum(neighbours, command ? 1U << command % 32 : 0);
 
-	if (gnv_command_buffer(command) != GNV_NONE)
-		gnv_buffer_put(round->port->queue, gnv_command_buffer(command));
+	gnv_command_put_buffer(round->port, command);
 	gnv_group_sync(round->group); /* the lanes' use of their slots before one frees them */
 	if (bits && gnv_leads(neighbours))
 		gnv_slots_free(round->port->queue, word, bits);

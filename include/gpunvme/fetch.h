@@ -4,6 +4,9 @@
 
 #include "grant.h"
 
+/* How long a round on a busy queue hopes for another's command, before it submits a flush. */
+#define GNV_FLUSH_PATIENCE_TICKS 8U
+
 /* Fills holes up to the next piece that needs a command. Returns its port, or NULL at the end. */
 GNV_INLINE struct gnv_port *gnv_fetch_plan(struct gnv_request *request, struct gnv_piece *piece)
 {
@@ -18,7 +21,7 @@ GNV_INLINE struct gnv_port *gnv_fetch_plan(struct gnv_request *request, struct g
 	return NULL;
 }
 
-/* Submits a read of the first block of the port's member, to a place that nobody looks at. */
+/* Submits a read of the first sector of the port's member, to a place that nobody looks at. */
 GNV_INLINE void gnv_fetch_flush(struct gnv_port *port, const struct gnv_file_state *file,
 				uint32_t slot)
 {
@@ -26,74 +29,92 @@ GNV_INLINE void gnv_fetch_flush(struct gnv_port *port, const struct gnv_file_sta
 	const struct gnv_round alone = { port, 1U << gnv_lane(), 1U << gnv_lane() };
 	struct gnv_piece label = { 0, 0, 0, 1, 0, member, GNV_PIECE_STAGED };
 	struct gnv_sqe sqe =
-		gnv_piece_command(&file->map, port->queue, &label, slot, port->flush_iova);
+		gnv_sectors_command(&file->map, port->queue, &label, slot, port->flush_iova, 0, 1);
 
 	gnv_round_submit(&alone, true, &sqe);
 }
 
+/* Confirms what a poll has seen. */
+GNV_INLINE bool gnv_fetch_is_flushed(const struct gnv_queue *q, uint32_t position)
+{
+	/* The head before its CQE; pairs with gnv_cq_reap(). */
+	bool flushed = gnv_sq_was_fetched(q, gnv_load_acquire(&q->head), position);
+
+	gnv_fence_acq_rel(); /* that CQE before the data */
+	return flushed;
+}
+
 /* On some GPUs a CQE does not make the SSD's earlier writes visible to a running kernel. The SSD's
- * fetch of any later SQE, from GPU memory, does. So a lane that `waits` does so until more commands
- * have completed on its queue than had been submitted, and submits one itself only if the queue
- * runs dry first. Returns the status of that one, GNV_DONE if there was none, or 0 if the queue has
- * failed. */
-GNV_INLINE uint32_t gnv_fetch_await_flush(const struct gnv_round *round, bool waits,
-					  const struct gnv_file_state *file, uint32_t slot)
+ * fetch of any later SQE, from GPU memory, does. So a lane that `waits` does so until some CQE on
+ * its queue reports such a fetch. If nobody submits, it does, in its own command's slot, and marks
+ * that command. Returns false if the queue has failed. */
+GNV_INLINE bool gnv_fetch_await_flush(const struct gnv_round *round, bool waits,
+				      const struct gnv_file_state *file, uint32_t *command)
 {
 	struct gnv_queue *q = waits ? round->port->queue : NULL;
 	struct gnv_wait wait = gnv_wait_begin(waits ? round->port : NULL);
 	uint32_t first = waits ? gnv_load_relaxed(&q->next_position) : 0;
-	uint32_t start_ticks = 0, status = GNV_DONE, waiting;
-	bool submitted = false;
+	uint32_t start_ticks = gnv_now_ticks(), waiting;
+	bool failed = false;
 
 	gnv_keep_in_memory(&wait);
 	while ((waiting = gnv_group_ballot(round->group, waits))) {
 		uint32_t head;
 
-		if (gnv_wait_step(round, waiting, &wait)) {
-			status = 0;
-			waits = false;
-		} else if (waits && submitted && gnv_slot_seems_done(q, slot)) {
-			status = gnv_slot_status(q, slot);
-			gnv_count_latency(round->port, start_ticks, 1);
-			waits = false;
-		}
-		if (!waits || submitted)
+		failed |= gnv_wait_step(round, waiting, &wait);
+		waits = waits && !failed;
+		if (!waits)
 			continue;
 		head = gnv_load_relaxed(&q->head);
-		if ((int32_t)(head - first) > 0) {
-			gnv_load_acquire(&q->head); /* before the data; pairs with gnv_cq_reap() */
-			waits = false;
-		} else if (head == gnv_load_relaxed(&q->next_position)) {
-			gnv_fetch_flush(round->port, file, slot);
-			start_ticks = gnv_now_ticks();
-			submitted = true;
+		if (gnv_sq_was_fetched(q, head, first)) {
+			waits = !gnv_fetch_is_flushed(q, first);
+		} else if (gnv_load_relaxed(&q->next_position) == first &&
+			   (head == first ||
+			    gnv_now_ticks() - start_ticks >= GNV_FLUSH_PATIENCE_TICKS)) {
+			gnv_fetch_flush(round->port, file, gnv_command_slot(*command));
+			*command |= GNV_COMMAND_FLUSHES;
 		}
 	}
 	gnv_wait_end(round, &wait);
-	return status;
+	return !failed;
 }
 
 /* Waits until each lane's read can be seen, and returns its fault, with the status. A lane may
  * pass no command. */
 GNV_INLINE uint32_t gnv_fetch_wait(const struct gnv_round *round, const struct gnv_file_state *file,
-				   uint32_t command, uint32_t start_ticks)
+				   uint32_t *command, uint32_t start_ticks)
 {
-	uint32_t slot = gnv_command_slot(command), flushed = GNV_DONE;
-	uint32_t status = gnv_round_wait(round, command != 0, slot, start_ticks);
+	uint32_t status =
+		gnv_round_wait(round, *command != 0, gnv_command_slot(*command), start_ticks);
 	uint32_t unseen = gnv_group_ballot(round->group, status && round->port->flush_iova);
 
 	if (unseen) {
+		bool flushed;
+
 		unseen &= round->peers;
 		gnv_group_sync(round->group); /* the statuses before the look at next_position */
-		flushed = gnv_fetch_await_flush(round, gnv_leads(unseen), file, slot);
-		flushed = gnv_round_read(round, unseen, flushed);
+		flushed = gnv_fetch_await_flush(round, gnv_leads(unseen), file, command);
+		status = gnv_round_read(round, unseen, flushed) ? status : 0;
 	}
-	if (!command)
+	if (!*command || status == GNV_DONE)
 		return 0;
-	if (!status || !flushed)
-		return GNV_FAULT_TIMEOUT;
-	status = status == GNV_DONE ? flushed : status;
-	return status == GNV_DONE ? 0 : gnv_fault_with_status(GNV_FAULT_READ, status);
+	return status ? gnv_fault_with_status(GNV_FAULT_READ, status) : (uint32_t)GNV_FAULT_TIMEOUT;
+}
+
+/* Frees what the lanes' reads held. A flush may still be out, behind long commands, so the buffers
+ * do not wait for it. Its status does not matter. Returns false if it was lost. */
+GNV_INLINE bool gnv_fetch_release(const struct gnv_round *round, uint32_t command,
+				  uint32_t start_ticks)
+{
+	bool flushes = command & GNV_COMMAND_FLUSHES, lost = false;
+
+	if (gnv_group_ballot(round->group, flushes)) {
+		command = gnv_command_put_buffer(round->port, command);
+		lost = !gnv_round_wait(round, flushes, gnv_command_slot(command), start_ticks) &&
+		       flushes;
+	}
+	gnv_round_release(round, lost ? 0 : command);
+	return !lost;
 }
 
 /* Waits for the commands, hands each lane its part of one, and frees them. `owner` is the bit of
@@ -109,7 +130,7 @@ GNV_INLINE uint32_t gnv_fetch_finish(const struct gnv_round *round, bool togethe
 	uint32_t command;
 	struct gnv_job job;
 
-	fault |= gnv_fetch_wait(round, request->file, own_command, start_ticks);
+	fault |= gnv_fetch_wait(round, request->file, &own_command, start_ticks);
 	fault = gnv_group_read(round->group, owner, fault);
 	command = gnv_group_read(round->group, owner, own_command);
 	job = gnv_command_job(round->port, fault ? 0 : command, request);
@@ -120,7 +141,8 @@ GNV_INLINE uint32_t gnv_fetch_finish(const struct gnv_round *round, bool togethe
 	gnv_request_advance(request, job.len_bytes);
 	gnv_round_count_bytes(round, command, fault ? 0 : job.len_bytes);
 	gnv_round_count(round, GNV_ERRORS, own_command && fault == GNV_FAULT_READ);
-	gnv_round_release(round, fault == GNV_FAULT_TIMEOUT ? 0 : own_command);
+	if (!gnv_fetch_release(round, fault == GNV_FAULT_TIMEOUT ? 0 : own_command, start_ticks))
+		return GNV_FAULT_TIMEOUT;
 	return fault;
 }
 

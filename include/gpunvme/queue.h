@@ -368,6 +368,19 @@ GNV_INLINE uint32_t gnv_cq_reap(uint32_t group, struct gnv_queue *q)
 	return nreaped;
 }
 
+/* Whether the last CQE before `head` shows that the controller has fetched the entry at `position`.
+ * By then it had fetched from none to depth - 2 entries more than it had completed, which gives its
+ * 16-bit SQ head a lap. One that is past all that was submitted is not believed. */
+GNV_INLINE bool gnv_sq_was_fetched(const struct gnv_queue *q, uint32_t head, uint32_t position)
+{
+	const uint32_t *word = gnv_cq_outcome(q, head - 1) - 1; /* sq_head, and above it sq_id */
+	uint32_t ahead = (gnv_load_relaxed_system(word) - head) & (q->depth - 1);
+
+	if (ahead > gnv_load_relaxed(&q->next_position) - head)
+		ahead = 0;
+	return (int32_t)(head + ahead - position) > 0;
+}
+
 /* For a poll. Only gnv_slot_status() orders the command's data. */
 GNV_INLINE bool gnv_slot_seems_done(const struct gnv_queue *q, uint32_t slot)
 {

@@ -21,6 +21,7 @@ SHARE = 0.9  # of the limit, for every rate
 SCALES = {"M/s": 1e6, "GB/s": 1e9, "KiB": KIB, "MiB": MIB}
 CALLS = {"read": "gnv_read", "warp": "gnv_gather_warp", "gather": "gnv_view_gather"}
 PROGRAMS = BUILD / "tests/ssd"
+WRITES_ORDERING = "GNV_SIMT_ATTRIBUTE_118"  # from 100 on, a kernel sees a peer's writes in order
 
 
 @dataclass
@@ -74,9 +75,9 @@ class Server:
         self.run("fill", "data", "words", self.data_bytes, 0)
         return Path(volume.path)
 
-    def run(self, *args: object, path: str = "direct") -> list[float]:
+    def run(self, *args: object, path: str = "direct", flushes: bool = False) -> list[float]:
         command = [str(word) for word in (BUILD / "tests/bench/server", *args)]
-        env = self.env | {"GPUNVME_PATH": path}
+        env = self.env | {"GPUNVME_PATH": path, WRITES_ORDERING: "0" if flushes else "100"}
         said = subprocess.check_output(command, cwd=self.mount, env=env, timeout=900)
         return [float(word) for word in said.split()]
 
@@ -111,9 +112,14 @@ def server_of(
 class Table:
     bench: Bench
     server: Server
+    flushes: bool = False  # the GPU needs a flush after its reads
 
     def name(self, work: str) -> str:
-        return f"model: {work}, on {self.server.nssds} SSD{'s' * (self.server.nssds > 1)}"
+        ssds = f"{self.server.nssds} SSD{'s' * (self.server.nssds > 1)}"
+        return f"model: {work}, on {ssds}{', with flushes' * self.flushes}"
+
+    def run(self, *args: object) -> list[float]:
+        return self.server.run(*args, flushes=self.flushes)
 
     def wants(self, work: str) -> bool:
         return self.bench.wants(self.name(work))
@@ -124,7 +130,7 @@ class Table:
 
     def rate(self, work: str, unit: str, kind: str, *args: object) -> None:
         if self.wants(work):
-            rate, limit, nout = self.server.run(kind, "data", self.server.nssds, *args)
+            rate, limit, nout = self.run(kind, "data", self.server.nssds, *args)
             rates = Rates("model", [rate]), Rates("modelled limit", [limit])
             note = f" (up to {nout:,.0f} commands out)"
             self.bench.add(Modelled(self.name(work), unit, SHARE, *rates, note=note))
@@ -133,15 +139,16 @@ class Table:
         sizes = {"4 KiB": 4 * KIB, "512 B unverified": 512}
         for size, call in product(sizes, ("read", "gather")):
             self.rate(f"random {size}, {CALLS[call]}", "M/s", "random", call, sizes[size])
-        for way in product(("read", "write"), ("blocks", "stream"), ("staged", "in-place")):
+        ways = ("read",) if self.flushes else ("read", "write")
+        for way in product(ways, ("blocks", "stream"), ("staged", "in-place")):
             self.rate("bulk {} by {}, {}".format(*way), "GB/s", "bulk", *way)
-        for way, kib in product(("read", "write"), (64, 18)):
-            self.rate(f"scatter {way} of {kib} KiB pages", "GB/s", "pages", way, kib * KIB)
+        for verb, kib in product(ways, (64, 18)):
+            self.rate(f"scatter {verb} of {kib} KiB pages", "GB/s", "pages", verb, kib * KIB)
 
     def one_warp(self) -> None:
         for call, name in CALLS.items():
             if self.wants(work := f"one warp's 32 rows, {name}"):
-                self.add(work, "latencies", self.server.run("warp", "data", call, 32)[0], 1.5, True)
+                self.add(work, "latencies", self.run("warp", "data", call, 32)[0], 1.5, True)
 
     def mean_commands(self) -> None:
         for path in ("direct", "relay", "proxy", "local"):
@@ -187,3 +194,6 @@ def measure(bench: Bench) -> None:
                 table.one_warp()
                 table.launches()
                 table.views()
+                flushing = Table(bench, server, flushes=True)
+                flushing.rates()
+                flushing.one_warp()

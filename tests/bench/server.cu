@@ -95,7 +95,7 @@ struct Model {
 					  MAP_SHARED, open(path.c_str(), O_RDWR), 0);
 		if (clock == MAP_FAILED)
 			errx(1, "cannot map %s", path.c_str());
-		clock->nfetched = clock->ncompleted = clock->most_out = 0;
+		clock->nfetched = clock->ncompleted = clock->most_out = clock->nflushes = 0;
 		options.resident_blocks = SMS * BLOCKS_PER_SM;
 		options.resident_threads = SMS * threads_per_sm();
 		options.virtual_clock = options.exact_time = true;
@@ -187,11 +187,10 @@ struct Window : Model {
 		return (double)nwords * 8 / (double)row_bytes;
 	}
 
-	/* Rows arrive in bursts, and not every command need bring one, so the lesser count holds.
-	 */
+	/* Rows arrive in bursts, and a command may bring none, so the lesser count holds. */
 	void ticked(uint64_t ns) override
 	{
-		const uint64_t ncommands = clock->ncompleted - opened.ncommands;
+		const uint64_t ncommands = clock->ncompleted - clock->nflushes - opened.ncommands;
 
 		if (!opened.ns) {
 			if (ns - first_ns >= 4 * MODEL_LATENCY_NS && ncommands >= clock->most_out)
@@ -564,6 +563,5 @@ int main(int argc, char **argv)
 	setenv("GNV_SIMT_ATTRIBUTE_16", std::to_string(SMS).c_str(), 1);
 	setenv("GNV_SIMT_ATTRIBUTE_39", "2048", 1); /* threads on an SM, with few registers */
 	setenv("GNV_SIMT_ATTRIBUTE_75", "9", 1);    /* the compute capability */
-	setenv("GNV_SIMT_ATTRIBUTE_118", "100", 0); /* a kernel sees a peer's writes in order */
 	works.at(argv[1])(Args(argv + 2, argv + argc));
 }

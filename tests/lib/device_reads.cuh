@@ -38,6 +38,32 @@ START_TEST(every_call_reads_a_sparse_file)
 }
 END_TEST
 
+/* A command is planned up to the registered part's end, but delivers up to its block's end. */
+START_TEST(an_unverified_read_may_run_out_of_registered_memory)
+{
+	const size_t registered_bytes = 64 * KIB;
+	const Bytes dense = pattern(MIB, 3);
+	gnv_file *file = open_file(unit_path("dense"), O_RDWR | O_CREAT, GNV_NO_VERIFY);
+	uint8_t *out = device_bytes(4 * registered_bytes);
+
+	ck_assert_int_eq(gnv_pwrite(file, dense.data(), dense.size(), 0), MIB);
+	GNV_OK(gnv_mem_register(file, out, registered_bytes));
+	gnv_view view = take_view(file, 1, 16);
+
+	for (int how = 0; how < NHOWS; how++) {
+		Jobs jobs;
+
+		jobs.out_bytes = registered_bytes - 1000;
+		jobs.add(28 * BLOCK * how, 24 * BLOCK);
+		run_calls(jobs, view, out, How(how));
+		jobs.check(out, dense);
+	}
+	GNV_OK(gnv_view_put(view, NULL));
+	GNV_OK(gnv_mem_free(out));
+	gnv_close(file);
+}
+END_TEST
+
 START_TEST(reads_stop_at_the_end_of_the_file)
 {
 	const Bytes contents = pattern(10000, 2);
@@ -336,6 +362,7 @@ END_TEST
 static void add_read_tests(TCase *tests)
 {
 	tcase_add_loop_test(tests, every_call_reads_a_sparse_file, 0, 1 + on_ssd());
+	tcase_add_test(tests, an_unverified_read_may_run_out_of_registered_memory);
 	tcase_add_loop_test(tests, a_put_drains_and_takes_back_what_was_never_awaited, 0,
 			    2 - in_guest());
 	if (in_guest())

@@ -184,6 +184,35 @@ START_TEST(a_round_waits_for_a_flush_where_one_is_needed_and_shares_it)
 }
 END_TEST
 
+/* The only read's flush fails, which is still a fetch; or with _i it is lost, and keeps its slot.
+ */
+START_TEST(a_flush_may_fail_but_not_vanish)
+{
+	Rig rig({ 8, 1, 1, true, 0 }, 1);
+	Jobs jobs = rig.one_byte_of_each_block(1);
+
+	(_i ? rig.drop_request : rig.fail_request) = 2;
+	const uint8_t *out = rig.run(jobs, BY_GATHER);
+
+	ck_assert_int_eq(jobs.list[0].result, _i ? -ETIMEDOUT : 1);
+	ck_assert_uint_eq(rig.queues->nfree, 7 - _i);
+	if (!_i)
+		jobs.check(out, rig.contents);
+}
+END_TEST
+
+/* One warp's read completes while another's never does, and nobody has more to submit. */
+START_TEST(a_slow_command_does_not_hold_up_the_flush_of_another)
+{
+	Rig rig({ 8, 1, 1, true, 0 }, _i);
+	Jobs jobs = rig.one_byte_of_each_block(2);
+
+	rig.drop_request = 1;
+	run_calls(jobs, rig.view(), device_bytes(jobs.out_bytes), BY_GATHER, false, 1);
+	ck_assert(count_results(jobs, 1) == 1 && count_results(jobs, -ETIMEDOUT) == 1);
+}
+END_TEST
+
 /* With and without a cache and a flush, on the shortest queues. */
 START_TEST(retries_neither_deadlock_nor_lose_a_byte)
 {
@@ -237,6 +266,8 @@ static void add_hazard_tests(TCase *tests)
 		{ a_failed_fetch_wakes_those_that_wait_for_its_block, 2 },
 		{ racing_writes_leave_each_block_with_its_own_checksum, 12 },
 		{ a_round_waits_for_a_flush_where_one_is_needed_and_shares_it, 3 },
+		{ a_flush_may_fail_but_not_vanish, 2 },
+		{ a_slow_command_does_not_hold_up_the_flush_of_another, 2 },
 		{ retries_neither_deadlock_nor_lose_a_byte, 4 * NHOWS },
 		{ waits_for_slots_and_for_buffers_are_counted, 2 },
 		{ a_warp_submits_to_every_member_before_it_waits, 3 },

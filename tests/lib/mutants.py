@@ -55,10 +55,16 @@ MUTANTS = {
         "tickets_leave_buffers_for_reads_that_wait",
     ),
     "an_earlier_command_counts_as_a_flush": Mutant(
-        "fetch.h",
-        "(int32_t)(head - first) > 0",
-        "(int32_t)(head - first) > -ON",
+        "queue.h",
+        "(int32_t)(head + ahead - position) > 0",
+        "(int32_t)(head + ahead - position) > -ON",
         "a_round_waits_for_a_flush_where_one_is_needed_and_shares_it",
+    ),
+    "a_slot_is_freed_with_its_flush_out": Mutant(
+        "fetch.h",
+        "bool flushes = command &",
+        "bool flushes = !ON && command &",
+        "a_flush_may_fail_but_not_vanish",
     ),
     "no_block_lock": Mutant(
         "write.h",

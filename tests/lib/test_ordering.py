@@ -39,6 +39,10 @@ STEPS = {
         r"^bar.warp .*ld.acquire.sys .*st.release.gpu .*bar.warp (ld )*st.mmio "
         r".*st.release.gpu .*st.release.gpu",
     ),
+    "gnv_fetch_is_flushed": (
+        "*out = gnv_fetch_is_flushed(q, n)",
+        r"^ld.acquire.gpu (ld )*ld.relaxed.sys .*fence.acq_rel.gpu st$",
+    ),
     "gnv_slot_status": ("*out = gnv_slot_status(q, n)", r"^ld.acquire.gpu"),
     "gnv_slots_grab": ("*out = gnv_slots_grab(q, out, n)", r"atom .*fence.acq_rel.gpu"),
     "gnv_slots_free": ("gnv_slots_free(q, n, n)", r"^fence.acq_rel.gpu atom"),

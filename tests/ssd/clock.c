@@ -72,11 +72,13 @@ static void complete_all(uint64_t now_ps)
 		double busy_s = model_link_s(emulator_data_bytes(ssd, &command->sqe));
 		uint64_t done_ps =
 			MAX(link_busy_until_ps, command->ready_ps) + (uint64_t)(busy_s * PS_PER_S);
+		bool is_flush = !command->sqe.cdw10 && !command->sqe.cdw11;
 
 		if (done_ps > now_ps || !emulator_complete(ssd, &ssd->timed, command))
 			return;
 		link_busy_until_ps = done_ps;
 		shared->ncompleted++;
+		shared->nflushes += is_flush;
 	}
 }
 

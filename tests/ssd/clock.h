@@ -31,6 +31,7 @@ struct ssd_clock {
 	uint64_t now_ns;
 	/* Commands. The driving thread may reset them while none is out. */
 	uint64_t nfetched, ncompleted, most_out;
+	uint64_t nflushes; /* of the completed, those at LBA 0, which bring a kernel no data */
 };
 
 static inline uint64_t model_wire_bytes(uint64_t payload_bytes)
