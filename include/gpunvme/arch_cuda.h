@@ -83,6 +83,15 @@ GNV_INLINE uint32_t gnv_warp_number(void)
 	return blockIdx.x + blockIdx.y + blockIdx.z + thread / 32;
 }
 
+/* One of `count`, the same for a warp's lanes. Blocks at any stride spread over them all: where
+ * blocks take tiles of a striped file, those that come to one member are a power of two apart. */
+GNV_INLINE uint32_t gnv_warp_pick(uint32_t count)
+{
+	uint32_t block = blockIdx.x + blockIdx.y + blockIdx.z;
+
+	return (__umulhi(block * 0x9e3779b9U, count) + gnv_warp_number() - block) % count;
+}
+
 GNV_INLINE uint32_t gnv_group_ballot(uint32_t group, bool vote)
 {
 	return __ballot_sync(group, vote);

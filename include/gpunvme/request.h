@@ -166,7 +166,7 @@ GNV_INLINE struct gnv_port *gnv_request_plan(const struct gnv_request *request,
 	*piece = gnv_piece_plan(map, request->off_bytes, len_bytes, iova);
 	if (piece->kind == GNV_PIECE_HOLE)
 		return NULL;
-	return &request->file->view->ports[piece->member * nqueues + gnv_warp_number() % nqueues];
+	return &request->file->view->ports[piece->member * nqueues + gnv_warp_pick(nqueues)];
 }
 
 /* Ends a request at its first fault, and at any timeout in its view. */

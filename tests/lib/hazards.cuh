@@ -201,15 +201,27 @@ START_TEST(a_flush_may_fail_but_not_vanish)
 }
 END_TEST
 
-/* One warp's read completes while another's never does, and nobody has more to submit. */
-START_TEST(a_slow_command_does_not_hold_up_the_flush_of_another)
+/* Of two warps' reads, the second completes only once the first's flush has been fetched. Its CQE
+ * lets the first warp deliver, but that flush is lost. */
+START_TEST(a_flush_is_sent_on_a_busy_queue_and_keeps_its_slot)
 {
 	Rig rig({ 8, 1, 1, true, 0 }, _i);
 	Jobs jobs = rig.one_byte_of_each_block(2);
+	simt_options options = simt_get_options();
 
-	rig.drop_request = 1;
+	options.hook = [](void *arg) {
+		Rig *busy = (Rig *)arg;
+
+		if (busy->held.size() > (busy->nrequests < 3 ? 1U : 0U))
+			busy->complete(0);
+		soft_step(busy->ctl);
+	};
+	simt_set_options(&options);
+	rig.drop_request = 3;
 	run_calls(jobs, rig.view(), device_bytes(jobs.out_bytes), BY_GATHER, false, 1);
 	ck_assert(count_results(jobs, 1) == 1 && count_results(jobs, -ETIMEDOUT) == 1);
+	ck_assert_uint_eq(rig.count(GNV_BYTES_STAGED), 2);
+	ck_assert_uint_eq(rig.queues->nfree, 6);
 }
 END_TEST
 
@@ -267,7 +279,7 @@ static void add_hazard_tests(TCase *tests)
 		{ racing_writes_leave_each_block_with_its_own_checksum, 12 },
 		{ a_round_waits_for_a_flush_where_one_is_needed_and_shares_it, 3 },
 		{ a_flush_may_fail_but_not_vanish, 2 },
-		{ a_slow_command_does_not_hold_up_the_flush_of_another, 2 },
+		{ a_flush_is_sent_on_a_busy_queue_and_keeps_its_slot, 2 },
 		{ retries_neither_deadlock_nor_lose_a_byte, 4 * NHOWS },
 		{ waits_for_slots_and_for_buffers_are_counted, 2 },
 		{ a_warp_submits_to_every_member_before_it_waits, 3 },
@@ -276,6 +288,7 @@ static void add_hazard_tests(TCase *tests)
 		{ a_timeout_on_one_queue_loses_no_slot_of_another, 2 },
 		{ long_reads_wait_for_a_buffer, 12 },
 		{ tickets_leave_buffers_for_reads_that_wait, 4 },
+		{ blocks_at_a_stride_use_every_queue, 1 },
 		{ a_shared_range_takes_the_longest_commands, 6 },
 	};
 

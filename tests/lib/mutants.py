@@ -64,7 +64,7 @@ MUTANTS = {
         "fetch.h",
         "bool flushes = command &",
         "bool flushes = !ON && command &",
-        "a_flush_may_fail_but_not_vanish",
+        "a_flush_is_sent_on_a_busy_queue_and_keeps_its_slot",
     ),
     "no_block_lock": Mutant(
         "write.h",

@@ -152,6 +152,20 @@ START_TEST(tickets_leave_buffers_for_reads_that_wait)
 }
 END_TEST
 
+/* Only every fourth block reads, as when blocks take tiles of a striped file. */
+START_TEST(blocks_at_a_stride_use_every_queue)
+{
+	Rig rig({ 16, 4, 0, false, 0 }, 1);
+	Jobs jobs;
+
+	for (size_t i = 0; i < 128; i++)
+		jobs.add(i * BLOCK, i % 4 == 0);
+	run_calls(jobs, rig.view(), device_bytes(jobs.out_bytes), BY_BLOCK, false, 32);
+	for (uint32_t i = 0; i < 4; i++)
+		ck_assert_uint_ge(rig.queues[i].tail, 6);
+}
+END_TEST
+
 /* The range is 200 blocks, and starts one into a part. Blocks of 76 threads have a ragged warp. */
 START_TEST(a_shared_range_takes_the_longest_commands)
 {

@@ -90,6 +90,11 @@ def test_every_call_launches_with_1024_threads_and_spills_nothing(plain):
         assert built.stack_bytes <= 320, name  # what gnv_keep_in_memory() puts there
 
 
+def test_the_kernel_of_stream_calls_spills_nothing(tmp_path):
+    (built,) = build(tmp_path, ROOT / "gpu/cuda/transfer.cuh", 90, "-x", "cu").values()
+    assert built.registers <= MOST_REGISTERS and not built.spilled_bytes
+
+
 def test_each_copy_loop_has_four_loads_in_flight(plain):
     for name, built in plain.items():
         nloops = 1 if name.startswith("write") else 2  # from staging, and from the cache
