@@ -63,7 +63,7 @@ enum transfer_step {
 /* In pinned memory: a kernel asks for the host's next step, and waits for the answer. */
 struct transfer_mailbox {
 	uint32_t asked;
-	__attribute__((aligned(128))) uint32_t answered;
+	uint32_t answered;
 };
 
 #endif
