@@ -48,9 +48,9 @@ def path_of(folder, key):
     return folder / f"{hashlib.sha256(key.encode()).hexdigest()}.kv"
 
 
-def bytes_in(folder):
+def bytes_in(folder, drafts=True):
     """Of every file but the index."""
-    files = [*folder.iterdir(), *folder.glob(".gpunvme/drafts/*")]
+    files = [*folder.iterdir(), *(folder.glob(".gpunvme/drafts/*") if drafts else ())]
     return sum(path.stat().st_size for path in files if path.is_file())
 
 
@@ -216,8 +216,9 @@ def churn(store, seed, nrounds=10**9):
 
 def assert_sound(folder, max_bytes):
     """Every file is whole, and has its row, since a bound of 0 then leaves none."""
-    assert bytes_in(folder) <= max_bytes
+    assert bytes_in(folder, drafts=False) <= max_bytes
     with Store(folder, max_bytes) as store:
+        assert bytes_in(folder) <= max_bytes
         keys = [str(i) for i in range(60)]
         assert len(present(store, keys)) == len(list(folder.glob("*.kv")))
         assert store.stats()["damaged"] == 0
@@ -233,7 +234,9 @@ def test_threads_and_processes_share_the_bound_and_may_be_killed(folder):
                 for i in (2, 3):
                     children.enter_context(child(lambda: churn(store, seed + i)))  # noqa: B023
                 list(threads.map(churn, [store] * 2, [seed, seed + 1], [8] * 2))
-            wait_until(lambda: bytes_in(folder / "kv") <= 20 * ROOM, "the dead have let go")
+            assert bytes_in(folder / "kv", drafts=False) <= 20 * ROOM
+            (folder / "kv/.gpunvme/drafts/of-a-dead-process.0").write_bytes(bytes(MIB))
+            assert put(store, "0") == [True] and bytes_in(folder / "kv") <= 20 * ROOM
     assert_sound(folder / "kv", 20 * ROOM)
 
 
@@ -252,7 +255,7 @@ def test_a_kill_of_the_daemon_leaves_each_object_whole_or_absent(volume):
                 put(store, "1")
             assert not os.listdir(volume.path)
             volume.mount()
-            assert 0 < bytes_in(folder) <= 20 * ROOM
+            assert 0 < bytes_in(folder, drafts=False) <= 20 * ROOM
     assert_sound(folder, 20 * ROOM)
 
 

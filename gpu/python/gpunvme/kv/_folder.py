@@ -153,6 +153,7 @@ class Folder:
                     os.unlink(f"{_DRAFTS}/{name}", dir_fd=self.fd)
 
     def _sweep_drafts(self) -> None:
+        """Those of writers that have died."""
         self._remove_drafts(lambda owner: owner not in self.pins)
 
     def touch(self, names: Sequence[str]) -> None:
@@ -195,14 +196,10 @@ class Folder:
 
     def _evict(self, rows: Rows, nbytes: int, *, on_disk: bool = False) -> None:
         """Takes `nbytes` off the index. With `on_disk`, rows that have no file do not count."""
-        swept = False
         for name, size in rows.oldest() if nbytes > 0 else ():
             if name in self.pins:
                 continue
             existed = self._unlink(name)
-            if not existed and not swept:  # its writer may have died
-                self._sweep_drafts()
-                swept = True
             rows.remove([name])
             self.nevicted += existed
             nbytes -= charge(size) if existed or not on_disk else 0
@@ -288,6 +285,8 @@ class Folder:
                 names.append(name)
                 room_bytes -= charge(nbytes)
         stored: set[str] = set()
+        if names:
+            self._sweep_drafts()
         for first in reversed(range(0, len(names), at_once)):
             part = names[first : first + at_once]
             with self.pins.holding(part):
