@@ -15,6 +15,8 @@
 
 #include "common/util.h"
 
+#define LINE_BYTES (10 * PATH_MAX) /* two paths, whose escapes take four bytes, and the options */
+
 /* Opened before a change of namespace, where /proc may be a container's, which lacks us. */
 static int own_proc_fd = -1;
 
@@ -71,6 +73,7 @@ static bool describe(const struct mntent *line, struct mount_entry *out)
 	snprintf(out->source, sizeof(out->source), "%s", line->mnt_fsname);
 	out->uid = number_of(line, "user_id");
 	out->gid = number_of(line, "group_id");
+	out->read_only = hasmntopt(line, "ro");
 	out->allow_other = hasmntopt(line, "allow_other");
 	out->suid = !hasmntopt(line, "nosuid");
 	out->dev = !hasmntopt(line, "nodev");
@@ -81,7 +84,7 @@ static bool describe(const struct mntent *line, struct mount_entry *out)
 
 int mount_table_find(const char *name, struct mount_entry *out, struct diag *diag)
 {
-	char text[10 * PATH_MAX]; /* two paths, whose escapes take four bytes, and the options */
+	char text[LINE_BYTES];
 	struct mntent line;
 	bool found = false;
 	FILE *table;
@@ -96,6 +99,32 @@ int mount_table_find(const char *name, struct mount_entry *out, struct diag *dia
 			found = describe(&line, out);
 	fclose(table);
 	return found ? 0 : diag_set(diag, -ENODEV, "%s: no gpunvme volume is mounted there", name);
+}
+
+static bool is_listed(const char *list, const char *name)
+{
+	size_t len = strlen(name);
+
+	for (const char *at = list; len && (at = strstr(at, name)); at++)
+		if ((at == list || at[-1] == ',') && (!at[len] || at[len] == ','))
+			return true;
+	return false;
+}
+
+int mount_table_find_volume(const char *name, struct mount_entry *out)
+{
+	char text[LINE_BYTES], path[PATH_MAX];
+	struct mntent line;
+	bool found = !mount_table_find(name, out, NULL);
+	FILE *table = found ? NULL : fdopen(open_own("mounts"), "r");
+
+	name = realpath(name, path) ?: name;
+	while (table && !found && getmntent_r(table, &line, text, sizeof(text)))
+		found = is_listed(line.mnt_fsname, name) &&
+			!mount_table_find(line.mnt_dir, out, NULL) && is_listed(out->source, name);
+	if (table)
+		fclose(table);
+	return found ? 0 : -ENODEV;
 }
 
 /* FUSE looks at the saved IDs too, so there is no way back from this. */

@@ -15,12 +15,15 @@ struct mount_entry {
 	char source[PATH_MAX];
 	uid_t uid; /* of whoever mounted */
 	gid_t gid;
-	bool allow_other, suid, dev, dirsync;
+	bool read_only, allow_other, suid, dev, dirsync;
 };
 
 /* Finds the volume that is on top at `name`, with no request to its daemon. -ENODEV if there is
  * none. */
 int mount_table_find(const char *name, struct mount_entry *out, struct diag *diag);
+
+/* The same, where `name` may also be a device that a mount's source names. */
+int mount_table_find_volume(const char *name, struct mount_entry *out);
 
 /* An ioctl on the mount's root. It is sent as the mount's owner, since FUSE admits not even root.
  */

@@ -212,7 +212,7 @@ static int run(struct command *command, struct fsck_result *result, struct diag 
 	struct progress progress = { 0 };
 	struct fs_devices devices;
 	struct fs_key *key = NULL;
-	int err = fs_devices_open(command->devices.names, command->devices.count,
+	int err = fs_devices_find(command->devices.names, command->devices.count,
 				  options.repair ? BLOCK_OPEN_WRITE : 0, &devices, diag);
 
 	if (err)

@@ -114,7 +114,7 @@ int main(int argc, char **argv)
 		return fail(EXIT_USAGE, &diag);
 	if (command.print_only)
 		return fputs(command.print_only, stdout) < 0;
-	if (fs_devices_open(command.devices.names, command.devices.count, BLOCK_OPEN_WRITE,
+	if (fs_devices_find(command.devices.names, command.devices.count, BLOCK_OPEN_WRITE,
 			    &devices, &diag))
 		return fail(EXIT_FAILURE, &diag);
 	err = change(&command, &devices, &diag);

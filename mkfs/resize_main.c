@@ -4,18 +4,20 @@
 
 #include "common/option.h"
 #include "common/units.h"
+#include "fs/core/admin_ioctl.h"
 #include "fs/core/volume/key.h"
 #include "gpunvme.h"
 #include "mkfs/device_names.h"
 
 static const char help[] =
-	"usage: resize.gpunvme [--key-file FILE] DEV...\n"
+	"usage: resize.gpunvme [--key-file FILE] MOUNT|DEV...\n"
 	"\n"
-	"Grows a gpunvme volume that is not mounted, so that it uses as much of each member as the\n"
-	"smallest now has. Grow the members first: an image with `truncate -s SIZE`. Name every\n"
-	"device of the volume, with spaces or commas between. A volume cannot shrink.\n"
+	"Grows a gpunvme volume, so that it uses as much of each member as the smallest now has.\n"
+	"Grow the members first: an image with `truncate -s SIZE`. Name the mount point of a volume\n"
+	"that is mounted, which stays in use; or else every device, with spaces or commas between.\n"
+	"A volume cannot shrink.\n"
 	"\n"
-	"  --key-file FILE  the key of an encrypted volume; without it, resize asks\n";
+	"  --key-file FILE  the key of an encrypted volume that is not mounted\n";
 
 static int size_now(const struct fs_devices *devices, const struct fs_key *key,
 		    struct fs_info *info, struct diag *diag)
@@ -30,31 +32,43 @@ static int size_now(const struct fs_devices *devices, const struct fs_key *key,
 	return fs_close(fs);
 }
 
-static int resize(char **words, int nwords, const char *key_file, struct diag *diag)
+static int grow_devices(const struct device_names *names, const char *key_file,
+			struct admin_change *change, struct diag *diag)
 {
-	struct fs_info before, after;
-	struct device_names names;
 	struct fs_devices devices;
 	struct fs_key *key;
-	int err = device_names_parse(words, nwords, &names, diag)
-			  ?: fs_devices_open(names.names, names.count, BLOCK_OPEN_WRITE, &devices,
-					     diag);
+	int err = fs_devices_find(names->names, names->count, BLOCK_OPEN_WRITE, &devices, diag);
 
 	if (err)
 		return err;
 	err = key_obtain(&devices, key_file, "--key-file", &key, diag);
-	err = err ?: size_now(&devices, key, &before, diag);
-	err = err ?: fs_grow(devices.devs, devices.count, key, &after, diag);
+	err = err ?: size_now(&devices, key, &change->before, diag);
+	err = err ?: fs_grow(devices.devs, devices.count, key, &change->after, diag);
 	key_free(key);
 	fs_devices_close(&devices);
+	return err;
+}
+
+static int resize(char **words, int nwords, const char *key_file, struct diag *diag)
+{
+	struct admin_change change = { 0 };
+	struct device_names names;
+	struct mount_entry mount;
+	int err = device_names_parse(words, nwords, &names, diag);
+
 	if (err)
 		return err;
-	if (after.size_bytes > before.size_bytes)
-		printf("grew from %s to %s\n", units_size(before.size_bytes).text,
-		       units_size(after.size_bytes).text);
+	err = mount_table_find_volume(names.names[0], &mount)
+		      ? grow_devices(&names, key_file, &change, diag)
+		      : admin_ask(&mount, ADMIN_GROW_IOCTL, &change, diag);
+	if (err)
+		return err;
+	if (change.after.size_bytes > change.before.size_bytes)
+		printf("grew from %s to %s\n", units_size(change.before.size_bytes).text,
+		       units_size(change.after.size_bytes).text);
 	else
 		printf("still %s: to grow it, grow every member first\n",
-		       units_size(after.size_bytes).text);
+		       units_size(change.after.size_bytes).text);
 	return 0;
 }
 

@@ -10,6 +10,8 @@
 
 int command_cat(int argc, char **argv);
 int command_stat(int argc, char **argv);
+int command_info(int argc, char **argv);
+int command_label(int argc, char **argv);
 int command_top(int argc, char **argv);
 int command_run(int argc, char **argv);
 int command_bench(int argc, char **argv);

@@ -22,8 +22,11 @@ static const struct command {
 } commands[] = {
 	{ "cat", command_cat, "[--offset N] [--length N] FILE",
 	  "read a file through a queue pair, to standard output" },
-	{ "stat", command_stat, "[--json] FILE|MOUNT|DEV",
+	{ "stat", command_stat, "[--json | --prometheus] FILE|MOUNT",
 	  "show a file's path and extents, the settings in force, and what clients have done" },
+	{ "info", command_info, "[--json | --udev] DEV...",
+	  "say what a device is: its volume's label, UUID, size and use, and who has it mounted" },
+	{ "label", command_label, "LABEL MOUNT|DEV...", "change a volume's label, mounted or not" },
 	{ "top", command_top, "[--interval SECONDS] [--count N] [--json] FILE|MOUNT",
 	  "show what clients are doing, for each device and queue" },
 	{ "run", command_run, "COMMAND [ARGUMENT...]",

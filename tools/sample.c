@@ -135,7 +135,7 @@ static json_t *row_json(const struct stats_row *row, enum stats_scope scope,
 
 void sample_add_json(json_t *report, const struct sample *sample, const struct sample *earlier)
 {
-	static const char *const keys[] = { "volume", "file", "devices", "queues" };
+	static const char *const keys[] = { "volume", "mount", "file", "devices", "queues" };
 	json_t *all = json_object();
 
 	for (enum stats_scope scope = 0; scope <= STATS_QUEUES; scope++) {
@@ -185,7 +185,7 @@ static struct cell time_cell(uint64_t ns)
 static void print_row(const struct stats_row *row, enum stats_scope scope,
 		      const struct gnv_stats *stats, double seconds)
 {
-	static const char *const labels[] = { "volume", "file", "device", "queue" };
+	static const char *const labels[] = { "volume", "mount", "file", "device", "queue" };
 	uint64_t bytes = stats->bytes_in_place + stats->bytes_staged;
 	const uint64_t counts[] = { stats->doorbells,  stats->polls,      stats->idle_polls,
 				    stats->slot_waits, stats->bank_waits, stats->errors,

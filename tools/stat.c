@@ -7,11 +7,10 @@
 #include <unistd.h>
 
 #include "common/util.h"
-#include "driver/nvme/pci.h"
 #include "tools/commands.h"
 #include "tools/json.h"
+#include "tools/prometheus.h"
 #include "tools/sample.h"
-#include "tools/stat_device.h"
 
 #define EXTENTS_SHOWN 16 /* to people */
 
@@ -35,6 +34,7 @@ static int describe_file(json_t *report, const char *path)
 
 static void describe_volume(json_t *report, const struct stats_volume *volume)
 {
+	json_set_count(report, "damaged_blocks", volume->damaged_blocks);
 	json_set_count(report, "cache_bytes", volume->cache_bytes);
 	json_set_count(report, "commit_ms", volume->commit_ms);
 	json_set_count(report, "stripe_bytes", volume->stripe_bytes);
@@ -112,10 +112,6 @@ static int report_on(json_t *report, const char *path, int fd, bool as_json)
 	int status = 0, err = sample_take(fd, &sample);
 
 	json_object_set_new(report, is_file ? "file" : "mount", json_text(path));
-	if (err && stat_device(path, fd, as_json, &status)) {
-		sample_free(&sample);
-		return status;
-	}
 	if (err && ((err != -ENOTTY && err != -EPROTONOSUPPORT) || !is_file))
 		status = sample_fail(path, err);
 	else if (is_file)
@@ -128,23 +124,37 @@ static int report_on(json_t *report, const char *path, int fd, bool as_json)
 	return status;
 }
 
+static int take_format(int option, void *format)
+{
+	*(int *)format = option;
+	return 0;
+}
+
 int command_stat(int argc, char **argv)
 {
+	static const struct option options[] = {
+		{ "json", no_argument, NULL, 'j' },
+		{ "prometheus", no_argument, NULL, 'p' },
+		{ "help", no_argument, NULL, 'h' },
+		{ 0 },
+	};
+	static const struct command_syntax syntax = { options, "mount or file", take_format };
 	const char *path;
 	json_t *report;
-	bool as_json;
-	int fd, status = command_parse_report(argc, argv, &as_json, &path);
+	int fd, format = 0, status = command_parse(argc, argv, &syntax, &format, &path);
 
 	if (!path)
 		return status;
-	if (pci_parse_address(path, &(struct pci_address){ 0 }))
-		return stat_controller(path, as_json);
 	fd = command_open(path);
 	if (fd < 0)
 		return EXIT_FAILURE;
 	report = json_object();
-	status = report ? report_on(report, path, fd, as_json)
-			: command_fail(EXIT_FAILURE, "out of memory");
+	if (!report)
+		status = command_fail(EXIT_FAILURE, "out of memory");
+	else if (format == 'p')
+		status = prometheus_print(path, fd);
+	else
+		status = report_on(report, path, fd, format == 'j');
 	json_decref(report);
 	close(fd);
 	return status;

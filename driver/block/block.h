@@ -46,10 +46,12 @@ struct block_ops {
 	void (*submit)(struct block_dev *dev, struct block_req *req);
 	void (*announce_closing)(struct block_dev *dev);               /* may be NULL */
 	int (*allow_writes)(struct block_dev *dev, struct diag *diag); /* likewise */
+	int (*measure)(struct block_dev *dev, uint64_t *size_bytes, struct diag *diag); /* likewise */
 	void (*close)(struct block_dev *dev);
 };
 
-/* Constant while the device is open, but for block_allow_writes(). A back end embeds it. */
+/* Constant while the device is open, but for block_allow_writes() and block_notice_growth().
+ * A back end embeds it. */
 struct block_dev {
 	const struct block_ops *ops;
 	const char *name; /* as the user typed it */
@@ -74,6 +76,9 @@ int block_open(const char *name, unsigned flags, struct block_dev **out, struct 
 
 /* Gives an open device BLOCK_OPEN_WRITE, while reads go on. A failure leaves it as it was. */
 int block_allow_writes(struct block_dev *dev, struct diag *diag);
+
+/* Raises dev->size_bytes, atomically, if the device has grown since it was opened. */
+int block_notice_growth(struct block_dev *dev, struct diag *diag);
 
 /* Tells block_open() in other processes that this holder is on its way out, and worth a wait. */
 void block_announce_closing(struct block_dev *dev);

@@ -208,9 +208,28 @@ int block_allow_writes(struct block_dev *dev, struct diag *diag)
 	return err;
 }
 
+static int file_measure(struct block_dev *dev, uint64_t *size_bytes, struct diag *diag)
+{
+	off_t end = lseek(dev->fd, 0, SEEK_END);
+
+	*size_bytes = (uint64_t)end;
+	return end < 0 ? diag_set(diag, -errno, "%s: cannot get its size: %m", dev->name) : 0;
+}
+
+int block_notice_growth(struct block_dev *dev, struct diag *diag)
+{
+	uint64_t size_bytes = 0;
+	int err = dev->ops->measure ? dev->ops->measure(dev, &size_bytes, diag) : 0;
+
+	if (!err && size_bytes > dev->size_bytes)
+		__atomic_store_n(&dev->size_bytes, size_bytes, __ATOMIC_RELAXED);
+	return err;
+}
+
 int block_open(const char *name, unsigned flags, struct block_dev **out, struct diag *diag)
 {
 	static const struct block_ops ops = { .allow_writes = file_allow_writes,
+.measure = file_measure,
 					      .close = file_close };
 	size_t name_bytes = strlen(name) + 1;
 	struct pci_address address;

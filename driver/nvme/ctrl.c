@@ -157,6 +157,24 @@ static bool is_the_same_medium(const struct nvme_identity *was, const struct nvm
 	       was->facts.max_blocks <= now->facts.max_blocks && was->size_bytes <= now->size_bytes;
 }
 
+int nvme_ctrl_measure(struct ssd *ssd, uint64_t *size_bytes, struct diag *diag)
+{
+	struct nvme_identity now = { 0 };
+	int err = ssd->status.lost ? nvme_explain(ssd, -ENODEV, "identify itself", diag)
+				   : nvme_identify(ssd, &now, diag);
+
+	if (!err && !is_the_same_medium(&ssd->id, &now))
+		err = diag_set(diag, -EIO, "%s: its namespace has shrunk or been replaced", ssd->name);
+	if (err) {
+		nvme_ctrl_reset(ssd, false); /* a command may still be running */
+		return err;
+	}
+	pthread_mutex_lock(&ssd->lock);
+	*size_bytes = ssd->id.size_bytes = now.size_bytes;
+	pthread_mutex_unlock(&ssd->lock);
+	return 0;
+}
+
 static bool restart(struct ssd *ssd)
 {
 	struct nvme_identity now = { 0 };

@@ -85,8 +85,7 @@ struct nvme_client_queue {
 /* The thread that looks after the SSD's health. */
 struct nvme_monitor {
 	pthread_t thread;
-	int stop_fd;      /* -1 unless the thread runs */
-	uint8_t warnings; /* SMART's, as last seen; admin_lock */
+	int stop_fd; /* -1 unless the thread runs */
 };
 
 /* What tells a namespace from every other, whichever controller leads to it. Many SSDs share their
@@ -117,7 +116,7 @@ struct ssd {
 	struct nvme_monitor monitor;
 	bool is_shut_down; /* the closing thread's */
 
-	/* Constant once open. */
+	/* Constant once open, but for id.size_bytes, which grows under both locks. */
 	struct block_dev dev;
 	struct nvme_bus *bus;
 	struct nvme_identity id;
@@ -131,7 +130,7 @@ struct ssd {
 	pthread_mutex_t lock;                                      /* the rest */
 	struct nvme_client_queue *clients[NVME_MAX_IO_QUEUES + 1]; /* by ID */
 	uint32_t next_client;
-	struct ssd_status status; /* `lost` changes under both locks */
+	struct ssd_status status; /* `lost` and `smart` change under both locks */
 	uint64_t generation;      /* the same, and read atomically */
 
 	char name[];
@@ -185,6 +184,8 @@ int nvme_ctrl_await_registers(struct ssd *ssd);
 /* From any state to an empty admin queue. */
 int nvme_ctrl_start(struct ssd *ssd, struct diag *diag);
 int nvme_ctrl_create_own_queue(struct ssd *ssd, struct diag *diag);
+/* Asks for the namespace's size again, and lets requests reach all of it. */
+int nvme_ctrl_measure(struct ssd *ssd, uint64_t *size_bytes, struct diag *diag);
 /* ssd_reset(). `stalled` says that the driver's own commands may be the cause. */
 int nvme_ctrl_reset(struct ssd *ssd, bool stalled);
 /* Gives the SSD time to empty its cache, and ends its DMA. */

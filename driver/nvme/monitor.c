@@ -69,8 +69,17 @@ static int read_smart(struct ssd *ssd)
 	if (result)
 		return result;
 	log = data;
-	log_warnings(ssd, log->critical_warning & ~ssd->monitor.warnings);
-	ssd->monitor.warnings = log->critical_warning;
+	log_warnings(ssd, log->critical_warning & ~ssd->status.smart.warnings);
+	pthread_mutex_lock(&ssd->lock);
+	ssd->status.smart = (struct ssd_smart){
+		.known = true,
+		.warnings = log->critical_warning,
+		.spare_percent = log->avail_spare,
+		.used_percent = log->percent_used,
+		.kelvins = (uint16_t)(log->temperature[1] << 8 | log->temperature[0]),
+	};
+	memcpy(&ssd->status.smart.media_errors, log->media_errors, sizeof(uint64_t));
+	pthread_mutex_unlock(&ssd->lock);
 	return 0;
 }
 

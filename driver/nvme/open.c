@@ -68,10 +68,22 @@ static int allow_writes(struct block_dev *dev, struct diag *diag)
 	return 0;
 }
 
+static int measure(struct block_dev *dev, uint64_t *size_bytes, struct diag *diag)
+{
+	struct ssd *ssd = ssd_from_block(dev);
+	int err;
+
+	pthread_mutex_lock(&ssd->admin_lock);
+	err = nvme_ctrl_measure(ssd, size_bytes, diag);
+	pthread_mutex_unlock(&ssd->admin_lock);
+	return err;
+}
+
 static const struct block_ops ssd_ops = {
 	.submit = nvme_io_submit,
 	.announce_closing = announce_closing,
 	.allow_writes = allow_writes,
+	.measure = measure,
 	.close = close_dev,
 };
 

@@ -134,8 +134,19 @@ uint64_t ssd_generation(const struct ssd *ssd);
 /* A non-blocking eventfd, added to after the generation rises, for one reader. Do not close it. */
 int ssd_event_fd(const struct ssd *ssd);
 
+/* From the SMART log, which the driver reads once a minute. */
+struct ssd_smart {
+	bool known;
+	uint8_t warnings; /* the critical ones, a bit for each */
+	uint8_t spare_percent;
+	uint8_t used_percent; /* of its rated endurance; it may pass 100 */
+	uint16_t kelvins;
+	uint64_t media_errors; /* in its whole life */
+};
+
 struct ssd_status {
 	bool lost;
+	struct ssd_smart smart;
 	uint32_t queues_free;  /* how many more ssd_queue_create() can make */
 	uint32_t queues_live;  /* of clients */
 	uint32_t queues_held;  /* not yet released, live or not */

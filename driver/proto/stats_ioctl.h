@@ -11,6 +11,7 @@
 
 enum stats_scope {
 	STATS_VOLUME,
+	STATS_MOUNT, /* the daemon's own I/O */
 	STATS_FILE, /* the open one */
 	STATS_DEVICES,
 	STATS_QUEUES,
@@ -38,6 +39,7 @@ struct stats_page {
 
 struct stats_volume {
 	struct gnv_volume_stats held;
+	uint64_t damaged_blocks;
 	uint64_t cache_bytes;
 	uint64_t stripe_bytes;
 	uint32_t commit_ms;

@@ -226,6 +226,8 @@ static int dispatch(struct connection *conn, const struct proto_request *request
 	switch (request->op) {
 	case PROTO_DOORBELLS:
 		return conn->ssd ? ssd_route_doorbells(conn, request->id, reply, out) : -EPERM;
+	case PROTO_LABELS:
+		return conn->ssd ? ssd_route_labels(conn, &reply->text) : -EPERM;
 	case PROTO_MAP:
 		return map(conn, request, in, reply);
 	case PROTO_UNMAP:

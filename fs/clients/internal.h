@@ -366,6 +366,7 @@ struct ssd *ssd_route_member(const struct connection *conn, uint32_t member);
 
 /* Whether this client may have the SSDs' own queues. If not, `why` has the fix. */
 bool ssd_route_allowed(const struct connection *conn, struct diag *why);
+int ssd_route_labels(struct connection *conn, struct diag *diag);
 int ssd_route_doorbells(struct connection *conn, uint32_t member, struct proto_reply *reply,
 			struct proto_fds *fds);
 

@@ -238,13 +238,27 @@ int ssd_route_doorbells(struct connection *conn, uint32_t member, struct proto_r
 	return 0;
 }
 
+int ssd_route_labels(struct connection *conn, struct diag *diag)
+{
+	const struct lease_layout *layout = lease_layout(conn->clients->config.fs);
+	alignas(BLOCK_BYTES) uint8_t label[BLOCK_BYTES];
+
+	for (uint32_t i = 0; i < layout->nmembers; i++) {
+		int err = block_read(layout->members[i], label, sizeof(label), 0);
+
+		if (err)
+			return diag_set(diag, -ENOTSUP, "%s: cannot read its label: %s",
+					layout->members[i]->name, strerror(-err));
+		conn->shared->transfer.crcs[i] = crc32c(label, sizeof(label));
+	}
+	return 0;
+}
+
 static int describe_member(struct block_dev *dev, struct proto_member *out, struct diag *diag)
 {
-	alignas(BLOCK_BYTES) uint8_t label[BLOCK_BYTES];
 	struct ssd *ssd = ssd_from_block(dev);
 	const struct ssd_facts *facts = ssd_facts(ssd);
 	struct ssd_status status;
-	int err;
 
 	ssd_status(ssd, &status);
 	if (!status.queues_free && !status.lost)
@@ -252,17 +266,12 @@ static int describe_member(struct block_dev *dev, struct proto_member *out, stru
 			diag, -EBUSY,
 			"%s has no queue free (%u are held by other programs); close one of them",
 			dev->name, status.queues_held);
-	err = block_read(dev, label, sizeof(label), 0);
-	if (err)
-		return diag_set(diag, err, "%s: cannot read its label: %s", dev->name,
-				strerror(-err));
 	*out = (struct proto_member){
 		.nsid = facts->nsid,
 		.lba_shift = (uint32_t)__builtin_ctz(BLOCK_BYTES) - facts->lba_shift,
 		.max_blocks = MIN(facts->max_blocks, GNV_PRP_ENTRIES),
 		.max_depth = MIN(facts->max_depth, GNV_MAX_DEPTH),
 		.crdt = { facts->crdt[0], facts->crdt[1], facts->crdt[2] },
-		.label_crc = crc32c(label, sizeof(label)),
 	};
 	return 0;
 }

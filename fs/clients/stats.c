@@ -85,7 +85,7 @@ void clients_get_stats(struct clients *clients, struct gnv_volume_stats *stats)
 	}
 }
 
-/* Each of these four needs the lock, and has a zeroed page. */
+/* Each of these five needs the lock, and has a zeroed page. */
 static void list_volume(struct clients *clients, struct stats_page *page)
 {
 	struct gnv_counters *sum = &page->rows[page->nrows++].counters;
@@ -95,6 +95,17 @@ static void list_volume(struct clients *clients, struct stats_page *page)
 	sum->count[GNV_ERRORS] += damage_count(clients->config.fs, 0);
 	TAILQ_FOREACH(tally, &clients->queue_tallies, link)
 		counters_sum(sum, tally->counters);
+}
+
+static void list_mount(struct clients *clients, struct stats_page *page)
+{
+	struct fs_traffic traffic = fs_get_traffic(clients->config.fs);
+	unsigned long long *count = page->rows[page->nrows++].counters.count;
+
+	count[GNV_COMMANDS] = traffic.requests;
+	count[GNV_BYTES_STAGED] = traffic.read_bytes + traffic.written_bytes;
+	count[GNV_BYTES_WRITTEN] = traffic.written_bytes;
+	count[GNV_ERRORS] = traffic.errors + damage_count(clients->config.fs, 0);
 }
 
 static void list_file(struct clients *clients, uint64_t ino, struct stats_page *page)
@@ -164,6 +175,8 @@ void clients_list_stats(struct clients *clients, uint64_t ino, uint32_t scope, u
 	pthread_mutex_lock(&clients->lock);
 	if (scope == STATS_VOLUME && !first)
 		list_volume(clients, page);
+	else if (scope == STATS_MOUNT && !first)
+		list_mount(clients, page);
 	else if (scope == STATS_FILE && !first)
 		list_file(clients, ino, page);
 	else if (scope == STATS_DEVICES)

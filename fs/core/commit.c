@@ -60,7 +60,6 @@ static int freeze(struct fs *fs, struct io_batch *batch, struct run_list *freed)
 {
 	struct disk_record *record = fs->next_record;
 
-	memcpy(record, fs->vol.record, record_bytes(fs->vol.record));
 	record->next_ino = fs->next_ino;
 	record->ninodes = fs->ninodes;
 	btree_freeze(&fs->tree, record, batch);
@@ -90,7 +89,7 @@ static void thaw(struct fs *fs, struct run_list *freed)
 
 /* After a failure the frozen nodes stay cached, and the freed blocks held, so reads go on working
  * and the last commit is never touched. */
-static void run_commit(struct fs *fs)
+int commit_next_record(struct fs *fs)
 {
 	struct run_list freed;
 	struct io_batch batch;
@@ -114,6 +113,19 @@ static void run_commit(struct fs *fs)
 	pthread_cond_broadcast(&fs->progress);
 	if (fs->commit_due_ns || fs->discards.count)
 		pthread_cond_signal(&fs->wake);
+	return fs->failed ? -EIO : 0;
+}
+
+static void run_commit(struct fs *fs)
+{
+	memcpy(fs->next_record, fs->vol.record, record_bytes(fs->vol.record));
+	commit_next_record(fs);
+}
+
+void commit_await(struct fs *fs)
+{
+	while (fs->committing)
+		pthread_cond_wait(&fs->progress, &fs->lock);
 }
 
 static int commit_through(struct fs *fs, uint64_t generation)

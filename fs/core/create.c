@@ -59,9 +59,8 @@ static int plan_label(struct volume *vol, struct block_dev *const *members, size
 	if (!nmembers || nmembers > FS_MAX_MEMBERS)
 		return diag_set(diag, -EINVAL, "%zu members given; a volume has 1 to %d", nmembers,
 				FS_MAX_MEMBERS);
-	if (strlen(name) > FS_LABEL_MAX)
-		return diag_set(diag, -EINVAL, "the label is %zu bytes long; the limit is %d",
-				strlen(name), FS_LABEL_MAX);
+	if (label_check_name(name, diag))
+		return -EINVAL;
 	if ((stripe_bytes & (stripe_bytes - 1)) || stripe_bytes < FS_MIN_STRIPE_BYTES ||
 	    stripe_bytes > FS_MAX_STRIPE_BYTES)
 		return diag_set(diag, -EINVAL, "a stripe of %s is not a power of two from %s to %s",

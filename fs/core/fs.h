@@ -62,6 +62,13 @@ struct fs_devices {
 /* Opens every name with block_open(`flags`), or none. Two names for one file get an error. */
 int fs_devices_open(const char *const *names, size_t nnames, unsigned flags, struct fs_devices *out,
 		    struct diag *diag);
+
+/* The same for a volume that exists. Given only one device of several, it adds the others that udev
+ * has linked under FS_UDEV_FOLDER/UUID. Whoever opens the volume reports any that it did not find. */
+#define FS_UDEV_FOLDER "/dev/disk/by-gpunvme"
+int fs_devices_find(const char *const *names, size_t nnames, unsigned flags, struct fs_devices *out,
+		    struct diag *diag);
+
 void fs_devices_close(struct fs_devices *devices);
 /* Never waits for a client. An SSD whose doorbells one has mapped is only shut down, and stays in
  * `devices` for fs_devices_close(). */
@@ -71,9 +78,11 @@ struct fs_info {
 	uint8_t uuid[16];
 	char label[FS_LABEL_MAX + 1];
 	uint32_t nmembers; /* not counting the metadata device */
+	bool has_meta;
 	bool encrypted;
 	uint64_t stripe_bytes;
 	uint64_t size_bytes; /* what statfs calls the total */
+	uint64_t used_bytes;
 };
 
 struct fs_format_options {
@@ -99,7 +108,7 @@ int fs_probe(struct block_dev *dev, struct diag *diag);
 bool fs_has_label(struct block_dev *dev);
 
 struct fs_device_info {
-	struct fs_info volume; /* but for its size */
+	struct fs_info volume; /* its size and use are 0 where they are not known */
 	uint32_t version;
 	uint32_t member; /* from 1; 0 for the metadata device */
 	bool has_tail;
@@ -108,7 +117,8 @@ struct fs_device_info {
 	char owner_host[72], owner_program[16];
 };
 
-/* Says what one device is, from its header alone. It need not be locked. */
+/* Says what one device is, from its header alone. It need not be locked. Only the device with the
+ * commit records knows the volume's size and use, and not if it is encrypted. */
 int fs_identify(struct block_dev *dev, struct fs_device_info *out, struct diag *diag);
 
 /* For whoever is to overwrite a device: -EBUSY if a writer on any host has its volume. */
@@ -121,6 +131,9 @@ int fs_erase_tails(struct block_dev *dev);
  * to their ends. Writes nothing if there is neither to do. */
 int fs_grow(struct block_dev *const *devs, size_t ndevs, const struct fs_key *key,
 	    struct fs_info *info, struct diag *diag);
+
+/* Changes the label of a closed volume. It needs no key. See fs_set_label(). */
+int fs_relabel(struct block_dev *const *devs, size_t ndevs, const char *label, struct diag *diag);
 
 /* One line, with control characters escaped. Any thread calls it; it must not call back in. */
 typedef void fs_log_fn(void *ctx, const char *line);
@@ -169,6 +182,24 @@ typedef void fs_invalidate_fn(void *ctx, uint64_t ino);
 void fs_set_invalidate(struct fs *fs, fs_invalidate_fn *fn, void *ctx);
 
 void fs_get_info(struct fs *fs, struct fs_info *out);
+
+/* Returns the volume's device `index`, or NULL past the last, and describes it with no I/O. It
+ * leaves the owner out. */
+struct block_dev *fs_get_device(struct fs *fs, unsigned index, struct fs_device_info *out);
+
+/* After a power cut the volume has the old label or the new, and the next writer gives that one to
+ * any device that differs. */
+int fs_set_label(struct fs *fs, const char *label, struct diag *diag);
+
+/* fs_grow(), for a volume that is in use. It commits. */
+int fs_grow_open(struct fs *fs, struct diag *diag);
+
+/* What the file system itself has asked of its devices, but for their headers. */
+struct fs_traffic {
+	uint64_t requests, read_bytes, written_bytes, errors;
+};
+
+struct fs_traffic fs_get_traffic(struct fs *fs);
 int fs_statfs(struct fs *fs, struct statvfs *out);
 
 /* Makes every change that has been acknowledged durable. Callers share one commit. */

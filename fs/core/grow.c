@@ -1,7 +1,9 @@
 /* Extending a volume over members that have grown. */
 #include <string.h>
 
+#include "fs/core/commit.h"
 #include "fs/core/open.h"
+#include "fs/core/txn.h"
 #include "fs/core/volume/owner.h"
 
 /* New tables go at the top of the metadata device, where nodes reach last. If they don't fit there,
@@ -19,8 +21,9 @@ static uint64_t place_tables(struct fs *fs, uint64_t nblocks)
 	return vol->end_block;
 }
 
-/* Growth is one commit record: groups that were never written need no bitmap and no summary. */
-static int grow(struct fs *fs, struct diag *diag)
+/* Growth is one commit record: groups that were never written need no bitmap and no summary.
+ * Returns 1 once it has put that in fs->next_record, or 0 if there is nothing to gain. */
+static int plan_record(struct fs *fs, struct diag *diag)
 {
 	struct volume *vol = &fs->vol;
 	struct disk_record *record = fs->next_record;
@@ -55,9 +58,18 @@ static int grow(struct fs *fs, struct diag *diag)
 		       record->nsummaries * sizeof(record->summaries[0]));
 	record->nsummaries = div_round_up(ngroups, GROUPS_PER_SUMMARY);
 	record->member_blocks = member_blocks;
-	record->generation++;
-	err = record_store(vol, record);
-	return err ? create_cannot_write(volume_primary(vol), err, diag) : 0;
+	return 1;
+}
+
+static int grow_closed(struct fs *fs, struct diag *diag)
+{
+	int err = plan_record(fs, diag);
+
+	if (err <= 0)
+		return err;
+	fs->next_record->generation++;
+	err = record_store(&fs->vol, fs->next_record);
+	return err ? create_cannot_write(volume_primary(&fs->vol), err, diag) : 0;
 }
 
 static bool has_work(const struct volume *vol)
@@ -79,7 +91,7 @@ int fs_grow(struct block_dev *const *devs, size_t ndevs, const struct fs_key *ke
 	if (err)
 		return err;
 	if (has_work(&fs->vol))
-		err = fs_prepare_writes(fs, diag) ?: upgrade_volume(fs, true, false, diag) ?: grow(fs, diag);
+		err = fs_prepare_writes(fs, diag) ?: upgrade_volume(fs, true, false, diag) ?: grow_closed(fs, diag);
 	owner_release(fs->vol.owner);
 	fs_free(fs);
 	if (err || !info)
@@ -90,4 +102,55 @@ int fs_grow(struct block_dev *const *devs, size_t ndevs, const struct fs_key *ke
 	fs_get_info(fs, info);
 	fs_free(fs);
 	return 0;
+}
+
+/* A tail that fails halfway might be left valid on the device, and no longer be kept up to date. So
+ * no commit may follow. */
+static int move_tail(struct fs *fs, unsigned index, struct diag *diag)
+{
+	struct volume *vol = &fs->vol;
+	struct block_dev *dev = vol->devs[index];
+	uint64_t block = last_tail_block(dev);
+	int err;
+
+	if (block == vol->tails[index] || block < header_used_blocks(vol, index))
+		return 0;
+	err = block_reserve(dev, block * BLOCK_BYTES, (uint64_t)TAIL_BLOCKS * BLOCK_BYTES)
+		      ?: txn_check(fs, header_move_tail(vol, index, block));
+	return err ? create_cannot_write(dev, err, diag) : 0;
+}
+
+/* The new blocks may be written before the record is durable, like any others that are free. */
+static int commit_growth(struct fs *fs, struct diag *diag)
+{
+	const struct disk_record *record = fs->next_record;
+	struct volume *vol = &fs->vol;
+	uint64_t nblocks = (record->member_blocks - vol->record->member_blocks) * vol->label.nmembers;
+	struct run added = { vol->end_block, nblocks }, tables = { 0 };
+	int err;
+
+	if (space_make_room(&fs->space, div_round_up(run_end(added), GROUP_BLOCKS)))
+		return diag_set(diag, -ENOMEM, "out of memory");
+	volume_extend(vol, record);
+	if (record->nareas > vol->record->nareas)
+		tables = vol->areas[vol->nareas - 1];
+	space_extend(&fs->space, added, tables);
+	vol->data_generation = fs->tree.generation; /* a member from before is refused by its stamp */
+	err = commit_next_record(fs);
+	return err ? create_cannot_write(volume_primary(vol), err, diag) : 0;
+}
+
+int fs_grow_open(struct fs *fs, struct diag *diag)
+{
+	int err;
+
+	fs_lock(fs);
+	err = fs_hold_headers(fs, diag);
+	for (unsigned i = 0; i < fs->vol.ndevs && !err; i++)
+		err = block_notice_growth(fs->vol.devs[i], diag) ?: move_tail(fs, i, diag);
+	err = err ?: plan_record(fs, diag);
+	if (err > 0)
+		err = commit_growth(fs, diag);
+	fs_unlock(fs);
+	return err;
 }

@@ -207,6 +207,14 @@ int fs_prepare_writes(struct fs *fs, struct diag *diag)
 	return 0;
 }
 
+int fs_hold_headers(struct fs *fs, struct diag *diag)
+{
+	commit_await(fs);
+	if (!fs->options.read_only && !fs->failed)
+		return 0;
+	return diag_set(diag, -EROFS, "%s: the volume is read-only", volume_primary(&fs->vol)->name);
+}
+
 static int check_root(struct fs *fs, struct diag *diag)
 {
 	struct inode root;
@@ -341,13 +349,4 @@ int fs_close(struct fs *fs)
 	owner_release(fs->vol.owner);
 	fs_free(fs);
 	return err;
-}
-
-void fs_get_info(struct fs *fs, struct fs_info *out)
-{
-	struct statvfs st;
-
-	fs_statfs(fs, &st);
-	label_describe(&fs->vol.label, out);
-	out->size_bytes = st.f_blocks * BLOCK_BYTES;
 }

@@ -17,6 +17,10 @@ int fs_assemble(struct block_dev *const *devs, size_t ndevs, const struct fs_opt
  * every device. */
 int fs_prepare_writes(struct fs *fs, struct diag *diag);
 
+/* Needs the lock, and may wait. Unless the volume is read-only, the caller may then rewrite the
+ * headers until it drops the lock. */
+int fs_hold_headers(struct fs *fs, struct diag *diag);
+
 /* Frees all, and commits nothing. */
 void fs_free(struct fs *fs);
 

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "fs/core/commit.h"
 #include "fs/core/data/extent.h"
 #include "fs/core/data/read.h"
 #include "fs/core/tree/fetch.h"
@@ -40,19 +41,12 @@ struct scrubber {
 	uint64_t nblocks; /* done in this call */
 };
 
-/* A commit moves the slots, so these are read between commits. */
-static void wait_for_commit(struct fs *fs)
-{
-	while (fs->committing)
-		pthread_cond_wait(&fs->progress, &fs->lock);
-}
-
 static int scrub_headers(struct scrubber *s)
 {
 	struct fs *fs = s->fs;
 	int ndamaged;
 
-	wait_for_commit(fs);
+	commit_await(fs);
 	ndamaged = header_check(&fs->vol, !fs->options.read_only && !fs->failed);
 	for (int i = 0; i < ndamaged; i++) /* headers have no block numbers of their own */
 		damage_note(&fs->vol.damage, 0, MAX_VOLUME_BLOCKS + (unsigned)i);
@@ -73,7 +67,7 @@ static int load_summary(struct space *space)
 /* After a failed commit, the summary in memory is ahead of the one on disk. */
 static bool groups_are_done(struct scrubber *s)
 {
-	wait_for_commit(s->fs);
+	commit_await(s->fs);
 	return s->at.group >= s->fs->vol.ngroups || s->fs->failed;
 }
 

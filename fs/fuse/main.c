@@ -293,7 +293,7 @@ static int run(struct daemon *daemon, struct diag *diag)
 	prepare_process();
 	err = catch_signals(daemon, diag) ?: watch_for_events(daemon, diag);
 	if (!err)
-		err = fs_devices_open(options->devices, options->ndevices,
+		err = fs_devices_find(options->devices, options->ndevices,
 				      options->read_only ? 0 : BLOCK_OPEN_WRITE, &daemon->devices,
 				      diag);
 	if (err)

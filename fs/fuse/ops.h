@@ -27,6 +27,10 @@ void ops_reply_commit(fuse_req_t req, const void *in);
 void ops_reply_writable(fuse_req_t req);
 void ops_reply_trim(fuse_req_t req, const void *in);
 
+/* Answer those of admin_ioctl.h. */
+void ops_reply_device(fuse_req_t req, const void *in);
+void ops_reply_change(fuse_req_t req, unsigned command, const void *in);
+
 /* Gives the kernel a handle on a regular file. Returns -ENOMEM or 0. */
 int ops_open_file(fuse_req_t req, uint64_t ino, struct fuse_file_info *fi);
 

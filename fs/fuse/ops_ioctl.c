@@ -9,8 +9,10 @@
 #include "driver/proto/commit_ioctl.h"
 #include "driver/proto/defrag_ioctl.h"
 #include "driver/proto/scrub_ioctl.h"
+#include "fs/core/admin_ioctl.h"
 #include "fs/core/data/defrag.h"
 #include "fs/core/data/lease.h"
+#include "fs/core/volume/damage.h"
 #include "fs/core/volume/key.h"
 #include "fs/fuse/door.h"
 #include "fs/fuse/ops.h"
@@ -121,6 +123,7 @@ static void reply_volume(fuse_req_t req)
 	struct server *server = server_of(req);
 	const struct options *options = server->options;
 	struct stats_volume volume = {
+		.damaged_blocks = damage_count(server->fs, 0),
 		.cache_bytes = options->cache_bytes,
 		.stripe_bytes = (uint64_t)lease_layout(server->fs)->stripe_blocks * BLOCK_BYTES,
 		.commit_ms = options->commit_ms,
@@ -182,6 +185,10 @@ static void op_ioctl(fuse_req_t req, fuse_ino_t ino, unsigned command, void *arg
 		ops_reply_commit(req, in);
 	else if (command == WRITABLE_IOCTL && out_bytes >= sizeof(struct writable_reply))
 		ops_reply_writable(req);
+	else if (command == ADMIN_DEVICE_IOCTL)
+		ops_reply_device(req, in);
+	else if (command == ADMIN_LABEL_IOCTL || command == ADMIN_GROW_IOCTL)
+		ops_reply_change(req, command, in);
 	else if (command == FITRIM)
 		ops_reply_trim(req, in);
 	else

@@ -3,10 +3,12 @@
 
 #include <errno.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "gpu/cuda/gpu.h"
 #include "gpu/error.h"
 #include "gpu/host/segment.h"
+#include "gpu/session/remote.h"
 #include "gpu/view/state.h"
 
 #define PROBE_TIMEOUT_MS 3000U
@@ -17,7 +19,7 @@ struct labels {
 	uint32_t crcs[PROTO_MAX_MEMBERS];
 };
 
-static void labels_init(struct labels *labels, struct session *session)
+static int labels_init(struct labels *labels, struct session *session)
 {
 	struct lease *lease = &labels->lease;
 
@@ -26,8 +28,18 @@ static void labels_init(struct labels *labels, struct session *session)
 	lease->map.member_first_block = 0;
 	lease->map.crcs = labels->crcs;
 	lease->ncrcs = session->hello.nmembers;
-	for (uint32_t i = 0; i < session->hello.nmembers; i++)
-		labels->crcs[i] = session->members[i].label_crc;
+	return remote_label_crcs(session, labels->crcs);
+}
+
+/* Growth and a new name rewrite the labels, so wrong bytes prove nothing if they have changed. */
+static bool is_worth_repeating(int err, struct labels *labels, struct session *session)
+{
+	size_t len_bytes = session->hello.nmembers * sizeof(*labels->crcs);
+	uint32_t before[PROTO_MAX_MEMBERS];
+
+	memcpy(before, labels->crcs, len_bytes);
+	return err == -EIO && !remote_label_crcs(session, labels->crcs) &&
+	       memcmp(before, labels->crcs, len_bytes) != 0;
 }
 
 static uint32_t timeout_ms(const struct session *session)
@@ -48,14 +60,20 @@ static int read_labels(struct session *session, void *buf, const struct target *
 	struct labels labels;
 	const struct host_terms terms = { session, timeout_ms(session), HOST_DEPTH,
 					  .target = target };
-	struct host_segment segment = { .lease = &labels.lease,
-					.buf = buf,
-					.result = HOST_PENDING };
+	int err = labels_init(&labels, session);
 
-	labels_init(&labels, session);
-	segment.len_bytes = labels.lease.map.size_bytes;
-	host_read(&terms, &segment, 1);
-	return segments_error(&segment, 1);
+	if (err)
+		return err;
+	do {
+		struct host_segment segment = { .lease = &labels.lease,
+						.buf = buf,
+						.len_bytes = labels.lease.map.size_bytes,
+						.result = HOST_PENDING };
+
+		host_read(&terms, &segment, 1);
+		err = segments_error(&segment, 1);
+	} while (is_worth_repeating(err, &labels, session));
+	return err;
 }
 
 int probe_host(struct session *session)
@@ -96,7 +114,8 @@ int probe_peer_dma(struct gpu *gpu)
 	return err;
 }
 
-static int run_probe_kernel(const struct view_plan *plan, struct gpu_scratch *scratch)
+/* Fails only if CUDA does. `outcome` is the kernel's own result. */
+static int run_probe_kernel(const struct view_plan *plan, struct gpu_scratch *scratch, int *outcome)
 {
 	struct channel *channel = plan->channel;
 	struct gpu *gpu = channel->gpu;
@@ -108,13 +127,8 @@ static int run_probe_kernel(const struct view_plan *plan, struct gpu_scratch *sc
 
 	if (!err)
 		err = gpu_download(gpu, &state, scratch->memory.ptr, sizeof(state));
-	if (err)
-		return err;
-	return verdict(
-		-(int)state.error, "by a kernel",
-		channel->shape.rings_ssd
-			? "boot with iommu=pt, or the GPU's stores to the doorbells are dropped"
-			: "run `gpunvme doctor`");
+	*outcome = err ? 0 : -(int)state.error;
+	return err;
 }
 
 int probe_kernel(struct channel *channel)
@@ -129,16 +143,21 @@ int probe_kernel(struct channel *channel)
 		.nfiles = 1,
 		.timeout_ms = timeout_ms(session),
 	};
-	int err;
+	int outcome = 0, err = labels_init(&labels, session);
 
-	labels_init(&labels, session);
-	err = view_state_lay_out(&plan)
+	err = err ?: view_state_lay_out(&plan)
 		      ?: gpu_scratch_take(channel->gpu, view_state_bytes(&plan), &scratch);
 	if (err)
 		return err;
 	session_count_polling(session, 1);
-	err = view_state_upload(&plan, scratch->address) ?: run_probe_kernel(&plan, scratch);
+	do
+		err = view_state_upload(&plan, scratch->address) ?: run_probe_kernel(&plan, scratch, &outcome);
+	while (!err && is_worth_repeating(outcome, &labels, session));
 	session_count_polling(session, -1);
 	gpu_scratch_put(channel->gpu, scratch);
-	return err;
+	return err ?: verdict(
+		outcome, "by a kernel",
+		channel->shape.rings_ssd
+			? "boot with iommu=pt, or the GPU's stores to the doorbells are dropped"
+			: "run `gpunvme doctor`");
 }

@@ -77,6 +77,21 @@ static int ping(struct session *session)
 			   &reply, NULL);
 }
 
+int remote_label_crcs(struct session *session, uint32_t *crcs)
+{
+	struct remote *remote = remote_of(session);
+	struct proto_reply reply;
+	int err = remote_lock(remote);
+
+	if (err)
+		return err;
+	err = remote_call_locked(remote, &(struct proto_request){ .op = PROTO_LABELS }, &reply, NULL);
+	if (!err)
+		memcpy(crcs, remote->shared->transfer.crcs, session->hello.nmembers * sizeof(*crcs));
+	remote_unlock(remote);
+	return err;
+}
+
 int remote_stats(struct session *session, struct gnv_volume_stats *stats)
 {
 	struct proto_reply reply;

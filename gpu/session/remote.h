@@ -53,6 +53,9 @@ int remote_map_doorbells(struct session *session);
 void remote_unmap_doorbells(struct session *session);
 int remote_stats(struct session *session, struct gnv_volume_stats *stats);
 
+/* The checksum of each SSD's label, as it is now. */
+int remote_label_crcs(struct session *session, uint32_t *crcs);
+
 /* From remote_call.c. A call makes the daemon's error, and its text if any, the thread's. */
 struct remote_keys {
 	struct cipher_key **keys; /* one is NULL if there was no locked memory for it */

@@ -9,6 +9,7 @@
 #include <string.h>
 
 #include "fs/core/names/inode.h"
+#include "fs/core/open.h"
 #include "mkfs/fsck/fsck.h"
 #include "tests/crash/images.h"
 #include "tests/crash/workload.h"
@@ -33,7 +34,7 @@ struct tester {
 
 	uint64_t nworkloads, nstates;
 	uint64_t nsecond, nafter_kill, norphaned, ntruncating, npartial, nrolled_back;
-	uint64_t nrestored, nmixed, nrefused;
+	uint64_t ngrowing, nrelabelling, nrestored, nmixed, nrefused;
 	struct rig_tally tally;
 	struct images *images;
 	struct images_tally on_images;
@@ -124,6 +125,32 @@ static const char *find_in_history(const void *ctx, uint64_t ino, struct blob da
 	return NULL;
 }
 
+/* The label must be the last that was set, or if that change was cut short, the one before. */
+static int check_label(struct tester *t, struct moment moment, const char *label)
+{
+	const struct step *first = moment.history->steps, *step = first;
+	bool is_cut;
+
+	while (step + 1 < first + moment.history->nsteps && step[1].began <= moment.clock)
+		step++;
+	is_cut = step > first && step->ended > moment.clock;
+	t->ngrowing += is_cut && !strcmp(step->what, "grow");
+	t->nrelabelling += is_cut && !strcmp(step->what, "label");
+	if (!strcmp(label, step->label) || (is_cut && !strcmp(label, step[-1].label)))
+		return 0;
+	return diag_set(&t->diag, -EUCLEAN, "its label is '%s', not '%s'", label, step->label);
+}
+
+static bool labels_agree(const struct volume *vol)
+{
+	struct disk_label label;
+
+	for (unsigned i = 0; i < vol->ndevs; i++)
+		if (label_read(vol->devs[i], &label, NULL) < 0 || strcmp(label.name, vol->label.name) != 0)
+			return false;
+	return true;
+}
+
 static int read_volume(struct tester *t, struct rig *rig, struct moment moment, struct model *found)
 {
 	struct fs *fs;
@@ -133,8 +160,10 @@ static int read_volume(struct tester *t, struct rig *rig, struct moment moment, 
 		return err;
 	count_orphans(t, fs);
 	err = model_read(found, fs, rig, find_in_history, &moment);
+	err = err ? diag_set(&t->diag, err, "reading the files: %s", strerror(-err))
+		  : check_label(t, moment, fs->vol.label.name);
 	fs_close(fs);
-	return err ? diag_set(&t->diag, err, "reading the files: %s", strerror(-err)) : 0;
+	return err;
 }
 
 static bool is_partial(const struct model *found, const struct step *step)
@@ -206,10 +235,13 @@ static int record(struct tester *t, struct recording *recording, const struct mo
 
 	if (err)
 		return err;
-	if (fs->next_ino <= recording->last_ino) {
-		diag_format(&t->diag, "inode number %" PRIu64 " would be used again", fs->next_ino);
+	if (fs->next_ino <= recording->last_ino)
+		err = diag_set(&t->diag, -EUCLEAN, "inode number %" PRIu64 " would be used again", fs->next_ino);
+	else if (!labels_agree(&fs->vol))
+		err = diag_set(&t->diag, -EUCLEAN, "a writer has left the devices with different labels");
+	if (err) {
 		fs_close(fs);
-		return -EUCLEAN;
+		return err;
 	}
 	opened = rig_clock(recording->rig);
 	recording->history = workload_run(fs, recording->rig, start,
@@ -277,9 +309,17 @@ static int try_mixture(struct tester *t, const struct recording *recording)
 			disk, MIN(clock, earlier), MAX(clock, earlier), t->diag.text);
 }
 
+/* A device that has grown has no tail at its end until the volume has moved it there. */
 static int lose_a_header(struct tester *t, struct rig *rig)
 {
-	rig_wipe_header(rig, below(t, rig->ndevs));
+	unsigned disk = below(t, rig->ndevs);
+	struct block_dev *dev = rig->devs[disk];
+	struct disk_label label;
+
+	if (label_read(dev, &label, NULL) > 0 &&
+	    (label_tail(dev, &label) != last_tail_block(dev) || label_state(dev, &label) != LABEL_SOUND))
+		return 0;
+	rig_wipe_header(rig, disk);
 	t->nrestored++;
 	return run_fsck(t, rig, true);
 }
@@ -392,6 +432,8 @@ static bool summarize(const struct tester *t)
 		{ "states with an unlinked inode to reclaim", t->norphaned },
 		{ "states with a truncate to finish", t->ntruncating },
 		{ "states that then lost a first MiB, and were repaired", t->nrestored },
+		{ "cuts in the growth of a volume that was in use", t->ngrowing },
+		{ "cuts in a change of label", t->nrelabelling },
 		{ "cuts in the migration of a version 1 image", t->on_images.nmigrating },
 		{ "cuts in a resize", t->on_images.nresizing },
 		{ "cuts in the repair of a lost first MiB", t->on_images.nrepairing },

@@ -87,7 +87,7 @@ static void submit(struct block_dev *dev, struct block_req *req)
 	struct rig_event event = { req->op, disk - rig->disks, req->off_bytes / BLOCK_BYTES,
 				   req->len_bytes / BLOCK_BYTES, NULL };
 
-	if (event.block + event.nblocks > dev->size_bytes / BLOCK_BYTES)
+	if (event.block + event.nblocks > __atomic_load_n(&dev->size_bytes, __ATOMIC_RELAXED) / BLOCK_BYTES)
 		abort();
 	pthread_mutex_lock(&rig->lock);
 	if (req->op == BLOCK_WRITE) {
@@ -103,10 +103,27 @@ static void submit(struct block_dev *dev, struct block_req *req)
 	block_complete(req, 0);
 }
 
+static int measure(struct block_dev *dev, uint64_t *size_bytes, struct diag *diag)
+{
+	(void)diag;
+	*size_bytes = container_of(dev, struct rig_disk, dev)->grown_bytes;
+	return 0;
+}
+
+void rig_grow(struct rig *rig, unsigned disk, uint64_t nblocks)
+{
+	uint64_t end = rig->devs[disk]->size_bytes / BLOCK_BYTES;
+
+	pthread_mutex_lock(&rig->lock);
+	record(rig, (struct rig_event){ .op = BLOCK_READ, .disk = disk, .block = end });
+	pthread_mutex_unlock(&rig->lock);
+	rig->disks[disk].grown_bytes = MIN(end + nblocks, RIG_MAX_BLOCKS) * BLOCK_BYTES;
+}
+
 struct rig *rig_create(unsigned ndevs)
 {
 	static const char *const names[RIG_MAX_DEVICES] = { "disk0", "disk1", "disk2", "disk3" };
-	static const struct block_ops ops = { .submit = submit };
+	static const struct block_ops ops = { .submit = submit, .measure = measure };
 	struct rig *rig = calloc(1, sizeof(*rig) + ndevs * sizeof(rig->disks[0]));
 
 	if (!rig)
@@ -151,7 +168,7 @@ size_t rig_clock(struct rig *rig)
 	return clock;
 }
 
-static struct rig *copy_start(const struct rig *rig)
+static struct rig *copy_start(const struct rig *rig, size_t clock)
 {
 	struct rig *copy = rig_create(rig->ndevs);
 
@@ -160,6 +177,9 @@ static struct rig *copy_start(const struct rig *rig)
 		memcpy(copy->disks[i].now, rig->disks[i].start, sizeof(copy->disks[i].now));
 		copy->disks[i].dev.size_bytes = rig->disks[i].dev.size_bytes;
 	}
+	for (size_t i = rig->nevents; i-- > clock;)
+		if (rig->events[i].op == BLOCK_READ)
+			copy->devs[rig->events[i].disk]->size_bytes = rig->events[i].block * BLOCK_BYTES;
 	return copy;
 }
 
@@ -193,7 +213,7 @@ void rig_wipe_header(struct rig *rig, unsigned disk)
 
 struct rig *rig_kill(const struct rig *rig, size_t clock)
 {
-	struct rig *copy = copy_start(rig);
+	struct rig *copy = copy_start(rig, clock);
 
 	set_start(copy);
 	for (size_t i = 0; i < clock; i++)
@@ -253,7 +273,7 @@ struct rig *rig_cut(const struct rig *rig, size_t clock, uint64_t *rng, struct r
 {
 	const struct rig_event **pending = calloc(clock + 1, sizeof(*pending));
 	size_t last_flush[RIG_MAX_DEVICES] = { 0 }, npending = 0;
-	struct rig *copy = copy_start(rig);
+	struct rig *copy = copy_start(rig, clock);
 
 	if (!pending)
 		abort();
@@ -265,7 +285,7 @@ struct rig *rig_cut(const struct rig *rig, size_t clock, uint64_t *rng, struct r
 
 		if (i < last_flush[event->disk])
 			apply(copy->disks[event->disk].now, event);
-		else if (event->op != BLOCK_FLUSH)
+		else if (event->nblocks)
 			pending[npending++] = event;
 	}
 	apply_some(copy, pending, npending, rng, tally);

@@ -21,11 +21,13 @@ enum rig_lie {
 struct rig_disk {
 	struct block_dev dev;
 	struct rig *rig;
+	uint64_t grown_bytes; /* its size after rig_grow(), until dev.size_bytes follows */
 	bool header_written;               /* since the last flush */
 	const char *start[RIG_MAX_BLOCKS]; /* before the first event; NULL is zeros */
 	const char *now[RIG_MAX_BLOCKS];
 };
 
+/* A BLOCK_READ stands for growth, and its `block` is where the disk ended before. */
 struct rig_event {
 	enum block_op op;
 	unsigned disk;
@@ -55,6 +57,9 @@ void rig_destroy(struct rig *rig);
 
 /* Fills a disk from tests/data/`name`.img.gz. Tests run from the top of the source tree. */
 bool rig_load(struct rig *rig, unsigned disk, const char *name);
+
+/* Adds up to `nblocks` to a disk that is in use. */
+void rig_grow(struct rig *rig, unsigned disk, uint64_t nblocks);
 
 /* Zeros a disk's first MiB, in a rig that has had no event. */
 void rig_wipe_header(struct rig *rig, unsigned disk);

@@ -405,6 +405,24 @@ static int do_sync(struct workload *w)
 	return fs_sync(w->fs);
 }
 
+/* By a few blocks, so that the volume stays nearly full and they are soon used. */
+static int do_grow(struct workload *w)
+{
+	if (w->rig->lie) /* it is a commit that must give the lie away */
+		return 0;
+	for (unsigned i = 0; i < w->rig->ndevs; i++)
+		rig_grow(w->rig, i, below(w, 48));
+	return fs_grow_open(w->fs, NULL);
+}
+
+static int do_label(struct workload *w)
+{
+	if (w->rig->lie)
+		return 0;
+	snprintf(w->step->label, sizeof(w->step->label), "%u", (unsigned)unit_random(w->rng));
+	return fs_set_label(w->fs, w->step->label, NULL);
+}
+
 static const struct operation {
 	const char *name;
 	unsigned weight;
@@ -419,7 +437,8 @@ static const struct operation {
 	{ "fallocate", 6, true, NULL, do_fallocate }, { "attribute", 5, false, do_attribute, NULL },
 	{ "fsync", 15, false, do_fsync, NULL },       { "sync", 2, false, do_sync, NULL },
 	{ "publish", 10, true, NULL, do_publish },    { "acl", 4, false, do_acl, NULL },
-	{ "defrag", 10, true, NULL, do_defrag },
+	{ "defrag", 10, true, NULL, do_defrag }, { "grow", 3, false, do_grow, NULL },
+	{ "label", 2, false, do_label, NULL },
 };
 
 static const struct operation *pick_operation(struct workload *w)
@@ -468,6 +487,7 @@ static void begin_step(struct workload *w, struct history *history)
 	*w->step = (struct step){ .began = rig_clock(w->rig),
 				  .promised = last->promised,
 				  .after = last->after };
+	memcpy(w->step->label, last->label, sizeof(last->label));
 	w->model = &w->step->after;
 }
 
@@ -482,6 +502,7 @@ struct history *workload_run(struct fs *fs, struct rig *rig, const struct model 
 		abort();
 	history->nsteps = 1;
 	history->steps[0] = (struct step){ .what = "open", .after = *start };
+	memcpy(history->steps[0].label, fs->vol.label.name, sizeof(fs->vol.label.name));
 	while (history->nsteps <= nsteps && !err) {
 		begin_step(&w, history);
 		err = run_operation(&w);

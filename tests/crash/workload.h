@@ -5,6 +5,7 @@
 #include "tests/crash/model.h"
 
 struct step {
+	char label[FS_LABEL_MAX + 1]; /* after it */
 	const char *what;
 	size_t began, ended;  /* by the rig's clock */
 	size_t promised;      /* once it has ended, the steps up to this one are durable */

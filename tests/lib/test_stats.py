@@ -134,3 +134,26 @@ def test_top_shows_what_happens_between_its_samples(make_volume, start):
 def test_bad_input_is_refused_with_its_cause(words, status, cause):
     result = run(GPUNVME, *words, check=False)
     assert (result.returncode, result.stdout) == (status, "") and cause in result.stderr
+
+
+def test_the_mounts_own_io_has_a_row(volume):
+    store(volume / "file", 8 * MIB)
+    run("sync", volume / "file")
+    row = held(volume.path)["stats"]["mount"]
+    assert 8 * MIB <= row["bytes_written"] < 9 * MIB and moved(row) < 10 * MIB
+    (volume.remount() / "file").read_bytes()
+    stats = held(volume.path)["stats"]
+    assert moved(stats["mount"]) - stats["mount"]["bytes_written"] >= 8 * MIB
+    assert stats["mount"]["commands"] >= 8 and stats["volume"]["commands"] == 0
+
+
+def test_one_read_counts_every_damaged_block_that_it_meets(make_volume):
+    volume = make_volume(fsck=False).format(size="32M").mount()
+    data = store(volume / "file", 16 * BLOCK)
+    volume.unmount()
+    for block in (2, 5, 11):
+        flip_bit(volume.members[0], find_block(volume.members[0], data[block * BLOCK :]))
+    read = ["dd", f"if={volume.mount() / 'file'}", "iflag=direct", "bs=64K", "of=/dev/null"]
+    assert run(*read, check=False).returncode
+    report = held(volume.path)
+    assert report["damaged_blocks"] == report["stats"]["mount"]["errors"] == 3

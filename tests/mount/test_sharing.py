@@ -29,8 +29,8 @@ def hosts(needs_root, image, make_volume):
             volume.close()
 
 
-def stat(device):
-    return json.loads(run(BUILD / "bin/gpunvme", "stat", "--json", device).stdout)
+def info(device):
+    return json.loads(run(BUILD / "bin/gpunvme", "info", "--json", device).stdout)[0]
 
 
 def lengthen_beat(device):
@@ -171,17 +171,17 @@ def test_a_copy_of_a_mounted_image_mounts(image, make_volume):
     assert (copy.mount() / "f").read_bytes() == b"old"
 
 
-def test_stat_says_what_a_device_is_and_who_has_it(make_volume):
+def test_info_says_what_a_device_is_and_who_has_it(make_volume):
     volume = make_volume(members=2, meta=True).format("-L", "models", size="32M").mount()
-    second, meta = stat(volume.members[1]), stat(volume.meta)
+    second, meta = info(volume.members[1]), info(volume.meta)
     assert (second["label"], second["format"], second["members"]) == ("models", 2, 2)
     assert (second["role"], second["member"], meta["role"]) == ("member", 2, "metadata")
     assert second["uuid"] == meta["uuid"] and len(meta["uuid"]) == 36
     assert (second["owner_pid"], second["owner_host"]) == (volume.pid, socket.gethostname())
     volume.unmount()
-    assert not stat(volume.members[1])["in_use"]
+    assert not info(volume.members[1])["in_use"]
     volume.mount().kill()
-    assert not stat(volume.meta)["in_use"]
+    assert not info(volume.meta)["in_use"]
 
 
 def test_an_inode_number_is_not_used_again_after_a_kill(image):

@@ -1,5 +1,6 @@
 /* The emulated SSD's admin commands. */
 #include <stdio.h>
+#include <unistd.h>
 
 #include "common/util.h"
 #include "tests/ssd/emulator.h"
@@ -31,10 +32,11 @@ static void describe_controller(const struct ssd_control *control, struct nvme_i
 }
 
 /* The format in use is the last of 18, so its index needs both of FLBAS's fields. */
-static void describe_namespace(const struct emulator *ssd, struct nvme_id_ns *ns)
+static void describe_namespace(struct emulator *ssd, struct nvme_id_ns *ns)
 {
 	const struct ssd_control *control = ssd->control;
 
+	ssd->image_bytes = (uint64_t)lseek(ssd->image_fd, 0, SEEK_END); /* a test may grow it */
 	ns->nsze = ns->ncap = ssd->image_bytes >> control->lba_shift;
 	ns->nlbaf = 17;
 	ns->flbas = 1 << 5 | 1;
@@ -72,7 +74,8 @@ static uint16_t identify(struct emulator *ssd, const struct gnv_sqe *sqe)
 
 static uint16_t get_log_page(struct emulator *ssd, const struct gnv_sqe *sqe)
 {
-	struct nvme_smart_log log = { .critical_warning = (uint8_t)ssd->control->critical_warning };
+	struct nvme_smart_log log = { .critical_warning = (uint8_t)ssd->control->critical_warning,
+.temperature = { 310 % 256, 310 / 256 }, .avail_spare = 97, .percent_used = 4, .media_errors = { 1, 2 } };
 
 	if (sqe->cdw10 != ((sizeof(log) / 4 - 1) << 16 | NVME_LOG_LID_SMART) ||
 	    sqe->nsid != NVME_NSID_ALL)

@@ -138,6 +138,15 @@ void read_report_mismatch(struct fs *fs, uint64_t ino, uint64_t file_block, uint
 		   file_block * BLOCK_BYTES, block);
 }
 
+/* Counts every damaged block from `first` on. Those are still as the device gave them. */
+static void note_damage(struct read_op *op, uint64_t first)
+{
+	for (const struct lease_extent *run = op->runs; run < op->runs + op->nruns; run++)
+		for (uint64_t i = 0, at = run->file_block; run->block && i < run->nblocks; i++, at++)
+			if (at >= first && !crc32c_matching(buf_at(op, at), op->crcs + (at - op->first), 1))
+				damage_note(&op->fs->vol.damage, op->ino, run->block + i);
+}
+
 /* With no lock. */
 static int read_verify(struct read_op *op, struct run *damage)
 {
@@ -157,8 +166,7 @@ static int read_verify(struct read_op *op, struct run *damage)
 		while (end < run->nblocks &&
 		       !crc32c_matching(buf + end * BLOCK_BYTES, crcs + end, 1))
 			end++;
-		for (uint64_t at = bad; at < end; at++)
-			damage_note(&op->fs->vol.damage, op->ino, run->block + at);
+		note_damage(op, run->file_block + bad);
 		if (damage)
 			*damage = (struct run){ run->file_block + bad, end - bad };
 		read_report_mismatch(op->fs, op->ino, run->file_block + bad, run->block + bad);

@@ -138,6 +138,55 @@ int space_load(struct space *space)
 	return space_load_summary(space) ?: space_count_groups(space);
 }
 
+int space_make_room(struct space *space, uint64_t ngroups)
+{
+	uint64_t nold = space->vol->ngroups;
+	size_t summary_bytes = round_up(ngroups, GROUPS_PER_SUMMARY) * sizeof(*space->summary);
+	struct disk_group *summary = aligned_alloc(BLOCK_BYTES, summary_bytes);
+	struct group *groups = summary ? reallocarray(space->groups, ngroups, sizeof(*groups)) : NULL;
+
+	if (!groups) {
+		free(summary);
+		return -ENOMEM;
+	}
+	memset(groups + nold, 0, (ngroups - nold) * sizeof(*groups));
+	memset(summary, 0, summary_bytes);
+	memcpy(summary, space->summary, nold * sizeof(*summary));
+	free(space->summary);
+	space->summary = summary;
+	space->groups = groups;
+	return 0;
+}
+
+/* Turns blocks from outside the zone into free ones, or free ones into tables. */
+static void set_usable(struct space *space, struct run run, bool usable)
+{
+	struct zone *zone = space_zone(space, run.block);
+	int64_t sign = usable ? 1 : -1;
+
+	zone->nusable += sign * run.nblocks;
+	zone->nfree += sign * run.nblocks;
+	for (uint64_t i = run.block / GROUP_BLOCKS; run.nblocks && i * GROUP_BLOCKS < run_end(run); i++) {
+		struct group *group = &space->groups[i];
+		struct run bits = clip(run, i);
+
+		group->nfree += sign * bits.nblocks;
+		group->longest = group->nfree;
+		if (!group->bitmap)
+			continue;
+		bits_fill(group->bitmap->busy, bits.block, bits.nblocks, !usable);
+		/* An image had only the part of this chunk that was in the zone. */
+		bits_fill(group->bitmap->backed, bits.block / BACKING_CHUNK_BLOCKS, 1, false);
+	}
+}
+
+void space_extend(struct space *space, struct run added, struct run tables)
+{
+	space->data->range.nblocks += added.nblocks;
+	set_usable(space, added, true);
+	set_usable(space, tables, false);
+}
+
 static void unload(struct space *space, struct bitmap *bitmap)
 {
 	TAILQ_REMOVE(&space->loaded, bitmap, link);

@@ -82,6 +82,12 @@ void space_destroy(struct space *space);
 int space_load_summary(struct space *space);
 int space_count_groups(struct space *space);
 
+/* Growing while in use. The first makes room for `ngroups`, and changes nothing else. The second
+ * follows volume_extend(): `added` is the new blocks, and `tables` the new area, which is free or
+ * among them. */
+int space_make_room(struct space *space, uint64_t ngroups);
+void space_extend(struct space *space, struct run added, struct run tables);
+
 /* Read and verify from disk, into aligned buffers, what the last freeze left. -EIO if damaged. */
 int space_read_summary(struct space *space, uint64_t page, struct disk_group *out);
 int space_read_bitmap(struct space *space, uint64_t group, uint64_t *words);

@@ -1,10 +1,19 @@
-/* Opening a list of device names. */
+/* Opening a list of device names, and finding the rest of a volume from one. */
 #include <errno.h>
+#include <glob.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
+#include <uuid.h>
 
+#include "common/util.h"
 #include "driver/nvme/pci.h"
 #include "driver/nvme/ssd.h"
-#include "fs/core/fs.h"
+#include "fs/core/volume/volume.h"
+
+#define LATE_DEVICE_NS (30 * NS_PER_S)
+#define LATE_POLL_NS (50 * NS_PER_MS)
 
 static bool same_device(const char *a, const char *b)
 {
@@ -41,6 +50,18 @@ static int claim_namespace(const struct fs_devices *opened, struct diag *diag)
 	return ssd_claim_namespace(ssd, diag);
 }
 
+static int add_device(struct fs_devices *devices, const char *name, unsigned flags,
+		      struct diag *diag)
+{
+	int err = block_open(name, flags, &devices->devs[devices->count], diag);
+
+	devices->count += !err;
+	err = err ?: claim_namespace(devices, diag);
+	if (err)
+		fs_devices_close(devices);
+	return err;
+}
+
 int fs_devices_open(const char *const *names, size_t nnames, unsigned flags, struct fs_devices *out,
 		    struct diag *diag)
 {
@@ -57,18 +78,53 @@ int fs_devices_open(const char *const *names, size_t nnames, unsigned flags, str
 						"%s and %s are the same device; list it once",
 						names[j], names[i]);
 	while (out->count < nnames) {
-		int err = block_open(names[out->count], flags, &out->devs[out->count], diag);
+		int err = add_device(out, names[out->count], flags, diag);
 
-		if (!err) {
-			out->count++;
-			err = claim_namespace(out, diag);
-		}
-		if (err) {
-			fs_devices_close(out);
+		if (err)
 			return err;
-		}
 	}
 	return 0;
+}
+
+/* systemd, which sets that variable, mounts as soon as one device has appeared. */
+static void list_links(const struct disk_label *label, size_t nwanted, glob_t *links)
+{
+	uint64_t deadline_ns = getenv("INVOCATION_ID") ? now_ns() + LATE_DEVICE_NS : 0;
+	char uuid[UUID_STR_LEN], pattern[sizeof(FS_UDEV_FOLDER "//*") + UUID_STR_LEN];
+
+	uuid_unparse_lower(label->uuid, uuid);
+	snprintf(pattern, sizeof(pattern), FS_UDEV_FOLDER "/%s/*", uuid);
+	while (!glob(pattern, 0, NULL, links) && links->gl_pathc < nwanted &&
+	       now_ns() < deadline_ns) {
+		globfree(links);
+		sleep_ns(LATE_POLL_NS);
+	}
+}
+
+/* A copy of a member has a link too. It is opened with the rest, and so gets the volume refused,
+ * since only the user knows which is meant. An image is never joined with block devices. */
+int fs_devices_find(const char *const *names, size_t nnames, unsigned flags, struct fs_devices *out,
+		    struct diag *diag)
+{
+	int err = fs_devices_open(names, nnames, flags, out, diag);
+	struct disk_label label;
+	glob_t links = { 0 };
+	size_t nwanted;
+
+	if (err || nnames > 1 || out->devs[0]->is_file || out->devs[0]->fd < 0 ||
+	    label_read(out->devs[0], &label, NULL) < 0)
+		return err;
+	nwanted = label.nmembers + (label.meta_blocks != 0);
+	if (nwanted > 1)
+		list_links(&label, nwanted, &links);
+	for (size_t i = 0; i < links.gl_pathc && out->count < FS_MAX_DEVICES && !err; i++) {
+		char path[PATH_MAX];
+
+		if (realpath(links.gl_pathv[i], path) && !same_device(path, names[0]))
+			err = add_device(out, path, flags, diag);
+	}
+	globfree(&links);
+	return err;
 }
 
 void fs_devices_close(struct fs_devices *devices)

@@ -27,6 +27,11 @@ static int check_label(struct volume *vol, struct block_dev *dev, bool heal)
 	enum label_state state = found ? label_state(dev, &label) : LABEL_DAMAGED;
 	bool healed;
 
+	if (found && strcmp(label.name, vol->label.name) != 0) {
+		memcpy(label.name, vol->label.name, sizeof(label.name));
+		label.sequence++;
+		state = MAX(state, LABEL_HALF_CHANGED);
+	}
 	if (state == LABEL_SOUND)
 		return 0;
 	healed = heal && found && !owner_check(vol->owner) && !block_flush(dev) &&
@@ -59,6 +64,30 @@ int header_relabel(struct volume *vol, unsigned index, struct disk_label *label)
 	vol->tails[index] = label_tail(dev, label);
 	if (dev == volume_primary(vol)) /* reads in flight use the rest of it */
 		vol->label.version = label->version;
+	return err;
+}
+
+static int rename_device(struct volume *vol, unsigned index, const char *name)
+{
+	struct disk_label label;
+	int ngood = label_read(vol->devs[index], &label, NULL);
+
+	if (ngood < 0)
+		return ngood;
+	strncpy(label.name, name, FS_LABEL_MAX);
+	/* A copy that an interrupted change wrote may be the only whole one, and not yet durable. */
+	return block_flush(vol->devs[index]) ?: header_relabel(vol, index, &label);
+}
+
+int header_rename(struct volume *vol, const char *name)
+{
+	unsigned primary = volume_primary_index(vol);
+	int err = rename_device(vol, primary, name);
+
+	if (!err)
+		strncpy(vol->label.name, name, FS_LABEL_MAX);
+	for (unsigned i = 0; i < vol->ndevs && !err; i++)
+		err = i == primary ? 0 : rename_device(vol, i, name);
 	return err;
 }
 

@@ -43,7 +43,9 @@ static bool extend_last(struct io_batch *batch, const struct block_req *req)
 
 static void add_request(struct io_batch *batch, const struct block_req *req)
 {
-	if (!batch->error && req->off_bytes + req->len_bytes > req->dev->size_bytes) {
+	uint64_t size_bytes = __atomic_load_n(&req->dev->size_bytes, __ATOMIC_RELAXED);
+
+	if (!batch->error && req->off_bytes + req->len_bytes > size_bytes) {
 		volume_log(batch->vol, "%s: has been cut short of offset %" PRIu64, req->dev->name,
 			   req->off_bytes + req->len_bytes);
 		batch->error = -EIO;
@@ -156,6 +158,30 @@ void io_start(struct io_batch *batch, struct block_queue *queue, void (*done)(st
 	}
 }
 
+static void count(uint64_t *counter, uint64_t more)
+{
+	if (more)
+		__atomic_fetch_add(counter, more, __ATOMIC_RELAXED);
+}
+
+static void count_traffic(const struct io_batch *batch)
+{
+	struct fs_traffic sum = { 0 }, *total = &batch->vol->traffic;
+
+	for (size_t i = 0; i < batch->count && !batch->error; i++) {
+		const struct block_req *req = &batch->reqs[i];
+
+		sum.requests++;
+		sum.errors += req->result && req->op != BLOCK_DISCARD;
+		sum.read_bytes += !req->result && req->op == BLOCK_READ ? req->len_bytes : 0;
+		sum.written_bytes += !req->result && req->op == BLOCK_WRITE ? req->len_bytes : 0;
+	}
+	count(&total->requests, sum.requests);
+	count(&total->read_bytes, sum.read_bytes);
+	count(&total->written_bytes, sum.written_bytes);
+	count(&total->errors, sum.errors);
+}
+
 int io_result(struct io_batch *batch)
 {
 	int err = batch->error;
@@ -168,6 +194,7 @@ int io_result(struct io_batch *batch)
 		if (req->result && req->op != BLOCK_DISCARD && !err)
 			err = report(batch->vol, req);
 	}
+	count_traffic(batch);
 	io_free(batch);
 	return err;
 }

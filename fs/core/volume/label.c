@@ -2,6 +2,7 @@
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
+#include <uuid.h>
 
 #include "common/crypto/crc32c.h"
 #include "common/util.h"
@@ -174,10 +175,19 @@ int fs_erase_tails(struct block_dev *dev)
 	return err;
 }
 
+int label_check_name(const char *name, struct diag *diag)
+{
+	if (strlen(name) <= FS_LABEL_MAX)
+		return 0;
+	return diag_set(diag, -EINVAL, "the label is %zu bytes long; the limit is %d", strlen(name),
+			FS_LABEL_MAX);
+}
+
 void label_describe(const struct disk_label *label, struct fs_info *info)
 {
 	*info = (struct fs_info){
 		.nmembers = label->nmembers,
+		.has_meta = label->meta_blocks != 0,
 		.encrypted = label_is_encrypted(label),
 		.stripe_bytes = (uint64_t)label->stripe_blocks * BLOCK_BYTES,
 	};
@@ -276,7 +286,9 @@ static int place_devices(struct volume *vol, struct block_dev *const *devs,
 	size_t chosen = find_majority(labels, ndevs);
 	const struct disk_label *label = &labels[chosen];
 	const char *name = devs[chosen]->name;
+	char uuid[UUID_STR_LEN];
 
+	uuid_unparse_lower(label->uuid, uuid);
 	vol->ndevs = label->nmembers + (label->meta_blocks != 0);
 	memset(vol->devs, 0, sizeof(vol->devs));
 	for (size_t i = 0; i < ndevs; i++) {
@@ -293,12 +305,12 @@ static int place_devices(struct volume *vol, struct block_dev *const *devs,
 	for (unsigned i = 0; i < label->nmembers; i++)
 		if (!vol->devs[i])
 			return diag_set(diag, -ENXIO,
-					"%s: member %u of %u is missing; list all %u devices", name,
-					i + 1, label->nmembers, vol->ndevs);
+					"%s: member %u of %u is missing; list all %u devices with the UUID %s, which `gpunvme info` shows", name,
+					i + 1, label->nmembers, vol->ndevs, uuid);
 	if (!vol->devs[vol->ndevs - 1])
 		return diag_set(diag, -ENXIO,
-				"%s: the metadata device is missing; list all %u devices", name,
-				vol->ndevs);
+				"%s: the metadata device is missing; list all %u devices with the UUID %s, which `gpunvme info` shows", name,
+				vol->ndevs, uuid);
 	return 0;
 }
 

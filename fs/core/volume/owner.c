@@ -197,28 +197,19 @@ int fs_check_unowned(struct block_dev *dev, struct diag *diag)
 	return fs_probe(dev, NULL) ? 0 : await_no_writer(&owner, dev, diag);
 }
 
-int fs_identify(struct block_dev *dev, struct fs_device_info *out, struct diag *diag)
+void owner_identify(struct block_dev *dev, struct fs_device_info *out)
 {
-	struct disk_label label;
 	struct disk_owner self;
 	struct records records;
 	const struct disk_owner *holder = &records.at[HOLDER];
-	int ngood = label_read(dev, &label, diag);
 
-	if (ngood < 0)
-		return ngood;
 	host_describe(dev, &self);
 	read_records(dev, &records);
-	label_describe(&label, &out->volume);
-	out->version = label.version;
-	out->member = label.index + 1;
-	out->has_tail = label_tail(dev, &label);
 	out->owned = holder->presence != OWNER_RELEASED && holder->pid &&
 		     !host_saw_it_end(&self, holder);
 	out->owner_pid = holder->pid;
 	memcpy(out->owner_host, holder->host, sizeof(out->owner_host));
 	memcpy(out->owner_program, holder->program, sizeof(out->owner_program));
-	return 0;
 }
 
 int owner_open(struct volume *vol, struct block_dev *const *devs, size_t ndevs, bool writable,

@@ -33,6 +33,9 @@ void owner_set_inodes_out(struct owner *owner, bool out);
 /* Has a reader look for a new writer all the time, and not only in owner_check(). */
 int owner_follow(struct owner *owner, struct diag *diag);
 
+/* Fills in whom the device's own record names. */
+void owner_identify(struct block_dev *dev, struct fs_device_info *out);
+
 /* Gives a new volume a record that is released. */
 int owner_create(struct volume *vol);
 

@@ -135,12 +135,15 @@ static int read_slot(struct volume *vol, unsigned slot, struct disk_record *scra
 	return nreadable ? 0 : err;
 }
 
-static bool overlaps_a_tail(const struct volume *vol)
+/* A member from before the volume grew has its tail among the blocks. */
+static int check_tails(const struct volume *vol, struct diag *diag)
 {
 	for (unsigned i = 0; i < vol->ndevs; i++)
 		if (vol->tails[i] && vol->tails[i] < header_used_blocks(vol, i))
-			return true;
-	return false;
+			return stamp_match(vol, i, diag)
+				       ?: diag_set(diag, -EUCLEAN, "%s: its commit record has impossible values",
+						   volume_primary(vol)->name);
+	return 0;
 }
 
 static int check_record(struct volume *vol, struct diag *diag)
@@ -154,10 +157,10 @@ static int check_record(struct volume *vol, struct diag *diag)
 	if (volume_set_geometry(vol, record) || record->generation >= MAX_COUNTER ||
 	    record->next_ino >= MAX_COUNTER || record->next_ino <= FS_ROOT_INO ||
 	    record->root_level >= MAX_HEIGHT || record->root.generation > record->generation ||
-	    record->mark.generation > record->generation || overlaps_a_tail(vol))
+	    record->mark.generation > record->generation)
 		return diag_set(diag, -EUCLEAN, "%s: its commit record has impossible values",
 				name);
-	return 0;
+	return check_tails(vol, diag);
 }
 
 int record_load(struct volume *vol, struct diag *diag)

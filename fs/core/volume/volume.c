@@ -21,19 +21,22 @@ struct block_dev *volume_primary(const struct volume *vol)
 
 struct run volume_zone(const struct volume *vol, bool meta)
 {
+	uint64_t end_block = __atomic_load_n(&vol->end_block, __ATOMIC_RELAXED);
+
 	if (meta && vol->label.meta_blocks)
 		return (struct run){ 0, vol->meta_blocks };
-	return (struct run){ vol->layout.first_block, vol->end_block - vol->layout.first_block };
+	return (struct run){ vol->layout.first_block, end_block - vol->layout.first_block };
 }
 
 bool volume_holds(const struct volume *vol, struct run run, bool meta)
 {
 	struct run zone = volume_zone(vol, meta);
+	unsigned nareas = __atomic_load_n(&vol->nareas, __ATOMIC_ACQUIRE);
 
 	if (!run.nblocks || run.block < zone.block || run.block >= run_end(zone) ||
 	    run.nblocks > run_end(zone) - run.block)
 		return false;
-	for (unsigned i = 0; i < vol->nareas; i++)
+	for (unsigned i = 0; i < nareas; i++)
 		if (run.block < run_end(vol->areas[i]) && vol->areas[i].block < run_end(run))
 			return false;
 	return true;
@@ -84,6 +87,19 @@ int volume_set_geometry(struct volume *vol, const struct disk_record *record)
 	    record->nsummaries != div_round_up(vol->ngroups, GROUPS_PER_SUMMARY))
 		return -EUCLEAN;
 	return set_areas(vol, record);
+}
+
+void volume_extend(struct volume *vol, const struct disk_record *record)
+{
+	uint64_t end_block = vol->layout.first_block + record->member_blocks * vol->label.nmembers;
+	struct disk_area last = record->areas[record->nareas - 1];
+
+	if (record->nareas > vol->nareas)
+		vol->areas[vol->nareas] = (struct run){ last.block, last.ngroups * TABLE_BLOCKS };
+	/* The area before the count; pairs with volume_holds(). */
+	__atomic_store_n(&vol->nareas, record->nareas, __ATOMIC_RELEASE);
+	__atomic_store_n(&vol->end_block, end_block, __ATOMIC_RELAXED);
+	vol->ngroups = div_round_up(end_block, GROUP_BLOCKS);
 }
 
 uint64_t volume_table(const struct volume *vol, uint64_t group)

@@ -24,7 +24,9 @@ struct budget {
 
 struct owner;
 
-/* Constant once open, but for `record` (guarded by fs->lock) and the atomics. */
+/* Constant once open, but for the atomics, and these that fs->lock guards: `record`, `tails`, the
+ * label's name, and the geometry. Growth only adds to the geometry, so volume_holds() and
+ * volume_table() need no lock. */
 struct volume {
 	unsigned ndevs;
 	struct block_dev *devs[FS_MAX_DEVICES]; /* the members in order, then the metadata device */
@@ -46,6 +48,7 @@ struct volume {
 
 	struct budget budget;
 	struct damage_tally damage;
+	struct fs_traffic traffic; /* added to atomically */
 	fs_log_fn *log;
 	void *log_ctx;
 };
@@ -76,6 +79,9 @@ enum label_state label_state(struct block_dev *dev, const struct disk_label *lab
 
 /* Seals `label`, and makes each copy durable before it touches the next. */
 int label_write(struct block_dev *dev, struct disk_label *label);
+
+/* -EINVAL if `name` is too long for a label. */
+int label_check_name(const char *name, struct diag *diag);
 void label_describe(const struct disk_label *label, struct fs_info *info);
 
 /* Checks that `devs` are one whole volume that we can use, and fills in `devs` and `label`. */
@@ -145,6 +151,9 @@ void header_report(const struct volume *vol, const struct block_dev *dev, const 
 /* Writes `label`, which is the device's with some change, under a new sequence number. */
 int header_relabel(struct volume *vol, unsigned index, struct disk_label *label);
 
+/* Gives every device that name, starting with the one that has the records, whose name counts. */
+int header_rename(struct volume *vol, const char *name);
+
 /* Moves the device's tail to `block`, which is past the volume's, or for 0 just erases it. */
 int header_move_tail(struct volume *vol, unsigned index, uint64_t block);
 
@@ -160,6 +169,9 @@ int header_check_size(const struct volume *vol, unsigned index, bool with_tail,
 
 /* Derives the address space from vol->label and `record`. -EUCLEAN if they make no sense. */
 int volume_set_geometry(struct volume *vol, const struct disk_record *record);
+
+/* Takes on the geometry of `record`, which has more member blocks, and at most one more area. */
+void volume_extend(struct volume *vol, const struct disk_record *record);
 
 /* The device that holds the commit records. */
 unsigned volume_primary_index(const struct volume *vol);

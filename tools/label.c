@@ -1,0 +1,40 @@
+/* gpunvme label: changes a volume's label, through its daemon if it is mounted. */
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "fs/core/admin_ioctl.h"
+#include "tools/commands.h"
+
+static int relabel(const char *label, const char *const *names, size_t count, struct diag *diag)
+{
+	struct admin_change change = { 0 };
+	struct fs_devices devices;
+	struct mount_entry mount;
+	int err;
+
+	if (!mount_table_find_volume(names[0], &mount)) {
+		snprintf(change.label, sizeof(change.label), "%s", label);
+		return admin_ask(&mount, ADMIN_LABEL_IOCTL, &change, diag);
+	}
+	err = fs_devices_find(names, count, BLOCK_OPEN_WRITE, &devices, diag);
+	err = err ?: fs_relabel(devices.devs, devices.count, label, diag);
+	fs_devices_close(&devices);
+	return err;
+}
+
+int command_label(int argc, char **argv)
+{
+	static const struct option options[] = { { "help", no_argument, NULL, 'h' }, { 0 } };
+	int option = command_next_option(argc, argv, ":h", options);
+	struct diag diag;
+
+	if (option)
+		return option == 'h' ? command_help(*argv) : EXIT_USAGE;
+	if (argc - optind < 2)
+		return command_fail(EXIT_USAGE, "label: give the label, and then a mount point or "
+						"the volume's devices");
+	if (relabel(argv[optind], (const char *const *)argv + optind + 1,
+		    (size_t)(argc - optind - 1), &diag))
+		return command_fail(EXIT_FAILURE, "%s", diag.text);
+	return 0;
+}
