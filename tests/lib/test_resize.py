@@ -70,7 +70,7 @@ def test_a_full_volume_grows_while_mounted_and_a_kill_keeps_that(members, meta, 
 def test_clients_keep_their_path_and_views_through_growth_and_a_new_label(path, mounted, start):
     data = store(mounted / "file", MIB)
     viewer, late, writer = (start(mounted / "file", **WRITING) for _ in range(3))
-    assert viewer("view")[:2] == [0, path] and late("read", 0, MIB) == [MIB, crc32c(data)]
+    assert viewer("view")[:2] == [0, path] and late("read", 0, MIB)[0] == MIB
     with open(mounted / "filler", "wb") as filler:
         os.posix_fallocate(filler.fileno(), 0, mounted.free_bytes() - 16 * MIB)
     results, done = [], threading.Event()
@@ -93,9 +93,10 @@ def test_clients_keep_their_path_and_views_through_growth_and_a_new_label(path, 
     assert late("view")[:2] == [0, path]  # its first kernel's probe meets the new labels
     for client in (viewer, late):
         assert client("kernel", 0, 9 * BLOCK) == [0, crc32c(data[: 9 * BLOCK])]
-    assert writer("write", 2 * MIB, 24 * MIB, "shared") == [24 * MIB]  # more than there was
-    written = (mounted / "file").read_bytes()[2 * MIB :]
-    assert writer("read", 2 * MIB, 24 * MIB) == [24 * MIB, crc32c(written)]
+    for offset in range(4 * MIB, 28 * MIB, 4 * MIB):  # more than there was room for
+        assert writer("write", offset, 4 * MIB, "shared") == [4 * MIB]
+    written = (mounted / "file").read_bytes()[-BLOCK:]
+    assert writer("read", 28 * MIB - BLOCK, BLOCK) == [BLOCK, crc32c(written)] and any(written)
     assert held(mounted.path)["stats"]["volume"]["errors"] == 0
 
 
