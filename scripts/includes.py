@@ -42,7 +42,13 @@ BELOW = {
     "gpu/table": ["gpu/host", "gpu/view"],
     "gpu/cufile": ["common", "include", "gpu/cuda/api.h", "gpu/exit_hook.h", "gpu/write_whole.h"],
     "gpu/sim": [],
-    "tools": ["common/crypto", "driver", "fs/core/fs.h", "fs/core/admin_ioctl.h", "gpu/write_whole.h"],
+    "tools": [
+        "common/crypto",
+        "driver",
+        "fs/core/fs.h",
+        "fs/core/admin_ioctl.h",
+        "gpu/write_whole.h",
+    ],
     "examples": ["include"],
 }
 ABOVE_ALL = "tests"

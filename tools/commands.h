@@ -23,6 +23,9 @@ int command_umount(int argc, char **argv);
 int command_bind(int argc, char **argv);
 int command_unbind(int argc, char **argv);
 
+/* Prints what `info` would, if `name` is a device of a volume, and returns whether it is. */
+bool command_describe_device(const char *name, bool as_json);
+
 /* Prints "gpunvme: ..." as one line, with control characters escaped. Returns `status`. */
 __attribute__((format(printf, 2, 3))) int command_fail(int status, const char *format, ...);
 

@@ -60,7 +60,8 @@ static int ask_about_controller(struct device *device, const struct pci_address 
 	struct pci_address other;
 	int err;
 
-	for (; !(err = mount_table_ioctl(&device->mount, ADMIN_DEVICE_IOCTL, &reply)); reply.index++) {
+	for (; !(err = mount_table_ioctl(&device->mount, ADMIN_DEVICE_IOCTL, &reply));
+	     reply.index++) {
 		device->info = reply.info;
 		if (pci_parse_address(reply.name, &other) && !strcmp(other.text, address->text))
 			return 0;
@@ -97,7 +98,8 @@ static const struct fs_info *find_sizes(const struct device *device, const struc
 	const struct fs_info *own = &device->info.volume;
 
 	for (int i = 0; i < count && !own->size_bytes; i++)
-		if (all[i].info.volume.size_bytes && !uuid_compare(all[i].info.volume.uuid, own->uuid))
+		if (all[i].info.volume.size_bytes &&
+		    !uuid_compare(all[i].info.volume.uuid, own->uuid))
 			return &all[i].info.volume;
 	return own;
 }
@@ -144,7 +146,8 @@ static void print_all(const struct device *devices, int count, bool as_json)
 	for (int i = 0; i < count; i++)
 		if (devices[i].is_known)
 			json_array_append_new(
-				reports, describe(&devices[i], find_sizes(&devices[i], devices, count)));
+				reports,
+				describe(&devices[i], find_sizes(&devices[i], devices, count)));
 	if (as_json)
 		json_print(reports, true);
 	for (index = 0; !as_json && (report = json_array_get(reports, index)); index++) {
@@ -172,6 +175,19 @@ static int report_on(char **names, int count, bool as_json)
 	print_all(devices, count, as_json);
 	free(devices);
 	return status;
+}
+
+bool command_describe_device(const char *name, bool as_json)
+{
+	struct device device = { .name = name };
+	json_t *report;
+
+	if (examine(&device, NULL))
+		return false;
+	report = describe(&device, &device.info.volume);
+	json_print(report, as_json);
+	json_decref(report);
+	return true;
 }
 
 /* The properties that udev's blkid gives for the file systems that it knows. */

@@ -62,7 +62,8 @@ static void print_volume(struct reading *r, const char *path)
 	const struct stats_volume *volume = &r->sample.volume;
 	const struct statvfs *space = &r->space;
 
-	begin_family(r, "volume_info", "Always 1. Gives the volume's label, and the path asked about.");
+	begin_family(r, "volume_info",
+		     "Always 1. Gives the volume's label, and the path asked about.");
 	printf("gpunvme_%s{uuid=\"%s\"", r->family, r->uuid);
 	print_label("label", r->devices[0].info.volume.label);
 	print_label("path", path);
@@ -92,14 +93,19 @@ static void print_traffic(struct reading *r)
 	for (size_t i = 0; i < ARRAY_SIZE(families); i++) {
 		begin_family(r, families[i][0], families[i][1]);
 		for (enum stats_scope scope = STATS_VOLUME; scope <= STATS_MOUNT; scope++) {
-			struct gnv_stats sum = counters_digest(&r->sample.scopes[scope].rows->counters);
+			struct gnv_stats sum =
+				counters_digest(&r->sample.scopes[scope].rows->counters);
 			uint64_t moved = sum.bytes_in_place + sum.bytes_staged;
 			/* The volume's errors include the damage that the mount has met. */
-			uint64_t others = scope == STATS_VOLUME ? r->sample.volume.damaged_blocks : 0;
-			const uint64_t values[] = { sum.commands, moved - MIN(moved, sum.bytes_written),
-						    sum.bytes_written, sum.errors - MIN(sum.errors, others) };
+			uint64_t others =
+				scope == STATS_VOLUME ? r->sample.volume.damaged_blocks : 0;
+			const uint64_t values[] = { sum.commands,
+						    moved - MIN(moved, sum.bytes_written),
+						    sum.bytes_written,
+						    sum.errors - MIN(sum.errors, others) };
 
-			print_series(r, "by", scope == STATS_MOUNT ? "mount" : "library", (double)values[i]);
+			print_series(r, "by", scope == STATS_MOUNT ? "mount" : "library",
+				     (double)values[i]);
 		}
 	}
 }
@@ -121,7 +127,8 @@ static void print_ssds(struct reading *r)
 	};
 
 	for (size_t i = 0; i < ARRAY_SIZE(families); i++) {
-		for (const struct admin_device *dev = r->devices; dev < r->devices + r->ndevices; dev++) {
+		for (const struct admin_device *dev = r->devices; dev < r->devices + r->ndevices;
+		     dev++) {
 			const struct ssd_smart *smart = &dev->ssd.smart;
 			const double values[] = {
 				!dev->ssd.lost,

@@ -112,6 +112,8 @@ static int report_on(json_t *report, const char *path, int fd, bool as_json)
 	int status = 0, err = sample_take(fd, &sample);
 
 	json_object_set_new(report, is_file ? "file" : "mount", json_text(path));
+	if (err == -ENOTTY && is_file && command_describe_device(path, as_json))
+		return 0;
 	if (err && ((err != -ENOTTY && err != -EPROTONOSUPPORT) || !is_file))
 		status = sample_fail(path, err);
 	else if (is_file)
@@ -145,6 +147,8 @@ int command_stat(int argc, char **argv)
 
 	if (!path)
 		return status;
+	if (format != 'p' && access(path, F_OK) && command_describe_device(path, format == 'j'))
+		return 0; /* a PCI address */
 	fd = command_open(path);
 	if (fd < 0)
 		return EXIT_FAILURE;

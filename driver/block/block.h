@@ -46,7 +46,8 @@ struct block_ops {
 	void (*submit)(struct block_dev *dev, struct block_req *req);
 	void (*announce_closing)(struct block_dev *dev);               /* may be NULL */
 	int (*allow_writes)(struct block_dev *dev, struct diag *diag); /* likewise */
-	int (*measure)(struct block_dev *dev, uint64_t *size_bytes, struct diag *diag); /* likewise */
+	int (*measure)(struct block_dev *dev, uint64_t *size_bytes,
+		       struct diag *diag); /* likewise */
 	void (*close)(struct block_dev *dev);
 };
 

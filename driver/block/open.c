@@ -229,7 +229,7 @@ int block_notice_growth(struct block_dev *dev, struct diag *diag)
 int block_open(const char *name, unsigned flags, struct block_dev **out, struct diag *diag)
 {
 	static const struct block_ops ops = { .allow_writes = file_allow_writes,
-.measure = file_measure,
+					      .measure = file_measure,
 					      .close = file_close };
 	size_t name_bytes = strlen(name) + 1;
 	struct pci_address address;

@@ -164,7 +164,8 @@ int nvme_ctrl_measure(struct ssd *ssd, uint64_t *size_bytes, struct diag *diag)
 				   : nvme_identify(ssd, &now, diag);
 
 	if (!err && !is_the_same_medium(&ssd->id, &now))
-		err = diag_set(diag, -EIO, "%s: its namespace has shrunk or been replaced", ssd->name);
+		err = diag_set(diag, -EIO, "%s: its namespace has shrunk or been replaced",
+			       ssd->name);
 	if (err) {
 		nvme_ctrl_reset(ssd, false); /* a command may still be running */
 		return err;

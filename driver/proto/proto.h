@@ -56,7 +56,8 @@ enum proto_op {
 	PROTO_OUTCOME, /* id: an offer, withdraw -> how it ended; -EAGAIN if it has not begun */
 	PROTO_INSTALL, /* list, and transfer.offer: a new file's lease and its name in each piece */
 	PROTO_CANCEL,  /* lets go of what the last request with a reply made, which came too late */
-	PROTO_LABELS, /* -> transfer.crcs: of each SSD's block 0, the known bytes that a probe reads */
+	PROTO_LABELS, /* -> transfer.crcs: of each SSD's block 0, the known bytes that a probe reads
+		       */
 	PROTO_PING,
 	PROTO_STATS, /* -> stats */
 };
@@ -182,7 +183,7 @@ struct proto_member {
 	uint32_t lba_shift; /* as in struct gnv_member */
 	uint32_t max_blocks;
 	uint32_t max_depth;
-	uint16_t crdt[3];   /* see gnv_retry_delay_ms() */
+	uint16_t crdt[3]; /* see gnv_retry_delay_ms() */
 };
 
 /* A software controller, as a member. Each lease has its own NSID. */

@@ -12,7 +12,7 @@
 enum stats_scope {
 	STATS_VOLUME,
 	STATS_MOUNT, /* the daemon's own I/O */
-	STATS_FILE, /* the open one */
+	STATS_FILE,  /* the open one */
 	STATS_DEVICES,
 	STATS_QUEUES,
 };

@@ -64,7 +64,8 @@ int fs_devices_open(const char *const *names, size_t nnames, unsigned flags, str
 		    struct diag *diag);
 
 /* The same for a volume that exists. Given only one device of several, it adds the others that udev
- * has linked under FS_UDEV_FOLDER/UUID. Whoever opens the volume reports any that it did not find. */
+ * has linked under FS_UDEV_FOLDER/UUID. Whoever opens the volume reports any that it did not find.
+ */
 #define FS_UDEV_FOLDER "/dev/disk/by-gpunvme"
 int fs_devices_find(const char *const *names, size_t nnames, unsigned flags, struct fs_devices *out,
 		    struct diag *diag);

@@ -125,7 +125,8 @@ static int commit_growth(struct fs *fs, struct diag *diag)
 {
 	const struct disk_record *record = fs->next_record;
 	struct volume *vol = &fs->vol;
-	uint64_t nblocks = (record->member_blocks - vol->record->member_blocks) * vol->label.nmembers;
+	uint64_t nblocks =
+		(record->member_blocks - vol->record->member_blocks) * vol->label.nmembers;
 	struct run added = { vol->end_block, nblocks }, tables = { 0 };
 	int err;
 
@@ -135,7 +136,8 @@ static int commit_growth(struct fs *fs, struct diag *diag)
 	if (record->nareas > vol->record->nareas)
 		tables = vol->areas[vol->nareas - 1];
 	space_extend(&fs->space, added, tables);
-	vol->data_generation = fs->tree.generation; /* a member from before is refused by its stamp */
+	vol->data_generation =
+		fs->tree.generation; /* a member from before is refused by its stamp */
 	err = commit_next_record(fs);
 	return err ? create_cannot_write(volume_primary(vol), err, diag) : 0;
 }

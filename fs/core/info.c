@@ -84,7 +84,8 @@ static int rename_volume(struct volume *vol, const char *label, struct diag *dia
 {
 	int err = header_rename(vol, label);
 
-	return err ? diag_set(diag, err, "%s: cannot write the label to all its volume's devices: %s",
+	return err ? diag_set(diag, err,
+			      "%s: cannot write the label to all its volume's devices: %s",
 			      volume_primary(vol)->name, strerror(-err))
 		   : 0;
 }
@@ -103,8 +104,9 @@ int fs_set_label(struct fs *fs, const char *label, struct diag *diag)
 int fs_relabel(struct block_dev *const *devs, size_t ndevs, const char *label, struct diag *diag)
 {
 	struct volume vol = { 0 };
-	int err = label_check_name(label, diag)
-			  ?: owner_open(&vol, devs, ndevs, true, &(struct owner_options){ 0 }, diag);
+	int err =
+		label_check_name(label, diag)
+			?: owner_open(&vol, devs, ndevs, true, &(struct owner_options){ 0 }, diag);
 
 	if (!err && vol.headless)
 		err = label_explain_headless(vol.headless, diag);

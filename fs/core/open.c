@@ -212,7 +212,8 @@ int fs_hold_headers(struct fs *fs, struct diag *diag)
 	commit_await(fs);
 	if (!fs->options.read_only && !fs->failed)
 		return 0;
-	return diag_set(diag, -EROFS, "%s: the volume is read-only", volume_primary(&fs->vol)->name);
+	return diag_set(diag, -EROFS, "%s: the volume is read-only",
+			volume_primary(&fs->vol)->name);
 }
 
 static int check_root(struct fs *fs, struct diag *diag)

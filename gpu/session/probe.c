@@ -151,13 +151,14 @@ int probe_kernel(struct channel *channel)
 		return err;
 	session_count_polling(session, 1);
 	do
-		err = view_state_upload(&plan, scratch->address) ?: run_probe_kernel(&plan, scratch, &outcome);
+		err = view_state_upload(&plan, scratch->address)
+			      ?: run_probe_kernel(&plan, scratch, &outcome);
 	while (!err && is_worth_repeating(outcome, &labels, session));
 	session_count_polling(session, -1);
 	gpu_scratch_put(channel->gpu, scratch);
-	return err ?: verdict(
-		outcome, "by a kernel",
-		channel->shape.rings_ssd
-			? "boot with iommu=pt, or the GPU's stores to the doorbells are dropped"
-			: "run `gpunvme doctor`");
+	return err
+		       ?: verdict(outcome, "by a kernel",
+				  channel->shape.rings_ssd
+					  ? "boot with iommu=pt, or the GPU's stores to the doorbells are dropped"
+					  : "run `gpunvme doctor`");
 }

@@ -85,9 +85,11 @@ int remote_label_crcs(struct session *session, uint32_t *crcs)
 
 	if (err)
 		return err;
-	err = remote_call_locked(remote, &(struct proto_request){ .op = PROTO_LABELS }, &reply, NULL);
+	err = remote_call_locked(remote, &(struct proto_request){ .op = PROTO_LABELS }, &reply,
+				 NULL);
 	if (!err)
-		memcpy(crcs, remote->shared->transfer.crcs, session->hello.nmembers * sizeof(*crcs));
+		memcpy(crcs, remote->shared->transfer.crcs,
+		       session->hello.nmembers * sizeof(*crcs));
 	remote_unlock(remote);
 	return err;
 }

@@ -146,7 +146,8 @@ static bool labels_agree(const struct volume *vol)
 	struct disk_label label;
 
 	for (unsigned i = 0; i < vol->ndevs; i++)
-		if (label_read(vol->devs[i], &label, NULL) < 0 || strcmp(label.name, vol->label.name) != 0)
+		if (label_read(vol->devs[i], &label, NULL) < 0 ||
+		    strcmp(label.name, vol->label.name) != 0)
 			return false;
 	return true;
 }
@@ -236,9 +237,11 @@ static int record(struct tester *t, struct recording *recording, const struct mo
 	if (err)
 		return err;
 	if (fs->next_ino <= recording->last_ino)
-		err = diag_set(&t->diag, -EUCLEAN, "inode number %" PRIu64 " would be used again", fs->next_ino);
+		err = diag_set(&t->diag, -EUCLEAN, "inode number %" PRIu64 " would be used again",
+			       fs->next_ino);
 	else if (!labels_agree(&fs->vol))
-		err = diag_set(&t->diag, -EUCLEAN, "a writer has left the devices with different labels");
+		err = diag_set(&t->diag, -EUCLEAN,
+			       "a writer has left the devices with different labels");
 	if (err) {
 		fs_close(fs);
 		return err;
@@ -316,8 +319,8 @@ static int lose_a_header(struct tester *t, struct rig *rig)
 	struct block_dev *dev = rig->devs[disk];
 	struct disk_label label;
 
-	if (label_read(dev, &label, NULL) > 0 &&
-	    (label_tail(dev, &label) != last_tail_block(dev) || label_state(dev, &label) != LABEL_SOUND))
+	if (label_read(dev, &label, NULL) > 0 && (label_tail(dev, &label) != last_tail_block(dev) ||
+						  label_state(dev, &label) != LABEL_SOUND))
 		return 0;
 	rig_wipe_header(rig, disk);
 	t->nrestored++;

@@ -87,7 +87,8 @@ static void submit(struct block_dev *dev, struct block_req *req)
 	struct rig_event event = { req->op, disk - rig->disks, req->off_bytes / BLOCK_BYTES,
 				   req->len_bytes / BLOCK_BYTES, NULL };
 
-	if (event.block + event.nblocks > __atomic_load_n(&dev->size_bytes, __ATOMIC_RELAXED) / BLOCK_BYTES)
+	if (event.block + event.nblocks >
+	    __atomic_load_n(&dev->size_bytes, __ATOMIC_RELAXED) / BLOCK_BYTES)
 		abort();
 	pthread_mutex_lock(&rig->lock);
 	if (req->op == BLOCK_WRITE) {
@@ -179,7 +180,8 @@ static struct rig *copy_start(const struct rig *rig, size_t clock)
 	}
 	for (size_t i = rig->nevents; i-- > clock;)
 		if (rig->events[i].op == BLOCK_READ)
-			copy->devs[rig->events[i].disk]->size_bytes = rig->events[i].block * BLOCK_BYTES;
+			copy->devs[rig->events[i].disk]->size_bytes =
+				rig->events[i].block * BLOCK_BYTES;
 	return copy;
 }
 

@@ -22,7 +22,7 @@ struct rig_disk {
 	struct block_dev dev;
 	struct rig *rig;
 	uint64_t grown_bytes; /* its size after rig_grow(), until dev.size_bytes follows */
-	bool header_written;               /* since the last flush */
+	bool header_written;  /* since the last flush */
 	const char *start[RIG_MAX_BLOCKS]; /* before the first event; NULL is zeros */
 	const char *now[RIG_MAX_BLOCKS];
 };

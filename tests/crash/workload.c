@@ -437,7 +437,7 @@ static const struct operation {
 	{ "fallocate", 6, true, NULL, do_fallocate }, { "attribute", 5, false, do_attribute, NULL },
 	{ "fsync", 15, false, do_fsync, NULL },       { "sync", 2, false, do_sync, NULL },
 	{ "publish", 10, true, NULL, do_publish },    { "acl", 4, false, do_acl, NULL },
-	{ "defrag", 10, true, NULL, do_defrag }, { "grow", 3, false, do_grow, NULL },
+	{ "defrag", 10, true, NULL, do_defrag },      { "grow", 3, false, do_grow, NULL },
 	{ "label", 2, false, do_label, NULL },
 };
 

@@ -143,7 +143,9 @@ def test_volumes_are_found_mounted_and_scrubbed_and_a_shutdown_keeps_their_files
 
     env = {k: v for k, v in os.environ.items() if not k.startswith("MAKE")}
     env["GPUNVME_BUILD"] = os.path.relpath(BUILD, ROOT)
-    boot = run(ROOT / "tests/install/boot", data, *loops.values(), env=env, timeout=200, check=False)
+    boot = run(
+        ROOT / "tests/install/boot", data, *loops.values(), env=env, timeout=200, check=False
+    )
     logs = run("journalctl", "-D", data / "journal", "-ocat", check=False).stdout
     logs += run("tail", "-n20", data / "trace", check=False).stdout
     assert boot.returncode == 0, boot.stderr + logs

@@ -124,7 +124,9 @@ def test_a_member_from_before_the_growth_is_refused_by_name(make_volume, scratch
     run(RESIZE, volume.path)
     volume.unmount()
     (scratch / "old").replace(volume.members[1])
-    assert "member1.img: does not match" in run(MOUNT, volume.source, volume.path, check=False).stderr
+    assert (
+        "member1.img: does not match" in run(MOUNT, volume.source, volume.path, check=False).stderr
+    )
 
 
 def test_a_read_only_mount_does_not_grow(make_volume):

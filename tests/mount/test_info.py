@@ -35,6 +35,7 @@ def test_size_and_use_are_those_of_df_mounted_or_not(striped):
         assert "mounted_on" not in device and not device["in_use"]
         assert "size_bytes" not in device if ENCRYPTED else device.items() >= sizes.items()
     assert "size_bytes" not in info(striped.members[1])[0]
+    assert run(GPUNVME, "stat", striped.meta).stdout == run(GPUNVME, "info", striped.meta).stdout
 
 
 def test_what_is_no_volume_fails_and_the_rest_are_still_shown(striped, scratch):
@@ -56,7 +57,9 @@ def test_the_label_changes_mounted_or_not_and_stays_text(striped):
     run(GPUNVME, "label", odd, *striped.devices)
     assert labels(striped) == {odd}
     properties = run(GPUNVME, "info", "--udev", striped.meta).stdout.splitlines()
-    assert len(properties) == 7 and properties[-1].startswith(r"ID_FS_LABEL_ENC=é\x20\x22a\x22\x0a\x2f")
+    assert len(properties) == 7 and properties[-1].startswith(
+        r"ID_FS_LABEL_ENC=é\x20\x22a\x22\x0a\x2f"
+    )
     striped.mount()
     for label, name in (("", striped.members[0]), ("new", striped.path)):
         run(GPUNVME, "label", label, name)

@@ -75,7 +75,10 @@ static uint16_t identify(struct emulator *ssd, const struct gnv_sqe *sqe)
 static uint16_t get_log_page(struct emulator *ssd, const struct gnv_sqe *sqe)
 {
 	struct nvme_smart_log log = { .critical_warning = (uint8_t)ssd->control->critical_warning,
-.temperature = { 310 % 256, 310 / 256 }, .avail_spare = 97, .percent_used = 4, .media_errors = { 1, 2 } };
+				      .temperature = { 310 % 256, 310 / 256 },
+				      .avail_spare = 97,
+				      .percent_used = 4,
+				      .media_errors = { 1, 2 } };
 
 	if (sqe->cdw10 != ((sizeof(log) / 4 - 1) << 16 | NVME_LOG_LID_SMART) ||
 	    sqe->nsid != NVME_NSID_ALL)

@@ -142,8 +142,10 @@ void read_report_mismatch(struct fs *fs, uint64_t ino, uint64_t file_block, uint
 static void note_damage(struct read_op *op, uint64_t first)
 {
 	for (const struct lease_extent *run = op->runs; run < op->runs + op->nruns; run++)
-		for (uint64_t i = 0, at = run->file_block; run->block && i < run->nblocks; i++, at++)
-			if (at >= first && !crc32c_matching(buf_at(op, at), op->crcs + (at - op->first), 1))
+		for (uint64_t i = 0, at = run->file_block; run->block && i < run->nblocks;
+		     i++, at++)
+			if (at >= first &&
+			    !crc32c_matching(buf_at(op, at), op->crcs + (at - op->first), 1))
 				damage_note(&op->fs->vol.damage, op->ino, run->block + i);
 }
 

@@ -143,7 +143,8 @@ int space_make_room(struct space *space, uint64_t ngroups)
 	uint64_t nold = space->vol->ngroups;
 	size_t summary_bytes = round_up(ngroups, GROUPS_PER_SUMMARY) * sizeof(*space->summary);
 	struct disk_group *summary = aligned_alloc(BLOCK_BYTES, summary_bytes);
-	struct group *groups = summary ? reallocarray(space->groups, ngroups, sizeof(*groups)) : NULL;
+	struct group *groups =
+		summary ? reallocarray(space->groups, ngroups, sizeof(*groups)) : NULL;
 
 	if (!groups) {
 		free(summary);
@@ -166,7 +167,8 @@ static void set_usable(struct space *space, struct run run, bool usable)
 
 	zone->nusable += sign * run.nblocks;
 	zone->nfree += sign * run.nblocks;
-	for (uint64_t i = run.block / GROUP_BLOCKS; run.nblocks && i * GROUP_BLOCKS < run_end(run); i++) {
+	for (uint64_t i = run.block / GROUP_BLOCKS; run.nblocks && i * GROUP_BLOCKS < run_end(run);
+	     i++) {
 		struct group *group = &space->groups[i];
 		struct run bits = clip(run, i);
 

@@ -75,7 +75,8 @@ static int rename_device(struct volume *vol, unsigned index, const char *name)
 	if (ngood < 0)
 		return ngood;
 	strncpy(label.name, name, FS_LABEL_MAX);
-	/* A copy that an interrupted change wrote may be the only whole one, and not yet durable. */
+	/* A copy that an interrupted change wrote may be the only whole one, and not yet durable.
+	 */
 	return block_flush(vol->devs[index]) ?: header_relabel(vol, index, &label);
 }
 

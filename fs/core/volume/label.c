@@ -304,13 +304,15 @@ static int place_devices(struct volume *vol, struct block_dev *const *devs,
 	}
 	for (unsigned i = 0; i < label->nmembers; i++)
 		if (!vol->devs[i])
-			return diag_set(diag, -ENXIO,
-					"%s: member %u of %u is missing; list all %u devices with the UUID %s, which `gpunvme info` shows", name,
-					i + 1, label->nmembers, vol->ndevs, uuid);
+			return diag_set(
+				diag, -ENXIO,
+				"%s: member %u of %u is missing; list all %u devices with the UUID %s, which `gpunvme info` shows",
+				name, i + 1, label->nmembers, vol->ndevs, uuid);
 	if (!vol->devs[vol->ndevs - 1])
-		return diag_set(diag, -ENXIO,
-				"%s: the metadata device is missing; list all %u devices with the UUID %s, which `gpunvme info` shows", name,
-				vol->ndevs, uuid);
+		return diag_set(
+			diag, -ENXIO,
+			"%s: the metadata device is missing; list all %u devices with the UUID %s, which `gpunvme info` shows",
+			name, vol->ndevs, uuid);
 	return 0;
 }
 

@@ -141,7 +141,8 @@ static int check_tails(const struct volume *vol, struct diag *diag)
 	for (unsigned i = 0; i < vol->ndevs; i++)
 		if (vol->tails[i] && vol->tails[i] < header_used_blocks(vol, i))
 			return stamp_match(vol, i, diag)
-				       ?: diag_set(diag, -EUCLEAN, "%s: its commit record has impossible values",
+				       ?: diag_set(diag, -EUCLEAN,
+						   "%s: its commit record has impossible values",
 						   volume_primary(vol)->name);
 	return 0;
 }
