@@ -194,7 +194,7 @@ bool command_describe_device(const char *name, bool as_json)
 static int print_for_udev(const char *path)
 {
 	char uuid[UUID_STR_LEN], safe[4 * (FS_LABEL_MAX + 2)], encoded[sizeof(safe)];
-	struct fs_device_info info;
+	struct fs_device_info info = { 0 };
 
 	if (read_file(path, &info, NULL))
 		return EXIT_FAILURE;
