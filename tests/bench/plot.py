@@ -25,9 +25,11 @@ def draw(rows: list[Row], path: Path, axis: str) -> None:
         if row.target:
             axes.plot(row.target, y, "|", color=INK, markersize=11)
     axes.set_yticks(range(len(rows)), [row.work.replace("`", "") for row in rows])
-    axes.set_xscale("log", base=2)
+    if max(row.figure for row in rows) > 2:
+        axes.set_xscale("log", base=2)
     limits = axes.get_xlim()
-    axes.set_xticks(TICKS, [f"{tick:g}" for tick in TICKS])
+    if axes.get_xscale() == "log":
+        axes.set_xticks(TICKS, [f"{tick:g}" for tick in TICKS])
     axes.set(xlim=limits, ylim=(-0.7, len(rows) - 0.3))
     axes.set_xlabel(axis)
     axes.grid(axis="x", color="#dddddd")
