@@ -8,7 +8,6 @@
 
 #include <inttypes.h>
 #include <limits.h>
-#include <stdalign.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 
@@ -249,7 +248,7 @@ struct proto_shared {
 
 	/* The client puts a lease by adding its ID to this ring. It then clears `asleep`, and if
 	 * that was set sends a ping. Both sides use sequentially consistent accesses. */
-	alignas(64) uint32_t asleep;
+	uint32_t asleep;
 	uint32_t nputs;
 	uint32_t puts[PROTO_MAX_LEASES];
 

@@ -262,17 +262,19 @@ int take_leases(struct connection *conn, const struct proto_request *request, st
 	struct taking taking = { conn, request->list.kind,
 				 .transfer = &conn->shared->transfer.take };
 	uint32_t count = request->list.count;
+	struct lease_wish *wishes;
+	struct proto_want *wants;
 	int err = -ENOMEM;
 
 	if (!count || count > PROTO_MAX_LIST || request->list.kind > PROTO_LEASE_CURRENT)
 		return -EINVAL;
-	taking.wants = malloc(count * sizeof(*taking.wants));
-	taking.wishes = malloc(count * sizeof(*taking.wishes));
-	if (taking.wants && taking.wishes) {
+	taking.wants = wants = malloc(count * sizeof(*wants));
+	taking.wishes = wishes = malloc(count * sizeof(*wishes));
+	if (wants && wishes) {
 		take_all(&taking, count, diag);
 		err = send_keys(conn);
 	}
-	free(taking.wants);
-	free(taking.wishes);
+	free(wants);
+	free(wishes);
 	return err;
 }

@@ -37,7 +37,7 @@ struct lease_writes {
 };
 
 /* Host memory of up to this size is published sooner as bytes than through a write lease. */
-#define LEASES_INLINE_BYTES (64U << 10)
+#define LEASES_INLINE_BYTES PROTO_PIECE_BYTES
 
 struct lease_want {
 	const struct source *source;

@@ -7,8 +7,6 @@
 #include "gpu/error.h"
 #include "gpu/session/remote.h"
 
-static_assert(LEASES_INLINE_BYTES == PROTO_PIECE_BYTES, "the daemon takes that much");
-
 /* Fills the shared transfer with pieces. It holds the connection's lock. */
 struct packer {
 	struct remote *remote;

@@ -202,7 +202,7 @@ static double time_overwrites(void)
 
 static off_t pick_block(uint64_t *state, uint64_t size_bytes)
 {
-	return (off_t)(unit_random(state) % (size_bytes / BLOCK) * BLOCK);
+	return (off_t)(unit_random(state) % MAX(size_bytes / BLOCK, 1) * BLOCK);
 }
 
 static double age(void)
@@ -281,7 +281,7 @@ int main(int argc, char **argv)
 		      { "pairs", time_pairs },          { "stat", time_stats } };
 
 	for (size_t i = 0; argc == 7 && i < ARRAY_SIZE(works); i++) {
-		if (strcmp(argv[1], works[i].name))
+		if (strcmp(argv[1], works[i].name) != 0)
 			continue;
 		writing = strcmp(argv[1], "read");
 		way = argv[2];
