@@ -240,6 +240,7 @@ static int enqueue(gnv_batch *batch, struct entries *entries)
 			continue;
 		TAILQ_REMOVE(entries, entry, link);
 		TAILQ_INSERT_TAIL(&track->waiting, entry, link);
+		track->newest_ns = MAX(track->newest_ns, entry->submitted_ns);
 		if (!track->has_waiting) {
 			track->has_waiting = true;
 			pthread_cond_signal(&track->work);

@@ -32,6 +32,7 @@ struct track {
 
 	/* The batch's lock guards these. */
 	struct entries waiting;
+	uint64_t newest_ns; /* the latest submit, whose entries need not be the last */
 	atomic_bool has_waiting;
 	pthread_cond_t work;
 	bool busy; /* it may call CUDA */

@@ -256,7 +256,7 @@ static node_set await_device(const struct runner *runner)
 	return nodes;
 }
 
-/* `file` is that of the newest entry, with a reference that keeps the session for this run. */
+/* `file` is that of the last entry, with a reference that keeps the session for this run. */
 static void run(struct track *track, gnv_file *file, uint64_t since_ns, bool *placed)
 {
 	struct session *session = file->session;
@@ -293,12 +293,12 @@ void *track_run(void *arg)
 
 	pthread_mutex_lock(&batch->lock);
 	while (!batch->finishing) {
-		struct entry *newest = TAILQ_LAST(&track->waiting, entries);
-		uint64_t since_ns = newest ? newest->submitted_ns : 0;
-		gnv_file *file = newest ? newest->segment.file : NULL;
+		struct entry *last = TAILQ_LAST(&track->waiting, entries);
+		gnv_file *file = last ? last->segment.file : NULL;
+		uint64_t since_ns = track->newest_ns;
 
-		track->busy = newest;
-		if (!newest) {
+		track->busy = last;
+		if (!last) {
 			if (!batch->nawaited) /* exit() is waiting */
 				pthread_cond_broadcast(&batch->progress);
 			pthread_cond_wait(&track->work, &batch->lock);

@@ -217,6 +217,37 @@ START_TEST(threads_that_submit_and_wait_share_the_events_out)
 }
 END_TEST
 
+/* A long list of empty entries makes a submit slow. */
+START_TEST(a_submit_that_is_overtaken_by_a_later_one_holds_nothing_up)
+{
+	gnv_file *file = open_file(unit_pattern_file("file", 3 * BLOCK, 10));
+	std::atomic<bool> has_begun{ false };
+	uint8_t *buf;
+
+	CUDA_OK(cudaMalloc(&buf, 3 * BLOCK));
+	ck_assert_int_eq(gnv_pread(file, buf, 1, 0), 1);
+	const auto ios = adjacent(file, buf, 3, BLOCK);
+	std::vector<gnv_io> slow(100000, entry(file, buf, 0, 0, 0));
+	Gate gate(NULL);
+	gnv_batch *batch = start({ ios[0] });
+
+	slow[0] = ios[1];
+	std::thread first([&] {
+		has_begun = true;
+		GNV_OK(gnv_batch_submit(batch, slow.data(), slow.size()));
+	});
+
+	eventually("the slow submit begins", [&] { return has_begun.load(); });
+	usleep(2000);
+	GNV_OK(gnv_batch_submit(batch, &ios[2], 1));
+	first.join();
+	gate.open = true;
+	GNV_OK(gnv_batch_finish(batch));
+	expect_bytes(fetch(buf, 3 * BLOCK), pattern(3 * BLOCK, 10));
+	gnv_close(file);
+}
+END_TEST
+
 START_TEST(a_forked_child_has_batches_of_its_own)
 {
 	const size_t count = 64;
@@ -288,6 +319,7 @@ void unit_add_tests(TCase *tests)
 		       a_read_into_device_memory_waits_for_the_default_stream_and_submit_does_not);
 	tcase_add_test(tests, cancel_ends_only_the_entries_that_have_not_started);
 	tcase_add_test(tests, threads_that_submit_and_wait_share_the_events_out);
+	tcase_add_test(tests, a_submit_that_is_overtaken_by_a_later_one_holds_nothing_up);
 	tcase_add_test(tests, a_forked_child_has_batches_of_its_own);
 	tcase_add_exit_test(tests, exit_stops_a_batch_before_cuda_goes, 0);
 	tcase_add_test(tests, a_bad_list_is_refused_whole);
