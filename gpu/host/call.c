@@ -102,8 +102,10 @@ static bool take_slot(struct host_call *call, struct line *line, const struct gn
 static bool take_buffer(struct host_call *call, struct line *line)
 {
 	if (is_within_share(call, call->nbuffers, call->channel->shape.nbuffers) &&
-	    line_try(line, 0))
+	    line_try(line, 0)) {
+		call->does_without = false;
 		return true;
+	}
 	if (!call->may_queue || call->does_without)
 		return false;
 	call->does_without = host_wait_in_line(call, line, false);
