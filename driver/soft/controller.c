@@ -18,7 +18,7 @@ struct soft_queue {
 	struct ring_cq cq;
 	struct signals *signals;
 	struct soft_rings rings;
-	LIST_ENTRY(soft_queue) link; /* while it is not stopped */
+	TAILQ_ENTRY(soft_queue) link; /* while it is not stopped */
 	uint16_t id;
 	bool stopped;
 	unsigned nrunning;
@@ -73,13 +73,22 @@ static bool fetch(struct soft_controller *ctl, struct soft_queue *queue)
 	return count;
 }
 
+/* A queue that takes the last of the room goes to the back, or it would starve the rest. */
 bool soft_queues_fetch(struct soft_controller *ctl)
 {
 	struct soft_queue *queue;
 	bool busy = false;
 
-	LIST_FOREACH(queue, &ctl->live, link)
-		busy |= fetch(ctl, queue);
+	TAILQ_FOREACH(queue, &ctl->live, link) {
+		if (!fetch(ctl, queue))
+			continue;
+		busy = true;
+		if (soft_engine_choose(ctl))
+			continue;
+		TAILQ_REMOVE(&ctl->live, queue, link);
+		TAILQ_INSERT_TAIL(&ctl->live, queue, link);
+		break;
+	}
 	return busy;
 }
 
@@ -116,7 +125,7 @@ bool soft_queues_post(struct soft_controller *ctl)
 	struct soft_queue *queue;
 	bool busy = false;
 
-	LIST_FOREACH(queue, &ctl->live, link)
+	TAILQ_FOREACH(queue, &ctl->live, link)
 		busy |= post(queue);
 	return busy;
 }
@@ -135,7 +144,7 @@ bool soft_queues_set_asleep(struct soft_controller *ctl, bool asleep)
 	struct soft_queue *queue;
 
 	ctl->asleep = asleep;
-	LIST_FOREACH(queue, &ctl->live, link) {
+	TAILQ_FOREACH(queue, &ctl->live, link) {
 		signals_set_asleep(queue->signals, asleep);
 		work |= (has_room && can_fetch(queue)) || can_post(queue);
 	}
@@ -151,6 +160,7 @@ int soft_create(unsigned flags, struct soft_controller **out)
 		return -ENOMEM;
 	pthread_mutex_init(&ctl->lock, NULL);
 	pthread_cond_init(&ctl->command_ended, NULL);
+	TAILQ_INIT(&ctl->live);
 	ctl->lowest_free_nsid = 1;
 	ctl->targets.namespaces = calloc(SOFT_MAX_NSID + 1, sizeof(*ctl->targets.namespaces));
 	err = soft_engines_start(ctl, !(flags & SOFT_NO_THREAD));
@@ -229,7 +239,7 @@ static int add_queue(struct soft_controller *ctl, struct soft_queue *queue,
 	STAILQ_INIT(&queue->ended);
 	signals_set_asleep(queue->signals, ctl->asleep);
 	ctl->queues[queue->id] = queue;
-	LIST_INSERT_HEAD(&ctl->live, queue, link);
+	TAILQ_INSERT_HEAD(&ctl->live, queue, link);
 	return queue->id;
 }
 
@@ -260,7 +270,7 @@ static struct soft_queue *stop_queue(struct soft_controller *ctl, uint32_t id)
 
 	while ((queue = id <= SOFT_MAX_QUEUES ? ctl->queues[id] : NULL)) {
 		if (!queue->stopped)
-			LIST_REMOVE(queue, link);
+			TAILQ_REMOVE(&ctl->live, queue, link);
 		queue->stopped = true;
 		if (!queue->nrunning)
 			break;

@@ -38,7 +38,7 @@ struct soft_controller {
 	pthread_cond_t command_ended;
 	struct soft_targets targets;
 	struct soft_queue *queues[SOFT_MAX_QUEUES + 1];
-	LIST_HEAD(, soft_queue) live;
+	TAILQ_HEAD(, soft_queue) live;
 	uint32_t lowest_free_nsid;
 	bool asleep; /* as the queues have been told */
 	bool stopping;

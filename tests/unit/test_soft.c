@@ -357,6 +357,46 @@ START_TEST(a_read_whose_checksums_are_late_waits_for_them_and_holds_no_other_bac
 }
 END_TEST
 
+static void list_all_pages(void)
+{
+	for (uint32_t page = 0; page < DATA_PAGES; page++)
+		rig.rings.lists[page] = DATA_IOVA + page * PAGE;
+}
+
+#define DEEP 64
+#define DEEP_IOVA 0x20000
+
+START_TEST(a_queue_that_keeps_the_controller_full_starves_no_other)
+{
+	static struct {
+		_Alignas(PAGE) struct gnv_sqe sq[DEEP];
+		_Alignas(PAGE) struct gnv_cqe cq[DEEP];
+		_Alignas(PAGE) struct signals signals;
+	} deep;
+	struct soft_queue_spec spec = { DEEP_IOVA, DEEP_IOVA + PAGE, DEEP_IOVA + 2 * PAGE, DEEP };
+	uint32_t head = 0;
+
+	set_up(SOFT_NO_THREAD);
+	list_all_pages();
+	ck_assert_int_eq(soft_map(rig.ctl, DEEP_IOVA, &deep, sizeof(deep)), 0);
+	ck_assert_int_eq(soft_queue_create(rig.ctl, &spec), 2);
+	for (unsigned i = 0; i < DEEP; i++)
+		deep.sq[i] = read_of(0, SOFT_MAX_BLOCKS, DATA_IOVA, LISTS_IOVA + 8);
+	for (unsigned round = 0; !has_cqe(0); round++) {
+		if (round == 8)
+			ring(read_of(0, 1, DATA_IOVA, 0));
+		deep.signals.sq_tail = (head + DEEP - 1) % DEEP;
+		soft_step(rig.ctl);
+		while (deep.cq[head % DEEP].outcome == (head & DEEP ? 0 : GNV_CQE_PHASE))
+			deep.signals.cq_head = ++head % DEEP;
+		ck_assert_uint_lt(round, 2 * DEEP);
+	}
+	settle();
+	ck_assert_uint_eq(take_status(), 0);
+	soft_destroy(rig.ctl);
+}
+END_TEST
+
 #define HEAVY_BLOCKS 40
 
 static atomic_uint nconverting, noverlaps;
@@ -384,8 +424,7 @@ static void set_up_heavy(void)
 	set_up(0);
 	rig.ns.convert = convert_slowly;
 	nconverting = noverlaps = 0;
-	for (uint32_t page = 0; page < DATA_PAGES; page++)
-		rig.rings.lists[page] = DATA_IOVA + page * PAGE;
+	list_all_pages();
 }
 
 static struct gnv_sqe heavy_read(uint32_t block)
@@ -539,6 +578,7 @@ void unit_add_tests(TCase *tests)
 	tcase_add_loop_test(tests, random_commands_stay_inside_mapped_memory, 0, 3);
 	tcase_add_test(tests,
 		       a_read_whose_checksums_are_late_waits_for_them_and_holds_no_other_back);
+	tcase_add_test(tests, a_queue_that_keeps_the_controller_full_starves_no_other);
 	tcase_add_test(tests, bad_mappings_and_queues_are_refused);
 	tcase_add_loop_test(tests, nothing_is_taken_away_under_a_command, 0, 3);
 	add_tests_of_threads(tests);
