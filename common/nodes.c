@@ -59,15 +59,35 @@ void nodes_place_memory(void *ptr, size_t len_bytes, node_set nodes)
 		mbind(ptr, len_bytes, MPOL_PREFERRED, &nodes, SET_BITS + 1, 0);
 }
 
+static cpu_set_t node_cpus[SET_BITS];
+
+/* Once, since libnuma fills its own cache of these with no lock. */
+static void find_cpus(void)
+{
+	for (unsigned node = 0; node < SET_BITS; node++) {
+		struct bitmask *mask = numa_allocate_cpumask();
+
+		if (!numa_node_to_cpus((int)node, mask))
+			for (unsigned cpu = 0; cpu < CPU_SETSIZE; cpu++)
+				if (numa_bitmask_isbitset(mask, cpu))
+					CPU_SET(cpu, &node_cpus[node]);
+		numa_free_cpumask(mask);
+	}
+}
+
 void nodes_place_thread(pthread_t thread, node_set nodes)
 {
-	cpu_set_t cpus;
+	static pthread_once_t once = PTHREAD_ONCE_INIT;
+	cpu_set_t allowed, near;
 
-	if (!may_place(nodes) || pthread_getaffinity_np(thread, sizeof(cpus), &cpus))
+	if (!may_place(nodes) || pthread_getaffinity_np(thread, sizeof(allowed), &allowed))
 		return;
-	for (int cpu = 0; cpu < CPU_SETSIZE; cpu++)
-		if (CPU_ISSET(cpu, &cpus) && !(nodes & nodes_only(numa_node_of_cpu(cpu))))
-			CPU_CLR(cpu, &cpus);
-	if (CPU_COUNT(&cpus))
-		pthread_setaffinity_np(thread, sizeof(cpus), &cpus);
+	pthread_once(&once, find_cpus);
+	CPU_ZERO(&near);
+	for (unsigned node = 0; node < SET_BITS; node++)
+		if (nodes & nodes_only(node))
+			CPU_OR(&near, &near, &node_cpus[node]);
+	CPU_AND(&allowed, &allowed, &near);
+	if (CPU_COUNT(&near) && CPU_EQUAL(&allowed, &near))
+		pthread_setaffinity_np(thread, sizeof(near), &near);
 }

@@ -23,7 +23,8 @@ __attribute__((format(printf, 1, 2))) node_set nodes_of_sysfs(const char *format
  * none is better than that of the thread that touches them. */
 void nodes_place_memory(void *ptr, size_t len_bytes, node_set nodes);
 
-/* Leaves a thread, and so those that it starts, the CPUs of `nodes` that it has now, if any. */
+/* Confines a thread, and so those that it starts, to the CPUs of `nodes`. A thread that lacks any
+ * of those has been placed by its user, and stays as it is: the overlap could be a single CPU. */
 void nodes_place_thread(pthread_t thread, node_set nodes);
 
 #endif
