@@ -204,7 +204,7 @@ struct Rig {
 	/* Extents of 1 to 12 blocks, a quarter of them holes, placed backwards with gaps. */
 	void lay_out_file()
 	{
-		static const block_ops ops = { hold, nullptr, nullptr, nullptr };
+		static const block_ops ops = { hold, nullptr, nullptr, nullptr, nullptr };
 		const uint64_t disk_blocks = 2 * FILE_BLOCKS + 16;
 		uint64_t block = 2 * FILE_BLOCKS;
 
