@@ -239,6 +239,11 @@ struct gnv_stream_io {
 
 int gnv_stream_enqueue(const struct gnv_stream_io *io, struct CUstream_st *stream);
 
+/* The same, and calls then(arg) once *result is set, before the stream goes on. It costs the stream
+ * no host function. Like one, `then` must not call CUDA or this library. */
+int gnv_stream_enqueue_then(const struct gnv_stream_io *io, void (*then)(void *arg), void *arg,
+			    struct CUstream_st *stream);
+
 /* Enqueues one kernel for a whole list, whose files are all on one volume or all on none. The list
  * is copied, but its `results` are written when the stream has moved it. */
 int gnv_stream_scatter(const struct gnv_scatter_list *list, struct CUstream_st *stream);

@@ -25,7 +25,6 @@ static void load_cuda(void)
 	*(void **)&cuda.exchange_capture_mode = dlsym(library, "cuThreadExchangeStreamCaptureMode");
 	*(void **)&cuda.describe = dlsym(library, "cuPointerGetAttributes");
 	*(void **)&cuda.synchronize = dlsym(library, "cuStreamSynchronize");
-	*(void **)&cuda.call_host = dlsym(library, "cuLaunchHostFunc");
 }
 
 void dropin_load_cuda(void)

@@ -18,7 +18,6 @@ extern struct dropin_cuda {
 	int (*is_capturing)(cuda_stream stream, int *status);
 	int (*exchange_capture_mode)(int *mode);
 	int (*synchronize)(cuda_stream stream);
-	int (*call_host)(cuda_stream stream, void (*function)(void *), void *arg);
 } cuda;
 
 void dropin_load_cuda(void);

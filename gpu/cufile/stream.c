@@ -33,13 +33,13 @@ static bool cuda_is_current(void)
 {
 	cuda_context context = NULL;
 
-	return cuda.call_host && !cuda.get_context(&context) && context;
+	return cuda.init && !cuda.get_context(&context) && context;
 }
 
 /* CUDA's error if using the stream would spoil a capture, or else 0. */
 static int check_capture(cuda_stream stream)
 {
-	int captured = 0, result = cuda.call_host ? cuda.is_capturing(stream, &captured) : 0;
+	int captured = 0, result = cuda.init ? cuda.is_capturing(stream, &captured) : 0;
 
 	if (result)
 		return result == CUDA_CAPTURE_BLOCKS_LEGACY ? result : 0;
@@ -64,8 +64,7 @@ static bool enter(cuda_stream stream)
 {
 	cuda_context context;
 
-	return cuda.call_host && !cuda.stream_context(stream, &context) &&
-	       !cuda.push_context(context);
+	return cuda.init && !cuda.stream_context(stream, &context) && !cuda.push_context(context);
 }
 
 static void leave(bool entered)
@@ -167,7 +166,7 @@ static void copy_fixed_arguments(struct operation *op, cuda_stream stream)
 	}
 }
 
-/* A host function, so it must not call CUDA. */
+/* The stream is waiting for it, so it must not call CUDA. */
 static void report(void *arg)
 {
 	struct operation *op = arg;
@@ -187,24 +186,24 @@ static struct dropin_status refuse_for_cuda(const char *call, int cuda_result)
 	return (struct dropin_status){ DROPIN_CUDA_FAILED, cuda_result };
 }
 
-/* Returns the operation, or NULL if the library's kernels cannot do it. */
-static struct operation *enqueue(const char *call, const struct gnv_stream_io *io,
-				 const struct handle *handle, cuda_stream stream)
+/* Returns false if the library's kernels cannot do it. */
+static bool enqueue(const char *call, const struct gnv_stream_io *io, const struct handle *handle,
+		    cuda_stream stream)
 {
 	struct operation *op = calloc(1, sizeof(*op));
 
 	if (!op)
-		return NULL;
+		return false;
 	op->io = *io;
 	op->counted = stats_begin(STATS_PLAIN, io->direction, handle, io->buf);
 	op->callers_result = io->result;
 	op->io.result = &op->result;
 	copy_fixed_arguments(op, stream);
-	if (!gnv_stream_enqueue(&op->io, stream))
-		return op;
+	if (!gnv_stream_enqueue_then(&op->io, report, op, stream))
+		return true;
 	dropin_log("%s waits for the stream: %s", call, gnv_last_error());
 	free(op);
-	return NULL;
+	return false;
 }
 
 /* Waits for the stream, as cudaMemcpyAsync() may for pageable memory. With no context, the default
@@ -215,7 +214,7 @@ static struct dropin_status run_now(const char *call, const void *name,
 	ssize_t result;
 	int err = 0;
 
-	if (cuda.call_host && (stream || cuda_is_current()))
+	if (cuda.init && (stream || cuda_is_current()))
 		err = wait_for(stream);
 	if (err)
 		return refuse_for_cuda(call, err);
@@ -227,9 +226,8 @@ static struct dropin_status run_now(const char *call, const void *name,
 static struct dropin_status start(const char *call, const void *name, struct gnv_stream_io *io,
 				  cuda_stream stream)
 {
-	struct operation *op;
 	struct handle *handle;
-	bool entered;
+	bool enqueued;
 	int err;
 
 	if (!io->buf || !io->n || !io->off || !io->buf_off || !io->result)
@@ -240,18 +238,12 @@ static struct dropin_status start(const char *call, const void *name, struct gnv
 	io->file = handle_file(handle);
 	dropin_load_cuda();
 	err = check_capture(stream);
-	op = !err && dropin_memory_type(io->buf, &(int){ 0 }) ? enqueue(call, io, handle, stream)
-							      : NULL;
+	enqueued = !err && dropin_memory_type(io->buf, &(int){ 0 }) &&
+		   enqueue(call, io, handle, stream);
 	handle_put(handle);
 	if (err)
 		return refuse_for_cuda(call, err);
-	if (!op)
-		return run_now(call, name, io, stream);
-	/* After a failure here the transfer may still run, so `op` has to stay. */
-	entered = enter(stream);
-	err = cuda.call_host(stream, report, op);
-	leave(entered);
-	return err ? refuse_for_cuda(call, err) : DROPIN_OK;
+	return enqueued ? DROPIN_OK : run_now(call, name, io, stream);
 }
 
 struct dropin_status cuFileReadAsync(void *name, void *base, size_t *n, off_t *off, off_t *buf_off,

@@ -32,6 +32,13 @@ struct stream_room {
 	bool pageable;
 };
 
+/* What only gnv_stream_enqueue_then() gives. */
+struct stream_extras {
+	struct gnv_stream_io late; /* with an `n`, the first step reads the one segment from here */
+	void (*then)(void *arg);
+	void *arg;
+};
+
 struct stream_file {
 	gnv_file *file;
 	ssize_t result; /* so far */
@@ -58,8 +65,7 @@ struct stream_job { /* NOLINT(clang-analyzer-optin.performance.Padding): in orde
 	struct gnv_segment *segments; /* by file and offset; once located, as kernels know them */
 	size_t nsegments;
 	ssize_t *results;
-	struct gnv_stream_io
-		late; /* with an `n`, the one segment is read from here, at the start */
+	struct stream_extras extras;
 
 	/* From stream_job_prepare(). */
 	struct view_route route;
@@ -87,7 +93,9 @@ struct stream_job { /* NOLINT(clang-analyzer-optin.performance.Padding): in orde
 	bool enqueued;
 	bool ended;
 	LIST_ENTRY(stream_job) link;
-	bool polled; /* the poller's lock */
+	/* The poller's lock guards these. */
+	bool polled;
+	bool in_step;
 	TAILQ_ENTRY(stream_job) poller_link;
 };
 
@@ -129,8 +137,7 @@ void stream_job_end(void *arg);
 /* Gives back the leases that the first step took. None of their commands may be out. */
 void stream_job_put_leases(struct stream_job *job);
 
-/* From pieces.c. Cuts the packed runs up for the kernel, but for those of files that have failed.
- */
+/* From pieces.c. Cuts up for the kernel the packed runs of the files that have not failed. */
 void stream_pieces_pack(const struct stream_job *job, struct transfer *transfer);
 
 #endif

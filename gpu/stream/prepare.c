@@ -29,7 +29,7 @@ struct extremes {
 static struct cuda_allocation locate(const struct stream_job *job,
 				     const struct gnv_segment *segment)
 {
-	size_t margin_bytes = job->late.n ? LATE_MARGIN_BYTES : 0;
+	size_t margin_bytes = job->extras.late.n ? LATE_MARGIN_BYTES : 0;
 	struct cuda_allocation found = cuda_locate(segment->buf, segment->n, margin_bytes);
 	void *pinned;
 
@@ -109,7 +109,7 @@ static struct extremes measure(const struct stream_job *job)
 		bool goes_on = i + 1 < job->nsegments && stream_segment_continues(segment + 1);
 		uint64_t len_bytes = MIN(segment->n, room->after_bytes);
 
-		if (job->late.n)
+		if (job->extras.late.n)
 			len_bytes = MIN(MAX(segment->n, LATE_BYTES),
 					room->before_bytes + room->after_bytes);
 		run_off = run_bytes ? run_off : (uint64_t)segment->off;
@@ -122,7 +122,7 @@ static struct extremes measure(const struct stream_job *job)
 		if (goes_on)
 			continue;
 		view_counts_allow(&most.counts, run_bytes,
-				  job->late.n || (run_off | run_bytes) % GNV_BLOCK_BYTES);
+				  job->extras.late.n || (run_off | run_bytes) % GNV_BLOCK_BYTES);
 		run_bytes = 0;
 	}
 	return most;
@@ -133,7 +133,7 @@ static uint64_t size_grid(struct stream_job *job, const struct extremes *most)
 {
 	uint64_t part_bytes = (uint64_t)job->route.channel->shape.buffer_blocks * GNV_BLOCK_BYTES;
 	uint64_t nparts = most->len_bytes / part_bytes + most->npieces;
-	uint64_t len_bytes = job->late.n ? job->segments->n ?: LATE_BYTES : most->len_bytes;
+	uint64_t len_bytes = job->extras.late.n ? job->segments->n ?: LATE_BYTES : most->len_bytes;
 	uint32_t nwarps;
 
 	job->small = len_bytes <= SMALL_BYTES && job->nsegments <= SMALL_SEGMENTS;

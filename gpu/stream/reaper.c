@@ -195,15 +195,20 @@ static void file_job(struct stream_job *job)
 	LIST_INSERT_HEAD(job->ended ? &reaper.done : &reaper.running, job, link);
 }
 
-void stream_reaper_adopt(struct stream_job *job, bool whole)
+bool stream_reaper_adopt(struct stream_job *job, bool whole)
 {
-	while (!whole && !stream_job_claim(job, STREAM_JOB_LOST)) /* a step is in progress */
-		sched_yield();
 	pthread_mutex_lock(&reaper.lock);
+	while (!whole && !job->ended && !stream_job_claim(job, STREAM_JOB_LOST)) {
+		pthread_mutex_unlock(&reaper.lock);
+		sched_yield(); /* a step is in progress */
+		pthread_mutex_lock(&reaper.lock);
+	}
+	whole |= job->ended;
 	job->enqueued = true;
 	job->ended |= !whole;
 	file_job(job);
 	pthread_mutex_unlock(&reaper.lock);
+	return whole;
 }
 
 void stream_reaper_hand_over(struct stream_job *job)

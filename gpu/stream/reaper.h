@@ -10,8 +10,9 @@ struct stream_job;
 int stream_reaper_start(void);
 
 /* Takes the job from the call that has enqueued all its steps, or has failed and waited for those
- * that it did. */
-void stream_reaper_adopt(struct stream_job *job, bool whole);
+ * that it did. Returns whether the job is whole after all: under CUDA_LAUNCH_BLOCKING a launch may
+ * report another stream's fault when its own kernel has had both steps done. */
+bool stream_reaper_adopt(struct stream_job *job, bool whole);
 
 /* The job's last step is done with it. It makes no CUDA call, and waits for none. */
 void stream_reaper_hand_over(struct stream_job *job);

@@ -10,13 +10,13 @@
 /* A `buf_off` that leads out of the allocation leaves the segment no room. */
 static int read_late_arguments(struct stream_job *job)
 {
-	size_t buf_off = job->late.buf_off ? (size_t)*job->late.buf_off : 0;
+	size_t buf_off = job->extras.late.buf_off ? (size_t)*job->extras.late.buf_off : 0;
 	struct gnv_segment *segment = job->segments;
 	struct stream_room *room = job->rooms;
 	size_t whole_bytes = room->before_bytes + room->after_bytes;
 
-	segment->n = *job->late.n;
-	segment->off = *job->late.off;
+	segment->n = *job->extras.late.n;
+	segment->off = *job->extras.late.off;
 	segment->buf = (void *)((uintptr_t)segment->buf + buf_off);
 	room->after_bytes = whole_bytes - MIN(room->before_bytes + buf_off, whole_bytes);
 	return segment->off < 0 || segment->n > SSIZE_MAX ? -EINVAL : 0;
@@ -101,10 +101,9 @@ static void plan_runs(struct stream_job *job)
 		struct stream_file *file = &job->files[job->segments[job->firsts[i]].file];
 		const struct lease_want *want = &job->wants[i];
 
-		fail_file(file, want->err
-					?: run_fits(job, job->firsts[i], count_run(want))
-					   ? 0
-					   : -EFAULT);
+		fail_file(file, want->err);
+		if (file->result >= 0 && !run_fits(job, job->firsts[i], count_run(want)))
+			file->result = -EFAULT;
 		if (file->result >= 0)
 			file->result += (ssize_t)count_run(want);
 	}
@@ -186,7 +185,7 @@ void stream_job_begin(void *arg)
 
 	if (!stream_job_claim(job, STREAM_JOB_BUSY))
 		return;
-	if (job->late.n)
+	if (job->extras.late.n)
 		job->files->result = read_late_arguments(job);
 	if (job->writes)
 		check_writes(job);
@@ -257,5 +256,7 @@ void stream_job_end(void *arg)
 	stream_job_put_leases(job);
 	for (size_t i = 0; i < job->nfiles; i++)
 		job->results[i] = job->files[i].result;
+	if (job->extras.then)
+		job->extras.then(job->extras.arg);
 	stream_reaper_hand_over(job);
 }

@@ -1,5 +1,4 @@
-/* The stream-ordered calls: they check their arguments, make a job of them, and enqueue its steps.
- */
+/* The stream calls: they check their arguments, make a job of them, and enqueue its steps. */
 #include <errno.h>
 #include <limits.h>
 #include <stdlib.h>
@@ -79,15 +78,16 @@ static int start(struct stream_job *job, cuda_stream stream)
 	} else {
 		err = job->small ? stream_poller_watch(job) ?: launch(job, stream)
 				 : enqueue_large(job, stream);
-		stream_reaper_adopt(job, !err);
+		if (stream_reaper_adopt(job, !err))
+			err = 0;
 	}
 	if (entered)
 		cuda_leave();
 	return err;
 }
 
-/* Takes over the segments of a list that has a file. `late` may be NULL. */
-static int start_list(const struct segments *given, const struct gnv_stream_io *late,
+/* Takes over the segments of a list that has a file. `extras` may be NULL. */
+static int start_list(const struct segments *given, const struct stream_extras *extras,
 		      cuda_stream stream)
 {
 	const struct gnv_scatter_list *list = &given->list;
@@ -109,7 +109,7 @@ static int start_list(const struct segments *given, const struct gnv_stream_io *
 		.segments = given->sorted,
 		.nsegments = given->count,
 		.results = list->results,
-		.late = late ? *late : (struct gnv_stream_io){ 0 },
+		.extras = extras ? *extras : (struct stream_extras){ .then = NULL },
 	};
 	for (size_t i = 0; i < list->nfiles; i++) {
 		files[i].file = list->files[i];
@@ -132,7 +132,8 @@ int gnv_stream_scatter(const struct gnv_scatter_list *list, struct CUstream_st *
 }
 
 /* A list of one segment. */
-static int start_one(const struct gnv_stream_io *io, bool late, cuda_stream stream)
+static int start_one(const struct gnv_stream_io *io, const struct stream_extras *extras,
+		     cuda_stream stream)
 {
 	struct segments one = {
 		.list = { .direction = io->direction,
@@ -155,17 +156,24 @@ static int start_one(const struct gnv_stream_io *io, bool late, cuda_stream stre
 		return err;
 	one.sorted = malloc(sizeof(*one.sorted));
 	if (one.sorted)
-		*one.sorted = (struct gnv_segment){ .off = late ? 0 : *io->off,
+		*one.sorted = (struct gnv_segment){ .off = extras ? 0 : *io->off,
 						    .n = *io->n,
 						    .buf = io->buf };
-	return start_list(&one, late ? io : NULL, stream);
+	return start_list(&one, extras, stream);
+}
+
+int gnv_stream_enqueue_then(const struct gnv_stream_io *io, void (*then)(void *arg), void *arg,
+			    struct CUstream_st *stream)
+{
+	struct stream_extras extras = { .then = then, .arg = arg };
+
+	return sized_copy_in(&extras.late, sizeof(extras.late), io)
+		       ?: start_one(&extras.late, &extras, stream);
 }
 
 int gnv_stream_enqueue(const struct gnv_stream_io *io, struct CUstream_st *stream)
 {
-	struct gnv_stream_io ours;
-
-	return sized_copy_in(&ours, sizeof(ours), io) ?: start_one(&ours, true, stream);
+	return gnv_stream_enqueue_then(io, NULL, NULL, stream);
 }
 
 static int start_now(enum gnv_direction direction, gnv_file *file, void *buf, size_t n, off_t off,
@@ -177,7 +185,7 @@ static int start_now(enum gnv_direction direction, gnv_file *file, void *buf, si
 
 	if (off < 0 || n > SSIZE_MAX)
 		return fail(-EINVAL, "the offset is negative, or the length above SSIZE_MAX");
-	return start_one(&io, false, stream);
+	return start_one(&io, NULL, stream);
 }
 
 int gnv_stream_read(gnv_file *file, void *buf, size_t n, off_t off, ssize_t *result,

@@ -1,6 +1,7 @@
 /* cuFile's transfers in the order of a stream. */
 #include <pthread.h>
 
+#include "gpu/sim/include/simt.h"
 #include "tests/cufile/client.h"
 
 #define SIZE 70001U
@@ -86,6 +87,19 @@ START_TEST(arguments_that_were_declared_fixed_may_be_reused_at_once)
 	ck_assert_int_eq(with.result, 50);
 	expect_pattern(buf + 2, 50, 1, 3);
 	CUFILE_OK(cuFileStreamDeregister(stream));
+}
+END_TEST
+
+START_TEST(a_small_transfer_takes_no_host_function)
+{
+	CUfileHandle_t handle = open_handle(unit_pattern_file("file", SIZE, 3), O_RDONLY);
+	const uint64_t before = simt_get_counters().host_functions;
+	struct arguments with = { SIZE, 0, 0, 0 };
+
+	CUFILE_OK(ENQUEUE(cuFileReadAsync, handle, allocate(DEVICE, SIZE), with, NULL));
+	CUDA_OK(cuStreamSynchronize(NULL));
+	ck_assert_int_eq(with.result, SIZE);
+	ck_assert_uint_eq(simt_get_counters().host_functions, before);
 }
 END_TEST
 
@@ -211,6 +225,7 @@ void add_stream_tests(TCase *tests)
 	tcase_add_loop_test(tests, a_stream_copies_a_file_in_order, 0, NMEMORIES);
 	tcase_add_loop_test(tests, arguments_are_read_when_the_stream_gets_there, 0, NMEMORIES);
 	tcase_add_test(tests, arguments_that_were_declared_fixed_may_be_reused_at_once);
+	tcase_add_test(tests, a_small_transfer_takes_no_host_function);
 	tcase_add_test(tests, a_failure_on_a_stream_is_minus_one);
 	tcase_add_loop_test(tests, a_negative_offset_is_minus_one_whether_or_not_the_call_waits, 0,
 			    NMEMORIES);

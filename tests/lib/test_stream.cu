@@ -3,18 +3,9 @@
 #include <filesystem>
 #include <functional>
 #include <sys/mman.h>
-#include <sys/socket.h>
-#include <sys/syscall.h>
 
+#include "tests/lib/stream_messages.cuh"
 #include "tests/lib/stream_scatter.cuh"
-
-static cudaStream_t make_stream()
-{
-	cudaStream_t stream;
-
-	CUDA_OK(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
-	return stream;
-}
 
 START_TEST(ragged_transfers_reach_every_kind_of_memory_that_kernels_do)
 {
@@ -203,11 +194,6 @@ START_TEST(bad_transfers_are_refused_with_their_cause)
 END_TEST
 
 #ifdef GNV_SIMULATED
-static __global__ void read_byte(gnv_view view, uint8_t *out)
-{
-	gnv_read(view, out, 1, 0);
-}
-
 /* On a GPU, an allocation would spoil the capture. */
 START_TEST(a_captured_stream_is_refused_before_anything_is_set_up)
 {
@@ -317,57 +303,6 @@ START_TEST(a_large_transfer_makes_two_copies_even_beside_a_view)
 }
 END_TEST
 
-static std::atomic<size_t> nmessages;
-
-/* The library's calls come here. */
-extern "C" ssize_t sendmsg(int fd, const msghdr *message, int flags)
-{
-	nmessages++;
-	return syscall(SYS_sendmsg, fd, message, flags);
-}
-
-/* In the second half the stream runs dry after each. A pause of 100 ms would then cost two
- * messages, which a busy machine may cause now and then. */
-START_TEST(a_small_read_is_one_launch_with_no_host_function_copy_or_message)
-{
-	constexpr size_t count = 16, n = 5000;
-	gnv_file *file = open_file(unit_pattern_file("small", count * n, 11));
-	uint8_t *buf = allocate(file, DEVICE, count * n);
-	cudaStream_t stream = make_stream();
-	ssize_t results[count];
-
-	GNV_OK(gnv_stream_read(file, buf, count * n, 0, results, stream));
-	CUDA_OK(cudaMemsetAsync(buf, 0, count * n, stream));
-	CUDA_OK(cudaStreamSynchronize(stream));
-	ck_assert(nmessages || !on_volume());
-	Gate gate(stream);
-
-	GNV_OK(gnv_stream_read(file, buf, n, 0, results, stream));
-	const simt_counters before = simt_get_counters();
-
-	nmessages = 0;
-	for (size_t i = 1; i < count; i++) {
-		if (i == count / 2) {
-			gate.open = true;
-			CUDA_OK(cudaStreamSynchronize(stream));
-			ck_assert_uint_le(nmessages, 1);
-		}
-		GNV_OK(gnv_stream_read(file, buf + i * n, n, (off_t)(i * n), &results[i], stream));
-		if (gate.open)
-			CUDA_OK(cudaStreamSynchronize(stream));
-	}
-	const simt_counters after = simt_get_counters();
-
-	ck_assert_uint_lt(nmessages, count / 2);
-	ck_assert_uint_eq(after.launches - before.launches, count - 1);
-	ck_assert_uint_eq(after.host_functions, before.host_functions);
-	ck_assert_uint_eq(after.copies, before.copies);
-	ck_assert_int_eq(std::count(results, results + count, n), count);
-	expect_bytes(fetch(buf, count * n), pattern(count * n, 11));
-	gnv_close(file);
-}
-END_TEST
-
 START_TEST(a_failed_context_writes_nothing_and_lets_the_file_go)
 {
 	gnv_file *keeper = open_file(unit_pattern_file("kept", MIB, 6), O_RDWR);
@@ -412,7 +347,7 @@ void unit_add_tests(TCase *tests)
 			    0, 2);
 	tcase_add_test(tests, a_transfer_holds_its_own_buffer_alone_and_only_until_it_ends);
 	tcase_add_test(tests, a_large_transfer_makes_two_copies_even_beside_a_view);
-	tcase_add_test(tests, a_small_read_is_one_launch_with_no_host_function_copy_or_message);
+	add_message_tests(tests);
 	tcase_add_loop_test(tests, a_failed_context_writes_nothing_and_lets_the_file_go, 0, 2);
 #endif
 }

@@ -29,6 +29,7 @@ def test_every_call_of_the_header_is_bound_or_is_a_case_of_one_that_is():
     declared = set(re.findall(r"\b(gnv_\w+)\(.", (ROOT / "include/gpunvme.h").read_text()))
     exported = {name for name in declared if hasattr(_lib.lib, name)}
     cases = {"gnv_pread", "gnv_pwrite", "gnv_stream_read", "gnv_stream_write", "gnv_view_get"}
+    cases.add("gnv_stream_enqueue_then")  # no Python code may hold a stream up
     cases.add("gnv_view_gather")  # a table's gather on the GPU
     assert exported - cases - set(_lib._PROTOTYPES) == set()
 
