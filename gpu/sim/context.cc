@@ -10,7 +10,7 @@ namespace simt
 {
 constexpr int DRIVER_VERSION = 13030;
 constexpr int ATTRIBUTE_DMA_BUF_MMAP = 152; /* newer than CUDA 13.0's header */
-constexpr char NO_CUDA_THREAD_PREFIX[] = "gnv-ctl";
+constexpr const char *NO_CUDA_THREAD_PREFIXES[] = { "gnv-ctl", "gnv-stream-poll" };
 
 thread_local bool on_stream_thread;
 static std::atomic<bool> exiting, forked;
@@ -73,8 +73,9 @@ static void check_caller(const char *name)
 	if (on_stream_thread)
 		die("%s called from a host function, a kernel or a hook", name);
 	prctl(PR_GET_NAME, thread);
-	if (!strncmp(thread, NO_CUDA_THREAD_PREFIX, strlen(NO_CUDA_THREAD_PREFIX)))
-		die("%s called from thread %s, which kernels wait for", name, thread);
+	for (const char *prefix : NO_CUDA_THREAD_PREFIXES)
+		if (!strncmp(thread, prefix, strlen(prefix)))
+			die("%s called from thread %s, which kernels wait for", name, thread);
 	watch_for_exit();
 }
 
