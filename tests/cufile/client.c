@@ -20,6 +20,7 @@ char *allocate(enum memory memory, size_t len_bytes)
 	}
 	CUDA_OK(cuMemAlloc(&address, len_bytes));
 	CUDA_OK(cuMemsetD8(address, GUARD, len_bytes));
+	CUDA_OK(cuStreamSynchronize(NULL)); /* a memset returns early, and cuFile waits for none */
 	if (memory == REGISTERED)
 		CUFILE_OK(cuFileBufRegister((void *)address, len_bytes, 0));
 	return (char *)address;
