@@ -26,12 +26,13 @@ static struct table_snapshot *current(struct table_device *device)
 }
 
 /* Its kernels' errors are on the board already. */
-static void drop_view(struct table_device *device, struct table_snapshot *snapshot)
+static void rest(struct table_device *device, uint32_t slot)
 {
+	struct table_snapshot *snapshot = &device->board->snapshots[slot];
 	struct diag before = *error_diag();
 
 	if (snapshot->view.owner)
-		gnv_view_discard(snapshot->view, device->stream);
+		view_rest(snapshot->view, device->stream);
 	snapshot->view = (gnv_view){ 0 };
 	*error_diag() = before;
 }
@@ -44,7 +45,7 @@ static int turn_to(struct table_device *device, gnv_view view, uint64_t base)
 	struct table_tally tally;
 	int err;
 
-	drop_view(device, &board->snapshots[!old]); /* if the context failed in the last turn */
+	rest(device, !old); /* if the context failed in the last turn */
 	board->snapshots[!old].view = view;
 	board->snapshots[!old].base = base;
 	/* The turn before the count is read; pairs with table_enter(). */
@@ -53,25 +54,58 @@ static int turn_to(struct table_device *device, gnv_view view, uint64_t base)
 	     !(err = read_tally(device, &tally)) && tally.nusers[old];)
 		backoff(since_ns);
 	if (!err)
-		drop_view(device, &board->snapshots[old]);
+		rest(device, old);
 	return err;
+}
+
+static int enter(const struct table_device *device)
+{
+	if (!memory_is_intact(&device->memory))
+		return fail(-EIO, "the table's CUDA context has failed or been reset");
+	return cuda_enter(device->context);
 }
 
 static int close_board(struct table_device *device)
 {
-	return current(device)->view.owner ? turn_to(device, (gnv_view){ 0 }, ROW_CACHE_OFF) : 0;
+	int err;
+
+	if (!current(device)->view.owner)
+		return 0;
+	err = enter(device);
+	if (err)
+		return err;
+	err = turn_to(device, (gnv_view){ 0 }, ROW_CACHE_OFF);
+	cuda_leave();
+	return err;
 }
 
 static int take_view(struct table_device *device, uint64_t epoch)
 {
 	const gnv_table *table = device->table;
-	gnv_view view;
-	int err = gnv_view_get_many(table->files, table->nfiles, NULL, &view);
+	uint64_t base = device->is_local ? ROW_CACHE_OFF : table_base(table, epoch);
+	uint32_t idle = !device->board->current;
+	int err = enter(device);
 
 	if (err)
 		return err;
-	device->epoch = epoch;
-	return turn_to(device, view, device->is_local ? ROW_CACHE_OFF : table_base(table, epoch));
+	rest(device, idle);
+	err = view_renew(table->files, table->nfiles, &device->views[idle]);
+	if (!err) {
+		device->epoch = epoch;
+		err = turn_to(device, device->views[idle], base);
+	}
+	cuda_leave();
+	return err;
+}
+
+int table_device_reserve(struct table_device *device)
+{
+	gnv_view *idle = &device->views[!device->board->current];
+
+	if (device->is_local || idle->owner)
+		return 0;
+	return view_renew(device->table->files, device->table->nfiles, idle)
+		       ?: view_rest(*idle, device->stream);
 }
 
 int table_device_rebase(struct table_device *device)
@@ -110,6 +144,16 @@ int table_device_catch_up(struct table_device *device)
 		close_board(device);
 	gnv_store_release(&device->board->nchanges, nchanges);
 	return err;
+}
+
+void table_device_keep(void *arg)
+{
+	struct table_device *device = arg;
+
+	pthread_mutex_lock(&device->lock);
+	if (device->keeper.started)
+		table_device_catch_up(device);
+	pthread_mutex_unlock(&device->lock);
 }
 
 static int make_board(struct table_device *device)
@@ -294,11 +338,14 @@ int table_device_destroy(struct table_device *device)
 	keeper_stop(&device->keeper);
 	memory_destroy(&device->memory); /* cuMemFree() waits for the kernels */
 	keeper_destroy(&device->keeper);
-	if (device->board) {
-		drop_view(device, &device->board->snapshots[0]);
-		drop_view(device, &device->board->snapshots[1]);
-		err = table_device_report(device);
+	for (uint32_t slot = 0; slot < ARRAY_SIZE(device->views); slot++) {
+		if (device->views[slot].owner) {
+			rest(device, slot);
+			view_destroy(device->views[slot].owner);
+		}
 	}
+	if (device->board)
+		err = table_device_report(device);
 	if (device->stream && !was_reset)
 		CUDA_RESULT(cuStreamDestroy_v2, device->stream);
 	memory_destroy(&device->pinned);

@@ -6,18 +6,6 @@
 /* A warp checks and copies its rows one after another, so a few rows get a warp each. */
 #define LEAST_WARPS 256U
 
-static void keep(void *arg)
-{
-	struct table_device *device = arg;
-
-	if (!memory_is_intact(&device->memory) || cuda_enter(device->context))
-		return;
-	pthread_mutex_lock(&device->lock);
-	table_device_catch_up(device); /* kernels report a failure, if any comes to need the view */
-	pthread_mutex_unlock(&device->lock);
-	cuda_leave();
-}
-
 static void rebase(void *device)
 {
 	table_device_rebase(device); /* a failure turns the cache off */
@@ -28,10 +16,11 @@ static void rebase(void *device)
 static int prepare_for_replays(struct table_device *device, cuda_stream stream)
 {
 	const uint32_t *nchanges = device->table->files[0]->session->nchanges;
-	int err = device->keeper.started ? 0
-					 : keeper_start(&device->keeper, nchanges, keep, device,
-							&device->nchanges);
+	int err = table_device_reserve(device);
 
+	if (!err && !device->keeper.started)
+		err = keeper_start(&device->keeper, nchanges, table_device_keep, device,
+				   &device->nchanges);
 	if (!err && device->is_local && device->table->cache.nsets)
 		err = CUDA(cuLaunchHostFunc, stream, rebase, device);
 	return err;

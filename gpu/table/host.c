@@ -4,7 +4,7 @@
 
 #include "gpu/host/calls.h"
 #include "gpu/memory/buffers.h"
-#include "gpu/table/table.h"
+#include "gpu/table/device.h"
 
 #define WINDOW_ROWS (1U << 18) /* of a read */
 #define WINDOW_BYTES (32 * MIB)
@@ -27,7 +27,7 @@ static int plan_create(struct plan *plan, const gnv_table *table, size_t most_ro
 {
 	plan->picks = reallocarray(NULL, most_rows, sizeof(*plan->picks));
 	plan->segments = reallocarray(NULL, most_rows, sizeof(*plan->segments));
-	plan->results = calloc(table->nfiles, sizeof(*plan->results));
+	plan->results = calloc(table->nfiles + 1, sizeof(*plan->results));
 	if (!plan->picks || !plan->segments || !plan->results)
 		return fail_errno(-ENOMEM, "cannot list the rows");
 	return 0;
@@ -253,5 +253,9 @@ int gnv_table_write(gnv_table *table, const void *indices, size_t index_bytes, s
 		if (!i || plan.segments[i].file != plan.segments[i - 1].file)
 			watch_announce(table->files[plan.segments[i].file]);
 	plan_destroy(&plan);
+	/* Otherwise the next replay would wait for the keeper, which the caller's next CUDA call
+	 * might hold up. */
+	for (struct table_device *device = table->devices; device && !err; device = device->next)
+		table_device_keep(device);
 	return err;
 }

@@ -78,6 +78,19 @@ int gnv_view_discard(gnv_view view, struct CUstream_st *stream)
 	return end(view, stream, false);
 }
 
+int view_rest(gnv_view view, cuda_stream stream)
+{
+	void *image = NULL;
+	int err = finish(view.owner, stream, &image);
+
+	free(image);
+	for (size_t i = 0; i < view.owner->nfiles; i++) {
+		lease_release(view.owner->leases[i]);
+		view.owner->leases[i] = NULL;
+	}
+	return err;
+}
+
 int gnv_view_get_stats(gnv_view view, struct gnv_stats *stats)
 {
 	struct gnv_counters sum = { 0 };

@@ -23,6 +23,7 @@ struct wish {
 	off_t off_bytes; /* the range, of each file */
 	size_t len_bytes;
 	struct gnv_view_options options;
+	bool lasts;
 };
 
 static int read_options(struct wish *wish, const struct gnv_view_options *given)
@@ -115,42 +116,61 @@ static uint32_t count_cache_sets(const struct view_plan *plan, uint64_t cache_by
 	return (uint32_t)MIN(nsets, div_round_up(view_state_count_blocks(plan), GNV_CACHE_WAYS));
 }
 
-/* Needs the gpu_lock. */
+/* Memory that a lasting view outgrows stays with it, so it grows by half. */
+static int make_room(struct gnv_view_owner *owner, struct gpu_scratch **scratch, size_t len_bytes,
+		     int (*take_scratch)(struct gpu *, size_t, struct gpu_scratch **))
+{
+	struct gpu_scratch *old = *scratch;
+	int err;
+
+	if (len_bytes <= (old ? old->memory.len_bytes : 0))
+		return 0;
+	if (old) {
+		SLIST_INSERT_HEAD(&owner->outgrown, old, link);
+		len_bytes = MAX(len_bytes, old->memory.len_bytes / 2 * 3);
+	}
+	pthread_mutex_lock(&owner->route.session->gpu_lock);
+	err = take_scratch(owner->route.channel->gpu, len_bytes, scratch);
+	pthread_mutex_unlock(&owner->route.session->gpu_lock);
+	return err;
+}
+
+/* A file's key never changes. */
+static int load_keys(struct gnv_view_owner *owner)
+{
+	int err;
+
+	if (!owner->route.session->hello.sends_keys || owner->keys)
+		return 0;
+	pthread_mutex_lock(&owner->route.session->gpu_lock);
+	err = gpu_keys_load(owner->route.channel->gpu, owner->leases, owner->nfiles, &owner->keys);
+	pthread_mutex_unlock(&owner->route.session->gpu_lock);
+	return err;
+}
+
 static int take_memory(struct gnv_view_owner *owner)
 {
 	struct view_plan *plan = &owner->plan;
 	uint64_t cache_bytes = plan->cache.nsets * SET_BYTES;
-	struct gpu *gpu = plan->channel->gpu;
-	int err = cache_bytes ? gpu_scratch_take(gpu, cache_bytes, &owner->cache_lines) : 0;
+	int err = make_room(owner, &owner->cache_lines, cache_bytes, gpu_scratch_take);
 
 	if (err)
 		return fail(err, "no room for a cache of %" PRIu64 " bytes: %s", cache_bytes,
 			    error_diag()->text);
-	err = view_far_bytes(plan) ? gpu_pinned_take(gpu, view_far_bytes(plan), &owner->far_tables)
-				   : 0;
+	err = make_room(owner, &owner->far_tables, view_far_bytes(plan), gpu_pinned_take);
 	if (err)
 		return fail(err, "no room for the view's tables: %s; take a view of a range",
 			    error_diag()->text);
-	if (owner->route.session->hello.sends_keys)
-		err = gpu_keys_load(gpu, owner->leases, owner->nfiles, &owner->keys);
-	err = err ?: gpu_scratch_take(gpu, view_state_bytes(plan), &owner->state);
+	err = load_keys(owner)
+		      ?: make_room(owner, &owner->state, view_state_bytes(plan), gpu_scratch_take);
 	plan->cache.lines = cache_bytes ? owner->cache_lines->address : NULL;
 	plan->far = owner->far_tables;
 	plan->keys = gpu_keys_at(owner->keys);
 	return err;
 }
 
-static int upload(struct gnv_view_owner *owner)
-{
-	int err;
-
-	pthread_mutex_lock(&owner->route.session->gpu_lock);
-	err = take_memory(owner);
-	pthread_mutex_unlock(&owner->route.session->gpu_lock);
-	return err ?: view_state_upload(&owner->plan, owner->state->address);
-}
-
-static int build(struct gnv_view_owner *owner, const struct wish *wish, struct lease_want *wants)
+/* Gives the view what stays the same if it is renewed. */
+static int build(struct gnv_view_owner *owner, const struct wish *wish)
 {
 	struct view_plan *plan = &owner->plan;
 	int err;
@@ -158,33 +178,58 @@ static int build(struct gnv_view_owner *owner, const struct wish *wish, struct l
 	owner->files = calloc(wish->nfiles, sizeof(*owner->files));
 	owner->leases = calloc(wish->nfiles, sizeof(*owner->leases));
 	plan->files = calloc(wish->nfiles, sizeof(*plan->files));
-	if (!owner->files || !owner->leases || !plan->files || !wants)
+	if (!owner->files || !owner->leases || !plan->files)
 		return fail_errno(-ENOMEM, "cannot make a view");
 	for (; owner->nfiles < wish->nfiles; owner->nfiles++) {
 		owner->files[owner->nfiles] = wish->files[owner->nfiles];
 		owner->files[owner->nfiles]->nrefs++;
 	}
 	err = view_route_open(&owner->route, wish->files[0], &wish->options);
-	err = err ?: take_leases(owner, wish, wants);
-	err = err ?: buffers_collect(owner->route.channel, NULL, SIZE_MAX, &owner->buffers);
-	if (err)
-		return err;
+	if (!err && !wish->lasts)
+		err = buffers_collect(owner->route.channel, NULL, SIZE_MAX, &owner->buffers);
 	plan->channel = owner->route.channel;
 	plan->nfiles = owner->nfiles;
 	plan->writable = wish->writable;
 	plan->regions = owner->buffers.regions;
 	plan->nregions = owner->buffers.count;
 	plan->timeout_ms = wish->options.timeout_ms;
+	return err;
+}
+
+/* Leases the files, and describes them to the GPU. */
+static int fill(struct gnv_view_owner *owner, const struct wish *wish, gnv_view *out)
+{
+	struct lease_want *wants = calloc(wish->nfiles, sizeof(*wants));
+	struct view_plan *plan = &owner->plan;
+	int err =
+		wants ? take_leases(owner, wish, wants) : fail_errno(-ENOMEM, "cannot make a view");
+
+	free(wants);
+	if (err)
+		return err;
 	plan->cache.nsets = count_cache_sets(plan, wish->options.cache_bytes);
-	return view_state_lay_out(plan) ?: upload(owner);
+	err = view_state_lay_out(plan) ?: take_memory(owner);
+	err = err ?: view_state_upload(plan, owner->state->address);
+	if (err)
+		return err;
+	if (!wish->lasts) /* it is never put */
+		launch_watch_start(&owner->launches);
+	*out = (gnv_view){ MIN(owner->leases[0]->map.size_bytes, plan->files->end_bytes),
+			   view_state_part(plan, owner->state->memory.ptr, VIEW_FILES), owner };
+	return 0;
 }
 
 void view_destroy(struct gnv_view_owner *owner)
 {
 	struct view_route *route = &owner->route;
+	struct gpu_scratch *scratch;
 
 	if (route->channel) {
 		pthread_mutex_lock(&route->session->gpu_lock);
+		while ((scratch = SLIST_FIRST(&owner->outgrown))) {
+			SLIST_REMOVE_HEAD(&owner->outgrown, link);
+			gpu_scratch_put(route->channel->gpu, scratch);
+		}
 		gpu_scratch_put(route->channel->gpu, owner->state);
 		gpu_scratch_put(route->channel->gpu, owner->far_tables);
 		gpu_scratch_put(route->channel->gpu, owner->cache_lines);
@@ -207,7 +252,6 @@ void view_destroy(struct gnv_view_owner *owner)
 static int take(struct wish *wish, const struct gnv_view_options *options, gnv_view *out)
 {
 	struct gnv_view_owner *owner;
-	struct lease_want *wants;
 	int err;
 
 	if (!out)
@@ -219,18 +263,31 @@ static int take(struct wish *wish, const struct gnv_view_options *options, gnv_v
 	owner = calloc(1, sizeof(*owner));
 	if (!owner)
 		return fail_errno(-ENOMEM, "cannot make a view");
-	wants = calloc(wish->nfiles, sizeof(*wants));
-	err = build(owner, wish, wants);
-	free(wants);
-	if (err) {
+	err = build(owner, wish) ?: fill(owner, wish, out);
+	if (err)
 		view_destroy(owner);
-		return err;
+	return err;
+}
+
+int view_renew(gnv_file *const *files, size_t nfiles, gnv_view *view)
+{
+	struct wish wish = {
+		.files = files, .nfiles = nfiles, .len_bytes = SIZE_MAX, .lasts = true
+	};
+	struct gnv_view_owner *owner = view->owner;
+	int err;
+
+	if (owner && !channel_is_usable(owner->route.channel)) {
+		view_destroy(owner);
+		owner = NULL;
 	}
-	launch_watch_start(&owner->launches);
-	*out = (gnv_view){ MIN(owner->leases[0]->map.size_bytes, owner->plan.files->end_bytes),
-			   view_state_part(&owner->plan, owner->state->memory.ptr, VIEW_FILES),
-			   owner };
-	return 0;
+	if (!owner)
+		return take(&wish, NULL, view);
+	*view = (gnv_view){ 0 };
+	err = fill(owner, &wish, view);
+	if (err)
+		view_destroy(owner);
+	return err;
 }
 
 int gnv_view_get(gnv_file *file, const struct gnv_view_options *options, gnv_view *out)
@@ -241,7 +298,7 @@ int gnv_view_get(gnv_file *file, const struct gnv_view_options *options, gnv_vie
 int gnv_view_get_range(gnv_file *file, off_t off, size_t n, const struct gnv_view_options *options,
 		       gnv_view *out)
 {
-	struct wish wish = { &file, 1, false, off, n, { 0 } };
+	struct wish wish = { &file, 1, false, off, n, { 0 }, false };
 
 	return take(&wish, options, out);
 }
@@ -257,7 +314,7 @@ int gnv_view_get_many(gnv_file *const *files, size_t nfiles, const struct gnv_vi
 int gnv_view_get_writable(gnv_file *file, off_t off, size_t n,
 			  const struct gnv_view_options *options, gnv_view *out)
 {
-	struct wish wish = { &file, 1, true, off, n, { 0 } };
+	struct wish wish = { &file, 1, true, off, n, { 0 }, false };
 
 	return take(&wish, options, out);
 }

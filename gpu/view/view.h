@@ -19,6 +19,7 @@ struct gnv_view_owner {
 	struct gpu_scratch *far_tables;
 	struct gpu_scratch *cache_lines;
 	struct gpu_scratch *keys;
+	SLIST_HEAD(, gpu_scratch) outgrown;
 	struct launch_watch launches;
 };
 
@@ -27,6 +28,16 @@ int view_check(gnv_view view);
 
 /* Makes the view's context current, until cuda_leave(). */
 int view_enter(const struct gnv_view_owner *owner);
+
+/* A read view that lasts, and follows its files. Freeing memory waits for every kernel, and so may
+ * whoever holds the gpu_lock. These two therefore free nothing, and lock only to grow, unless the
+ * view fails. It fills no buffer in place, since it would keep that from being freed. */
+
+/* Gives the files' latest contents to a view that is zeroed or at rest. A failure zeroes it. */
+int view_renew(gnv_file *const *files, size_t nfiles, gnv_view *view);
+
+/* Like gnv_view_discard(), but it keeps its queues and memory, until view_destroy(). */
+int view_rest(gnv_view view, cuda_stream stream);
 
 /* No command of the view may be out. */
 void view_destroy(struct gnv_view_owner *owner);

@@ -5,6 +5,8 @@ import errno
 import os
 import signal
 import threading
+import time
+from pathlib import Path
 
 import gpunvme
 import numpy as np
@@ -20,11 +22,13 @@ from double import (  # noqa: F401
     set_schedule,
     torch_stream,
 )
+from gpunvme._lib import check, lib
 from gpunvme.torch import Embedding, _embedding
 from lib.probes import find_block, flip_bit, store
 from samples import settle, shards
 from volume import MIB, wait_until
 
+MEMORY_HOST = 0
 WANT = np.arange(3000 * 40, dtype=np.float32).reshape(3000, 40)
 
 
@@ -111,7 +115,6 @@ def test_a_lookup_is_one_launch_that_waits_for_nothing(place, embed, stream, cac
         assert (after.copies, after.allocations) == (before.copies, before.allocations)
         assert np.array_equal(rows.fetch(), WANT[values])
     assert embedding.table.stats()["cache_hits"] >= 2 * 48 * bool(cache_bytes)
-    assert forward(embedding, Ids.of(np.zeros(0, "i8"))).shape == (0, 40)
 
 
 @pytest.mark.parametrize("width, dtype", [(40, "f4"), (3, "f4"), (7, "u1"), (2500, "f2")])
@@ -217,6 +220,75 @@ def test_lookups_and_graphs_see_every_update(place, embed, stream, replayed, cac
                 os.pwrite(file.fileno(), want[7], 128 + 7 * 160)
     embedding.check()
     assert bool(embedding.table.stats()["cache_hits"]) == bool(cache_bytes)
+
+
+def captured(embedding, stream, values):
+    ids = Ids.of(values)
+    forward(embedding, ids).fetch()
+    with capture(stream) as replay:
+        forward(embedding, ids)
+    return replay, ids.rows
+
+
+def test_a_replay_gets_an_update_while_another_thread_frees(volume, embed, stream, monkeypatch):
+    """Putting a view with a large cache waits for every kernel, with the session's lock held."""
+    monkeypatch.setenv("GPUNVME_TIMEOUT_MS", "3000")
+    replay, rows = captured(embed(npy(volume.path)), stream, [7])
+    gpunvme.create_table(volume / "large.npy", (66, MIB), "u1").close()
+    with gpunvme.open(volume / "large.npy") as large, open(volume / "t.npy", "r+b", 0) as file:
+        view = gpunvme.View(large, cache_bytes=65 * MIB, stream=new_stream().value)
+        gate, putter = hold(stream), threading.Thread(target=view.put)
+        replay()
+        putter.start()
+        time.sleep(0.3)
+        os.pwrite(file.fileno(), WANT[9], 128 + 7 * 160)
+        assert putter.is_alive()
+        gate.set()
+        putter.join()
+    assert np.array_equal(rows.fetch(), WANT[[9]])
+
+
+def test_a_table_keeps_no_buffer_from_being_freed(volume, embed, stream):
+    """The keeper would free it, and so wait for the kernel that waits for the keeper."""
+    embedding, buffer = embed(npy(volume.path)), ctypes.c_void_p()
+    with embedding.table.file._use() as handle:
+        check(lib.gnv_mem_alloc(handle, MIB, MEMORY_HOST, ctypes.byref(buffer)))
+    captured(embedding, stream, [7])
+    mapping, maps = f"\n{buffer.value:x}-", Path("/proc/self/maps")
+    assert mapping in maps.read_text()
+    check(lib.gnv_mem_free(buffer))
+    assert mapping not in maps.read_text()
+
+
+def test_after_its_own_update_a_replay_needs_no_cuda_call(volume, embed, stream):
+    embedding = embed(npy(volume.path), mode="r+")
+    replay, rows = captured(embedding, stream, [7])
+    for turn in range(3):
+        embedding.table[7] = turn
+        before = driver.simt_get_counters().calls
+        time.sleep(0.15)  # the keeper looks meanwhile
+        assert driver.simt_get_counters().calls == before
+        replay()
+        assert (rows.fetch() == turn).all()
+
+
+def test_a_view_grows_with_the_extents_of_its_table(place, embed, stream):
+    want = np.zeros((2400, 1024), np.float32)
+    embedding, values = embed(npy(place, want), mode="r+"), np.arange(0, 2400, 97)
+    replay, rows = captured(embedding, stream, values)
+    for turn, stride in enumerate((100, 4, 4, 100), 1):
+        embedding.table[::stride] = want[::stride] = turn
+        replay()
+        assert np.array_equal(rows.fetch(), want[values])
+
+
+def test_an_empty_lookup_sets_no_gpu_up(scratch, embed):
+    """Its tensors have no address, so it might choose the wrong one."""
+    embedding, ids = embed(npy(scratch), cache_bytes=MIB), Ids.of(np.zeros(0, "i8"))
+    ids.new_empty((0, 40), torch.float32)
+    before = driver.simt_get_counters().allocations
+    assert forward(embedding, ids).shape == (0, 40)
+    assert driver.simt_get_counters().allocations == before
 
 
 def test_an_update_follows_the_lookups_before_it(folder, embed, stream):

@@ -197,12 +197,12 @@ class Table:
 
     def _enqueue(self, ids: Any, out: Any) -> None:
         """For contiguous CUDA tensors, on PyTorch's current stream."""
+        if not ids.numel() or not self._row_bytes:  # `out` has no address to tell its GPU by
+            return self.check(wait=False)
         stream = sys.modules["torch"].cuda.current_stream(ids.device).cuda_stream
-        count = ids.numel() if self._row_bytes else 0
         self._gpus[ids.device] = os.getpid()
-        self._call(
-            lib.gnv_table_enqueue, ids.data_ptr(), ids.element_size(), count, out.data_ptr(), stream
-        )
+        indices = ids.data_ptr(), ids.element_size(), ids.numel()
+        self._call(lib.gnv_table_enqueue, *indices, out.data_ptr(), stream)
 
     def _wait(self) -> None:
         for device, pid in list(self._gpus.items()):
