@@ -45,6 +45,32 @@ def test_it_stands_for_a_frozen_embedding(embedding):
         embedding(IDS.float())
     with pytest.raises(TypeError, match="stays on disk"):
         torch.nn.functional.linear(WANT, embedding.weight)
+    for columns in (IDS % 40, None):  # which PyTorch would not apply to each row
+        with pytest.raises(TypeError, match="an integer or a slice"):
+            embedding.weight[IDS, columns]
+
+
+def test_a_padding_row_is_read_as_it_is_stored(embedding):
+    ours = Embedding(embedding.table, padding_idx=-1)
+    theirs = torch.nn.Embedding.from_pretrained(WANT, padding_idx=-1)
+    assert ours.padding_idx == theirs.padding_idx and torch.equal(ours(IDS), theirs(IDS))
+    assert embedding.padding_idx is None
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2])
+def test_a_narrow_table_follows_its_model(scratch, dtype):
+    want = (WANT / 1000).to(dtype)
+    with gpunvme.create_table(scratch / "t.safetensors", want.shape, dtype) as table:
+        table[:] = want
+        model = torch.nn.Sequential(Embedding(table))
+        assert model(IDS).dtype == dtype
+        assert torch.equal(model.half()(IDS), want.half()[IDS])
+
+
+def test_a_graph_with_another_tables_number_is_refused(embedding):
+    for arguments in ((-1, 40, torch.float32), (embedding.number, 40, torch.int32)):
+        with pytest.raises(RuntimeError, match="trace it again"):
+            torch.ops.gpunvme.embedding(IDS, *arguments)
 
 
 def test_the_layers_after_it_train(embedding):

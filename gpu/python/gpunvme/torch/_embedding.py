@@ -24,7 +24,10 @@ def _new_rows(ids: torch.Tensor, table: int, width: int, dtype: torch.dtype) -> 
 def _look_up(ids: torch.Tensor, table: int, width: int, dtype: torch.dtype) -> torch.Tensor:
     if ids.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"ids must be int32 or int64, not {ids.dtype}")
-    found, rows = _tables[table], _new_rows(ids, table, width, dtype)
+    found = _tables.get(table)
+    if found is None or (found.shape[1], name_of(found.dtype)) != (width, name_of(dtype)):
+        raise RuntimeError("the graph's Embedding is gone, or is another process's; trace it again")
+    rows = _new_rows(ids, table, width, dtype)
     if ids.is_cuda:
         found._enqueue(ids.contiguous(), rows)
         swap_words(rows, found._swap_bytes)
@@ -62,6 +65,8 @@ class Weight:
 
     def __getitem__(self, key: Any) -> torch.Tensor:
         first, *rest = key if isinstance(key, tuple) else (key,)
+        if len(rest) > 1 or not all(isinstance(columns, (int, slice)) for columns in rest):
+            raise TypeError("the table stays on disk, so its columns take an integer or a slice")
         rows = torch.as_tensor(self.embedding.table[first]).to(self.embedding.like)
         return rows[(..., *rest)]
 
@@ -88,6 +93,8 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
         self,
         table: Table | StrPath | Iterable[StrPath],
         keys: str | Iterable[str] | None = None,
+        *,
+        padding_idx: int | None = None,
         **options: Any,
     ) -> None:
         super().__init__()
@@ -102,6 +109,8 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
             raise TypeError(f"PyTorch has no {table.dtype}; open the table with device='cpu'")
         self.table = table
         self.num_embeddings, self.embedding_dim = table.shape
+        # As in nn.Embedding, it changes no row that is read. Models make their masks from it.
+        self.padding_idx = None if padding_idx is None else range(len(table))[padding_idx]
         self.stored_dtype = stored
         self.register_buffer("like", torch.empty(0, dtype=stored), persistent=False)  # follows to()
         self._register()
