@@ -18,6 +18,7 @@ from gpunvme import _lib
 ROW_BYTES = 256
 ROW_WORDS = ROW_BYTES // 4
 HEADER_BYTES = 4096
+SET_BYTES = 8 * 4096
 APART_ROWS = 64  # 16 KiB: no two rows share a command, as in a table far larger than this one
 STEP_ROWS, NSTEPS, PREFILL_ROWS, UPDATE_ROWS = 48, 100, 100_000, 2048
 SERIAL_ROWS = 16_384  # of a prefill, for a peer that reads one row at a time
@@ -99,7 +100,8 @@ def zipf(exponent: float, way: str, path: str, seed: int) -> float:
 
     double.enter_context()
     lib, rng = _lib.lib, np.random.default_rng(seed)
-    cache_bytes = (os.path.getsize(path) - HEADER_BYTES) // 10
+    # Whole sets of the block cache, or it would use less. Only its tags come on top.
+    cache_bytes = round((os.path.getsize(path) - HEADER_BYTES) / 10 / SET_BYTES) * SET_BYTES
     table = gpunvme.open_npy(path, cache_bytes=cache_bytes)
     odds = 1 / np.arange(1, len(table) + 1) ** exponent
     shape = (ZIPF_WARMING + ZIPF_COUNTED, ZIPF_BATCH)
