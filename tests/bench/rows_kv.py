@@ -19,6 +19,7 @@ GET = "get 2 MiB objects into 32 pages each, cold"
 ADAPTERS = {
     "fs": {"type": "fs"},
     "fs_native": {"type": "fs_native"},
+    "fs_native, 16 workers": {"type": "fs_native", "num_workers": 16},
     "fs_native, O_DIRECT": {"type": "fs_native", "use_odirect": True},
     "fs_native, O_DIRECT, 16 workers": {
         "type": "fs_native",

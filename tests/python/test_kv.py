@@ -9,9 +9,14 @@ import random
 import shutil
 import signal
 import sqlite3
+import stat
+import subprocess
+import sys
+import threading
 import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import gpunvme
 import numpy as np
@@ -20,7 +25,7 @@ from gpunvme.kv import Store
 from lib import probes
 from samples import pattern
 from test_device import Allocation, context, cuda_array  # noqa: F401
-from volume import KIB, MIB, as_stored, wait_until
+from volume import BUILD, KIB, MIB, ROOT, as_stored, wait_until
 
 SIZE = 60 * KIB - 16  # so that a file takes 60 KiB, with a seal or without
 ROOM = 60 * KIB
@@ -206,6 +211,90 @@ def test_a_pin_holds_against_every_process_and_ends_with_its_own(folder):
         assert put(store, "d") == [True] and present(store, list("abcd")) == ["b", "d"]
 
 
+@pytest.mark.parametrize("same_handle", [True, False])
+def test_an_object_that_is_being_evicted_cannot_be_pinned(scratch, monkeypatch, same_handle):
+    with Store(scratch, ROOM) as store, Store(scratch, ROOM) as other, ThreadPoolExecutor(1) as one:
+        put(store, "a")
+        pins, unlink = [], store._folder._unlink
+
+        def pin_and_unlink(name):
+            pins.append(one.submit((store if same_handle else other).pin, ["a"]))
+            time.sleep(0.1)
+            return unlink(name)
+
+        monkeypatch.setattr(store._folder, "_unlink", pin_and_unlink)
+        assert put(store, "b") == [True] and pins[0].result() == [False]
+
+
+def test_pins_are_spread_since_the_kernel_searches_a_files_locks(scratch):
+    keys = [str(i) for i in range(640)]
+    with Store(scratch, "1GB") as store:
+        assert all(store.put(keys, [b""] * len(keys))) and all(store.pin(keys))
+        infos = filter(Path.exists, Path("/proc/self/fdinfo").iterdir())
+        counts = [path.read_text().count("OFDLCK") for path in infos]
+        assert sum(counts) == len(keys) and max(counts) < 30
+
+
+def test_the_umask_decides_who_may_share_the_folder(folder):
+    before = os.umask(0o002)
+    try:
+        with Store(folder / "kv", MIB) as store:
+            put(store, "a")
+            modes = {p.name: p.stat().st_mode for p in (folder / "kv").rglob("*")}
+    finally:
+        os.umask(before)
+    assert "index-wal" in modes and all(mode & stat.S_IWGRP for mode in modes.values())
+
+
+@pytest.fixture
+def small_parts(monkeypatch):
+    monkeypatch.setattr(gpunvme.kv._crew, "_LEAST_PART_BYTES", 10_000)
+
+
+def test_threads_share_a_large_call(folder, small_parts, monkeypatch):
+    threads, move = set(), gpunvme.kv._store.move
+    noted = lambda *args: threads.add(threading.get_ident()) or move(*args)  # noqa: E731
+    monkeypatch.setattr(gpunvme.kv._store, "move", noted)
+    sizes = dict(zip("abcdefg", [0, 90_000, 1, 5000, 70_000, 30_000, 0], strict=True))
+    want, memory = [content(*pair) for pair in sizes.items()], Allocation(30_000)
+    with Store(folder / "kv", MIB) as store:
+        for _ in range(2):
+            assert all(store.put(sizes, want)) and len(threads) > 1
+        os.truncate(path_of(folder / "kv", "e"), 5)
+        store.delete(["c"])
+        buffers = [cuda_array(memory) if k == "f" else bytearray(n) for k, n in sizes.items()]
+        assert store.get(sizes, buffers) == [True, True, False, True, False, True, True]
+        assert [buffers[1], buffers[3], memory.fetch()] == want[1::2]
+        assert store.put(["b", "h"], [want[1], buffers[5]]) == [True, True]
+        assert store.get(["h"], [got := bytearray(30_000)]) == [True] and got == want[5]
+        assert store.stats()["damaged"] == 1
+
+
+def test_an_interrupted_call_waits_until_its_buffers_are_out_of_use(small_parts):
+    ended, begun = [], threading.Event()
+
+    def work(run):
+        if not run.start:
+            begun.wait()
+            raise KeyboardInterrupt
+        begun.set()
+        time.sleep(0.1)
+        ended.append(run)
+
+    with pytest.raises(KeyboardInterrupt):
+        gpunvme.kv._crew.Crew().share(work, [SIZE, SIZE])
+    assert ended
+
+
+def test_a_large_put_works_while_python_exits(scratch):
+    program = """import atexit, sys, gpunvme.kv
+store = gpunvme.kv.Store(sys.argv[1], "1GB")
+atexit.register(lambda: print(store.put(["a", "b"], [bytes(16 << 20)] * 2)))"""
+    env = os.environ | {"PYTHONPATH": f"{ROOT}/gpu/python", "LD_LIBRARY_PATH": f"{BUILD}/lib"}
+    output = subprocess.check_output([sys.executable, "-c", program, scratch], env=env, text=True)
+    assert output == "[True, True]\n"
+
+
 def churn(store, seed, nrounds=10**9):
     rng = random.Random(seed)
     for _ in range(nrounds):
@@ -227,7 +316,7 @@ def assert_sound(folder, max_bytes):
         assert store.stats()["bytes"] == bytes_in(folder) == 0
 
 
-def test_threads_and_processes_share_the_bound_and_may_be_killed(folder):
+def test_threads_and_processes_share_the_bound_and_may_be_killed(folder, small_parts):
     with Store(folder / "kv", 20 * ROOM) as store:
         for seed in range(0, 12, 4):
             with contextlib.ExitStack() as children, ThreadPoolExecutor(2) as threads:

@@ -224,6 +224,35 @@ def test_vllm_is_told_of_damage_and_stores_again(folder, its_volume, compute_str
         assert vllm.store("ab", [0, 1, 2, 3]) and vllm.load("ab", [4, 5, 6, 7])
 
 
+def test_vllm_settings_that_cannot_bear_a_miss_are_named(scratch, compute_stream, monkeypatch):
+    with pytest.raises(ValueError, match="sync_load_budget_bytes"):
+        Vllm(scratch, max_bytes="1GB", sync_load_budget_bytes=4096)
+    warnings, transfer = [], types.SimpleNamespace()
+    config = types.SimpleNamespace(kv_transfer_config=transfer)
+    module = types.SimpleNamespace(get_current_vllm_config_or_none=lambda: config)
+    monkeypatch.setitem(sys.modules, "vllm.config", module)
+    monkeypatch.setattr("gpunvme.kv.vllm._log.warning", warnings.append)
+    for transfer.kv_load_failure_policy in ("fail", "recompute"):
+        with Vllm(scratch, max_bytes="1GB"):
+            assert len(warnings) == 1 and "kv_load_failure_policy" in warnings[0]
+
+
+def test_vllms_manager_forgets_a_block_whose_load_has_failed(scratch, compute_stream):
+    """So with either policy, a damaged block costs no more than the request that met it."""
+    with Vllm(scratch, max_bytes="1GB") as vllm:
+        base, manager, keys = vllm.base, vllm.spec.get_manager(), vllm.keys("a")
+        context = base.ReqContext("request")
+        assert vllm.store("a", [0, 1])
+        manager.complete_store(keys, context, trigger=None)
+        assert manager.lookup(keys[0], context) == base.LookupResult.HIT
+        flip_on_disk(None, vllm.path("a"))
+        load = types.SimpleNamespace(trigger=None, keys=keys, success=vllm.load("a", [0, 1]))
+        manager.on_step_end(types.SimpleNamespace(transfers=[load]))
+        assert manager.prepare_store(keys, context, trigger=None).keys_to_store == keys
+        assert vllm.store("a", [0, 1]) and vllm.load("a", [0, 1])
+        manager.shutdown()
+
+
 def lmcache_spec(folder, max_bytes):
     return json.dumps(
         {

@@ -11,8 +11,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from .._file import File
+from ._crew import Crew
 from ._index import Index, Rows, charge
-from ._pins import Pins
+from ._pins import PIN_FILES, Pins
 
 # Takes names, each with whether its file may exist already.
 Write = Callable[[dict[str, bool]], Sequence[int | OSError]]
@@ -53,18 +54,21 @@ class Folder:
         self._uses_lock = threading.Lock()
         self._uses: dict[str, None] = {}  # that the index has yet to hear of, oldest first
         self.nevicted = 0
+        self.crew = Crew()
         self.on_volume = is_on_volume(path)
         (path / _DRAFTS).mkdir(parents=True, exist_ok=True)
         with contextlib.ExitStack() as undo:
             self.fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
             undo.callback(os.close, self.fd)
-            self.lock_fd = os.open(LOCK, os.O_RDWR | os.O_CREAT, 0o666, dir_fd=self.fd)
-            undo.callback(os.close, self.lock_fd)
-            self._identity = os.fstat(self.lock_fd)
+            fds = []
+            for name in [LOCK, *(f"{LOCK}.{i}" for i in range(PIN_FILES))]:
+                fds.append(os.open(name, os.O_RDWR | os.O_CREAT, 0o666, dir_fd=self.fd))
+                undo.callback(os.close, fds[-1])
+            self._identity = os.fstat(fds[0])
             # While a file is open, the library keeps its connection and its queues.
             self.file = undo.enter_context(File(path / LOCK))
             self.path_name = self.file.path_name
-            self.pins = Pins(self.lock_fd)
+            self.pins = Pins(fds[0], fds[1:])
             self.index = Index(path / OWN / "index", self.pins, self._survey, self.on_volume)
             undo.callback(self.index.disconnect)
             self._sweep_drafts()
@@ -124,14 +128,16 @@ class Folder:
     @contextlib.contextmanager
     def drafts(self, count: int) -> Iterator[list[str]]:
         """Names for files that are to be renamed once they are whole. The rest are removed."""
+        if not count:
+            yield []
+            return
         job = f"{_DRAFTS}/{uuid.uuid4().hex}"
         names = [f"{job}.{i}" for i in range(count)]
         with self.pins.holding([job]):
             try:
                 yield names
             finally:
-                if names:
-                    self._remove_drafts(lambda owner: owner == job)
+                self._remove_drafts(lambda owner: owner == job)
 
     def install(self, draft: str, name: str) -> None:
         """Eviction removes a folder that it has emptied, and may do so between any two steps."""
@@ -194,14 +200,21 @@ class Folder:
         self.settle(names)
         return existed
 
+    def _evict_file(self, name: str) -> bool | None:
+        """Returns whether there was such a file, or None if it is pinned."""
+        with self.pins.barring(name) as is_free:
+            if not is_free:
+                return None
+            existed = self._unlink(name)
+            self.nevicted += existed
+        return existed
+
     def _evict(self, rows: Rows, nbytes: int, *, on_disk: bool = False) -> None:
         """Takes `nbytes` off the index. With `on_disk`, rows that have no file do not count."""
         for name, size in rows.oldest() if nbytes > 0 else ():
-            if name in self.pins:
+            if (existed := self._evict_file(name)) is None:
                 continue
-            existed = self._unlink(name)
             rows.remove([name])
-            self.nevicted += existed
             nbytes -= charge(size) if existed or not on_disk else 0
             if nbytes <= 0:
                 break
@@ -247,9 +260,9 @@ class Folder:
             return self.nevicted > before
         left_bytes = _ROOM_FOR_INDEX_BYTES if self.nevicted == before else 0
         for name, _ in self._walk() if left_bytes else ():  # in no order, since that is unreadable
-            if name not in self.pins and (size := self.size(name)) and self._unlink(name):
-                self.nevicted += 1
-                if (left_bytes := left_bytes - size) <= 0:
+            if (size := self.size(name)) and self._evict_file(name):
+                left_bytes -= size
+                if left_bytes <= 0:
                     break
         return self.nevicted > before
 

@@ -129,6 +129,8 @@ class Index:
             return 0
 
     def _connect(self) -> sqlite3.Connection:
+        with contextlib.suppress(FileExistsError):  # SQLite would let no other user write to it
+            self._path.touch(exist_ok=False)
         with contextlib.ExitStack() as undo:
             db = sqlite3.connect(self._path, isolation_level=None, check_same_thread=False)
             undo.callback(db.close)

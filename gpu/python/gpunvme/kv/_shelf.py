@@ -33,10 +33,8 @@ _held_over_fork = contextlib.ExitStack()
 
 def seal(name: str, offset: int, spans: Spans, flags: int = 0) -> bytes:
     """Stands for those bytes at that place, on a file system that has no checksums."""
-    facts = struct.pack("<QQI", offset, size_of(spans), checksum(spans, 0, flags)) + os.fsencode(
-        name
-    )
-    return hashlib.blake2b(facts, digest_size=SEAL_BYTES).digest()
+    facts = struct.pack("<QQI", offset, size_of(spans), checksum(spans, 0, flags))
+    return hashlib.blake2b(facts + os.fsencode(name), digest_size=SEAL_BYTES).digest()
 
 
 class Shelf:

@@ -51,10 +51,18 @@ def _write(folder: Folder, new: dict[str, Spans], part: dict[str, bool]) -> list
     """To replace a file the library gives the new one another name first. A kill could leave that
     among the objects, where nobody would look for it. So we choose that name."""
     replaced = [name for name, may_exist in part.items() if may_exist]
-    with folder.drafts(len(replaced)) as names:
-        drafts = dict(zip(replaced, names, strict=True))
-        targets = [drafts.get(name, name) for name in part]
-        outcomes = move(lib.gnv_write_files, folder.fd, targets, [new[name] for name in part])
+    with folder.drafts(len(replaced)) as spares:
+        names, drafts = list(part), dict(zip(replaced, spares, strict=True))
+
+        def write(run: slice) -> list[int | OSError]:
+            targets, lists = [drafts.get(name, name) for name in names[run]], []
+            with Loan(writable=False) as loan:
+                for name in names[run]:
+                    end = [] if folder.on_volume else seal(name, 0, new[name])
+                    lists.append(new[name] + loan.spans(end))
+                return move(lib.gnv_write_files, folder.fd, targets, lists)
+
+        outcomes = folder.crew.share(write, [size_of(new[name]) for name in names])
         for i, name in enumerate(part):
             try:
                 if name in drafts and not isinstance(outcomes[i], OSError):
@@ -94,10 +102,9 @@ class Store(Shelf):
                 kept = {n for n, there in zip(names, _exist(folder, names), strict=True) if there}
                 folder.touch([name for name in names if name in kept])
             new = {name: spans for name, spans in contents.items() if name not in kept}
-            for name, spans in () if folder.on_volume else new.items():
-                spans += loan.spans(seal(name, 0, spans))
+            sizes = {name: size_of(spans) + _seal_bytes(folder) for name, spans in new.items()}
             write = functools.partial(_write, folder, new)
-            stored = folder.store({name: size_of(new[name]) for name in new}, write, _AT_ONCE)
+            stored = folder.store(sizes, write, _AT_ONCE)
             refused = [name for name in new if name not in stored]
             if replace:  # or a get would find what the caller meant to replace
                 folder.remove(refused)
@@ -114,25 +121,34 @@ class Store(Shelf):
         names = _names(keys, buffers)
         with self._use() as folder, Loan(writable=True) as loan:
             contents = list(map(loan.spans, buffers))
-            end_bytes = _seal_bytes(folder) + 1  # the last byte is read only from a longer file
-            ends = ctypes.create_string_buffer(end_bytes * len(names))
-            at = range(ctypes.addressof(ends), ctypes.addressof(ends) + len(ends), end_bytes)
-            lists = [[*spans, end, end_bytes] for spans, end in zip(contents, at, strict=True)]
-            outcomes = move(lib.gnv_read_files, folder.fd, names, lists)
-            found, damaged, errors = [], [], []
-            for name, spans, end, outcome in zip(names, contents, at, outcomes, strict=True):
-                try:
-                    whole = self._check(folder, name, spans, end, outcome)
-                except (OSError, ValueError) as error:
-                    errors.append(error)
-                    whole = None
-                found.append(bool(whole))
-                damaged += [name] if whole is False else []
-            hits = [name for name, hit in zip(names, found, strict=True) if hit]
+            verdicts = folder.crew.share(
+                lambda run: self._read(folder, names[run], contents[run]),
+                list(map(size_of, contents)),
+            )
+            hits = [name for name, whole in zip(names, verdicts, strict=True) if whole is True]
+            damaged = [name for name, whole in zip(names, verdicts, strict=True) if whole is False]
             self._note_reads(folder, len(names), hits, damaged)
-        if errors:
-            raise errors[0]
-        return found
+        for verdict in verdicts:
+            if isinstance(verdict, Exception):
+                raise verdict
+        return list(map(bool, verdicts))
+
+    def _read(
+        self, folder: Folder, names: list[str], contents: list[Spans]
+    ) -> list[bool | Exception | None]:
+        """For each object, what _check() returns or raises."""
+        end_bytes = _seal_bytes(folder) + 1  # the last byte is read only from a longer file
+        ends = ctypes.create_string_buffer(end_bytes * len(names))
+        at = range(ctypes.addressof(ends), ctypes.addressof(ends) + len(ends), end_bytes)
+        lists = [[*spans, end, end_bytes] for spans, end in zip(contents, at, strict=True)]
+        outcomes = move(lib.gnv_read_files, folder.fd, names, lists)
+        verdicts: list[bool | Exception | None] = []
+        for facts in zip(names, contents, at, outcomes, strict=True):
+            try:
+                verdicts.append(self._check(folder, *facts))
+            except (OSError, ValueError) as error:
+                verdicts.append(error)
+        return verdicts
 
     def _check(
         self, folder: Folder, name: str, spans: Spans, end: int, outcome: int | OSError

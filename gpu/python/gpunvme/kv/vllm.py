@@ -1,6 +1,7 @@
 """A backend for vLLM's FSOffloadingSpec. Its fs_backend_module_path is this module's name."""
 
 import contextlib
+import sys
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -14,6 +15,25 @@ from ._blocks import Blocks, Ranges
 
 _LEVELS = (r".+_r\d+", r"[0-9a-f]{3}", r"[0-9a-f]{2}_g\d+", r"[0-9a-f]+\.bin")  # FileMapper's
 _THREADS = 4  # each way
+_log = init_logger("vllm.gpunvme")
+
+
+def _check_config(extra_config: Mapping[str, Any]) -> None:
+    """A load may fail at any time, since vLLM's scheduler hears of no eviction or damage before."""
+    if "max_bytes" not in extra_config:
+        raise ValueError('kv_connector_extra_config needs a bound, such as "max_bytes": "2TB"')
+    if int(extra_config.get("sync_load_budget_bytes", 0)):
+        raise ValueError(
+            "with sync_load_budget_bytes, one evicted or damaged block would stop the engine; "
+            "remove it from kv_connector_extra_config"
+        )
+    module = sys.modules.get("vllm.config")  # which a program that uses only the spec lacks
+    config = module and module.get_current_vllm_config_or_none()
+    if config and config.kv_transfer_config.kv_load_failure_policy != "recompute":
+        _log.warning(
+            "gpunvme: a request will fail if a block of its has been evicted or damaged; add "
+            '"kv_load_failure_policy": "recompute" to --kv-transfer-config'
+        )
 
 
 class Worker(FSOffloadingWorker):  # type: ignore[misc]
@@ -31,8 +51,7 @@ class Worker(FSOffloadingWorker):  # type: ignore[misc]
         extra_config: Mapping[str, Any],
     ) -> None:
         super().__init__(file_mapper=file_mapper, blocks_per_file=blocks_per_file)
-        if "max_bytes" not in extra_config:
-            raise ValueError('kv_connector_extra_config needs a bound, such as "max_bytes": "2TB"')
+        _check_config(extra_config)
         self.blocks = Blocks(root_dir, extra_config["max_bytes"], _LEVELS)
         self._kv_caches = kv_caches  # whose memory the jobs use
         self._device, self._thread = device, threading.local()
@@ -73,5 +92,5 @@ class Worker(FSOffloadingWorker):  # type: ignore[misc]
         self._loads.shutdown()
         self._transfers.clear()
         with contextlib.suppress(OSError, ValueError):
-            init_logger("vllm.gpunvme").info("gpunvme: %s", self.blocks.stats())
+            _log.info("gpunvme: %s", self.blocks.stats())
         self.blocks.close()
