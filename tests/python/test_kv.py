@@ -270,6 +270,15 @@ def test_threads_share_a_large_call(folder, small_parts, monkeypatch):
         assert store.stats()["damaged"] == 1
 
 
+def test_many_callers_share_the_queues_of_striped_ssds(make_ssd, make_volume, small_parts):
+    volume = make_volume(devices=[make_ssd().address for _ in range(2)])
+    volume.format("--stripe", "64K", size=None).mount()
+    with Store(volume / "kv", 20 * ROOM) as store, ThreadPoolExecutor(4) as threads:
+        assert store.path_name == "direct"
+        list(threads.map(churn, [store] * 4, range(4), [4] * 4))
+    assert_sound(volume / "kv", 20 * ROOM)
+
+
 def test_an_interrupted_call_waits_until_its_buffers_are_out_of_use(small_parts):
     ended, begun = [], threading.Event()
 

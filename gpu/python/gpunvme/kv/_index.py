@@ -12,6 +12,7 @@ import errno
 import os
 import sqlite3
 import threading
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TypeVar
@@ -24,8 +25,11 @@ Survey = Callable[[Callable[[str], bool]], Iterable[tuple[str, int]]]
 _BLOCK = 4096
 _NEARLY_FULL_BYTES = 1 << 20
 _NOT_DAMAGE = ("unable to open", "readonly", "locked")
+_NAMED = "WHERE hash = ? AND name = ?"
 _SCHEMA = (
-    "CREATE TABLE objects (used INTEGER PRIMARY KEY, name BLOB UNIQUE, nbytes INTEGER)",
+    "CREATE TABLE objects (used INTEGER PRIMARY KEY, name BLOB, nbytes INTEGER, hash INTEGER)",
+    # Names are random, so each change rewrites a page of this. Hashes take a sixth of the pages.
+    "CREATE INDEX by_hash ON objects (hash)",
     "CREATE TABLE totals (nobjects INTEGER, nbytes INTEGER, boot TEXT)",
     "INSERT INTO totals VALUES (0, 0, NULL)",
     *(
@@ -43,6 +47,12 @@ def charge(nbytes: int) -> int:
     return -(-max(nbytes, 1) // _BLOCK) * _BLOCK
 
 
+def _sought(name: str) -> tuple[int, bytes]:
+    """The parameters of _NAMED."""
+    text = os.fsencode(name)
+    return zlib.crc32(text) - (1 << 31), text
+
+
 class Rows:
     """The index, within a transaction."""
 
@@ -55,29 +65,30 @@ class Rows:
         return nobjects, nbytes
 
     def size(self, name: str) -> int | None:
-        row = self._db.execute("SELECT nbytes FROM objects WHERE name = ?", (os.fsencode(name),))
+        row = self._db.execute(f"SELECT nbytes FROM objects {_NAMED}", _sought(name))
         return next((nbytes for (nbytes,) in row.fetchall()), None)
 
     def add(self, sizes: Iterable[tuple[str, int]]) -> None:
         """The last becomes the most recently used."""
-        rows = ((os.fsencode(name), nbytes) for name, nbytes in sizes)
-        self._db.executemany("REPLACE INTO objects (name, nbytes) VALUES (?, ?)", rows)
+        new = dict(sizes)
+        self.remove(new)
+        rows = ((*_sought(name), nbytes) for name, nbytes in new.items())
+        self._db.executemany("INSERT INTO objects (hash, name, nbytes) VALUES (?, ?, ?)", rows)
 
     def touch(self, name: str) -> bool:
         """Returns whether it has a row."""
-        update = "UPDATE objects SET used = (SELECT max(used) FROM objects) + 1 WHERE name = ?"
-        return self._db.execute(update, (os.fsencode(name),)).rowcount > 0
+        update = f"UPDATE objects SET used = (SELECT max(used) FROM objects) + 1 {_NAMED}"
+        return self._db.execute(update, _sought(name)).rowcount > 0
 
     def remove(self, names: Iterable[str]) -> None:
-        rows = ((os.fsencode(name),) for name in names)
-        self._db.executemany("DELETE FROM objects WHERE name = ?", rows)
+        self._db.executemany(f"DELETE FROM objects {_NAMED}", map(_sought, names))
 
     def oldest(self) -> Iterator[tuple[str, int]]:
         """Rows may be removed meanwhile."""
         query, used = "SELECT * FROM objects WHERE used > ? ORDER BY used LIMIT 64", -1
         while rows := self._db.execute(query, (used,)).fetchall():
             used = rows[-1][0]
-            yield from ((os.fsdecode(name), nbytes) for _, name, nbytes in rows)
+            yield from ((os.fsdecode(name), nbytes) for _, name, nbytes, _ in rows)
 
 
 class Index:
@@ -136,7 +147,6 @@ class Index:
             undo.callback(db.close)
             db.execute(f"PRAGMA synchronous = {'OFF' if self._on_volume else 'NORMAL'}")
             db.execute("PRAGMA journal_mode = WAL")
-            db.execute("PRAGMA recursive_triggers = ON")  # so that REPLACE counts what it deletes
             db.execute("PRAGMA secure_delete = OFF")
             with db:
                 db.execute("BEGIN IMMEDIATE")
