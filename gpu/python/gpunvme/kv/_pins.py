@@ -59,7 +59,7 @@ class Pins:
 
     @contextmanager
     def barring(self, name: str) -> Iterator[bool]:
-        """Gives whether the name has no pin. If it has none, a new one waits for the block's end."""
+        """Gives whether the name has no pin. If so, a new one waits for the block's end."""
         byte = _byte_of(name)
         with self._lock:
             is_free = byte not in self._counts
