@@ -91,13 +91,14 @@ static void thaw(struct fs *fs, struct run_list *freed)
  * and the last commit is never touched. */
 int commit_next_record(struct fs *fs)
 {
-	struct run_list freed;
+	struct run_list freed = { 0 };
 	struct io_batch batch;
 	int err;
 
 	fs->committing = true;
+	fs_await_wide_step(fs);
 	io_init(&batch, &fs->vol);
-	err = freeze(fs, &batch, &freed);
+	err = fs->failed ? -EIO : freeze(fs, &batch, &freed);
 	if (!err)
 		err = write_buffer_drain(fs, write_buffer_freeze(&fs->write_buffer));
 	if (!err) {

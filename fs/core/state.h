@@ -45,7 +45,7 @@ struct fs {
 
 	pthread_mutex_t lock;    /* guards the rest, held across no I/O but a few metadata reads */
 	pthread_cond_t wake;     /* the worker has something to do */
-	pthread_cond_t progress; /* a commit, a discard or an unlinked inode has ended */
+	pthread_cond_t progress; /* a commit, wide step, discard or unlinked inode has ended */
 	pthread_cond_t range_unlocked;
 	bool started;
 	bool stays_read_only; /* fs_allow_writes() has failed partway */
@@ -63,6 +63,8 @@ struct fs {
 	uint64_t ninodes;
 
 	uint64_t nsteps;
+	uint64_t wide_ino;   /* the file of a wide step that is under way; or 0. See txn.h */
+	struct fetch *fetch; /* while fetching() evaluates its lookups */
 	bool committing;
 	uint64_t commit_due_ns; /* 0 while nothing has changed */
 	uint64_t quiet_due_ns;  /* likewise; each change puts it off */
@@ -98,6 +100,13 @@ static inline void fs_lock(struct fs *fs)
 static inline void fs_unlock(struct fs *fs)
 {
 	pthread_mutex_unlock(&fs->lock);
+}
+
+/* May wait. */
+static inline void fs_await_wide_step(struct fs *fs)
+{
+	while (fs->wide_ino)
+		pthread_cond_wait(&fs->progress, &fs->lock);
 }
 
 #define FS_LOOKUPS_PER_TURN 64

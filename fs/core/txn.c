@@ -121,8 +121,8 @@ static bool too_dirty(const struct fs *fs)
 
 static bool is_ready(const struct fs *fs, struct need need)
 {
-	return !fs->options.read_only && !fs->failed && !too_dirty(fs) && fits(fs, need, false) &&
-	       has_spares(fs, need);
+	return !fs->options.read_only && !fs->failed && !fs->wide_ino && !too_dirty(fs) &&
+	       fits(fs, need, false) && has_spares(fs, need);
 }
 
 bool txn_ready(struct fs *fs, enum txn_kind kind, uint64_t ndata)
@@ -186,7 +186,10 @@ static int begin(struct fs *fs, struct need need)
 	while (!err && !is_ready(fs, need)) {
 		if (fs->options.read_only || fs->failed)
 			return -EROFS;
-		err = too_dirty(fs) ? commit_any(fs) : find_space(fs, need, &deadline_ns);
+		if (fs->wide_ino)
+			fs_await_wide_step(fs);
+		else
+			err = too_dirty(fs) ? commit_any(fs) : find_space(fs, need, &deadline_ns);
 	}
 	return err;
 }
@@ -201,6 +204,27 @@ int txn_begin_wide(struct fs *fs, uint64_t nitems, uint64_t njumps)
 	uint64_t nnodes = nitems / LEAF_EXTENTS + njumps * JUMP_NODES;
 
 	return begin(fs, (struct need){ TXN_ADJUST, 0, nnodes * NODE_BLOCKS });
+}
+
+int txn_give_way(struct fs *fs, struct inode *inode, uint64_t nchanges)
+{
+	int err;
+
+	if (nchanges % FS_LOOKUPS_PER_TURN || !fs->nwaiting)
+		return 0;
+	err = inode_store(fs, inode); /* a scrub goes by its generation, and does not wait */
+	if (err)
+		return err;
+	fs->wide_ino = inode->ino;
+	fs_give_way(fs, nchanges);
+	return 0;
+}
+
+void txn_end_wide(struct fs *fs)
+{
+	if (fs->wide_ino)
+		pthread_cond_broadcast(&fs->progress);
+	fs->wide_ino = 0;
 }
 
 /* The next mount finds the kept blocks first, and so can delete files even if the host is full. */

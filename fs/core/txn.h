@@ -4,6 +4,8 @@
 
 #include "fs/core/tree/fetch.h"
 
+struct inode;
+
 /* How far into the reserve a step may reach. */
 enum txn_kind {
 	TXN_GROW,
@@ -19,6 +21,12 @@ int txn_begin(struct fs *fs, enum txn_kind kind, uint64_t ndata);
 /* The same, for a TXN_ADJUST step that may also touch `nitems` extents, which are neighbours but
  * for `njumps` moves to another leaf. */
 int txn_begin_wide(struct fs *fs, uint64_t nitems, uint64_t njumps);
+
+/* A wide step calls this after each change to its file, with their count, and the second at its
+ * end. It drops the lock now and then, but only for readers of other inodes: steps, commits and
+ * trims wait until the end, and so does a fetching() that loads this one. */
+int txn_give_way(struct fs *fs, struct inode *inode, uint64_t nchanges);
+void txn_end_wide(struct fs *fs);
 
 /* Whether txn_begin() would succeed at once. */
 bool txn_ready(struct fs *fs, enum txn_kind kind, uint64_t ndata);

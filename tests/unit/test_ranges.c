@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "fs/core/intervals.h"
+#include "fs/core/state.h"
 #include "tests/unit/fs_bed.h"
 #include "tests/unit/lease_holder.h"
 
@@ -252,6 +253,95 @@ START_TEST(a_long_snapshot_lets_a_writer_in_and_still_shows_one_version)
 }
 END_TEST
 
+#define WIDE_PIECES 600
+
+static uint64_t other_ino;
+static pthread_t watchers[4];
+static atomic_bool saw_step;
+
+static bool is_stepping(void)
+{
+	bool stepping;
+
+	fs_lock(bed->fs);
+	stepping = bed->fs->wide_ino;
+	fs_unlock(bed->fs);
+	return stepping;
+}
+
+static uint64_t number_in(uint64_t piece)
+{
+	uint64_t number;
+
+	expect_eq(fs_read(bed->fs, ino, &number, sizeof(number), 2 * piece * BLOCK_BYTES), 8);
+	return number;
+}
+
+/* Each waits for the lock before the step's first turn, and so acts in the middle of it. */
+static void *watch_step(void *arg)
+{
+	uintptr_t role = (uintptr_t)arg;
+	struct stat st;
+
+	if (is_stepping())
+		saw_step = true;
+	if (role == 0) {
+		expect_eq(number_in(0), 2);
+		expect_eq(number_in(WIDE_PIECES - 1), 2);
+	} else if (role == 1) {
+		expect_ok(fs_sync(bed->fs));
+	} else if (role == 2) {
+		expect_eq(fs_write(bed->fs, other_ino, source, 8, 0), 8);
+	} else {
+		expect_ok(fs_getattr(bed->fs, other_ino, &st));
+	}
+	return NULL;
+}
+
+/* Runs within the step, at its first change. */
+static void start_watchers(void *unused)
+{
+	(void)unused;
+	for (uintptr_t i = 0; i < ARRAY_SIZE(watchers); i++)
+		expect_ok(pthread_create(&watchers[i], NULL, watch_step, (void *)i));
+	while (bed->fs->nwaiting < ARRAY_SIZE(watchers))
+		sleep_ns(100 * NS_PER_US);
+}
+
+static void publish_number(uint64_t number)
+{
+	static struct write_piece pieces[WIDE_PIECES];
+
+	for (uint64_t i = 0; i < WIDE_PIECES; i++)
+		pieces[i] = (struct write_piece){ .data = &number,
+						  .off_bytes = 2 * i * BLOCK_BYTES,
+						  .len_bytes = sizeof(number) };
+	expect_ok(write_publish(bed->fs, ino, pieces, WIDE_PIECES, 0));
+}
+
+START_TEST(a_wide_publish_shares_the_lock_and_is_still_read_and_committed_whole)
+{
+	struct lease *watch;
+
+	bed = bed_simple(64 * MIB);
+	ino = bed_file(bed, "f", 0, 1);
+	other_ino = bed_file(bed, "other", 8, 1);
+	publish_number(1);
+	bed_settle(bed);
+	expect_ok(lease_take(bed->fs, ino, 0, 0, start_watchers, NULL, &watch));
+	publish_number(2);
+	for (size_t i = 0; i < ARRAY_SIZE(watchers); i++)
+		expect_ok(pthread_join(watchers[i], NULL));
+	expect(saw_step);
+	lease_put(bed->fs, watch);
+	bed_crash(bed);
+	bed_open(bed);
+	for (uint64_t i = 0; i < WIDE_PIECES; i++)
+		expect_eq(number_in(i), 2);
+	bed_finish(bed);
+}
+END_TEST
+
 const char unit_name[] = "ranges";
 
 void unit_add_tests(TCase *tests)
@@ -261,4 +351,5 @@ void unit_add_tests(TCase *tests)
 		tests, a_lease_goes_stale_just_when_its_range_changes_and_keeps_its_blocks, 0, 2);
 	tcase_add_test(tests, pieces_that_overlap_or_do_not_fit_change_nothing);
 	tcase_add_test(tests, a_long_snapshot_lets_a_writer_in_and_still_shows_one_version);
+	tcase_add_test(tests, a_wide_publish_shares_the_lock_and_is_still_read_and_committed_whole);
 }

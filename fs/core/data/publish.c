@@ -50,6 +50,7 @@ struct publication {
 	struct lease *spare; /* blocks for those merged ones that no lease has a place for */
 	char *blocks;        /* for merging */
 	size_t nbuffered;    /* of them, that go to the write buffer: all or none */
+	uint64_t nchanges;   /* that the step has made */
 };
 
 /* Joins it to the last part if it can. A claim does not leave its group. */
@@ -367,16 +368,18 @@ static int begin_step(struct publication *pub)
 	return err;
 }
 
-static int map_part(struct fs *fs, struct inode *inode, struct extent part)
+static int map_part(struct publication *pub, struct inode *inode, struct extent part)
 {
-	pin_note_changed(fs, inode->ino, part.file_block, extent_end(&part));
+	struct fs *fs = pub->fs;
+
 	while (part.nblocks) {
 		struct extent piece;
 		int err = extent_map(fs, inode->ino, part.file_block, extent_end(&part), &piece);
 
 		piece = (struct extent){ part.file_block, part.block, err ? 0 : piece.nblocks,
 					 false };
-		err = err ?: extent_replace(fs, inode, &piece);
+		pin_note_changed(fs, inode->ino, piece.file_block, extent_end(&piece));
+		err = err ?: extent_replace(fs, inode, &piece) ?: txn_give_way(fs, inode, ++pub->nchanges);
 		if (err)
 			return err;
 		part.file_block += piece.nblocks;
@@ -386,7 +389,7 @@ static int map_part(struct fs *fs, struct inode *inode, struct extent part)
 	return 0;
 }
 
-/* The one step. It keeps the lock, and once it has begun a failure stops all commits. */
+/* The one step. Once it has begun, a failure stops all commits. */
 static int step(struct publication *pub)
 {
 	struct fs *fs = pub->fs;
@@ -409,8 +412,8 @@ static int step(struct publication *pub)
 	     part++) {
 		if (part->unwritten)
 			release_claim(fs, (struct run){ part->block, part->nblocks });
-		else
-			err = map_part(fs, &inode, *part);
+		err = part->unwritten ? txn_give_way(fs, &inode, ++pub->nchanges)
+				      : map_part(pub, &inode, *part);
 	}
 	if (err) {
 		fs->torn_ino = inode.ino;
@@ -430,7 +433,11 @@ static int publish(struct publication *pub)
 
 	if (err)
 		return err;
-	err = merge_all(pub) ?: begin_step(pub) ?: step(pub);
+	err = merge_all(pub) ?: begin_step(pub);
+	if (!err) {
+		err = step(pub);
+		txn_end_wide(pub->fs);
+	}
 	file_end(&op);
 	return err;
 }

@@ -29,6 +29,10 @@ int inode_load(struct fs *fs, uint64_t ino, struct inode *out)
 {
 	int err = owner_check(fs->vol.owner); /* every call comes by here, before any cache */
 
+	if (fs->fetch && fs->wide_ino && ino == fs->wide_ino) {
+		fs->fetch->met_wide_step = true;
+		return -EAGAIN;
+	}
 	if (!err)
 		err = ino < fs->next_ino ? inode_read(fs, ino, out) : -ENOENT;
 	return !err && !out->disk.nlink && !hold_count(fs, ino) ? -ENOENT : err;

@@ -240,6 +240,7 @@ static int64_t trim_batch(struct fs *fs, struct run *range, uint64_t min_blocks)
 	size_t count = 0;
 	int found = 1;
 
+	fs_await_wide_step(fs); /* which counts on the free blocks */
 	while (found > 0 && at < end && count < DISCARD_BATCH) {
 		found = space_claim_within(&fs->space, (struct run){ at, end - at }, min_blocks,
 					   &runs[count]);

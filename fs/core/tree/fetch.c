@@ -6,6 +6,8 @@
 
 void fetch_attempt(struct fs *fs, struct fetch *fetch)
 {
+	fs->fetch = fetch;
+	fetch->met_wide_step = false;
 	if (fetch->nattempts++ < MAX_ATTEMPTS)
 		fs->tree.fetch = &fetch->node;
 	else
@@ -14,10 +16,13 @@ void fetch_attempt(struct fs *fs, struct fetch *fetch)
 
 bool fetch_missed(struct fs *fs, struct fetch *fetch)
 {
+	fs->fetch = NULL;
 	fs->tree.fetch = NULL;
 	if (fetch->node.state != FETCH_WANTED) {
 		node_fetch_end(&fs->tree, &fetch->node);
-		return false;
+		if (fetch->met_wide_step)
+			fs_await_wide_step(fs);
+		return fetch->met_wide_step;
 	}
 	fs_unlock(fs);
 	node_fetch_read(&fs->tree, &fetch->node);

@@ -7,14 +7,16 @@
 struct fetch {
 	struct node_fetch node;
 	unsigned nattempts;
+	bool met_wide_step;
 };
 
 void fetch_attempt(struct fs *fs, struct fetch *fetch);
 bool fetch_missed(struct fs *fs, struct fetch *fetch);
 
 /* May wait. Gives the value of `lookups`, which it evaluates again after reading each node that
- * they miss. They must not wait or change the tree, and may leave a trace only if every one
- * succeeded. The lock has been held since their last evaluation began. */
+ * they miss, and after a wide step whose inode they load. They must not wait or change the tree,
+ * and may leave a trace only if every one succeeded. The lock has been held since their last
+ * evaluation began. */
 #define fetching(fs, lookups)                                                                      \
 	__extension__({                                                                            \
 		struct fetch fetch_ = { .nattempts = 0 };                                          \
