@@ -3,6 +3,7 @@
 #define DRIVER_PROTO_ATTACH_IOCTL_H
 
 #include <assert.h>
+#include <fcntl.h>
 #include <stddef.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -29,9 +30,14 @@ struct attach_reply {
 };
 
 /* A file's token stands for its inode and access mode, until it is closed. A folder's lets its
- * caller find files there. That of a file which was created with the access mode O_ACCMODE, a
- * template, lets it make more like that one in the same folder. Those two last for seconds. */
+ * caller find files there. That of a file which was created with TEMPLATE_OFLAGS, a template, lets
+ * it make more like that one in the same folder. Those two last for seconds, or until the folder's
+ * permissions change. */
 #define ATTACH_IOCTL _IOR('G', 0xb7, struct attach_reply)
+
+/* Security modules judge it as a write. The rest is a mix that no program has a use for, so that
+ * nobody passes a template on unawares. */
+#define TEMPLATE_OFLAGS (O_WRONLY | O_APPEND | O_ASYNC | O_NOATIME)
 
 static_assert(sizeof(struct attach_reply) == 80 && offsetof(struct attach_reply, token) == 8 &&
 		      offsetof(struct attach_reply, socket) == 24 &&

@@ -60,6 +60,10 @@ void clients_attach_folder(struct clients *clients, uint64_t dir, uid_t uid,
 void clients_attach_template(struct clients *clients, uint64_t dir, const struct fs_new *like,
 			     uint64_t made_ns, struct attach_reply *out);
 
+/* Ends a folder's tokens, those of templates that exist too. Call it after a change to the folder's
+ * permissions, and before the reply. */
+void clients_revoke_folder(struct clients *clients, uint64_t dir);
+
 /* Answers CONNECT_IOCTL, while the thread `tid` waits for the answer. The daemon's part of `call`
  * is zeroed. Returns true if it failed only because the caller's socket is out of reach. */
 bool clients_connect(struct clients *clients, uint64_t ino, pid_t tid, uid_t uid,

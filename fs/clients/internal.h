@@ -30,6 +30,7 @@
 
 #define TOKENS 4096U
 #define FOLDER_LOCKS 64U
+#define REVOCATIONS 1024U
 
 enum grant_kind {
 	GRANT_CONNECT, /* good for one use */
@@ -61,7 +62,8 @@ struct tokens {
 	struct issued *issued;
 	size_t count, capacity;
 	uint32_t next;
-	uint32_t first_free; /* pass, or 0 */
+	uint32_t first_free;              /* pass, or 0 */
+	uint64_t revoked_ns[REVOCATIONS]; /* by a folder's hash: grants that end by then are over */
 };
 
 /* A client's counters for one queue or lease. */
@@ -240,7 +242,8 @@ struct connection {
 
 	struct client_lease **leases; /* by ID, up to PROTO_MAX_LEASES */
 	uint32_t lease_ids_used;      /* no ID from here on is taken */
-	uint32_t lowest_free_lease;
+	uint32_t nfree_ids;
+	uint32_t free_ids[PROTO_MAX_LEASES]; /* below that */
 	uint32_t next_to_recall;
 	uint32_t nputs;         /* that have been done */
 	struct offer *building; /* whose last piece has not come */

@@ -125,14 +125,12 @@ int64_t leases_make_room(struct connection *conn)
 struct client_lease *leases_create(struct connection *conn, enum proto_lease_kind kind)
 {
 	struct client_lease *held;
-	uint32_t id = conn->lowest_free_lease;
+	uint32_t id = conn->nfree_ids ? conn->free_ids[conn->nfree_ids - 1] : conn->lease_ids_used;
 
-	while (id < PROTO_MAX_LEASES && conn->leases[id])
-		id++;
-	conn->lowest_free_lease = id;
 	held = id < PROTO_MAX_LEASES ? calloc(1, sizeof(*held)) : NULL;
 	if (!held)
 		return NULL;
+	conn->nfree_ids -= !!conn->nfree_ids;
 	held->conn = conn;
 	held->id = id;
 	held->kind = kind;
@@ -160,7 +158,7 @@ void leases_put(struct connection *conn, uint32_t id)
 		tally_end(conn->clients, &held->tally);
 	free(unlist(conn, held));
 	conn->leases[id] = NULL;
-	conn->lowest_free_lease = MIN(conn->lowest_free_lease, id);
+	conn->free_ids[conn->nfree_ids++] = id;
 }
 
 /* A request may bring a count that is behind. */

@@ -8,7 +8,7 @@
 #include "fs/clients/internal.h"
 #include "fs/core/space/runs.h"
 
-#define FOLDER_TOKEN_NS (10 * NS_PER_S) /* so that a change of permissions soon holds */
+#define FOLDER_TOKEN_NS (10 * NS_PER_S) /* for what the daemon is not told of: mounts, groups */
 
 int tokens_init(struct tokens *tokens)
 {
@@ -117,6 +117,15 @@ void clients_attach_template(struct clients *clients, uint64_t dir, const struct
 	tokens_issue(clients, &grant, &out->token);
 }
 
+void clients_revoke_folder(struct clients *clients, uint64_t dir)
+{
+	struct tokens *tokens = &clients->tokens;
+
+	pthread_mutex_lock(&tokens->lock);
+	tokens->revoked_ns[dir % REVOCATIONS] = now_ns() + FOLDER_TOKEN_NS;
+	pthread_mutex_unlock(&tokens->lock);
+}
+
 int tokens_redeem(struct clients *clients, const struct attach_token *token, struct grant *out)
 {
 	struct tokens *tokens = &clients->tokens;
@@ -131,8 +140,9 @@ int tokens_redeem(struct clients *clients, const struct attach_token *token, str
 		if (out->kind == GRANT_CONNECT)
 			tokens->issued[index].grant = (struct grant){ 0 };
 	}
-	pthread_mutex_unlock(&tokens->lock);
-	if (out->until_ns && out->until_ns < now_ns())
+	if (out->until_ns &&
+	    out->until_ns <= MAX(now_ns(), tokens->revoked_ns[out->ino % REVOCATIONS]))
 		*out = (struct grant){ 0 };
+	pthread_mutex_unlock(&tokens->lock);
 	return out->ino ? 0 : -ESTALE;
 }

@@ -57,6 +57,8 @@ static void op_setattr(fuse_req_t req, fuse_ino_t ino, struct stat *to, int fiel
 	if (mask & FS_SET_SIZE) /* for O_TRUNC, the kernel does not say which open it is */
 		oflags = fi ? handle_of(fi)->oflags : server_open_sync_flag(server, ino);
 	err = fs_setattr(server->fs, ino, to, mask, &st);
+	if (!err && S_ISDIR(st.st_mode) && mask & (FS_SET_MODE | FS_SET_UID | FS_SET_GID))
+		clients_revoke_folder(server->clients, ino);
 	reply_attributes(req, server_settle(server, ino, oflags, err), &st);
 }
 
@@ -133,6 +135,13 @@ static void op_listxattr(fuse_req_t req, fuse_ino_t ino, size_t size_bytes)
 	reply_xattr(req, names, size_bytes, len);
 }
 
+static void reply_xattr_changed(fuse_req_t req, uint64_t ino, const char *name, int err)
+{
+	if (!err && !has_prefix(name, "user.")) /* an ACL or a label, perhaps a folder's */
+		clients_revoke_folder(server_of(req)->clients, ino);
+	fuse_reply_err(req, -server_settle(server_of(req), ino, 0, err));
+}
+
 static void op_setxattr(fuse_req_t req, fuse_ino_t ino, const char *name, const char *value,
 			size_t len_bytes, int flags)
 {
@@ -144,7 +153,7 @@ static void op_setxattr(fuse_req_t req, fuse_ino_t ino, const char *name, const 
 	}
 	if (!err)
 		err = fs_setxattr(server_of(req)->fs, ino, name, value, len_bytes, flags);
-	fuse_reply_err(req, -server_settle(server_of(req), ino, 0, err));
+	reply_xattr_changed(req, ino, name, err);
 }
 
 static void op_removexattr(fuse_req_t req, fuse_ino_t ino, const char *name)
@@ -153,7 +162,7 @@ static void op_removexattr(fuse_req_t req, fuse_ino_t ino, const char *name)
 
 	if (!err)
 		err = fs_removexattr(server_of(req)->fs, ino, name);
-	fuse_reply_err(req, -server_settle(server_of(req), ino, 0, err));
+	reply_xattr_changed(req, ino, name, err);
 }
 
 void ops_add_attributes(struct fuse_lowlevel_ops *ops)

@@ -102,6 +102,7 @@ static void op_create(fuse_req_t req, fuse_ino_t dir, const char *name, mode_t m
 		      struct fuse_file_info *fi)
 {
 	struct fs_new what = { .mode = S_IFREG | (mode & ALLPERMS) };
+	uint64_t asked_ns = now_ns();
 	struct fuse_entry_param entry;
 	struct stat st;
 	int err = make(req, dir, *name == '/' ? NULL : name, &what, &st);
@@ -118,8 +119,8 @@ static void op_create(fuse_req_t req, fuse_ino_t dir, const char *name, mode_t m
 		fuse_reply_err(req, -err);
 		return;
 	}
-	if ((fi->flags & O_ACCMODE) == O_ACCMODE)
-		handle_of(fi)->template = (struct template){ dir, what, now_ns() };
+	if ((fi->flags & (O_ACCMODE | TEMPLATE_OFLAGS)) == TEMPLATE_OFLAGS)
+		handle_of(fi)->template = (struct template){ dir, what, asked_ns };
 	entry = entry_for(&st);
 	fuse_reply_create(req, &entry, fi);
 }

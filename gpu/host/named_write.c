@@ -64,8 +64,9 @@ static int unpark(const struct named_entry *entry, const struct parking *parking
 static void attach(struct named_round *round, struct named_folder *folder)
 {
 	struct parking parking;
-	int fd =
-		named_may_have_daemon(round, folder) ? create(folder->fd, O_ACCMODE, &parking) : -1;
+	int fd = named_may_have_daemon(round, folder)
+			 ? create(folder->fd, TEMPLATE_OFLAGS, &parking)
+			 : -1;
 
 	if (fd < 0)
 		return;

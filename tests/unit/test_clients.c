@@ -595,6 +595,7 @@ START_TEST(a_new_file_is_installed_only_in_the_folder_of_a_fresh_template)
 {
 	uint64_t dir = bed_make(bed, FS_ROOT_INO, "dir", S_IFDIR | 0755);
 	struct attach_reply folder;
+	struct attach_token before;
 	uint32_t id;
 
 	expect_ok(raw_set_up(&raw, mine));
@@ -612,6 +613,10 @@ START_TEST(a_new_file_is_installed_only_in_the_folder_of_a_fresh_template)
 	expect_eq(install(folder.token, id, "new"), -EINVAL);
 	expect_eq(install(template_token(FS_ROOT_INO, 0), id, "new"), -EINVAL);
 	expect_eq(install(template_token(dir, 11 * NS_PER_S), id, "new"), -ESTALE);
+	before = template_token(dir, 0);
+	clients_revoke_folder(clients, dir);
+	expect_eq(install(before, id, "new"), -ESTALE);
+	expect_eq(install(template_token(dir, NS_PER_S), id, "new"), -ESTALE);
 	expect_ok(install(template_token(dir, 0), id, "new"));
 	expect_eq(install(template_token(dir, 0), id, "again"), -EINVAL);
 	expect_eq(bed_stat(bed, bed_find(bed, dir, "new")).st_mode, S_IFREG | 0644);
