@@ -214,9 +214,10 @@ void remote_tell(struct remote *remote, struct proto_request request)
 	int err = remote->overdue ? -ETIMEDOUT : remote_lock(remote);
 	struct proto_reply reply;
 
-	if (err) {
+	/* Pings may come by the thousand, and a stopped daemon's socket would fill and block. */
+	if (err && request.op != PROTO_PING) {
 		remote_send(remote, request);
-	} else {
+	} else if (!err) {
 		err = remote_call_locked(remote, &request, &reply, NULL);
 		remote_unlock(remote);
 	}
