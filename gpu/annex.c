@@ -183,6 +183,26 @@ int annex_call(int (*run)(void *arg), void *arg)
 	return job.result;
 }
 
+static void *run_apart(void *arg)
+{
+	struct job *job = arg;
+
+	job->result = thread_keep_only(annex.outer_sock) ?: job->run(job->arg);
+	return NULL;
+}
+
+int annex_call_apart(int (*run)(void *arg), void *arg)
+{
+	struct job job = { .run = run, .arg = arg };
+	int cancel_state, err;
+	pthread_t thread;
+
+	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
+	err = thread_start(&thread, "gnv-apart", run_apart, &job) ?: -pthread_join(thread, NULL);
+	pthread_setcancelstate(cancel_state, NULL);
+	return err ?: job.result;
+}
+
 static int this_end(void)
 {
 	return inside ? annex.inner_sock : annex.outer_sock;

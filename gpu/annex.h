@@ -21,6 +21,10 @@ bool annex_is_this_thread(void);
  * A thread that `run` starts belongs to the annex's table too. */
 int annex_call(int (*run)(void *arg), void *arg);
 
+/* Calls `run` on a new thread, which has the caller's credentials and sandbox, and an empty table
+ * of its own. It may use the calls below, as the caller could. */
+int annex_call_apart(int (*run)(void *arg), void *arg);
+
 /* Each copies a descriptor into the other table, and returns its number there, or -errno. */
 int annex_copy_in(int fd);
 int annex_copy_out(int fd);

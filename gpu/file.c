@@ -9,6 +9,8 @@
 #include <sys/vfs.h>
 #include <unistd.h>
 
+#include "common/util.h"
+#include "gpu/annex.h"
 #include "gpu/error.h"
 #include "gpu/session/lease_cache.h"
 #include "gpu/sized.h"
@@ -168,10 +170,9 @@ static int truncate_opened(gnv_file **file)
 	return fail_errno(err, "cannot truncate it");
 }
 
-int file_take_over(int fd, int oflags, unsigned flags, const struct settings *settings,
-		   gnv_file **out)
+/* A failure closes `fd`. */
+static int make_source(int fd, int oflags, struct source *source)
 {
-	struct source source;
 	struct stat st;
 	int got_oflags = check_descriptor(fd, &st);
 
@@ -180,8 +181,87 @@ int file_take_over(int fd, int oflags, unsigned flags, const struct settings *se
 		return got_oflags;
 	}
 	fcntl(fd, F_SETFL, oflags & ~(O_DIRECT | O_NONBLOCK));
-	source_own(&source, fd, got_oflags, &st);
-	return adopt(source, got_oflags, flags, settings, out);
+	source_own(source, fd, got_oflags, &st);
+	return got_oflags;
+}
+
+int file_take_over(int fd, int oflags, unsigned flags, const struct settings *settings,
+		   gnv_file **out)
+{
+	struct source source;
+
+	oflags = make_source(fd, oflags, &source);
+	return oflags < 0 ? oflags : adopt(source, oflags, flags, settings, out);
+}
+
+struct openings {
+	int dirfd; /* the annex's, unless it is negative */
+	struct file_opening *list;
+	size_t count;
+};
+
+static int open_into_annex(int dirfd, struct file_opening *opening)
+{
+	int fd = openat(dirfd, opening->name, O_RDONLY | FILE_OPEN_FLAGS);
+	int err = fd < 0 ? fail_errno(-errno, "cannot open it")
+			 : make_source(fd, 0, &opening->source);
+
+	if (err < 0)
+		return err;
+	err = source_annexed_fd(&opening->source);
+	if (err < 0)
+		close(fd);
+	else
+		source_hand_over(&opening->source);
+	return MIN(err, 0);
+}
+
+/* On a thread with a table of its own. */
+static int open_apart(void *arg)
+{
+	const struct openings *all = arg;
+	int dirfd = all->dirfd < 0 ? all->dirfd : annex_copy_out(all->dirfd);
+
+	if (all->dirfd >= 0 && dirfd < 0)
+		return dirfd;
+	for (struct file_opening *one = all->list; one < all->list + all->count; one++)
+		if ((one->err = open_into_annex(dirfd, one)))
+			one->why = *error_diag();
+	if (dirfd >= 0)
+		close(dirfd);
+	return 0;
+}
+
+static int open_all_annexed(int dirfd, struct file_opening *list, size_t count)
+{
+	struct openings all = { dirfd, list, count };
+	int err = annex_start();
+
+	if (err)
+		return err;
+	if (dirfd >= 0)
+		all.dirfd = annex_copy_in(dirfd);
+	/* A name that is absolute needs no folder, so openat() is the judge of a bad one. */
+	if (all.dirfd < 0 && dirfd >= 0 && all.dirfd != -EBADF)
+		return fail_errno(all.dirfd, "cannot open it");
+	err = annex_call_apart(open_apart, &all);
+	annex_close(all.dirfd);
+	return err ? fail_errno(err, "cannot open it") : 0;
+}
+
+void file_open_annexed(int dirfd, struct file_opening *list, size_t count, unsigned flags,
+		       const struct settings *settings)
+{
+	int err = open_all_annexed(dirfd, list, count);
+
+	for (struct file_opening *one = list; one < list + count; one++) {
+		one->file = NULL;
+		if (!err && one->err)
+			continue;
+		one->err = err ?: adopt(one->source, O_RDONLY, flags, settings, &one->file);
+		if (one->err)
+			one->why = *error_diag();
+	}
 }
 
 int gnv_open(const char *path, int oflags, unsigned flags, gnv_file **out)

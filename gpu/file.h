@@ -37,6 +37,18 @@ static inline int file_check(const gnv_file *file)
 int file_take_over(int fd, int oflags, unsigned flags, const struct settings *settings,
 		   gnv_file **out);
 
+struct file_opening {
+	const char *name;
+	gnv_file *file; /* out, as are the rest */
+	int err;
+	struct diag why;
+	struct source source;
+};
+
+/* Opens files for reading, as openat(2) would, but so that closing them drops no fcntl() lock. */
+void file_open_annexed(int dirfd, struct file_opening *list, size_t count, unsigned flags,
+		       const struct settings *settings);
+
 /* Checks a handle, and makes sure that its session is this process's. */
 int file_attach(gnv_file *file);
 int file_attach_readable(gnv_file *file);

@@ -75,18 +75,22 @@ static void read_by_daemon(struct named_round *round, size_t count, struct lease
 
 static void read_as_usual(struct named_round *round, size_t count)
 {
+	struct file_opening *list = malloc(count * sizeof(*list));
+
+	for (size_t i = 0; list && i < count; i++)
+		list[i].name = round->picked[i]->object->name;
+	if (list)
+		file_open_annexed(round->dirfd, list, count, round->flags, &round->settings);
 	for (size_t i = 0; i < count; i++) {
-		const struct named_entry *entry = round->picked[i];
-		int fd = openat(round->dirfd, entry->object->name, O_RDONLY | FILE_OPEN_FLAGS);
-		gnv_file *file = NULL;
-		int err = fd < 0 ? fail_errno(-errno, "cannot open it")
-				 : file_take_over(fd, 0, round->flags, &round->settings, &file);
+		int err = list ? list[i].err : -ENOMEM;
 
 		round->segments[i] = err ? (struct host_segment){ .result = err }
-					 : named_segment(entry, file, NULL);
+					 : named_segment(round->picked[i], list[i].file, NULL);
 		if (err)
-			named_end(round, entry, err);
+			named_end(round, round->picked[i],
+				  fail(err, "%s", list ? list[i].why.text : "out of memory"));
 	}
+	free(list);
 	named_move(round, count, host_read_files);
 	for (size_t i = 0; i < count; i++) {
 		if (!round->segments[i].file)

@@ -2,19 +2,23 @@
 
 import ctypes
 import errno
+import fcntl
 import mmap
 import os
 import pickle
 import random
 import resource
+import select
 import signal
 import stat
+import struct
 import time
 import traceback
 from contextlib import contextmanager
 
 import pytest
 from probes import BLOCK, find_block, flip_bit, held
+from ssd.ssd import CLIENTS
 from volume import BUILD, KIB, MIB, run, wait_until
 
 LIB = ctypes.CDLL(str(BUILD / "lib/libgpunvme.so"))
@@ -223,6 +227,109 @@ def test_a_store_through_a_mapping_is_read(folder):
     with open(folder / "f", "r+b") as file, mmap.mmap(file.fileno(), 0) as mapping:
         mapping[:] = b"new"
         assert read(folder, ["f"]) == [b"new"]
+
+
+def test_reading_drops_no_lock(folder):
+    def is_locked():
+        with open(folder / "f", "r+b") as file:
+            try:
+                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return True
+        return False
+
+    write(folder, {"f": b"data"})
+    os.symlink("f", folder / "link")
+    with open(folder / "f", "r+b") as file:
+        fcntl.lockf(file, fcntl.LOCK_EX)
+        assert read(folder, ["f", "link"]) == [b"data"] * 2 and in_child(is_locked)
+        assert read(999, [folder / "f"]) == [b"data"] and in_child(is_locked)
+    assert not in_child(is_locked)
+
+
+def test_a_threads_own_user_is_the_one_that_counts(folder, needs_root):
+    def work(fd):
+        before = read(fd, ["link"])  # the library's own threads start as root
+        ctypes.CDLL(None).setfsuid(USER)
+        return before + read(fd, ["f", "link"]) + write(fd, {"f": b"x", "new": b"x"})
+
+    write(folder, {"f": b"root's"})
+    (folder / "f").chmod(0o600)
+    os.symlink("f", folder / "link")
+    with descriptor(folder) as fd:
+        assert in_child(lambda: work(fd)) == [b"root's"] + [-errno.EACCES] * 4
+
+
+def test_a_sandbox_that_forbids_writing_holds(volume):
+    libc = ctypes.CDLL(None)
+    create_ruleset, restrict_self, no_new_privs, write_file = 444, 446, 38, 2
+    ruleset = libc.syscall(create_ruleset, struct.pack("Q", write_file), ctypes.c_size_t(8), 0)
+    if ruleset < 0:
+        pytest.skip("this kernel has no Landlock")
+
+    def work():
+        assert not libc.prctl(no_new_privs, *map(ctypes.c_ulong, [1, 0, 0, 0]))
+        assert not libc.syscall(restrict_self, ruleset, 0)
+        return write(volume.path, {"f": b"x", "new": b"x"}) + read(volume.path, ["f"])
+
+    write(volume.path, {"f": b"old"})
+    results = in_child(work)
+    os.close(ruleset)
+    assert results == [-errno.EACCES, -errno.EACCES, b"old"]
+
+
+@contextmanager
+def stalled_write(mounted, folder, files, results, uid=0):
+    """The body runs while a child's files have their leases, and wait for the SSD."""
+    ready, go = os.pipe(), os.pipe()
+
+    def work(fd):
+        keeper = ctypes.c_void_p()  # of a session whose route was proved before the stall
+        LIB.gnv_open(os.fsencode(mounted / "keeper"), os.O_CREAT, 0, ctypes.byref(keeper))
+        ctypes.CDLL(None).setfsuid(uid)
+        os.write(ready[1], b"x")
+        os.read(go[0], 1)
+        return write(fd, files)
+
+    with descriptor(folder) as fd:
+        pid, answer = fork(lambda: work(fd))
+    try:
+        os.read(ready[0], 1)
+        mounted.ssd.faulty_queues, mounted.ssd.stall = CLIENTS, 1
+        os.write(go[1], b"x")
+        wait_until(lambda: held(mounted.path)["leases"] >= len(files), "the leases")
+        yield answer
+    finally:
+        mounted.ssd.stall = 0
+        with answer:
+            results += pickle.load(answer)
+        os.waitpid(pid, 0)
+        for fd in ready + go:
+            os.close(fd)
+
+
+@pytest.mark.parametrize("path", ["direct"], indirect=True)
+def test_a_long_list_times_out_on_a_stopped_daemon(path, mounted, monkeypatch):
+    monkeypatch.setenv("GPUNVME_TIMEOUT_MS", "1000")
+    files, results = {str(i): bytes(BLOCK) for i in range(1000)}, []
+    with stalled_write(mounted, mounted.path, files, results) as answer:
+        mounted.daemon.send_signal(signal.SIGSTOP)
+        answered = select.select([answer], [], [], 30)[0]
+        mounted.daemon.send_signal(signal.SIGCONT)
+    assert answered and set(results) == {-errno.ETIMEDOUT}
+    assert os.listdir(mounted.path) == ["keeper"]
+
+
+@pytest.mark.parametrize("path", ["direct"], indirect=True)
+@pytest.mark.parametrize("change", [("chmod", "755"), ("setfacl", "-m", f"u:{USER}:rx")])
+def test_a_folder_that_is_closed_during_a_write_gets_no_file(path, mounted, needs_root, change):
+    mounted.remount("allow_other")
+    (mounted / "dir").mkdir()
+    (mounted / "dir").chmod(0o777)
+    results = []
+    with stalled_write(mounted, mounted / "dir", {"f": bytes(BLOCK)}, results, USER):
+        run(*change, mounted / "dir")
+    assert results == [-errno.EACCES] and not os.listdir(mounted / "dir")
 
 
 def test_a_plain_name_does_not_pass_through_the_kernel(volume):
