@@ -5,7 +5,7 @@
  * - Every call is thread-safe, but a handle must outlive the calls that use it.
  * - Host calls see the latest data. A view is a snapshot, except on the `local` path.
  * - Closing a file from gnv_open(), like close(2), drops the process's fcntl() locks on it.
- *   So may a gnv_open() that fails, and gnv_read_files(). No other call does.
+ *   So may a gnv_open() that fails. No other call does.
  * - After fork() the child may use the files that it inherited, but no view, buffer or batch.
  * - No call needs a GPU or a CUDA driver until it is given device memory or asked for a view. */
 #ifndef GPUNVME_H
