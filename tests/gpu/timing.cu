@@ -298,7 +298,7 @@ static void time_scatter(Bench &bench, bool write)
 		segments.push_back({ 0, 0, (off_t)(write ? here : there), PAGE_BYTES,
 				     bench.buf + (write ? there : here) });
 	}
-	const gnv_scatter_list list = { sizeof(list),    write ? GNV_WRITE : GNV_READ,
+	const gnv_scatter_list list = { sizeof(list),    (uint32_t)(write ? GNV_WRITE : GNV_READ),
 					&bench.file,     1,
 					segments.data(), npages,
 					&result };
