@@ -1,4 +1,4 @@
-"""Works out an encrypted volume's keys and bytes from docs/format.md, with none of our own code."""
+"""Works out an encrypted volume's keys and bytes from docs/internals/format.md alone."""
 
 import ctypes
 import hashlib

@@ -1,4 +1,4 @@
-/* The on-disk format, version 2. docs/format.md describes it. */
+/* The on-disk format, version 2. docs/internals/format.md describes it. */
 #ifndef FS_CORE_FORMAT_H
 #define FS_CORE_FORMAT_H
 

@@ -1,4 +1,4 @@
-# The drop-in cuFile library; see docs/cufile.md. The three files are installed together, in
+# The drop-in cuFile library; see docs/guides/cufile.md. The three files are installed together, in
 # gpunvme/cufile/ under libgpunvme's folder.
 CUFILE_LIB := $(B)/lib/cufile/libcufile.so
 CUFILE_ALIAS := $(B)/lib/cufile/libcufile-alias.so

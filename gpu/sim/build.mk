@@ -1,4 +1,4 @@
-# The SIMT simulator and the CUDA test double, which are one library; see docs/simulator.md.
+# The SIMT simulator and the CUDA test double, as one library; see docs/internals/simulator.md.
 # A program that runs kernels has $(B)/obj/NAME.simt.o and $(SIMT_LIB) as prerequisites, and
 # $(call link,$(SIMT_LDFLAGS)) as its recipe.
 SIMT_LIB := $(B)/simt/libcuda.so.1

@@ -1,4 +1,4 @@
-/* Checking and repairing a volume that is not in use. docs/checking.md lists what is checked. */
+/* Checking and repairing a volume that is not in use. See docs/internals/filesystem.md. */
 #ifndef MKFS_FSCK_FSCK_H
 #define MKFS_FSCK_FSCK_H
 

@@ -1,4 +1,4 @@
-# The GPU bundle, and the tests that run it under the simulator; see docs/examples.md.
+# The GPU bundle, and the tests that run it under the simulator; see docs/internals/testing.md.
 TEST_SUITES += test-examples
 
 # The library's tests, for a real GPU. Those that step the simulator by hand are left out.
@@ -47,7 +47,7 @@ BUNDLE_FILES := $(foreach entry,$(BUNDLE_ENTRIES),$(lastword $(subst =, ,$(entry
 TEST_PROGRAMS += $(if $(NVCC),$(BUNDLE_FILES))
 
 .PHONY: test-examples gpu-bundle gpu-check
-test-examples: test-programs ## run the examples and the GPU bundle under the simulator
+test-examples: test-programs ## run the examples, the manual's samples and the GPU bundle under the simulator
 	@GPUNVME_BUILD=$(B) NVCC=$(NVCC) $(PYTHON) -m pytest -q tests/gpu
 
 # ldd shows every library but libcrypto, which is opened when it is needed.

@@ -3,6 +3,7 @@
 import os
 import re
 
+import manual
 import pytest
 from volume import BUILD, ROOT, run
 
@@ -61,21 +62,10 @@ def test_the_pages_are_sound(manuals):
     assert not any(re.search(r"@\S+@", page.read_text()) for page in pages)
 
 
-def anchors(page):
-    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
-    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
-
-
 def test_every_link_in_the_installed_manual_leads_somewhere(manuals):
     folder = manuals.parent / "doc/gpunvme"
-    pages = list(folder.rglob("*.md"))
-    assert len(pages) > 10
-    for page in pages:
-        prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.S)
-        for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
-            target = (page.parent / name).resolve() if name else page
-            assert target.is_file() and target.is_relative_to(folder), (page.name, name)
-            assert not anchor or anchor in anchors(target), (page.name, name, anchor)
+    assert len(manual.pages(folder)) == len(manual.pages())
+    assert manual.broken_links(folder) == []
 
 
 def test_the_pages_have_the_flags_of_the_help_and_no_others(manuals):

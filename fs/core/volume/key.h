@@ -1,4 +1,4 @@
-/* A volume's key, and the user's key that it is wrapped in. docs/format.md gives the scheme. */
+/* A volume's key, and the user's key that it is wrapped in. See docs/internals/format.md. */
 #ifndef FS_CORE_VOLUME_KEY_H
 #define FS_CORE_VOLUME_KEY_H
 

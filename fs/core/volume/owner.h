@@ -1,4 +1,4 @@
-/* One writer at a time, among hosts that share only the devices. docs/format.md has the protocol.
+/* One writer at a time, among hosts that share only the devices. See docs/internals/format.md.
  *
  * Everyone starts as a reader, and a writer then claims the volume. Either holds it for a term,
  * which a look at the owner record renews. */
