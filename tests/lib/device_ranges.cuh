@@ -87,7 +87,7 @@ START_TEST(large_tables_take_little_device_memory)
 	GNV_OK(gnv_view_get_many(files.data(), ncopies, &options, &view));
 	CUDA_OK(cudaMemGetInfo(&after_bytes, &total_bytes));
 #ifdef GNV_SIMULATED /* a GPU may have other users */
-	ck_assert_uint_le(before_bytes - after_bytes, 2 * MIB);
+	ck_assert_uint_le(before_bytes - after_bytes, 2 * MIB + ncopies * 2 * KIB); /* and keys */
 #endif
 	jobs.add(0, 3 * BLOCK);
 	jobs.add(contents.size() - BLOCK, BLOCK);
