@@ -183,7 +183,7 @@ def test_a_lock_keeps_another_process_out(volume, call):
     assert other_process_gets_it()
 
 
-def test_a_regular_file_answers_only_the_attach_ioctl_and_a_directory_none(volume):
+def test_the_attach_ioctl_is_answered_at_one_size_only(volume):
     def answers(fd):
         for size in range(256):
             try:
@@ -192,5 +192,5 @@ def test_a_regular_file_answers_only_the_attach_ioctl_and_a_directory_none(volum
                 assert error.errno == errno.ENOTTY
 
     with opened(volume / "f") as fd, opened(volume.path, os.O_RDONLY) as root:
-        assert [reply[:8] for reply in answers(fd)] == [b"gpunvme1"]
-        assert list(answers(root)) == []
+        for each in fd, root:
+            assert [reply[:8] for reply in answers(each)] == [b"gpunvme1"]

@@ -1,6 +1,7 @@
 """mkfs, mount and fsck on emulated SSDs, named by PCI address."""
 
 import errno
+import mmap
 import os
 import random
 
@@ -54,7 +55,9 @@ def test_fsync_fails_for_writes_that_were_in_a_crashed_ssds_cache(ssd, volume):
     volume.remount("commit=3600")
     before = ssd.written_bytes
     with open(os.open(volume / "lost", os.O_WRONLY | os.O_CREAT | os.O_DIRECT), "wb", 0) as file:
-        file.write(DATA)
+        aligned = mmap.mmap(-1, len(DATA))  # or the daemon would keep it in its buffer
+        aligned.write(DATA)
+        file.write(aligned)
         assert (volume / "lost").read_bytes() == DATA
         wait_until(lambda: ssd.written_bytes - before >= 4 * MIB, "the SSD has the writes")
         ssd.fatal = 1

@@ -22,9 +22,9 @@ read_rows() {
 	echo "$said" | grep -q " $((size / 4096 * 4096)) bytes in place, $((size % 4096)) staged" ||
 		fail "the aligned part was not in place"
 	[ "$(count proxy_blocks)" = 0 ] || fail "the software controller read for it"
-	# It reads each member's label, for the probes.
+	# It reads each member's label, for each of the three probes.
 	sent=$(($(count daemon_commands) - before))
-	[ $sent -le 2 ] || fail "the daemon sent $sent commands"
+	[ $sent -le $((3 * $(echo "$members" | wc -w))) ] || fail "the daemon sent $sent commands"
 }
 
 for members in "$SSD1" "$SSD2" "$SSD1 $SSD2"; do
