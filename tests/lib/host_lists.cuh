@@ -274,29 +274,6 @@ START_TEST(a_crowd_spreads_over_queues_and_each_read_sleeps_only_a_few_times)
 }
 END_TEST
 
-/* The writer stages host memory, and then waits for the default stream with all that it has. */
-START_TEST(a_call_that_is_held_up_with_every_buffer_holds_up_no_other)
-{
-	setenv("GPUNVME_BUFFERS", "1", 1);
-	setenv("GPUNVME_TIMEOUT_MS", "2000", 1);
-	gnv_file *file = open_pattern(0, MIB, O_RDWR);
-	const Bytes source(64 * KIB, 'W');
-	const iovec list[] = { { (void *)source.data(), source.size() - 1 },
-			       { allocate(file, DEVICE, BLOCK), 1 },
-			       { (void *)source.data(), BLOCK } };
-
-	ck_assert_int_eq(gnv_pread(file, list[1].iov_base, 1, 0), 1);
-	Gate gate(NULL);
-	std::thread writer([&] { ck_assert_int_eq(gnv_pwritev(file, list, 3, MIB), 68 * KIB); });
-
-	for (uint64_t until_ns = now_ns() + 50 * NS_PER_MS; now_ns() < until_ns;)
-		expect_bytes(read_bytes(file, 100000, 1), pattern(100000, 0, 1));
-	gate.open = true;
-	writer.join();
-	gnv_close(file);
-}
-END_TEST
-
 #ifdef GNV_SIMULATED
 /* With _i the reads are small, scattered, and in a batch. */
 START_TEST(a_read_into_device_memory_takes_at_most_a_launch_for_8_mib)
@@ -336,7 +313,6 @@ static void add_list_tests(TCase *tests)
 			    1 + has_peer_dma());
 	tcase_add_test(tests, a_batch_has_a_thread_for_each_direction_however_many_files_it_has);
 	tcase_add_test(tests, a_crowd_spreads_over_queues_and_each_read_sleeps_only_a_few_times);
-	tcase_add_test(tests, a_call_that_is_held_up_with_every_buffer_holds_up_no_other);
 	if (on_volume())
 		tcase_add_test(tests, a_gather_sees_all_of_a_scatter_lists_rows_or_none);
 #ifdef GNV_SIMULATED

@@ -600,6 +600,29 @@ START_TEST(pageable_memory_is_used_by_kernels_just_where_they_can_reach_it)
 }
 END_TEST
 
+/* The writer stages host memory, and then waits for the default stream with all that it has. */
+START_TEST(a_call_that_is_held_up_with_every_buffer_holds_up_no_other)
+{
+	setenv("GPUNVME_BUFFERS", "1", 1);
+	setenv("GPUNVME_TIMEOUT_MS", "2000", 1);
+	gnv_file *file = open_file(unit_pattern_file("held", MIB, 0), O_RDWR);
+	const Bytes source(64 * KIB, 'W');
+	const iovec list[] = { { (void *)source.data(), source.size() - 1 },
+			       { allocate(file, DEVICE, BLOCK), 1 },
+			       { (void *)source.data(), BLOCK } };
+
+	ck_assert_int_eq(gnv_pread(file, list[1].iov_base, 1, 0), 1);
+	Gate gate(NULL);
+	std::thread writer([&] { ck_assert_int_eq(gnv_pwritev(file, list, 3, MIB), 68 * KIB); });
+
+	for (uint64_t until_ns = now_ns() + 50 * NS_PER_MS; now_ns() < until_ns;)
+		expect_bytes(read_bytes(file, 100000, 1), pattern(100000, 0, 1));
+	gate.open = true;
+	writer.join();
+	gnv_close(file);
+}
+END_TEST
+
 const char unit_name[] = "cuda";
 
 void unit_add_tests(TCase *tests)
@@ -623,6 +646,7 @@ void unit_add_tests(TCase *tests)
 	tcase_add_loop_test(tests,
 			    a_transfer_that_waits_through_a_capture_spares_it_and_is_not_lost, 0,
 			    1 + nfaults);
+	tcase_add_test(tests, a_call_that_is_held_up_with_every_buffer_holds_up_no_other);
 	tcase_add_test(tests, a_call_waits_out_the_capture_of_a_blocking_stream_or_says_why_not);
 	tcase_add_test(tests, a_view_that_is_put_on_a_captured_stream_stays_held_and_usable);
 	tcase_add_test(tests, the_library_may_be_the_first_to_use_a_context_after_its_reset);

@@ -77,5 +77,4 @@ def test_a_gpu_is_set_up_before_a_read_takes_the_only_slot(scratch, make_ssd, ma
     key.write_bytes(KEY)
     volume = make_volume(devices=[make_ssd(depth_limit=2).address], fsck=False)
     volume.format("--key-file", key, *CHEAP, size=None).mount(f"key_file={key}")
-    on_gpu = "many_large reads_and_writes a_failed a_read_into a_scatter_list"
-    run_checks("batch", volume.path, "direct", 256, GNV_SIMT_BAR="memfd", GNV_TEST_ONLY=on_gpu)
+    run_checks("batch", volume.path, "direct", shrink=256, GNV_SIMT_BAR="memfd")
