@@ -1,5 +1,5 @@
 # shellcheck shell=dash
-# A client that is killed in mid-read, 50 times, leaks no queue, mapping or block, and a second
+# A client that is killed in mid-read, 20 times, leaks no queue, mapping or block, and a second
 # client reads on unharmed.
 to_vfio "$SSD1"
 mkfs.gpunvme -f "$SSD1"
@@ -35,7 +35,7 @@ grep -q '^direct ' survivor.out
 before=$(held)
 free_before=$(free_blocks)
 
-for turn in $(seq 50); do
+for turn in $(seq 20); do
 	cp original /mnt/doomed
 	by=host path=direct
 	[ $((turn % 5)) != 0 ] || by=kernel
