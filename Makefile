@@ -88,7 +88,7 @@ test: test-programs ## run every test
 	@$(MAKE) --keep-going $(addprefix suite/,$(filter $(LONG_SUITES),$(TEST_SUITES)) $(TEST_SUITES))
 
 # Suites run side by side, one for each core, and the longest start first.
-LONG_SUITES := test-lib test-vm
+LONG_SUITES := test-lib test-vm test-python test-sanitize test-mount
 suite/%:
 	@scripts/suite $* $(MAKE) $*
 
