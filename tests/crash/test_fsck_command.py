@@ -1,5 +1,6 @@
 """fsck.gpunvme as a user meets it: arguments, exit codes, messages and devices."""
 
+import contextlib
 import os
 import pty
 import re
@@ -105,7 +106,10 @@ def test_progress_shows_on_a_terminal_and_is_wiped(filled):
     ours, theirs = pty.openpty()
     subprocess.run([FSCK, filled.source], stdout=subprocess.DEVNULL, stderr=theirs, check=True)
     os.close(theirs)
-    shown = os.read(ours, 4096)
+    shown = b""
+    with contextlib.suppress(OSError):  # a terminal gives its bytes in pieces, and then EIO
+        while True:
+            shown += os.read(ours, 4096)
     os.close(ours)
     assert re.search(rb"checking inodes: \d+%", shown)
     assert shown.endswith(b"\r\x1b[K")
