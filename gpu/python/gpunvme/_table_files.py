@@ -203,14 +203,21 @@ def create_table(
         raise ValueError(f"a table cannot have the shape {shape}")
     if framework is None and str(dtype).startswith("torch."):
         framework = "torch"
-    options = device, framework, "r+", cache_bytes, require_direct, verify
     with open(path, "xb") as file:
         try:
             file.truncate(len(header) + math.prod(shape) * itemsize)
             file.write(header)
             file.flush()
             os.fsync(file.fileno())
-            return _open(_is_npy(path), path, None, *options)
+            return open_table(
+                path,
+                device,
+                mode="r+",
+                cache_bytes=cache_bytes,
+                framework=framework,
+                require_direct=require_direct,
+                verify=verify,
+            )
         except BaseException:
             os.unlink(path)
             raise
