@@ -8,6 +8,7 @@
 
 #include "fs/clients/guard.h"
 #include "fs/fuse/ops.h"
+#include "fs/fuse/request.h"
 #include "fs/fuse/set_ids.h"
 #include "fs/fuse/workers.h"
 
@@ -125,7 +126,7 @@ static void op_fsync(fuse_req_t req, fuse_ino_t ino, int data_only, struct fuse_
 
 	(void)data_only;
 	(void)fi;
-	fuse_reply_err(req, ino == WORKERS_WHOLE_VOLUME ? -fs_sync(fs) : -fs_fsync(fs, ino));
+	fuse_reply_err(req, ino == REQUEST_WHOLE_VOLUME ? -fs_sync(fs) : -fs_fsync(fs, ino));
 }
 
 static void op_lseek(fuse_req_t req, fuse_ino_t ino, off_t off, int whence,

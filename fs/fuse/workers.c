@@ -2,14 +2,12 @@
  *
  * Waking a thread costs more than most requests do. So at most one idle worker, the listener,
  * watches /dev/fuse: it spins for a moment before it sleeps, unless that has not paid of late, and
- * serves what it gets itself. The
- * others are parked until a worker sees a backlog or is about to block, or until the supervisor
- * finds that requests wait with nobody listening. The supervisor ticks only while requests flow, so
- * an idle daemon never wakes. */
+ * serves what it gets itself. The others are parked until a worker sees a backlog or is about to
+ * block, or until the supervisor finds that requests wait with nobody listening. The supervisor
+ * ticks only while requests flow, so an idle daemon never wakes. */
 #include "fs/fuse/workers.h"
 
 #include <errno.h>
-#include <linux/fuse.h>
 #include <poll.h>
 #include <pthread.h>
 #include <sched.h>
@@ -22,20 +20,16 @@
 
 #include "common/backoff.h"
 #include "common/huge.h"
-#include "driver/proto/defrag_ioctl.h"
-#include "driver/proto/scrub_ioctl.h"
 #include "fs/fuse/log.h"
+#include "fs/fuse/request.h"
 
 #define MAX_WORKERS 16
 #define BACKLOG_REQUESTS 8 /* this many in a row, with no wait, call for another worker */
 #define CROWD_REQUESTS 64  /* how long a second process is remembered */
-#define LARGE_BYTES (128 * KIB)
-#define LONG_WAITS 4 /* after this many in a row, the listener sleeps at once */
+#define LONG_WAITS 4       /* after this many in a row, the listener sleeps at once */
 #define TICK_MS 1
 #define STUCK_TICKS 10
 #define STOP_NS (2 * NS_PER_S) /* how long a stop waits for the requests to run out */
-#define OPCODE_TMPFILE 51
-#define OPCODE_STATX 52 /* newer than some systems' headers */
 
 /* A request is placed so that a write's data starts the buffer's second block. */
 #define BUFFER_BYTES (BLOCK_BYTES + WORKERS_IO_BYTES)
@@ -47,7 +41,6 @@ struct worker {
 	sem_t unparked;
 	struct block_queue *queue;
 	char *buffer;
-	size_t request_bytes;
 };
 
 struct workers {
@@ -102,10 +95,9 @@ static int worker_init(struct worker *worker, struct workers *pool)
 	worker->pool = pool;
 	worker->buffer = pool->buffers + (worker - pool->workers) * BUFFER_BYTES;
 	err = block_queue_create(&worker->queue);
-	if (err)
-		return err;
-	sem_init(&worker->unparked, 0, 0);
-	return 0;
+	if (!err)
+		sem_init(&worker->unparked, 0, 0);
+	return err;
 }
 
 static void worker_destroy(struct worker *worker)
@@ -175,10 +167,8 @@ static bool receive(struct worker *worker)
 
 	/* umount waits for the answer to DESTROY, or for us to close /dev/fuse. We do that only
 	 * once the devices are closed. */
-	if (len > 0 && request_of(worker)->opcode != FUSE_DESTROY) {
-		worker->request_bytes = (size_t)len;
+	if (len > 0 && request_of(worker)->opcode != FUSE_DESTROY)
 		return true;
-	}
 	if (len < 0 && (errno == EAGAIN || errno == EINTR || errno == ENOENT))
 		return false;
 	if (len < 0 && errno != ENODEV && errno != ECONNABORTED)
@@ -186,36 +176,6 @@ static bool receive(struct worker *worker)
 	pool->gone = true;
 	eventfd_write(pool->supervisor_fd, 1);
 	return false;
-}
-
-/* Whether the request usually waits for a device. */
-static bool is_slow(const struct fuse_in_header *request)
-{
-	const struct fuse_write_in *write = (const void *)(request + 1);
-	const struct fuse_ioctl_in *call = (const void *)(request + 1);
-
-	switch (request->opcode) {
-	case FUSE_WRITE:
-		return write->flags & O_DSYNC || request->len >= LARGE_BYTES;
-	case FUSE_IOCTL:
-		return call->cmd == DEFRAG_IOCTL || call->cmd == SCRUB_IOCTL;
-	case FUSE_FSYNC:
-	case FUSE_FSYNCDIR:
-	case FUSE_SYNCFS:
-	case FUSE_FALLOCATE:
-	case FUSE_COPY_FILE_RANGE:
-		return true;
-	default:
-		return request->len >= LARGE_BYTES;
-	}
-}
-
-/* Such reads go to the device in batches while more are waiting, and share a doorbell. */
-static bool is_small_read(const struct fuse_in_header *request)
-{
-	const struct fuse_read_in *read = (const void *)(request + 1);
-
-	return request->opcode == FUSE_READ && read->size < LARGE_BYTES;
 }
 
 /* Whether several threads use the mount. With only one, nobody would profit from a listener. */
@@ -228,37 +188,19 @@ static bool note_caller(struct workers *pool, uint32_t pid)
 	return now < pool->crowded_until;
 }
 
-/* libfuse has no handler for it. */
-static void recast_syncfs(struct fuse_in_header *request, struct fuse_buf *buf)
-{
-	struct fuse_fsync_in *fsync = (void *)(request + 1);
-
-	*fsync = (struct fuse_fsync_in){ 0 };
-	request->opcode = FUSE_FSYNCDIR;
-	request->nodeid = WORKERS_WHOLE_VOLUME;
-	buf->size = request->len = sizeof(*request) + sizeof(*fsync);
-}
-
 static void serve(struct worker *worker)
 {
 	struct fuse_in_header *request = request_of(worker);
-	struct fuse_buf buf = { .mem = request, .size = worker->request_bytes };
+	struct fuse_buf buf = { .mem = request };
 	bool crowded = note_caller(worker->pool, request->pid);
 
-	if (is_slow(request)) {
+	if (request_is_slow(request)) {
 		if (crowded)
 			call_for_help(worker->pool, MAX_WORKERS);
 		block_queue_drain(worker->queue);
 	}
-	/* Some builds of libfuse 3.18 never answer STATX. An unknown request gets ENOSYS, and the
-	 * kernel then uses GETATTR. */
-	if (request->opcode == OPCODE_STATX)
-		request->opcode = UINT32_MAX;
-	if (request->opcode ==
-	    OPCODE_TMPFILE) /* it has the same form; libfuse knows it from 3.17 */
-		request->opcode = FUSE_CREATE;
-	if (request->opcode == FUSE_SYNCFS)
-		recast_syncfs(request, &buf);
+	request_recast(request);
+	buf.size = request->len;
 	fuse_session_process_buf(worker->pool->session, &buf);
 }
 
@@ -285,8 +227,7 @@ static bool spin_for_request(struct worker *worker)
 		else if (!backoff_may_poll(since_ns))
 			break;
 		else
-			backoff_yield(); /* the caller may need this very core to send its request
-					  */
+			backoff_yield(); /* the caller may need this core to send its request */
 		if (receive(worker))
 			return true;
 	}
@@ -368,7 +309,7 @@ static void *work(void *arg)
 	while (!pool->stop_ns || now_ns() < pool->stop_ns) {
 		if (receive(worker)) {
 			bool ends_batch = ++backlog % BACKLOG_REQUESTS == 0;
-			bool may_wait = !ends_batch && is_small_read(request_of(worker));
+			bool may_wait = !ends_batch && request_is_small_read(request_of(worker));
 
 			if (ends_batch)
 				call_for_help(pool, pool->ncpus);

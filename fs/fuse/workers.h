@@ -9,9 +9,6 @@
 /* The most data in one request or reply. */
 #define WORKERS_IO_BYTES MIB
 
-/* sync and syncfs reach the handlers as an FSYNCDIR of this inode number. */
-#define WORKERS_WHOLE_VOLUME 0
-
 struct workers;
 
 /* Answers the kernel's INIT, and starts serving. */
