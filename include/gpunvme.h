@@ -7,6 +7,8 @@
  * - Closing a file from gnv_open(), like close(2), drops the process's fcntl() locks on it.
  *   So may a gnv_open() that fails. No other call does.
  * - After fork() the child may use the files that it inherited, but no view, buffer or batch.
+ * - The library's threads last until the process exits. So call unshare(CLONE_NEWUSER) before the
+ *   first open or in a child, and end with exit(), not the last pthread_exit().
  * - No call needs a GPU or a CUDA driver until it is given device memory or asked for a view. */
 #ifndef GPUNVME_H
 #define GPUNVME_H
@@ -45,7 +47,9 @@ enum {
  * A call that fails has not truncated the file. */
 int gnv_open(const char *path, int oflags, unsigned flags, gnv_file **out);
 
-/* `fd` stays the caller's, who may close it at any time. Its offset and flags are not touched. */
+/* `fd` stays the caller's, who may close it at any time. Its offset and flags are not touched.
+ * The file is opened again. Where it can't be, `fd` is shared as by dup(2), and a flock() then
+ * lasts until both are closed. A forked child needs `fd`, or the permission to open the file. */
 int gnv_fdopen(int fd, unsigned flags, gnv_file **out);
 
 /* Views of the file stay valid. NULL is allowed. */
@@ -107,7 +111,9 @@ struct gnv_rows {
 };
 
 /* Reads rows by indices in host memory, into memory of any kind. Rows in one block share a command.
- * -ERANGE: an index is outside the table. For indices on a GPU, see gnv_view_gather(). */
+ * It takes at most 130 MiB. On a volume each 2^20 rows, or 32 MiB of narrow rows for device memory,
+ * come from one version. -ERANGE: an index is outside the table; nothing was read. For indices on a
+ * GPU, see gnv_view_gather(). */
 int gnv_gather(gnv_file *file, const struct gnv_rows *rows);
 
 /* Writes from host threads */
@@ -188,7 +194,9 @@ struct gnv_scatter_list {
 };
 
 /* Moves the list as host calls would, with up to 256 commands in flight. Returns 0, or the error of
- * the first file that failed. A list that is refused has moved nothing, and has no results. */
+ * the first file that failed. A list that is refused has moved nothing, and has no results. Each
+ * run of adjacent segments that writes more than 64 KiB takes a lease meanwhile. Statistics go to
+ * the first file that moves bytes. */
 int gnv_scatter(const struct gnv_scatter_list *list);
 
 /* Files by name: many small files in one call, with no handle for each */
@@ -202,12 +210,22 @@ struct gnv_object {
 };
 
 /* Reads each object as gnv_open(), gnv_preadv() and gnv_close() would. `dirfd` may be AT_FDCWD.
- * One's failure stops no other. Returns 0, or the error of the first object that failed. */
+ * One's failure stops no other. Returns 0, or the error of the first object that failed.
+ *
+ * The daemon saves the open if the caller can read the folder, and either owns it and the file or
+ * their modes admit everyone and they have no ACL; the file has no writer; and nothing is mounted
+ * on it. Any other file is opened as usual, which is only slower. Test for a file with a read of no
+ * bytes, since one that stat(2) has seen costs two more requests to replace. */
 int gnv_read_files(int dirfd, struct gnv_object *objects, size_t n, unsigned flags);
 
 /* Likewise makes a new file of each object, with mode 0666 less the umask, which replaces whatever
  * has its name as rename(2) does. Readers, and a kill, see the old file or all of the new. If a
- * name comes twice, either may win. */
+ * name comes twice, either may win.
+ *
+ * The daemon saves the open if Linux has let the caller create a file in that folder within 10 s
+ * (the library tries one with no name), and the folder's mode, owner and ACL have not changed
+ * since. An old file must be one that Linux has not looked up, and in a sticky folder the caller's.
+ */
 int gnv_write_files(int dirfd, struct gnv_object *objects, size_t n, unsigned flags);
 
 /* Stream-ordered calls, in which a kernel of the library's drives the queues */
@@ -217,15 +235,21 @@ struct CUstream_st;
 /* Enqueue a transfer on `stream` (a cudaStream_t; NULL for the default one), from or to device,
  * managed or pinned memory, or any that the GPU can reach. It happens when the stream gets there: a
  * read sees the writes before it, and a write is seen by all once the stream has passed it. Then
- * *result, in host memory, is what gnv_pread() or gnv_pwrite() would have returned. The file may be
- * closed at once. */
+ * *result, in host memory, is what gnv_pread() or gnv_pwrite() would have returned. It is set only
+ * if the stream gets that far without a CUDA error, and has no message. The file may be closed at
+ * once.
+ *
+ * Each call in flight takes a view's device memory, and up to 8 MiB more if segments share blocks.
+ * On `direct` and `relay` it pins 1 to 2% of the most that it may move. Later calls reuse that. */
 int gnv_stream_read(gnv_file *file, void *buf, size_t n, off_t off, ssize_t *result,
 		    struct CUstream_st *stream);
 int gnv_stream_write(gnv_file *file, const void *buf, size_t n, off_t off, ssize_t *result,
 		     struct CUstream_st *stream);
 
 /* A transfer whose arguments, in host memory, are read when the stream gets there. If it is to move
- * more than 32 MiB, *n must be at least that much now, or the result may be -E2BIG. */
+ * more than 32 MiB, *n must be at least that much now, or the result may be -E2BIG. In a
+ * cuMemMap() reservation, gaps are looked for only within 128 MiB of `buf`'s range: a `buf_off`
+ * into a more distant one faults in the kernel. */
 struct gnv_stream_io {
 	uint32_t size;
 	uint32_t direction;
@@ -245,7 +269,8 @@ int gnv_stream_enqueue_then(const struct gnv_stream_io *io, void (*then)(void *a
 			    struct CUstream_st *stream);
 
 /* Enqueues one kernel for a whole list, whose files are all on one volume or all on none. The list
- * is copied, but its `results` are written when the stream has moved it. */
+ * is copied, but its `results` are written when the stream has moved it. A write must not name a
+ * handle twice, and takes a lease for each run. A timeout fails every unfinished file. */
 int gnv_stream_scatter(const struct gnv_scatter_list *list, struct CUstream_st *stream);
 
 /* Buffers that a controller can reach with no copy */
@@ -310,14 +335,19 @@ int gnv_view_get_writable(gnv_file *file, off_t off, size_t n,
 			  const struct gnv_view_options *options, gnv_view *out);
 
 /* Enqueues a kernel that gathers rows by indices that are on the GPU, and stay there. What goes
- * wrong in the kernel, an index outside the table included, is reported by gnv_view_put(). */
+ * wrong in the kernel, an index outside the table included, is reported by gnv_view_put(). Such an
+ * index leaves its row untouched. Rows may have any size. -EFAULT: the GPU can't reach the memory.
+ * -ENOTSUP: the library was built without nvcc. */
 int gnv_view_gather(gnv_view view, const struct gnv_rows *rows, struct CUstream_st *stream);
 
 /* Waits for `stream`, then releases the view. Kernels on other streams must have finished with it.
  * Returns the first error that any thread met. If there was none, all that was written through the
- * view becomes part of the file, on a volume in one step. -EIO, too, if CUDA has refused a launch
- * by this thread and that error is still pending; it stays so. -EPROTO: the kernels need
- * rebuilding. */
+ * view becomes part of the file, on a volume in one step. -EPROTO: the kernels need rebuilding.
+ *
+ * -EIO, too, if this thread has a CUDA error pending, which stays so, and either no kernel has used
+ * the view, or the error is new since the view was taken and is one that a launch can give. Other
+ * calls also give cudaErrorInvalidValue and cudaErrorInvalidResourceHandle, so those two don't fail
+ * a write view whose whole range was written. */
 int gnv_view_put(gnv_view view, struct CUstream_st *stream);
 
 /* The same, but on a volume what was written is dropped. Both keep the view, and return -EBUSY, if
@@ -349,7 +379,9 @@ struct gnv_table_layout {
 };
 
 /* Every read of a table sees each change to its files, by any process, that returned before the
- * read began. Such a change empties the caches. The files may be closed at once. */
+ * read began. Such a change empties the caches. The files may be closed at once.
+ * Off a volume it goes by ctime, and caches nothing until that is 20 ms old, or 2 s if it has no
+ * fraction; a graph with a cache then has a host function before its kernel. */
 int gnv_table_create(const struct gnv_table_layout *layout, gnv_table **out);
 
 /* Reads row indices[i] to dst + i * row_bytes, in memory of any kind. The indices are in host

@@ -1,4 +1,5 @@
-/* The on-disk format, version 2. docs/internals/format.md describes it. */
+/* The on-disk format, version 2. docs/internals/format.md says how its structures fit together.
+ * Reserved bytes are written as zeros, and ignored. */
 #ifndef FS_CORE_FORMAT_H
 #define FS_CORE_FORMAT_H
 
@@ -53,8 +54,8 @@ struct disk_seal {
 struct disk_key_wrap {
 	uint32_t cipher; /* an enum fs_cipher */
 	uint32_t kdf;
-	uint32_t passes;
-	uint32_t memory_kib;
+	uint32_t passes;     /* 1 to 32 */
+	uint32_t memory_kib; /* 8 to 4,194,304 */
 	uint8_t salt[16];
 	uint8_t nonce[24];
 	uint8_t key[VOLUME_KEY_BYTES];
@@ -72,12 +73,12 @@ struct disk_label {
 	uint64_t incompat;
 	uint64_t sequence; /* of two valid copies, the higher wins */
 	uint8_t uuid[16];
-	uint32_t index; /* from 0, or LABEL_META_INDEX */
-	uint32_t nmembers;
-	uint32_t stripe_blocks;
+	uint32_t index;         /* from 0, or LABEL_META_INDEX */
+	uint32_t nmembers;      /* 1 to 64 */
+	uint32_t stripe_blocks; /* a power of two */
 	uint32_t flags;
 	uint64_t meta_blocks; /* 0 without a metadata device */
-	char name[64];
+	char name[64];        /* ends in NUL, as do the owner's host and program */
 	/* With INCOMPAT_ENCRYPTION, on the device with the records. */
 	struct disk_key_wrap key_wrap;
 	uint64_t tail_block; /* 0 if the device has no tail */
@@ -105,18 +106,18 @@ struct disk_owner {
 	struct disk_seal seal;
 	uint32_t presence;
 	uint8_t uuid[16];
-	uint64_t epoch; /* one more than that of the owner before */
-	uint64_t nonce;
-	uint64_t nbeats;
+	uint64_t epoch;   /* one more than that of the owner before */
+	uint64_t nonce;   /* random */
+	uint64_t nbeats;  /* writes of this record */
 	int64_t time_sec; /* of this write, by the owner's clock */
 	uint32_t beat_ms;
 	uint32_t flags;
 	uint64_t pid;
-	uint64_t pid_namespace;
+	uint64_t pid_namespace;      /* its inode number */
 	uint64_t lock_dev, lock_ino; /* what it has locked */
-	uint64_t image_ino;          /* the file that holds the bytes, or 0 */
-	uint8_t boot[16];
-	uint8_t machine[16];
+	uint64_t image_ino;          /* the file with the bytes, behind a loop device too; or 0 */
+	uint8_t boot[16];            /* a hash of the boot ID */
+	uint8_t machine[16];         /* one of the machine ID with the host name */
 	char host[72];
 	char program[16];
 	uint64_t claimed_dev; /* the block device that it holds with O_EXCL, or 0 */
@@ -166,7 +167,7 @@ struct disk_slot {
 
 struct disk_group {
 	struct disk_slot bitmap;
-	uint32_t nused;
+	uint32_t nused;        /* set bits */
 	uint32_t longest_free; /* the longest run of clear bits; 0 too if it was never written */
 } DISK_STRUCT;
 DISK_SIZE(disk_group, BLOCK_BYTES / GROUPS_PER_SUMMARY);
@@ -189,7 +190,7 @@ struct disk_area {
 struct disk_child {
 	uint64_t blocks[NODE_BLOCKS];
 	uint64_t generation;
-	uint32_t crc;
+	uint32_t crc; /* of the whole node */
 } DISK_STRUCT;
 DISK_SIZE(disk_child, 44);
 
@@ -205,10 +206,10 @@ DISK_SIZE(disk_item, 20);
 /* Above level 0, each value is a disk_child, and the first key is all zeros. */
 struct disk_node {
 	uint32_t magic;
-	uint16_t level;
+	uint16_t level; /* leaves are 0 */
 	uint16_t nitems;
-	uint64_t generation;
-	uint64_t block; /* its first */
+	uint64_t generation; /* no newer than its parent's */
+	uint64_t block;      /* its first */
 	uint64_t reserved;
 	struct disk_item items[];
 } DISK_STRUCT;
@@ -241,18 +242,19 @@ struct disk_time {
 
 struct disk_inode {
 	uint64_t generation; /* of its last change */
-	uint64_t size_bytes;
-	uint64_t nblocks;
-	uint64_t parent; /* with parent_offset, the key of the last name that it was given */
+	uint64_t size_bytes; /* 0 for a directory */
+	uint64_t nblocks;    /* in its extents */
+	/* The key of the last name that it was given, which for a directory is always right. */
+	uint64_t parent;
 	uint64_t parent_offset;
 	struct disk_time atime, mtime, ctime;
 	uint32_t mode;
 	uint32_t uid;
 	uint32_t gid;
 	uint32_t nlink;
-	uint32_t rdev;
+	uint32_t rdev; /* as makedev() encodes it */
 	uint32_t flags;
-	uint32_t xattr_list_bytes;
+	uint32_t xattr_list_bytes; /* of their names, with a NUL each */
 } DISK_STRUCT;
 DISK_SIZE(disk_inode, 104);
 
@@ -289,8 +291,8 @@ struct disk_record {
 	struct disk_seal seal;
 	uint32_t nsummaries;
 	uint8_t uuid[16];
-	uint64_t generation; /* its low bit is the record's slot */
-	uint64_t member_blocks;
+	uint64_t generation;    /* from 1; its low bit is the record's slot */
+	uint64_t member_blocks; /* of each, past its header */
 	uint64_t next_ino;
 	uint64_t ninodes;
 	uint64_t nused_meta; /* blocks on the metadata device */

@@ -1,4 +1,16 @@
-/* Checking and repairing a volume that is not in use. See docs/internals/filesystem.md. */
+/* Checking and repairing a volume that is not in use. See docs/internals/filesystem.md.
+ *
+ * What a repair does about:
+ * - a bad copy of a header: rewrites it, unless the device has another file system's signature;
+ * - bitmaps, counts, parents and orphans: rebuilds them from the tree;
+ * - one flipped bit in a node: locates it by the CRC, and corrects it;
+ * - a destroyed inner node: seeks its leaves among used blocks that nothing accounts for. That
+ *   fails where the bitmap is damaged too, and finds only the first part of a scattered leaf;
+ * - a damaged leaf: keeps the extents that their data's checksums vouch for, and the names that
+ *   their hashes and inodes do;
+ * - a block with two owners: leaves it to the file whose checksum it has;
+ * - a name of nothing, a directory's second name, or an invalid ACL: removes it;
+ * - a loop of directories: moves one to lost+found. */
 #ifndef MKFS_FSCK_FSCK_H
 #define MKFS_FSCK_FSCK_H
 

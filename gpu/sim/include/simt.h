@@ -1,5 +1,20 @@
 /* What a test can set and count in the SIMT simulator and the CUDA test double.
- * None of these is a CUDA call: any thread may use them at any time. */
+ * None of these is a CUDA call: any thread may use them at any time.
+ *
+ * The environment sets these too (the default is in brackets):
+ *   GNV_SIMT_SEED, GNV_SIMT_DIVERGENCE, GNV_SIMT_RESIDENT_BLOCKS: the options below [1, 0, 32]
+ *   GNV_SIMT_REGISTERS: what each thread is taken to need, of a block's 65,536 [64]
+ *   GNV_SIMT_DEVICES: 0 to 2 GPUs [1]
+ *   GNV_SIMT_DRIVER_VERSION: what cuDriverGetVersion() reports [13030]
+ *   GNV_SIMT_ATTRIBUTE_n: device attribute n, such as 88, pageable memory, or 118, write order [0]
+ *   GNV_SIMT_FAIL_CALL, GNV_SIMT_FAIL_ERROR: as for simt_fail_call() [none, 999]
+ *   GNV_SIMT_REFUSE_IOMEMORY: whether CU_MEMHOSTREGISTER_IOMEMORY fails [0]
+ *   GNV_SIMT_BAR: files that stand for BAR1, such as a PCI resource2, with commas between; or
+ *     `memfd`. It turns on RDMA and dma-bufs, each of which takes a file.
+ *   GNV_SIMT_HIDE: whether to hide device memory from the CPU; slow without protection keys [1]
+ *   GNV_SIMT_PORTABLE: whether to use swapcontext() and mprotect(), as off x86-64 [0]
+ *   GNV_SIMT_KERNELS: a shared object with kernels. cuModuleLoadData() ignores its image, and the
+ *     module holds each extern "C" kernel that simtcc.py compiled into that or the process. */
 #ifndef SIMT_H
 #define SIMT_H
 
