@@ -67,10 +67,11 @@ PRODUCTS :=      # what `make` builds
 TEST_PROGRAMS := # what the tests need besides
 TEST_SUITES :=   # the targets that `make test` runs
 
+# Each may use the variables of those before it. A source distribution lacks some of the folders.
 include $(wildcard $(addsuffix /build.mk,driver fs/core fs/fuse mkfs gpu gpu/cufile tools \
-	gpu/sim tests/simt examples tests/unit tests/ssd tests/mount tests/lib tests/crash tests/model tests/data \
-	tests/fuzz tests/cufile tests/gpu tests/vm tests/bench gpu/python packaging tests/python \
-	tests/install tests/encrypted))
+	gpu/sim tests/simt examples tests/unit tests/ssd tests/mount tests/lib tests/crash \
+	tests/model tests/data tests/fuzz tests/cufile tests/gpu tests/vm tests/bench gpu/python \
+	packaging tests/python tests/install tests/encrypted))
 
 $(B)/obj/%.o: %.c
 	$(call say,CC,$<)

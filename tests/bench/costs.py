@@ -5,7 +5,6 @@ CPU time is taken in every run. Counting slows system calls down, so it gets a r
 
 import json
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -65,7 +64,8 @@ def counting() -> Iterator[None]:
 
 
 def can_count() -> bool:
-    return os.geteuid() == 0 and bool(shutil.which("perf"))
+    """Ubuntu's `perf` is a wrapper, which fails if the running kernel's own is not installed."""
+    return os.geteuid() == 0 and subprocess.getstatusoutput("perf --version")[0] == 0
 
 
 def cpu_seconds(pid: int) -> float:

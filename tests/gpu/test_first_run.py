@@ -44,7 +44,7 @@ def test_setup_installs_what_its_goals_need(goals, fake, scratch):
     fake("dpkg-query", "exit 1")
     fake("sudo", 'exec "$@"')
     fake("nvcc", "true")
-    fake("apt-get", '[[ $1 != install ]] || echo "${@:2}" >>"$LOG"')
+    fake("apt-get", '[[ $1 != satisfy ]] || echo "${@:2}" >>"$LOG"')
     fake("python3", "mkdir -p .venv/bin && ln -s /bin/true .venv/bin/pip")
     run("make", "-C", tree, "setup", *goals.split(), "MAKE=true")
 
@@ -134,7 +134,7 @@ def test_a_users_file_runs_with_its_arguments_and_follows_its_edits(own_file, fa
     assert result.returncode == 2 and not result.stdout and "_.cu:9:" in result.stderr
 
 
-@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+@pytest.mark.skipif(not os.environ.get("NVCC", shutil.which("nvcc")), reason="needs nvcc")
 def test_with_a_gpu_nvcc_builds_a_users_file(own_file, fake, scratch):
     fake("nvidia-smi", "echo 9.0")
     result = run_own(scratch, own_file, "data", "", "")

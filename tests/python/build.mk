@@ -12,4 +12,4 @@ setup-torch setup-engines:
 	@scripts/$@
 
 test-python: all $(PYTHON_KERNELS) $(SSD_PROGRAMS) setup-torch setup-engines ## test the Python package, on real models too
-	@GPUNVME_BUILD=$(B) .venv/torch/bin/python -m pytest -q tests/python
+	@GPUNVME_BUILD=$(B) NVCC=$(NVCC) .venv/torch/bin/python -m pytest -q tests/python
