@@ -52,7 +52,8 @@ int gnv_open(const char *path, int oflags, unsigned flags, gnv_file **out);
  * lasts until both are closed. A forked child needs `fd`, or the permission to open the file. */
 int gnv_fdopen(int fd, unsigned flags, gnv_file **out);
 
-/* Views of the file stay valid. NULL is allowed. */
+/* Views of the file stay valid. NULL is allowed. On `direct` and `relay` a volume's queues, which
+ * are slow to make, outlast its last file by a second, without keeping the mount busy. */
 int gnv_close(gnv_file *file);
 
 /* "direct", "relay", "proxy" or "local": what host calls on this file use. "none" for NULL. */
@@ -121,7 +122,10 @@ int gnv_gather(gnv_file *file, const struct gnv_rows *rows);
 /* Writes at any offset, length and alignment, from memory of any kind, which it never changes and
  * which must not change meanwhile. Device memory is read in order with the default stream. On
  * return every reader sees the bytes, through the library, read(2) or a mapping. Short only if an
- * error, such as -ENOSPC, followed part of it. -EINVAL on a file opened with O_APPEND. */
+ * error, such as -ENOSPC, followed part of it. -EINVAL on a file opened with O_APPEND.
+ *
+ * If the source does change, the file gets a mix, as with write(2). But if a gnv_mem_*() buffer
+ * changes and changes back within one command, as a live lock may, that block may read as -EIO. */
 ssize_t gnv_pwrite(gnv_file *file, const void *buf, size_t n, off_t off);
 ssize_t gnv_pwritev(gnv_file *file, const struct iovec *iov, size_t niov, off_t off);
 

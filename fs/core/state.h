@@ -3,7 +3,11 @@
  * Lock order: fs->lock, csums.write_lock, csums.lock, the owner's. A range lock is waited for with
  * fs->lock dropped, and comes before them all. A function of the parts is called, and returns, with
  * fs->lock held, unless it says otherwise. Those marked "may wait" drop it meanwhile, and so spoil
- * any struct inode or struct item that the caller has. */
+ * any struct inode or struct item that the caller has.
+ *
+ * These slow operations keep fs->lock: reading a bitmap, a node that a change first needs halfway,
+ * or more than 32 nodes in one lookup; a scrub's reads of headers; the search for a damaged file's
+ * name; and fallocate() on an image. */
 #ifndef FS_CORE_STATE_H
 #define FS_CORE_STATE_H
 

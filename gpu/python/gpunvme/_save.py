@@ -188,6 +188,11 @@ def save_safetensors(
 
     A tensor need not be contiguous, and tensors that share memory are each saved in full. With
     `max_shard_bytes`, a number or "5GB", `path` is the index, such as model.safetensors.index.json.
+    Shards are named NAME-00001-of-0000N.safetensors, with a random tag if those names are taken,
+    and old shards that are named so are deleted once the new index is durable.
+
+    A replaced file keeps its mode, ACL and group. If the caller may not give it that group, the new
+    group gets no more access than others. A symbolic link is replaced, not followed.
     """
     if not isinstance(tensors, Mapping):
         raise TypeError(f"the tensors come first, in a dict, not a {type(tensors).__name__}")
