@@ -5,7 +5,7 @@
  *
  *   create, read   COUNT files of BYTES in the folder PATH
  *   overwrite      COUNT pieces of BYTES in the open file PATH, in order; then reads them back
- *   age            COUNT scattered blocks of the file PATH, which first gets BYTES; not timed
+ *   age            COUNT writes of a random block, in batches, once the file PATH has got BYTES
  *   pairs          COUNT writes of a random block of the file PATH, each followed by a read of it
  *   stat           COUNT stats of PATH that the kernel's cache may not answer; prints 1 / p99 */
 #include <err.h>
@@ -205,19 +205,36 @@ static off_t pick_block(uint64_t *state, uint64_t size_bytes)
 	return (off_t)(unit_random(state) % MAX(size_bytes / BLOCK, 1) * BLOCK);
 }
 
-static double age(void)
+static char filler[64 * MIB];
+
+static void scatter(void)
 {
-	static char bytes[64 * MIB];
-	gnv_file *file = open_file(path, O_RDWR | O_CREAT | O_TRUNC);
 	uint64_t state = seed;
 
-	for (size_t at = 0; at < len_bytes; at += sizeof(bytes))
-		require(gnv_pwrite(file, bytes, MIN(sizeof(bytes), len_bytes - at), (off_t)at) > 0,
+	for (size_t first = 0, n; first < count; first += n) {
+		struct gnv_io ios[BATCH_FILES];
+		gnv_batch *batch;
+
+		n = MIN(count - first, ARRAY_SIZE(ios));
+		for (size_t i = 0; i < n; i++)
+			ios[i] = (struct gnv_io){ the_file, filler, BLOCK,
+						  pick_block(&state, len_bytes),
+						  .direction = GNV_WRITE };
+		require(!gnv_batch_create(&batch) && !gnv_batch_submit(batch, ios, n) &&
+				!gnv_batch_finish(batch),
 			path);
-	for (size_t i = 0; i < count; i++)
-		require(gnv_pwrite(file, bytes, BLOCK, pick_block(&state, len_bytes)) == BLOCK,
+	}
+	require(!gnv_fsync(the_file), "fsync");
+}
+
+static double age(void)
+{
+	the_file = open_file(path, O_RDWR | O_CREAT | O_TRUNC);
+	for (size_t at = 0; at < len_bytes; at += sizeof(filler))
+		require(gnv_pwrite(the_file, filler, MIN(sizeof(filler), len_bytes - at),
+				   (off_t)at) > 0,
 			path);
-	return gnv_fsync(file);
+	return timed(scatter);
 }
 
 static void write_and_read(void)

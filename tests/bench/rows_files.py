@@ -75,6 +75,24 @@ def measure_overwrites(bench: Bench, volume: Volume) -> None:
         path.unlink()
 
 
+def stats(volume: Volume, seed: int) -> float:
+    (volume / "other").touch()
+    return float(run(WORKER, "stat", "library", volume / "other", seed, STATS, 0).stdout)
+
+
+def stats_beside_pairs(volume: Volume, seed: int) -> float:
+    words = [WORKER, "pairs", "library", volume / "aged", seed, 25 * PAIRS, 4 * KIB]
+    with subprocess.Popen([str(word) for word in words]) as load:
+        try:
+            before = (volume / "aged").stat().st_mtime_ns
+            wait_until(lambda: (volume / "aged").stat().st_mtime_ns != before, "the load")
+            rate = stats(volume, seed)
+            assert load.poll() is None, "the load ended first"
+        finally:
+            load.kill()
+    return rate
+
+
 def measure_aged(bench: Bench, volume: Volume) -> None:
     count = OVERWRITES_PER_GIB * bench.size_bytes // GIB
     title = f"files: a write and a read after {count:,} scattered overwrites"
@@ -88,27 +106,12 @@ def measure_aged(bench: Bench, volume: Volume) -> None:
             run(WORKER, "age", "library", volume / name, 0, 0, bench.size_bytes, timeout=3600)
         return work(volume, "pairs", "library", volume / name, seed, PAIRS, 4 * KIB)
 
-    def stats(seed: int) -> float:
-        return float(run(WORKER, "stat", "library", volume / "other", seed, STATS, 0).stdout)
-
-    def stats_under_load(seed: int) -> float:
-        words = [WORKER, "pairs", "library", volume / "aged", seed, 25 * PAIRS, 4 * KIB]
-        with subprocess.Popen([str(word) for word in words]) as load:
-            try:
-                before = (volume / "aged").stat().st_mtime_ns
-                wait_until(lambda: (volume / "aged").stat().st_mtime_ns != before, "the load")
-                rate = stats(seed)
-                assert load.poll() is None, "the load ended first"
-            finally:
-                load.kill()
-        return rate
-
     if bench.wants(title):
         runs = {"aged": partial(pairs, "aged"), "ours on a fresh file": partial(pairs, "fresh")}
         bench.add(Row(title, "k/s", 0.5, *bench.take_turns(runs).values()))
     if bench.wants(stat_title):
-        (volume / "other").touch()
-        rates = bench.take_turns({"loaded": stats_under_load, "with no such load": stats})
+        ways = {"loaded": stats_beside_pairs, "with no such load": stats}
+        rates = bench.take_turns({name: partial(way, volume) for name, way in ways.items()})
         bench.add(Row(stat_title, "k/s", 0.5, *rates.values()))
 
 

@@ -1,4 +1,6 @@
-"""Measures how a mount copes with size: `make bench-scale`. Needs 10 GiB free in $TMPDIR."""
+"""Measures how a volume copes with size: `make bench-scale [ARGS=PART...]`.
+
+It needs 16 GiB free in $TMPDIR."""
 
 import os
 import random
@@ -6,8 +8,11 @@ import statistics
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from pathlib import Path
 
+from rows_files import OVERWRITES_PER_GIB, PAIRS, stats_beside_pairs, work
+from rows_library import cold_read, ours
 from volume import BUILD, GIB, KIB, MIB, Volume, run
 
 FEW, MANY = 100_000, 1_000_000
@@ -118,8 +123,94 @@ def bounded_memory(folder):
             volume.unmount()
 
 
+def cpu_us(rate):
+    """For each operation of a metered run, client and daemon together."""
+    return (rate.usage.client_s + rate.usage.daemon_s) * 1e6 / rate.noperations
+
+
+def tenfold(folder, size, unit, measure, rounds):
+    """`measure` gives microseconds by name, on a new volume. The two sizes take turns."""
+    costs = defaultdict(lambda: ([], []))
+    for turn in range(2 * rounds):
+        with tempfile.TemporaryDirectory(dir=folder) as inner, Volume(inner) as volume:
+            volume.format(size="64G").mount()
+            for what, cost in measure(volume, size * 10 ** (turn % 2), turn).items():
+                costs[what][turn % 2].append(cost)
+    for what, values in costs.items():
+        few, many = map(statistics.median, values)
+        report(f"{what}, at {size:,} {unit}", few, "us")
+        report(f"{what}, at {10 * size:,}", many, "us")
+        report(f"{what}, ratio", many / few, "", 2)
+
+
+def files_singly(folder):
+    def measure(volume, count, seed):
+        return {
+            f"CPU to {verb} a file of 64 KiB": cpu_us(
+                work(volume, verb, "library", volume.path, seed, count, 64 * KIB)
+            )
+            for verb in ("create", "read")
+        }
+
+    tenfold(folder, 2048, "files", measure, rounds=1)
+
+
+def files_by_name(folder):
+    """The files are of one block, so that their bytes hide no other cost."""
+
+    def measure(volume, count, seed):
+        steps = {"create": ("create", 0), "replace": ("create", seed), "read": ("read", seed)}
+        return {
+            f"CPU to {what} a file by name": cpu_us(
+                work(volume, verb, "by-name", volume.path, salt, count, 4 * KIB)
+            )
+            for what, (verb, salt) in steps.items()
+        }
+
+    tenfold(folder, 5000, "files", measure, rounds=3)
+
+
+def threads(folder):
+    """Each makes 16 reads, so that its start and its end weigh the same in both sizes."""
+
+    def measure(volume, count, seed):
+        ours("bulk-write", volume, "--size", 640 * MIB)
+        options = ["--threads", count, "--memory", count * 16 * 4 * KIB]
+        return {"CPU for a 4 KiB read": cpu_us(ours("random-1", volume, *options, seed=seed))}
+
+    tenfold(folder, 1024, "threads", measure, rounds=2)
+
+
+def overwrites(folder):
+    """The file grows with their count, and so ten times as many make ten times the extents."""
+
+    def measure(volume, count, seed):
+        aged, size_bytes = volume / "aged", count // OVERWRITES_PER_GIB * GIB
+        aging = work(volume, "age", "library", aged, seed, count, size_bytes)
+        pairs = work(volume, "pairs", "library", aged, seed + 1, 5 * PAIRS, 4 * KIB)
+        return {
+            "CPU for an overwrite": cpu_us(aging),
+            "CPU for a write and a read": cpu_us(pairs),
+            "another process's p99 stat": 1e6 / stats_beside_pairs(volume, seed + 2),
+        }
+
+    tenfold(folder, OVERWRITES_PER_GIB, "overwrites", measure, rounds=1)
+
+
+def large_file(folder):
+    """The daemon's cache starts empty, and both files get 65,536 reads."""
+
+    def measure(volume, size_gib, seed):
+        ours("bulk-write", volume, "--size", size_gib * GIB)
+        reads = cold_read("random-64", volume, seed=seed)
+        return {"CPU for a random read at depth 64": cpu_us(reads)}
+
+    tenfold(folder, 1, "GiB", measure, rounds=1)
+
+
 def main():
     parts = [huge_volume, huge_directory, parallel_writers, bounded_memory]
+    parts += [files_singly, files_by_name, threads, overwrites, large_file]
     names = [part.__name__ for part in parts]
     if unknown := set(sys.argv[1:]) - set(names):
         sys.exit(f"no such part: {' '.join(unknown)}; there are {', '.join(names)}")

@@ -23,5 +23,5 @@ $(B)/tests/mount/extents: $(B)/obj/tests/mount/extents.o $(CORE_LIB) $(DRIVER_LI
 	$(call link,$(CORE_LIBS) $(DRIVER_LIBS))
 
 .PHONY: bench-scale
-bench-scale: $(MOUNT_PROGRAMS) $(B)/tests/mount/extents ## measure huge volumes, huge directories and memory
-	@GPUNVME_BUILD=$(B) PYTHONPATH=tests $(PYTHON) tests/bench/scale.py
+bench-scale: all $(B)/tests/mount/extents $(B)/tests/bench/files_work ## measure how costs and memory grow with size [ARGS=PART...]
+	@GPUNVME_BUILD=$(B) PYTHONPATH=tests $(PYTHON) tests/bench/scale.py $(ARGS)
