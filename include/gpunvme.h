@@ -81,7 +81,8 @@ off_t gnv_size(gnv_file *file);
 /* Reads at any offset, length and alignment, into host, pinned, managed or device memory. Short
  * only at the end of the file. Device memory is written in order with the default stream, like
  * cudaMemcpy(), and holds the data on return. After an error the contents of `buf` are undefined.
- * -EIO: a media error or a wrong checksum. -ETIMEDOUT: the controller stopped answering. */
+ * -EIO: a media error or a wrong checksum. -ETIMEDOUT: the controller stopped answering. -EFAULT:
+ * the bytes would overrun their device allocation, which is left untouched. */
 ssize_t gnv_pread(gnv_file *file, void *buf, size_t n, off_t off);
 
 struct gnv_range {

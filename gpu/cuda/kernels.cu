@@ -42,8 +42,7 @@ GNV_INLINE struct gnv_request gather_request(const struct gnv_file_state *file,
 					     const struct gnv_rows *rows, uint64_t position,
 					     uint32_t part, uint32_t nparts)
 {
-	int64_t index = rows->index_bytes == 4 ? ((const int32_t *)rows->indices)[position]
-					       : ((const int64_t *)rows->indices)[position];
+	int64_t index = table_index_at(rows->indices, rows->index_bytes, position);
 	struct gnv_request request = { file, (uint8_t *)rows->dst + position * rows->row_bytes,
 				       rows->first_off + (uint64_t)index * rows->stride_bytes,
 				       rows->row_bytes, 0 };

@@ -54,8 +54,7 @@ struct transfer {
 };
 
 enum transfer_step {
-	TRANSFER_QUEUED,
-	TRANSFER_BEGIN,
+	TRANSFER_BEGIN = 1, /* a zeroed mailbox asks for nothing */
 	TRANSFER_END,
 	TRANSFER_LEFT, /* the kernel is done with the mailbox */
 };

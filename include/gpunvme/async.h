@@ -31,7 +31,7 @@ GNV_INLINE void gnv_ticket_start(uint32_t warp, struct gnv_ticket *ticket)
 		     (GNV_WITH_CACHE &&
 		      gnv_cache_has(&request->file->view->cache, gnv_request_block(request)))))
 		port = NULL;
-	if (!gnv_round_form(&warp, false, port, &round) || !port) /* the second for clang-tidy */
+	if (!gnv_round_form(&warp, false, port, &round) || !port) /* `!port` is for clang-tidy */
 		return;
 	if (gnv_leads(round.peers))
 		nslots = gnv_slots_reserve_async(port->queue, gnv_popcount(round.peers));

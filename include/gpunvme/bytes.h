@@ -77,7 +77,7 @@ GNV_INLINE uint32_t gnv_block_pass(bool wide, const uint32_t *table, uintptr_t d
 			for (uint32_t i = 0; i < GNV_UNITS_IN_FLIGHT; i++)
 				if (at + i * step < end)
 					units[i] = *(const uint4 *)(src + at + (size_t)i * step);
-		} else { /* which is 4 loads, or 16 */
+		} else { /* a misaligned unit takes 4 or 16 loads by itself */
 			units[0] = gnv_unit_load(src + at);
 			nunits = 1;
 		}

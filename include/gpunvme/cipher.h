@@ -27,7 +27,7 @@ GNV_INLINE uint32_t gnv_cipher_unit(bool wide, bool encrypt, const struct gnv_ci
 	if (!wanted)
 		return crc;
 	value = gnv_xts_unit(*job->key, encrypt, tweak, value);
-	asm volatile("" : "+r"(in_buf));
+	asm volatile("" : "+r"(in_buf)); /* see gnv_cipher_pass() */
 	if (job->crcs && encrypt)
 		crc = gnv_unit_crc(wide, gnv_xts_crc_table(*job->key), crc, value);
 	gnv_unit_store((encrypt ? job->blocks : job->buf) + in_buf, value, -in_buf,

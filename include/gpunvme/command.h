@@ -57,8 +57,7 @@ GNV_INLINE void gnv_command_submit(const struct gnv_round *round, uint32_t comma
 					? gnv_request_iova(request, &len_bytes)
 					: gnv_command_staging(round->port, command).iova;
 		uint32_t from = whole ? 0 : piece->skip_bytes;
-		/* As in gnv_command_job(). The piece may be shorter, since it ends with a region.
-		 */
+		/* As in gnv_command_job(): piece->len_bytes may stop short, at a region's end. */
 		uint32_t to = whole ? piece->nblocks * GNV_BLOCK_BYTES
 				    : from + gnv_request_front(request, piece->nblocks);
 

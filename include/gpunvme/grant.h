@@ -32,7 +32,8 @@ GNV_INLINE uint32_t gnv_least_grant(const struct gnv_queue *q, uint32_t want)
 	return (uint32_t)gnv_min(want, q->depth / 2);
 }
 
-/* One queue's grant to `nlanes`, of which `nlarge` need a buffer too. */
+/* One queue's grant to `nlanes`, of which `nlarge` need a buffer too. With `counts`, a shortage
+ * goes into the statistics. */
 GNV_INLINE uint32_t gnv_grant_try(struct gnv_port *port, uint32_t nlanes, uint32_t nlarge,
 				  bool counts)
 {

@@ -160,19 +160,6 @@ GNV_INLINE struct gnv_piece gnv_piece_plan(const struct gnv_map *map, uint64_t o
 	return piece;
 }
 
-/* Finds a staged piece its memory, and trims it to fit. Returns the shared buffer that it took,
- * or GNV_NONE. */
-GNV_INLINE uint32_t gnv_piece_stage(struct gnv_queue *q, struct gnv_piece *piece)
-{
-	uint32_t buffer;
-
-	if (piece->kind != GNV_PIECE_STAGED || piece->nblocks <= GNV_SLOT_BLOCKS)
-		return GNV_NONE;
-	buffer = gnv_buffer_take(q);
-	gnv_piece_trim(piece, buffer == GNV_NONE ? GNV_SLOT_BLOCKS : q->buffer_blocks);
-	return buffer;
-}
-
 /* Builds the command that reads the sectors that hold bytes `from` up to `to` of the piece's
  * blocks. They land where they would if all the blocks were read to `iova`. */
 GNV_INLINE struct gnv_sqe gnv_sectors_command(const struct gnv_map *map, struct gnv_queue *q,

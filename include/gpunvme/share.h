@@ -1,8 +1,7 @@
 /* How threads share one large range.
  *
  * It is cut into parts that one command each can cover, and these are dealt out in turn: first to
- * the warps, and then to their lanes. So the parts in flight are neighbours, on different members.
- */
+ * the warps, then to their lanes. So the parts in flight are neighbours, on different members. */
 #ifndef GPUNVME_SHARE_H
 #define GPUNVME_SHARE_H
 

@@ -65,7 +65,7 @@ GNV_INLINE void gnv_stage_write(bool wide, struct gnv_job job)
 	uint64_t index = job.off_bytes / GNV_BLOCK_BYTES - writes->span.first_block;
 	uint32_t to = job.buf == job.blocks ? 0 : GNV_BLOCK_BYTES;
 
-	if (GNV_WITH_CIPHER && job.file->key) { /* and then it is not in place */
+	if (GNV_WITH_CIPHER && job.file->key) { /* an encrypted write is always staged */
 		gnv_stage_cipher(wide, GNV_CIPHER_ENCRYPT, job, writes->crcs + index);
 		return;
 	}

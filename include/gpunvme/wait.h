@@ -151,7 +151,7 @@ GNV_INLINE uint32_t gnv_round_wait(const struct gnv_round *round, bool has, uint
 
 		waiting = gnv_group_ballot(round->group, waits);
 		ended &= ~waiting;
-		if (gnv_leads(ended)) /* which a lane that has failed does */
+		if (gnv_leads(ended)) /* a lane whose queue has failed is always the lowest */
 			gnv_count_latency(round->port, start_ticks, gnv_popcount(ended) - failed);
 		gnv_count(round->port, GNV_ERRORS, failed);
 		has = has && !failed;

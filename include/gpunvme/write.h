@@ -49,7 +49,7 @@ GNV_INLINE void gnv_write_edge(const struct gnv_file_state *file, enum gnv_edge 
 	gnv_count(file->view->ports, GNV_BYTES_WRITTEN, len_bytes);
 }
 
-/* Leaves the request its whole blocks. */
+/* Keeps the ragged edges for the host, and cuts the request down to its whole blocks. */
 GNV_INLINE void gnv_write_edges(struct gnv_request *request)
 {
 	uint32_t head = request->off_bytes % GNV_BLOCK_BYTES ? gnv_request_front(request, 1) : 0;
@@ -157,8 +157,7 @@ GNV_INLINE uint32_t gnv_write_round(const struct gnv_round *round, bool together
 	return gnv_request_pause(request, fault);
 }
 
-/* Writes each lane's request, which it leaves empty after its last whole block. Returns its fault.
- */
+/* Writes each lane's request, and returns its fault. It is left empty, after its whole blocks. */
 GNV_INLINE uint32_t gnv_write_request(uint32_t warp, bool together, struct gnv_request *request)
 {
 	uint32_t fault = gnv_request_check(request, 0);
