@@ -1,8 +1,6 @@
 /* An interval tree, as a treap: ordered by start, and a heap by a hash of each node's address. */
 #include "fs/core/intervals.h"
 
-#include <stdbool.h>
-
 #include "common/util.h"
 
 static uint64_t priority(const struct interval *node)
@@ -82,4 +80,19 @@ void intervals_visit(struct interval *set, uint64_t first, uint64_t end,
 		if (set->end > first)
 			fn(set, ctx);
 	}
+}
+
+bool intervals_cover(const struct interval *set, uint64_t at, uint64_t *end)
+{
+	uint64_t reach = 0, next_first = UINT64_MAX;
+
+	for (; set; set = set->child[set->first <= at]) {
+		if (set->first > at)
+			next_first = set->first;
+		else
+			reach = MAX(reach,
+				    MAX(set->end, set->child[0] ? set->child[0]->subtree_end : 0));
+	}
+	*end = MIN(*end, reach > at ? reach : next_first);
+	return reach > at;
 }

@@ -77,8 +77,7 @@ void fs_free(struct fs *fs)
 		owner_free(fs->vol.owner);
 	table_destroy(&fs->lives, free_live);
 	table_destroy(&fs->holds, hold_free_group);
-	run_list_free(&fs->pinned);
-	run_list_free(&fs->discards);
+	release_destroy(fs);
 	write_buffer_destroy(&fs->write_buffer);
 	csum_destroy(&fs->csums);
 	btree_destroy(&fs->tree);

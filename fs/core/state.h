@@ -74,10 +74,9 @@ struct fs {
 	uint64_t quiet_due_ns;  /* likewise; each change puts it off */
 	struct disk_record *next_record;
 
-	LIST_HEAD(, pin) suspect_pins;
-	struct run_list pinned;   /* freed and committed, but under a pin */
+	struct interval *kept;    /* freed blocks under pins */
+	struct kept *unpinned;    /* those of them whose pins have been dropped */
 	struct run_list discards; /* freed and committed, and waiting for a discard */
-	bool pins_dropped;        /* some of `pinned` may have come loose */
 	unsigned ndiscarding;
 	struct run untrimmed; /* where free blocks are still to be discarded, in the background */
 

@@ -183,6 +183,32 @@ START_TEST(a_lease_survives_overwrite_truncate_removal_and_refill)
 }
 END_TEST
 
+/* A lease's end and a commit may come in either order. */
+START_TEST(scattered_blocks_are_free_after_their_last_lease_and_their_commit)
+{
+	const uint64_t nblocks = 2000;
+	struct bed *bed = bed_simple(64 * MIB);
+	uint64_t ino = bed_file(bed, "f", nblocks * BLOCK_BYTES, 1), nfree;
+	struct lease *whole, *half;
+
+	expect_ok(lease_take(bed->fs, ino, 0, UINT64_MAX, NULL, NULL, &whole));
+	expect_ok(lease_take(bed->fs, ino, 0, nblocks / 2 * BLOCK_BYTES, NULL, NULL, &half));
+	for (uint64_t block = 0; block < nblocks; block += 2)
+		bed_write(bed, ino, block * BLOCK_BYTES, BLOCK_BYTES, 2);
+	if (_i)
+		bed_settle(bed);
+	lease_put(bed->fs, whole);
+	bed_settle(bed);
+	bed_fill(bed, "filler");
+	expect_lease(bed, half, nblocks / 2, 1);
+	bed_settle(bed);
+	nfree = bed_free_blocks(bed);
+	lease_put(bed->fs, half);
+	expect_eq(bed_free_blocks(bed), nfree + nblocks / 4);
+	bed_finish(bed);
+}
+END_TEST
+
 START_TEST(a_lease_has_only_written_blocks_in_its_range)
 {
 	struct bed *bed = bed_simple(16 * MIB);
@@ -471,6 +497,8 @@ void unit_add_tests(TCase *tests)
 	tcase_add_test(tests, small_appends_are_buffered);
 	tcase_add_loop_test(tests, an_interrupted_truncate_finishes_before_the_file_grows, 0, 2);
 	tcase_add_loop_test(tests, a_lease_survives_overwrite_truncate_removal_and_refill, 0, 2);
+	tcase_add_loop_test(
+		tests, scattered_blocks_are_free_after_their_last_lease_and_their_commit, 0, 2);
 	tcase_add_test(tests, a_lease_has_only_written_blocks_in_its_range);
 	tcase_add_loop_test(tests, a_lease_hears_once_of_a_change_of_contents, 0, 6);
 	tcase_add_loop_test(tests, the_volume_works_while_a_write_or_a_commit_is_stalled, 0, 3);

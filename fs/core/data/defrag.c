@@ -122,7 +122,7 @@ static int settle(struct job *job)
 	struct fs *fs = job->fs;
 	int err;
 
-	if (job->settled || !(fs->space.data->npending || fs->nwindow_blocks || fs->pins_dropped))
+	if (job->settled || !(fs->space.data->npending || fs->nwindow_blocks || fs->unpinned))
 		return 0;
 	job->settled = true;
 	placement_drop_windows(fs);

@@ -135,10 +135,11 @@ static int replace(struct fs *fs, struct inode *inode, const struct extent *old,
 	int err = old ? carve(fs, inode->ino, old, to) : 0;
 
 	if (!err && old_block && old_block != to->block) {
-		pin_note_freed(fs, inode->ino,
-			       (struct lease_extent){ to->file_block, old_block, to->nblocks });
+		err = pin_note_freed(
+			fs, inode->ino,
+			(struct lease_extent){ to->file_block, old_block, to->nblocks });
 		inode->disk.nblocks -= MIN(inode->disk.nblocks, to->nblocks);
-		err = space_free(&fs->space, (struct run){ old_block, to->nblocks });
+		err = err ?: space_free(&fs->space, (struct run){ old_block, to->nblocks });
 	}
 	if (err || !to->block)
 		return err;

@@ -1,4 +1,8 @@
-/* The way from freed to free: past the pins of readers, and through a discard. */
+/* The way from freed to free: past the pins of readers, and through a discard.
+ *
+ * A freed block is released by whichever comes last: the commit that records its freeing, or the
+ * end of the last pin on it. Each looks only at its own blocks. */
+#include <stdlib.h>
 #include <string.h>
 
 #include "fs/core/space/backing.h"
@@ -7,6 +11,16 @@
 
 #define MIN_DISCARD_BLOCKS 32 /* shorter runs are mostly nodes, which are soon written again */
 #define DISCARD_BATCH 64
+#define UNPIN_BATCH 256
+
+/* Freed blocks that one pin keeps. */
+struct kept {
+	struct interval blocks; /* in fs->kept */
+	uint64_t generation;    /* that freed them */
+	struct kept *next;      /* of that pin's, and later of fs->unpinned */
+};
+
+static void unpin_batch(struct fs *fs);
 
 int pin_take(struct fs *fs, uint64_t ino, struct pin *pin)
 {
@@ -20,25 +34,39 @@ int pin_take(struct fs *fs, uint64_t ino, struct pin *pin)
 void pin_drop(struct fs *fs, struct pin *pin)
 {
 	intervals_remove(&pin->live->pins, &pin->range);
-	if (pin->suspect)
-		LIST_REMOVE(pin, suspect_link);
-	if ((pin->nseen || pin->lost_count) && fs->pinned.count) {
-		fs->pins_dropped = true;
-		pthread_cond_signal(&fs->wake);
+	if (pin->kept) {
+		pin->last_kept->next = fs->unpinned;
+		fs->unpinned = pin->kept;
+		unpin_batch(fs);
 	}
-	run_list_free(&pin->freed);
 	live_drop(fs, pin->live);
 }
 
 struct freeing {
 	struct fs *fs;
 	struct lease_extent freed;
+	int err;
 };
+
+static int keep(struct fs *fs, struct pin *pin, struct run run)
+{
+	struct kept *kept = malloc(sizeof(*kept));
+
+	if (!kept)
+		return -ENOMEM;
+	*kept = (struct kept){ { .first = run.block, .end = run_end(run) },
+			       fs->tree.generation,
+			       pin->kept };
+	intervals_add(&fs->kept, &kept->blocks);
+	pin->last_kept = pin->last_kept ?: kept;
+	pin->kept = kept;
+	return 0;
+}
 
 /* A block keeps its place in the file for as long as it is pinned. */
 static void note_freed(struct interval *range, void *ctx)
 {
-	const struct freeing *freeing = ctx;
+	struct freeing *freeing = ctx;
 	const struct lease_extent freed = freeing->freed;
 	struct pin *pin = container_of(range, struct pin, range);
 	uint64_t end = freed.file_block + freed.nblocks;
@@ -51,24 +79,22 @@ static void note_freed(struct interval *range, void *ctx)
 		struct run run = { extent->block + from - extent->file_block,
 				   MIN(extent->file_block + extent->nblocks, end) - from };
 
-		if (!extent->block || run.block != freed.block + from - freed.file_block)
-			continue;
-		if (!pin->suspect)
-			LIST_INSERT_HEAD(&freeing->fs->suspect_pins, pin, suspect_link);
-		pin->suspect = true;
-		pin->lost_count |= run_list_add(&pin->freed, run) != 0;
+		if (extent->block && run.block == freed.block + from - freed.file_block)
+			freeing->err = freeing->err ?: keep(freeing->fs, pin, run);
 	}
 }
 
-void pin_note_freed(struct fs *fs, uint64_t ino, struct lease_extent freed)
+int pin_note_freed(struct fs *fs, uint64_t ino, struct lease_extent freed)
 {
+	struct freeing freeing = { fs, freed, 0 };
 	struct live *live = live_find(fs, ino);
 
 	if (!live)
-		return;
+		return 0;
 	live->nchanges++;
 	intervals_visit(live->pins, freed.file_block, freed.file_block + freed.nblocks, note_freed,
-			&(struct freeing){ fs, freed });
+			&freeing);
+	return freeing.err;
 }
 
 static void note_changed(struct interval *range, void *unused)
@@ -89,26 +115,6 @@ void pin_note_changed(struct fs *fs, uint64_t ino, uint64_t first, uint64_t end)
 		return;
 	live->nchanges++;
 	intervals_visit(live->pins, first, end, note_changed, NULL);
-}
-
-/* The freed blocks that are under pins. A commit needs only those that it may have freed itself. */
-static int list_pinned(struct fs *fs, bool for_commit, struct run_list *out)
-{
-	struct pin *pin;
-	int err = 0;
-
-	LIST_FOREACH(pin, &fs->suspect_pins, suspect_link) {
-		for (size_t i = for_commit ? pin->nreleased : 0; i < pin->freed.count && !err; i++)
-			err = run_list_add(out, pin->freed.runs[i]);
-		if (pin->lost_count)
-			err = -ENOMEM;
-		if (for_commit) {
-			pin->nreleased = pin->nseen;
-			pin->nseen = pin->freed.count;
-		}
-	}
-	run_list_merge(out);
-	return err;
 }
 
 static void make_free(struct fs *fs, struct run run)
@@ -136,68 +142,90 @@ void release_claim(struct fs *fs, struct run run)
 		pthread_cond_signal(&fs->wake);
 }
 
-/* With no memory to list them, the blocks stay held until the volume is next opened. */
-static void keep_pinned(struct fs *fs, struct run run)
+/* Takes the first blocks off `run`: those of one group that are all under pins, or all not. */
+static struct run next_part(const struct fs *fs, struct run *run, bool *pinned)
 {
-	space_zone(&fs->space, run.block)->npending -= run.nblocks;
-	run_list_add(&fs->pinned, run);
-}
+	uint64_t end = MIN(run_end(*run), round_up(run->block + 1, GROUP_BLOCKS));
+	struct run part = { run->block, 0 };
 
-/* Parts `run` by the sorted pins from *next on, and moves *next past those that it is done with. */
-static void release_run(struct fs *fs, struct run run, const struct run_list *pins, size_t *next)
-{
-	while (run.nblocks) {
-		struct run part = run;
-
-		while (*next < pins->count && run_end(pins->runs[*next]) <= run.block)
-			++*next;
-		if (*next == pins->count) {
-			release_loose(fs, part);
-		} else if (pins->runs[*next].block > run.block) {
-			part.nblocks = MIN(run.nblocks, pins->runs[*next].block - run.block);
-			release_loose(fs, part);
-		} else {
-			part.nblocks = MIN(run.nblocks, run_end(pins->runs[*next]) - run.block);
-			keep_pinned(fs, part);
-		}
-		run.block += part.nblocks;
-		run.nblocks -= part.nblocks;
-	}
-}
-
-static void release_list(struct fs *fs, struct run_list *runs, bool for_commit)
-{
-	struct run_list pins = { 0 };
-	int err = list_pinned(fs, for_commit, &pins);
-	size_t next = 0;
-
-	run_list_merge(runs);
-	for (size_t i = 0; i < runs->count; i++) {
-		if (err)
-			keep_pinned(fs, runs->runs[i]);
-		else
-			release_run(fs, runs->runs[i], &pins, &next);
-	}
-	run_list_free(&pins);
-	run_list_free(runs);
+	*pinned = intervals_cover(fs->kept, run->block, &end);
+	part.nblocks = end - run->block;
+	*run = (struct run){ end, run->nblocks - part.nblocks };
+	return part;
 }
 
 void release_runs(struct fs *fs, struct run_list *runs)
 {
-	release_list(fs, runs, true);
+	run_list_merge(runs);
+	for (size_t i = 0; i < runs->count; i++) {
+		while (runs->runs[i].nblocks) {
+			bool pinned;
+			struct run part = next_part(fs, &runs->runs[i], &pinned);
+
+			if (pinned)
+				space_zone(&fs->space, part.block)->npending -= part.nblocks;
+			else
+				release_loose(fs, part);
+		}
+	}
+	run_list_free(runs);
+}
+
+/* Adds the blocks to `loose` for which no commit and no other pin is left to wait. */
+static void unpin(struct fs *fs, struct kept *kept, struct run_list *loose)
+{
+	struct run run = { kept->blocks.first, kept->blocks.end - kept->blocks.first };
+
+	intervals_remove(&fs->kept, &kept->blocks);
+	while (run.nblocks && kept->generation <= fs->vol.record->generation) {
+		bool pinned;
+		struct run part = next_part(fs, &run, &pinned);
+
+		if (pinned)
+			continue;
+		space_zone(&fs->space, part.block)->npending += part.nblocks;
+		if (run_list_add(loose, part))
+			release_loose(fs, part);
+	}
+	free(kept);
+}
+
+/* A pin may have kept millions of runs, so the worker does the rest. */
+static void unpin_batch(struct fs *fs)
+{
+	struct run_list loose = { 0 };
+
+	for (int i = 0; i < UNPIN_BATCH && fs->unpinned; i++) {
+		struct kept *kept = fs->unpinned;
+
+		fs->unpinned = kept->next;
+		unpin(fs, kept, &loose);
+	}
+	run_list_merge(&loose); /* into runs that are worth a discard */
+	for (size_t i = 0; i < loose.count; i++)
+		release_loose(fs, loose.runs[i]);
+	if (fs->unpinned || (loose.count && fs->discards.count))
+		pthread_cond_signal(&fs->wake);
+	run_list_free(&loose);
+}
+
+static void unpin_in_turn(struct fs *fs)
+{
+	unpin_batch(fs);
+	fs_give_way(fs, FS_LOOKUPS_PER_TURN);
 }
 
 void release_unpinned(struct fs *fs)
 {
-	struct run_list runs = fs->pinned;
+	while (fs->unpinned)
+		unpin_in_turn(fs);
+}
 
-	if (!fs->pins_dropped)
-		return;
-	fs->pins_dropped = false;
-	fs->pinned = (struct run_list){ 0 };
-	for (size_t i = 0; i < runs.count; i++)
-		space_zone(&fs->space, runs.runs[i].block)->npending += runs.runs[i].nblocks;
-	release_list(fs, &runs, false);
+void release_destroy(struct fs *fs)
+{
+	for (struct kept *kept; (kept = fs->unpinned); free(kept))
+		fs->unpinned = kept->next;
+	run_list_free(&fs->discards);
 }
 
 /* May wait. The blocks stay held meanwhile, or a discard could overtake their next write. */
@@ -271,8 +299,8 @@ int64_t fs_trim(struct fs *fs, uint64_t off_bytes, uint64_t len_bytes, uint64_t 
 
 bool release_work(struct fs *fs)
 {
-	if (fs->pins_dropped)
-		release_unpinned(fs);
+	if (fs->unpinned)
+		unpin_in_turn(fs);
 	else if (fs->discards.count && !fs->failed)
 		discard_batch(fs);
 	else if (fs->untrimmed.nblocks && !fs->failed)

@@ -13,25 +13,25 @@ struct pin {
 	void *ctx;
 
 	struct live *live;
-	LIST_ENTRY(pin) suspect_link;
-	bool suspect;          /* some of its blocks have been freed */
-	bool lost_count;       /* for want of memory, so all may have been */
-	struct run_list freed; /* which, oldest first */
-	size_t nseen;          /* of those, by the last commit's release */
-	size_t nreleased;      /* by the one before, and so on fs->pinned by now */
+	struct kept *kept, *last_kept; /* those of its blocks that have been freed */
 };
 
 /* The caller has set the fields up to `ctx`, and zeroed the rest. */
 int pin_take(struct fs *fs, uint64_t ino, struct pin *pin);
 void pin_drop(struct fs *fs, struct pin *pin);
-void pin_note_freed(struct fs *fs, uint64_t ino, struct lease_extent freed);
+
+/* After an error the freeing must never be committed. */
+int pin_note_freed(struct fs *fs, uint64_t ino, struct lease_extent freed);
 
 /* Blocks [first, end) of the file have changed. A new size changes all from the smaller one on. */
 void pin_note_changed(struct fs *fs, uint64_t ino, uint64_t first, uint64_t end);
 
 /* Takes the runs that a commit, now durable, has freed. */
 void release_runs(struct fs *fs, struct run_list *runs);
+
+/* May wait. Finishes the release of what dropped pins had kept. */
 void release_unpinned(struct fs *fs);
+void release_destroy(struct fs *fs);
 
 /* As space_unclaim(), for blocks that an image may have taken from its host. */
 void release_claim(struct fs *fs, struct run run);

@@ -109,27 +109,6 @@ void node_wipe_gap(struct disk_node *node)
 	memset(&node->items[node->nitems], 0, NODE_CAPACITY - node_used_bytes(node));
 }
 
-struct key_range node_child_range(const struct disk_node *node, unsigned slot,
-				  struct key_range range)
-{
-	if (slot)
-		range.low = node_key(node, slot);
-	if (slot + 1 < node->nitems)
-		range.high = node_key(node, slot + 1);
-	return range;
-}
-
-bool node_within(const struct disk_node *node, struct key_range range)
-{
-	/* An inner node's first key is no key, and its second must be above `low`. */
-	int inner = node->level != 0;
-
-	if (node->nitems <= inner)
-		return true;
-	return key_compare(node_key(node, inner), range.low) >= inner &&
-	       key_compare(node_key(node, node->nitems - 1), range.high) < 0;
-}
-
 bool node_pointer_ok(const struct volume *vol, const struct disk_child *child)
 {
 	for (unsigned i = 0; i < NODE_BLOCKS; i++)

@@ -77,9 +77,26 @@ unsigned node_middle(const struct disk_node *node);
 void node_wipe_gap(struct disk_node *node);
 
 /* The keys that belong under a slot of an inner node, whose own are `range`. */
-struct key_range node_child_range(const struct disk_node *node, unsigned slot,
-				  struct key_range range);
-bool node_within(const struct disk_node *node, struct key_range range);
+static inline struct key_range node_child_range(const struct disk_node *node, unsigned slot,
+						struct key_range range)
+{
+	if (slot)
+		range.low = node_key(node, slot);
+	if (slot + 1 < node->nitems)
+		range.high = node_key(node, slot + 1);
+	return range;
+}
+
+static inline bool node_within(const struct disk_node *node, struct key_range range)
+{
+	/* An inner node's first key is no key, and its second must be above `low`. */
+	int inner = node->level != 0;
+
+	if (node->nitems <= inner)
+		return true;
+	return key_compare(node_key(node, inner), range.low) >= inner &&
+	       key_compare(node_key(node, node->nitems - 1), range.high) < 0;
+}
 
 /* Whether a leaf's item is well formed. */
 typedef bool item_check_fn(const struct volume *vol, const struct item *item);
