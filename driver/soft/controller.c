@@ -161,7 +161,6 @@ int soft_create(unsigned flags, struct soft_controller **out)
 	pthread_mutex_init(&ctl->lock, NULL);
 	pthread_cond_init(&ctl->command_ended, NULL);
 	TAILQ_INIT(&ctl->live);
-	ctl->lowest_free_nsid = 1;
 	ctl->targets.namespaces = calloc(SOFT_MAX_NSID + 1, sizeof(*ctl->targets.namespaces));
 	err = soft_engines_start(ctl, !(flags & SOFT_NO_THREAD));
 	if (!err && !ctl->targets.namespaces)
@@ -313,17 +312,18 @@ int soft_queue_delete(struct soft_controller *ctl, uint32_t id)
 
 int soft_attach(struct soft_controller *ctl, struct soft_namespace *ns)
 {
-	uint32_t nsid;
+	uint32_t nsid = 0;
 
 	ns->ncommands = 0;
 	pthread_mutex_lock(&ctl->lock);
-	for (nsid = ctl->lowest_free_nsid; nsid <= SOFT_MAX_NSID && ctl->targets.namespaces[nsid];)
-		nsid++;
-	if (nsid <= SOFT_MAX_NSID)
+	if (ctl->nfree_nsids)
+		nsid = ctl->free_nsids[--ctl->nfree_nsids];
+	else if (ctl->highest_nsid < SOFT_MAX_NSID)
+		nsid = ++ctl->highest_nsid;
+	if (nsid)
 		ctl->targets.namespaces[nsid] = ns;
-	ctl->lowest_free_nsid = nsid;
 	pthread_mutex_unlock(&ctl->lock);
-	return nsid <= SOFT_MAX_NSID ? (int)nsid : -EMFILE;
+	return nsid ? (int)nsid : -EMFILE;
 }
 
 void soft_detach(struct soft_controller *ctl, uint32_t nsid)
@@ -333,7 +333,7 @@ void soft_detach(struct soft_controller *ctl, uint32_t nsid)
 	pthread_mutex_lock(&ctl->lock);
 	ns = ctl->targets.namespaces[nsid];
 	ctl->targets.namespaces[nsid] = NULL;
-	ctl->lowest_free_nsid = MIN(ctl->lowest_free_nsid, nsid);
+	ctl->free_nsids[ctl->nfree_nsids++] = nsid;
 	drain(ctl, &ns->ncommands);
 	pthread_mutex_unlock(&ctl->lock);
 }

@@ -39,8 +39,10 @@ struct soft_controller {
 	struct soft_targets targets;
 	struct soft_queue *queues[SOFT_MAX_QUEUES + 1];
 	TAILQ_HEAD(, soft_queue) live;
-	uint32_t lowest_free_nsid;
-	bool asleep; /* as the queues have been told */
+	uint32_t highest_nsid; /* that has been given out */
+	uint32_t nfree_nsids;
+	uint32_t free_nsids[SOFT_MAX_NSID]; /* up to that */
+	bool asleep;                        /* as the queues have been told */
 	bool stopping;
 
 	/* The first engine is always there, and watches the doorbells. */

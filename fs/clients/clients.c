@@ -176,6 +176,7 @@ static void clients_free(struct clients *clients)
 	close_if_open(clients->stop_fd);
 	close_if_open(clients->reap_fd);
 	dma_release(&clients->public_region);
+	table_destroy(&clients->past.by_ino, NULL);
 	free(clients->tokens.issued);
 	free(clients);
 }
@@ -192,7 +193,8 @@ int clients_start(const struct clients_config *config, struct clients **out, str
 	TAILQ_INIT(&clients->queue_tallies);
 	TAILQ_INIT(&clients->lease_tallies);
 	pthread_mutex_init(&clients->lock, NULL);
-	TAILQ_INIT(&clients->offers);
+	for (unsigned i = 0; i < OFFER_LISTS; i++)
+		TAILQ_INIT(&clients->offers[i]);
 	pthread_cond_init(&clients->offer_ended, NULL);
 	guards_init(&clients->guards, config->fs);
 	names_init(clients);
@@ -202,7 +204,7 @@ int clients_start(const struct clients_config *config, struct clients **out, str
 	clients->reap_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
 	err = clients->stop_fd < 0 || clients->reap_fd < 0 ? -errno : 0;
 	if (!err)
-		err = tokens_init(&clients->tokens) ?: public_init(clients);
+		err = tokens_init(&clients->tokens) ?: table_init(&clients->past.by_ino) ?: public_init(clients);
 	if (!err)
 		err = open_socket(clients);
 	if (!err)

@@ -18,6 +18,7 @@
 #include "fs/clients/guard.h"
 #include "fs/core/data/lease.h"
 #include "fs/core/fs.h"
+#include "fs/core/table.h"
 #include "gpunvme/span.h"
 
 /* What one client may hold. The totals keep the daemon clear of the kernel's own limits. */
@@ -29,6 +30,7 @@
 #define CLIENT_MAX_EXTENTS (1U << 22)               /* before its newest lease */
 
 #define TOKENS 4096U
+#define OFFER_LISTS 4096U
 #define FOLDER_LOCKS 64U
 #define REVOCATIONS 1024U
 
@@ -89,8 +91,11 @@ struct past_counts {
 	uint64_t ntallies;
 	struct gnv_counters volume;
 	uint64_t nfiles;
-	uint64_t inos[PAST_FILES];
-	struct gnv_counters files[PAST_FILES];
+	struct table by_ino;
+	struct past_file {
+		struct table_link link;
+		struct gnv_counters counters;
+	} files[PAST_FILES]; /* a ring */
 };
 
 enum offer_state {
@@ -155,7 +160,8 @@ struct clients {
 
 	pthread_mutex_t lock; /* guards the rest */
 	LIST_HEAD(, connection) connections;
-	TAILQ_HEAD(, offer) offers;              /* but for those in OFFER_NONE; the oldest first */
+	/* By their inodes' hash, and the oldest first. Those in OFFER_NONE are in none. */
+	TAILQ_HEAD(offers, offer) offers[OFFER_LISTS];
 	struct offer_end abandoned[CLIENTS_MAX]; /* the last offers of clients that died */
 	unsigned nabandoned;
 	pthread_cond_t offer_ended;

@@ -17,6 +17,11 @@ static struct proto_lease_state *state_of(const struct offer *offer)
 	return &offer->conn->shared->leases[offer->id];
 }
 
+static struct offers *list_of(struct clients *clients, uint64_t ino)
+{
+	return &clients->offers[ino % OFFER_LISTS];
+}
+
 /* Its put is on the way, so its client makes no more requests for it. */
 static bool is_let_go(const struct offer *offer)
 {
@@ -29,7 +34,7 @@ void publish_list(struct offer *offer)
 
 	pthread_mutex_lock(&clients->lock);
 	offer->state = OFFER_WAITING;
-	TAILQ_INSERT_TAIL(&clients->offers, offer, link);
+	TAILQ_INSERT_TAIL(list_of(clients, offer->guard.ino), offer, link);
 	pthread_mutex_unlock(&clients->lock);
 }
 
@@ -55,7 +60,7 @@ static int take_offer(struct clients *clients, uint64_t ino, uint64_t end_bytes,
 	int err = -EOPNOTSUPP;
 
 	pthread_mutex_lock(&clients->lock);
-	TAILQ_FOREACH(offer, &clients->offers, link) {
+	TAILQ_FOREACH(offer, list_of(clients, ino), link) {
 		if (offer->guard.ino != ino || guard_end_bytes(&offer->guard) != end_bytes ||
 		    is_let_go(offer))
 			continue;
@@ -110,7 +115,7 @@ static enum offer_state await_offer(struct offer *offer, bool withdraw)
 	while ((state = offer->state) == OFFER_TAKEN)
 		pthread_cond_wait(&clients->offer_ended, &clients->lock);
 	if (withdraw && state == OFFER_WAITING) {
-		TAILQ_REMOVE(&clients->offers, offer, link);
+		TAILQ_REMOVE(list_of(clients, offer->guard.ino), offer, link);
 		offer->state = OFFER_NONE;
 		offer->err = -EAGAIN;
 	}
@@ -137,7 +142,7 @@ void publish_release(struct offer *offer)
 	if (await_offer(offer, true) != OFFER_ENDED)
 		return;
 	pthread_mutex_lock(&clients->lock);
-	TAILQ_REMOVE(&clients->offers, offer, link);
+	TAILQ_REMOVE(list_of(clients, offer->guard.ino), offer, link);
 	pthread_mutex_unlock(&clients->lock);
 	guard_lower(&clients->guards, &offer->guard);
 }
@@ -145,14 +150,16 @@ void publish_release(struct offer *offer)
 void publish_abandon(struct connection *conn)
 {
 	struct clients *clients = conn->clients;
-	const struct offer *offer;
 
 	pthread_mutex_lock(&clients->lock);
-	TAILQ_FOREACH(offer, &clients->offers, link)
-		if (offer->conn == conn && !is_let_go(offer))
+	for (uint32_t id = 0; id < conn->lease_ids_used; id++) {
+		const struct offer *offer = conn->leases[id] ? conn->leases[id]->offer : NULL;
+
+		if (offer && offer->state != OFFER_NONE && !is_let_go(offer))
 			clients->abandoned[clients->nabandoned++ % CLIENTS_MAX] =
 				(struct offer_end){ offer->guard.ino,
 						    guard_end_bytes(&offer->guard) };
+	}
 	pthread_mutex_unlock(&clients->lock);
 }
 

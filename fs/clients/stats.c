@@ -18,26 +18,26 @@ void tally_begin(struct clients *clients, struct tally *tally)
 	pthread_mutex_unlock(&clients->lock);
 }
 
-static size_t find_file(const struct past_counts *past, uint64_t ino)
+static struct past_file *find_file(const struct past_counts *past, uint64_t ino)
 {
-	size_t at = 0;
+	struct table_link *link = table_find(&past->by_ino, ino);
 
-	while (at < PAST_FILES && past->inos[at] != ino)
-		at++;
-	return at;
+	return link ? container_of(link, struct past_file, link) : NULL;
 }
 
 /* A new file takes the place of the one that came first. */
 static struct gnv_counters *remember_file(struct past_counts *past, uint64_t ino)
 {
-	size_t at = find_file(past, ino);
+	struct past_file *file = find_file(past, ino);
 
-	if (at == PAST_FILES) {
-		at = past->nfiles++ % PAST_FILES;
-		past->inos[at] = ino;
-		past->files[at] = (struct gnv_counters){ 0 };
+	if (!file) {
+		file = &past->files[past->nfiles % PAST_FILES];
+		if (past->nfiles++ >= PAST_FILES)
+			table_remove(&past->by_ino, &file->link);
+		file->counters = (struct gnv_counters){ 0 };
+		table_add(&past->by_ino, &file->link, ino);
 	}
-	return &past->files[at];
+	return &file->counters;
 }
 
 void tally_end(struct clients *clients, struct tally *tally)
@@ -111,11 +111,11 @@ static void list_mount(struct clients *clients, struct stats_page *page)
 static void list_file(struct clients *clients, uint64_t ino, struct stats_page *page)
 {
 	struct gnv_counters *sum = &page->rows[page->nrows++].counters;
-	size_t at = find_file(&clients->past, ino);
+	const struct past_file *file = find_file(&clients->past, ino);
 	const struct tally *tally;
 
-	if (at < PAST_FILES)
-		*sum = clients->past.files[at];
+	if (file)
+		*sum = file->counters;
 	sum->count[GNV_ERRORS] += damage_count(clients->config.fs, ino);
 	TAILQ_FOREACH(tally, &clients->lease_tallies, link)
 		if (tally->ino == ino)
