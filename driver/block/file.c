@@ -3,6 +3,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <linux/fiemap.h>
 #include <linux/fs.h>
 #include <stdlib.h>
 #include <sys/ioctl.h>
@@ -12,6 +13,7 @@
 #include "common/util.h"
 
 #define MAX_WORKERS 32
+#define MAPPED_EXTENTS 16
 
 struct block_workers {
 	pthread_mutex_t lock; /* guards all of this */
@@ -69,10 +71,31 @@ static int discard(const struct block_req *req)
 	return failed ? -errno : 0;
 }
 
+static bool has_no_hole(int fd, uint64_t off_bytes, uint64_t end_bytes)
+{
+	union {
+		struct fiemap map;
+		char room[sizeof(struct fiemap) + MAPPED_EXTENTS * sizeof(struct fiemap_extent)];
+	} query = { .map = { .fm_start = off_bytes,
+			     .fm_length = end_bytes - off_bytes,
+			     .fm_extent_count = MAPPED_EXTENTS } };
+	const struct fiemap_extent *extent = query.map.fm_extents;
+
+	if (ioctl(fd, FS_IOC_FIEMAP, &query))
+		return false;
+	for (uint32_t left = query.map.fm_mapped_extents; left && extent->fe_logical <= off_bytes;
+	     left--, extent++)
+		off_bytes = extent->fe_logical + extent->fe_length;
+	return off_bytes >= end_bytes;
+}
+
+/* fallocate() waits for all direct I/O on the image, and holds up the rest, even when it has
+ * nothing to do. So look first. */
 int block_reserve(struct block_dev *dev, uint64_t off_bytes, uint64_t len_bytes)
 {
-	if (!dev->is_file || !TEMP_FAILURE_RETRY(fallocate(dev->fd, FALLOC_FL_KEEP_SIZE,
-							   (off_t)off_bytes, (off_t)len_bytes)))
+	if (!dev->is_file || has_no_hole(dev->fd, off_bytes, off_bytes + len_bytes) ||
+	    !TEMP_FAILURE_RETRY(
+		    fallocate(dev->fd, FALLOC_FL_KEEP_SIZE, (off_t)off_bytes, (off_t)len_bytes)))
 		return 0;
 	return errno == ENOSPC || errno == EDQUOT || errno == ENOMEM ? -ENOSPC : 0;
 }
