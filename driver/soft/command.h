@@ -31,8 +31,7 @@ struct soft_command {
 	uint64_t block;
 	struct soft_namespace *ns;
 
-	/* The submitter's data is in one region, or else `data` is a copy of its scattered pages.
-	 */
+	/* The submitter's data is in one region, or else `data` copies its scattered pages. */
 	uint8_t *data;
 	struct soft_region *region;
 	struct prp_span *spans;

@@ -1,5 +1,4 @@
-/* Host calls on open files: the engine, with the leases and the retries that it leaves to others.
- */
+/* Host calls on open files: the engine, plus the leases and retries that it leaves to others. */
 #ifndef GPU_HOST_CALLS_H
 #define GPU_HOST_CALLS_H
 

@@ -188,9 +188,9 @@ static int read_picks(struct gather *gather)
 	for (int ntries = 0; ntries < HOST_SHRINK_TRIES; ntries++) {
 		int err = read_version(gather);
 
+		/* Damage in a gap is none of the caller's business. */
 		if (err == -EIO && gather->gap_blocks)
-			gather->gap_blocks =
-				0; /* damage in a gap is none of the caller's business */
+			gather->gap_blocks = 0;
 		else if (err != -ESTALE)
 			return err;
 	}

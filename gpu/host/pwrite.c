@@ -89,8 +89,8 @@ ssize_t host_write_alone(const struct host_terms *terms, const struct host_segme
 		step.result = HOST_PENDING;
 		if (!is_small(&step, &first))
 			host_write_files(terms, &step, 1);
-		/* That way uses what fallocate() set aside, frees as it goes, and writes what fits.
-		 */
+		/* With no room for a lease, pwrite(2) still uses what fallocate() set aside, frees
+		 * blocks as it goes, and writes what fits. */
 		if (step.result == HOST_PENDING || step.result == -ENOSPC)
 			err = write_through_kernel(terms, &step, &done);
 		else if (step.result < 0)

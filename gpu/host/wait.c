@@ -111,9 +111,13 @@ static bool reap(struct host_call *call, uint32_t member)
 	return true;
 }
 
-void host_reap(struct host_call *call, uint64_t members)
+bool host_reap(struct host_call *call, uint64_t members)
 {
-	for_each_member(i, members) reap(call, i);
+	bool any = false;
+
+	for_each_member(i, members)
+		any |= reap(call, i);
+	return any;
 }
 
 void host_fail_channel(struct host_call *call)
@@ -263,6 +267,7 @@ static void look_out(struct host_call *call, struct host_wait *wait, uint64_t ti
 {
 	bool polls = backoff_may_poll(wait->since_ns);
 	bool is_ssd = call->terms->session->hello.is_ssd; /* which has no way to wake us */
+	uint64_t members;
 
 	if (polls && (is_ssd || (call->host->ncalls == 1 && call->nblocks < DEEP_BLOCKS)))
 		backoff_yield();
@@ -270,8 +275,8 @@ static void look_out(struct host_call *call, struct host_wait *wait, uint64_t ti
 		backoff_nap(time_ns - wait->since_ns);
 	else
 		sleep_until_posted(call, until_ns);
-	for_each_member(i, call->host->nsleepers ? all_members(call)
-						 : call->members) if (reap(call, i))
+	members = call->host->nsleepers ? all_members(call) : call->members;
+	if (host_reap(call, members))
 		wait->since_ns = time_ns;
 }
 

@@ -10,8 +10,8 @@
 struct lease {
 	struct session *session;
 	atomic_uint nrefs;
-	uint64_t off_bytes,
-		end_bytes; /* that it covers; the end is UINT64_MAX if it has the file's */
+	uint64_t off_bytes; /* of the range that it covers */
+	uint64_t end_bytes; /* UINT64_MAX if the range has the file's end */
 	struct proto_lease_state *state;
 	struct gnv_map map;            /* without members, which depend on who reads */
 	uint32_t nsid;                 /* on a software controller */

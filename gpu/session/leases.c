@@ -1,5 +1,4 @@
-/* Finds the leases for many ranges: in their files' caches, or else in as few requests as will do.
- */
+/* Finds the leases for many ranges: in their files' caches, or else by the fewest requests. */
 #include "gpu/session/leases.h"
 
 #include <errno.h>

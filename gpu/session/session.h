@@ -42,8 +42,7 @@ struct session_ops {
 	/* These two return only when no DMA of the queue can follow. */
 	void (*queue_stop)(struct session *session, uint32_t id);
 	void (*queue_delete)(struct session *session, uint32_t id);
-	/* A stop that gives up at the timeout. It still comes before any lease that is put later.
-	 */
+	/* A stop that gives up at the timeout. It still precedes any later put of a lease. */
 	void (*queue_abandon)(struct session *session, uint32_t id);
 	void (*set_polling)(struct session *session, bool polling);
 
@@ -85,8 +84,8 @@ struct session {
 	int wake_fd;
 	const uint32_t *nresets;             /* NULL on a software controller */
 	struct gnv_counters *queue_counters; /* by ID; NULL on `local` */
-	const uint32_t
-		*nchanges; /* a futex that moves after a watch has gone stale; NULL on `local` */
+	/* A futex that moves after a watch has gone stale; NULL on `local`. */
+	const uint32_t *nchanges;
 	unsigned generation;
 
 	_Atomic uint32_t timeout_ms; /* of requests: that of the file that was opened last */

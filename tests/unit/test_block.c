@@ -1,10 +1,13 @@
 /* The block interface on files, with io_uring and without it. */
 #include <errno.h>
 #include <fcntl.h>
+#include <linux/fiemap.h>
+#include <linux/fs.h>
 #include <pthread.h>
 #include <stdalign.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
@@ -128,6 +131,30 @@ START_TEST(a_discard_gives_an_images_space_back)
 }
 END_TEST
 
+/* fallocate() would also have changed the image's times. */
+START_TEST(reserving_fills_each_hole_and_leaves_the_rest_alone)
+{
+	struct block_dev *dev = open_image(MIB, BLOCK_OPEN_WRITE, false);
+	struct block_req hole = { .dev = dev,
+				  .op = BLOCK_DISCARD,
+				  .off_bytes = MIB / 2 + (uint64_t)_i * 64 * KIB,
+				  .len_bytes = 64 * KIB };
+	struct stat before, after;
+
+	ck_assert_int_eq(block_run(&hole, 1), 0);
+	ck_assert_int_eq(futimens(dev->fd, (struct timespec[2]){ 0 }), 0);
+	ck_assert_int_eq(fstat(dev->fd, &before), 0);
+	ck_assert_int_eq(block_reserve(dev, BLOCK_BYTES, MIB / 2 - BLOCK_BYTES), 0);
+	ck_assert_int_eq(fstat(dev->fd, &after), 0);
+	if (!ioctl(dev->fd, FS_IOC_FIEMAP, &(struct fiemap){ .fm_length = MIB }))
+		ck_assert_int_eq(after.st_mtime, 0);
+	ck_assert_int_eq(block_reserve(dev, MIB / 2, 192 * KIB), 0);
+	ck_assert_int_eq(fstat(dev->fd, &after), 0);
+	ck_assert_int_ge(after.st_blocks, before.st_blocks + 64 * KIB / S_BLKSIZE);
+	block_close(dev);
+}
+END_TEST
+
 static void *wake_later(void *queue)
 {
 	sleep_ns(20 * NS_PER_MS);
@@ -206,6 +233,7 @@ void unit_add_tests(TCase *tests)
 	tcase_add_loop_test(tests, a_batch_of_any_size_is_written_and_read_back, 0, 2);
 	tcase_add_loop_test(tests, a_read_past_the_end_says_how_far_it_got, 0, 2);
 	tcase_add_loop_test(tests, a_discard_gives_an_images_space_back, 0, 2);
+	tcase_add_loop_test(tests, reserving_fills_each_hole_and_leaves_the_rest_alone, 0, 3);
 	tcase_add_loop_test(tests, a_wake_up_ends_the_present_or_the_next_wait, 0, 2);
 	tcase_add_test(tests, a_threads_first_request_needs_no_free_descriptor);
 	tcase_add_test(tests, a_writer_is_refused_unless_the_holder_is_closing);
