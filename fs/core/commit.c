@@ -1,5 +1,4 @@
 /* Commits, and the thread that starts them on time. */
-#include <sched.h>
 #include <string.h>
 
 #include "fs/core/commit.h"
@@ -184,9 +183,7 @@ static void worker_step(struct fs *fs)
 		return;
 	} else if (fs->orphan_cursor) {
 		orphan_work(fs);
-		fs_unlock(fs);
-		sched_yield();
-		fs_lock(fs);
+		fs_yield(fs);
 	} else if (waiting) {
 		struct timespec due = timespec_from_ns(due_ns(fs));
 

@@ -47,7 +47,9 @@ struct fs {
 	atomic_uint nwaiting;  /* in fs_lock() */
 	atomic_uint nadmitted; /* from there */
 
-	pthread_mutex_t lock;    /* guards the rest, held across no I/O but a few metadata reads */
+	/* Guards the rest. The only I/O under it is a few metadata reads, and that on the headers.
+	 */
+	pthread_mutex_t lock;
 	pthread_cond_t wake;     /* the worker has something to do */
 	pthread_cond_t progress; /* a commit, wide step, discard or unlinked inode has ended */
 	pthread_cond_t range_unlocked;
@@ -112,20 +114,26 @@ static inline void fs_await_wide_step(struct fs *fs)
 		pthread_cond_wait(&fs->progress, &fs->lock);
 }
 
-#define FS_LOOKUPS_PER_TURN 64
-
-/* May wait. A long walk of the tree calls it after each lookup, with their count. The mutex is not
- * fair, so this stays away until a waiter has had it. */
-static inline void fs_give_way(struct fs *fs, uint64_t nlookups)
+/* May wait. The mutex is not fair, so this stays away until a waiter, if there is one, has had it.
+ */
+static inline void fs_yield(struct fs *fs)
 {
 	unsigned nadmitted = fs->nadmitted;
 
-	if (nlookups % FS_LOOKUPS_PER_TURN || !fs->nwaiting)
-		return;
 	fs_unlock(fs);
-	while (fs->nwaiting && fs->nadmitted == nadmitted)
+	do
 		sched_yield();
+	while (fs->nwaiting && fs->nadmitted == nadmitted);
 	fs_lock(fs);
+}
+
+#define FS_LOOKUPS_PER_TURN 64
+
+/* May wait. A long walk of the tree calls it after each lookup, with their count. */
+static inline void fs_give_way(struct fs *fs, uint64_t nlookups)
+{
+	if (nlookups % FS_LOOKUPS_PER_TURN == 0 && fs->nwaiting)
+		fs_yield(fs);
 }
 
 #endif

@@ -1,5 +1,4 @@
 /* Admitting a step: making sure of its space and memory before it changes anything. */
-#include <sched.h>
 #include <string.h>
 
 #include "fs/core/commit.h"
@@ -178,11 +177,8 @@ static int begin(struct fs *fs, struct need need)
 	uint64_t deadline_ns = 0;
 	int err = 0;
 
-	if (++fs->nsteps % STEPS_PER_TURN == 0) {
-		fs_unlock(fs);
-		sched_yield();
-		fs_lock(fs);
-	}
+	if (++fs->nsteps % STEPS_PER_TURN == 0)
+		fs_yield(fs);
 	while (!err && !is_ready(fs, need)) {
 		if (fs->options.read_only || fs->failed)
 			return -EROFS;

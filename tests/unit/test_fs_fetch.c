@@ -195,9 +195,46 @@ START_TEST(a_lookup_that_needs_more_nodes_than_the_cache_keeps_still_ends)
 }
 END_TEST
 
+static struct fs *watched;
+static void (*plain_submit)(struct block_dev *dev, struct block_req *req);
+
+/* It never returns if its caller has the lock. */
+static void submit_unlocked(struct block_dev *dev, struct block_req *req)
+{
+	fs_lock(watched);
+	fs_unlock(watched);
+	plain_submit(dev, req);
+}
+
+START_TEST(a_seek_or_fallocate_over_many_extents_reads_no_node_under_the_lock)
+{
+	struct bed *bed = bed_simple(128 * MIB);
+	uint64_t ino = bed_file(bed, "f", 0, 1), end_bytes = UINT64_C(40000) * BLOCK_BYTES;
+	const struct block_ops *plain = bed->devs[0]->ops;
+	struct block_ops ops = { .submit = submit_unlocked };
+
+	for (uint64_t at = 0; at < end_bytes; at += 2 * BLOCK_BYTES)
+		expect_ok(fs_fallocate(bed->fs, ino, 0, at, 1));
+	bed_write(bed, ino, end_bytes, 1, 1);
+	bed_remount(bed);
+	bed_settle(bed);
+	watched = bed->fs;
+	plain_submit = plain->submit;
+	bed->devs[0]->ops = &ops;
+	if (_i)
+		expect_eq(fs_fallocate(bed->fs, ino, 0, 0, end_bytes), -ENOSPC);
+	else
+		expect_eq(fs_seek(bed->fs, ino, 0, SEEK_DATA), end_bytes);
+	bed->devs[0]->ops = plain;
+	bed_destroy(bed);
+}
+END_TEST
+
 void unit_add_tests(TCase *tests)
 {
 	tcase_add_loop_test(tests, the_volume_works_while_a_node_is_read_and_its_blocks_are_reused,
 			    0, ARRAY_SIZE(calls));
 	tcase_add_test(tests, a_lookup_that_needs_more_nodes_than_the_cache_keeps_still_ends);
+	tcase_add_loop_test(
+		tests, a_seek_or_fallocate_over_many_extents_reads_no_node_under_the_lock, 0, 2);
 }

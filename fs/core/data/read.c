@@ -324,7 +324,8 @@ void fs_read_start(struct fs *fs, struct block_queue *queue, struct fs_read *rea
 		io_start(&op->batch, queue, request_done, op);
 }
 
-static int64_t seek(struct fs *fs, uint64_t ino, int64_t off_bytes, bool for_data)
+/* Searches on from block *at, and advances that. -EINPROGRESS if its turn has ended first. */
+static int64_t seek(struct fs *fs, uint64_t ino, int64_t off_bytes, bool for_data, uint64_t *at)
 {
 	struct extent extent;
 	struct inode inode;
@@ -336,24 +337,27 @@ static int64_t seek(struct fs *fs, uint64_t ino, int64_t off_bytes, bool for_dat
 	if (off_bytes < 0 || (uint64_t)off_bytes >= inode.disk.size_bytes)
 		return -ENXIO;
 	end = div_round_up(inode.disk.size_bytes, BLOCK_BYTES);
-	for (uint64_t at = off_bytes / BLOCK_BYTES; at < end; at += extent.nblocks) {
-		err = extent_map(fs, ino, at, end, &extent);
+	for (unsigned left = FS_LOOKUPS_PER_TURN; *at < end; *at += extent.nblocks, left--) {
+		err = left ? extent_map(fs, ino, *at, end, &extent) : -EINPROGRESS;
 		if (err)
 			return err;
 		if (extent_has_data(&extent) == for_data)
-			return MAX(off_bytes, (int64_t)(at * BLOCK_BYTES));
+			return MAX(off_bytes, (int64_t)(*at * BLOCK_BYTES));
 	}
 	return for_data ? -ENXIO : (int64_t)inode.disk.size_bytes;
 }
 
 int64_t fs_seek(struct fs *fs, uint64_t ino, int64_t off_bytes, int whence)
 {
+	uint64_t at = (uint64_t)off_bytes / BLOCK_BYTES;
 	int64_t result;
 
 	if (whence != SEEK_DATA && whence != SEEK_HOLE)
 		return -EINVAL;
 	fs_lock(fs);
-	result = fetching(fs, seek(fs, ino, off_bytes, whence == SEEK_DATA));
+	while ((result = fetching(fs, seek(fs, ino, off_bytes, whence == SEEK_DATA, &at))) ==
+	       -EINPROGRESS)
+		fs_give_way(fs, FS_LOOKUPS_PER_TURN);
 	fs_unlock(fs);
 	return result;
 }

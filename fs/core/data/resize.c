@@ -114,14 +114,21 @@ static int punch(struct file_op *op, uint64_t off_bytes, uint64_t end_bytes)
 	return err;
 }
 
+/* May wait. The extent or hole at `at`, for a walk of all of the locked range. */
+static int map_next(struct file_op *op, uint64_t at, uint64_t *nlookups, struct extent *out)
+{
+	fs_give_way(op->fs, ++*nlookups);
+	return fetching(op->fs, extent_map(op->fs, op->ino, at, op->end, out));
+}
+
 /* Refuses a range that can't fit before it takes any of it. */
 static int check_room(struct file_op *op)
 {
 	struct extent extent;
 	uint64_t nholes = 0;
 
-	for (uint64_t at = op->first; at < op->end; at += extent.nblocks) {
-		int err = extent_map(op->fs, op->ino, at, op->end, &extent);
+	for (uint64_t at = op->first, nlookups = 0; at < op->end; at += extent.nblocks) {
+		int err = map_next(op, at, &nlookups, &extent);
 
 		if (err)
 			return err;
@@ -145,8 +152,8 @@ static int fill_holes(struct file_op *op)
 {
 	struct extent extent;
 
-	for (uint64_t at = op->first; at < op->end; at += extent.nblocks) {
-		int err = extent_map(op->fs, op->ino, at, op->end, &extent);
+	for (uint64_t at = op->first, nlookups = 0; at < op->end; at += extent.nblocks) {
+		int err = map_next(op, at, &nlookups, &extent);
 
 		if (!err && !extent.block)
 			err = fill_hole(op, &extent);

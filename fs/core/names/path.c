@@ -5,8 +5,7 @@
 #include <string.h>
 
 #include "fs/core/names/dir.h"
-
-#define SEARCH_BATCH 4096
+#include "fs/core/tree/fetch.h"
 
 /* A path that is built from its end. */
 struct builder {
@@ -38,17 +37,14 @@ static bool search_name(struct fs *fs, uint64_t ino, struct item *out)
 
 	for (uint64_t steps = 1; key_compare(key, KEY_MAX); steps++) {
 		struct key_range damaged;
-		int err = btree_seek(&fs->tree, key, out);
+		int err = fetching(fs, btree_seek(&fs->tree, key, out));
 
 		if (err == -ENOENT || (!err && names(out, ino)))
 			return !err;
 		if (err)
 			btree_verify(&fs->tree, key, false, &damaged);
 		key = err ? damaged.high : key_next(out->key);
-		if (steps % SEARCH_BATCH == 0) {
-			fs_unlock(fs);
-			fs_lock(fs);
-		}
+		fs_give_way(fs, steps);
 	}
 	return false;
 }
