@@ -164,6 +164,27 @@ START_TEST(a_volume_with_no_room_for_a_copy_gets_what_its_space_allows)
 }
 END_TEST
 
+/* The survey of so many extents takes a whole step, and each finds blocks that await a commit. */
+START_TEST(a_pass_with_little_room_ends_beside_a_writer)
+{
+	struct bed *bed = bed_simple(64 * MIB);
+	uint64_t spare = bed_file(bed, "spare", FILE_BYTES / 3, 9), ino = aged_file(bed, 1, 2100);
+	struct defrag pass = { 0 };
+	int result = 1;
+
+	bed_fill(bed, "filler");
+	expect_ok(bed_truncate(bed, spare, 0));
+	for (int i = 0; i < 200 && result > 0; i++) {
+		expect_ok(fs_setattr(bed->fs, spare, &(struct stat){ 0 }, 0, NULL));
+		result = defrag_step(bed->fs, ino, &pass);
+	}
+	expect_ok(result);
+	expect(pass.nmoved);
+	expect_contents(bed, ino);
+	bed_finish(bed);
+}
+END_TEST
+
 static void note_stale(void *stale)
 {
 	*(bool *)stale = true;
@@ -231,6 +252,7 @@ void unit_add_tests(TCase *tests)
 	tcase_add_loop_test(tests, a_damaged_block_stays_damaged_and_the_rest_moves, 0, 2);
 	tcase_add_loop_test(tests, a_volume_with_no_room_for_a_copy_gets_what_its_space_allows, 0,
 			    2);
+	tcase_add_test(tests, a_pass_with_little_room_ends_beside_a_writer);
 	tcase_add_test(tests, a_snapshot_keeps_its_blocks_and_half_the_free_space_stays_free);
 	tcase_add_test(tests, any_state_is_safe_beside_writes);
 }

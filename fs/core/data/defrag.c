@@ -125,6 +125,9 @@ static int settle(struct job *job)
 	if (job->settled || !(fs->space.data->npending || fs->nwindow_blocks || fs->unpinned))
 		return 0;
 	job->settled = true;
+	/* The second look must be in this step: beside a writer, the next would only settle again.
+	 */
+	job->nlookups = 0;
 	placement_drop_windows(fs);
 	err = commit_all(fs);
 	release_unpinned(fs);
