@@ -58,13 +58,17 @@ static int plan_record(struct fs *fs, struct diag *diag)
 		       record->nsummaries * sizeof(record->summaries[0]));
 	record->nsummaries = div_round_up(ngroups, GROUPS_PER_SUMMARY);
 	record->member_blocks = member_blocks;
+	/* The commit then stamps the members, so a copy of one from before is refused by name. */
+	vol->data_generation = fs->tree.generation;
 	return 1;
 }
 
+/* The upgrade moves the tails out of the way first. */
 static int grow_closed(struct fs *fs, struct diag *diag)
 {
-	int err = plan_record(fs, diag);
+	int err = fs_prepare_writes(fs, diag) ?: upgrade_volume(fs, true, false, diag);
 
+	err = err ?: plan_record(fs, diag);
 	if (err <= 0)
 		return err;
 	fs->next_record->generation++;
@@ -80,7 +84,6 @@ static bool has_work(const struct volume *vol)
 	return create_fit_members(vol, UINT64_MAX) > vol->record->member_blocks;
 }
 
-/* The tails move out of the way first. */
 int fs_grow(struct block_dev *const *devs, size_t ndevs, const struct fs_key *key,
 	    struct fs_info *info, struct diag *diag)
 {
@@ -91,7 +94,7 @@ int fs_grow(struct block_dev *const *devs, size_t ndevs, const struct fs_key *ke
 	if (err)
 		return err;
 	if (has_work(&fs->vol))
-		err = fs_prepare_writes(fs, diag) ?: upgrade_volume(fs, true, false, diag) ?: grow_closed(fs, diag);
+		err = grow_closed(fs, diag);
 	owner_release(fs->vol.owner);
 	fs_free(fs);
 	if (err || !info)
@@ -136,8 +139,6 @@ static int commit_growth(struct fs *fs, struct diag *diag)
 	if (record->nareas > vol->record->nareas)
 		tables = vol->areas[vol->nareas - 1];
 	space_extend(&fs->space, added, tables);
-	vol->data_generation =
-		fs->tree.generation; /* a member from before is refused by its stamp */
 	err = commit_next_record(fs);
 	return err ? create_cannot_write(volume_primary(vol), err, diag) : 0;
 }

@@ -208,7 +208,9 @@ int fs_prepare_writes(struct fs *fs, struct diag *diag)
 
 int fs_hold_headers(struct fs *fs, struct diag *diag)
 {
-	commit_await(fs);
+	/* A wide step counts on the free blocks, of which growth may take some for tables. */
+	while (fs->committing || fs->wide_ino)
+		pthread_cond_wait(&fs->progress, &fs->lock);
 	if (!fs->options.read_only && !fs->failed)
 		return 0;
 	return diag_set(diag, -EROFS, "%s: the volume is read-only",

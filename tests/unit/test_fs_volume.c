@@ -251,6 +251,24 @@ START_TEST(a_volume_grows_with_its_members)
 }
 END_TEST
 
+START_TEST(a_member_from_before_growth_is_named)
+{
+	struct bed *bed = bed_create(striped);
+	struct memdev *old = memdev_create("old", 16 * MIB, 0);
+	struct block_dev **m = bed->devs;
+
+	bed_close(bed);
+	memcpy(old->bytes, bed->mems[1]->bytes, 16 * MIB);
+	for (unsigned i = 0; i < striped.nmembers; i++)
+		m[i]->size_bytes += MIB;
+	expect_ok(fs_grow(m, bed->ndevs, bed->options.key, NULL, NULL));
+	expect_refusal(bed, (struct block_dev *[]){ m[0], &old->dev, m[2], m[3], m[4] }, 5,
+		       "old: does not match meta");
+	block_close(&old->dev);
+	bed_finish(bed);
+}
+END_TEST
+
 void unit_add_tests(TCase *tests)
 {
 	tcase_add_loop_test(tests, members_open_in_any_order_and_share_the_data, 0, 2);
@@ -260,4 +278,5 @@ void unit_add_tests(TCase *tests)
 	tcase_add_test(tests, a_read_only_volume_is_never_written);
 	tcase_add_test(tests, a_sparse_8_tib_image_takes_little_space_and_little_reading);
 	tcase_add_loop_test(tests, a_volume_grows_with_its_members, 0, 3);
+	tcase_add_test(tests, a_member_from_before_growth_is_named);
 }
