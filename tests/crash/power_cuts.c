@@ -17,6 +17,7 @@
 #include "tests/unit/unit.h"
 
 #define WORKLOAD_STEPS 150
+#define LEAP_STEP 100 /* in every third workload */
 #define CUTS_PER_WORKLOAD 60
 #define MIXTURES_PER_WORKLOAD 6
 #define RECOVERY_STEPS 6
@@ -34,7 +35,7 @@ struct tester {
 
 	uint64_t nworkloads, nstates;
 	uint64_t nsecond, nafter_kill, norphaned, ntruncating, npartial, nrolled_back;
-	uint64_t ngrowing, nrelabelling, nrestored, nmixed, nrefused;
+	uint64_t ngrowing, nleaping, nrelabelling, nrestored, nmixed, nrefused;
 	struct rig_tally tally;
 	struct images *images;
 	struct images_tally on_images;
@@ -47,6 +48,7 @@ struct recording {
 	size_t first_clock;
 	bool is_recovery, follows_kill;
 	uint64_t last_ino; /* the highest that had been given out before */
+	size_t leap_step;  /* the one that adds a group, or 0 */
 };
 
 static uint64_t below(struct tester *t, uint64_t limit)
@@ -135,6 +137,7 @@ static int check_label(struct tester *t, struct moment moment, const char *label
 		step++;
 	is_cut = step > first && step->ended > moment.clock;
 	t->ngrowing += is_cut && !strcmp(step->what, "grow");
+	t->nleaping += is_cut && !strcmp(step->what, "leap");
 	t->nrelabelling += is_cut && !strcmp(step->what, "label");
 	if (!strcmp(label, step->label) || (is_cut && !strcmp(label, step[-1].label)))
 		return 0;
@@ -249,7 +252,7 @@ static int record(struct tester *t, struct recording *recording, const struct mo
 	opened = rig_clock(recording->rig);
 	recording->history = workload_run(fs, recording->rig, start,
 					  recording->is_recovery ? RECOVERY_STEPS : WORKLOAD_STEPS,
-					  &t->rng, &t->diag);
+					  recording->leap_step, &t->rng, &t->diag);
 	if (!recording->history)
 		return -EUCLEAN;
 	recording->history->steps[0].ended = opened;
@@ -267,8 +270,11 @@ static size_t pick_clock(struct tester *t, const struct recording *recording)
 	const struct history *history = recording->history;
 	size_t clock = recording->first_clock + below(t, rig->nevents - recording->first_clock + 1);
 	const struct step *step = &history->steps[1 + below(t, history->nsteps - 1)];
+	bool in_leap = recording->leap_step && !below(t, 4);
 
-	if (below(t, 2))
+	if (in_leap)
+		step = &history->steps[recording->leap_step];
+	if (in_leap || below(t, 2))
 		clock = step->began + below(t, step->ended - step->began + 1);
 	if (below(t, 2))
 		while (clock < rig->nevents && rig->events[clock].op != BLOCK_FLUSH)
@@ -281,7 +287,7 @@ static int try_cuts(struct tester *t, const struct recording *recording, unsigne
 static int recover(struct tester *t, struct rig *rig, const struct model *found, bool killed,
 		   uint64_t last_ino)
 {
-	struct recording recording = { rig, NULL, rig_clock(rig), true, killed, last_ino };
+	struct recording recording = { rig, NULL, rig_clock(rig), true, killed, last_ino, 0 };
 	int err = record(t, &recording, found) ?: try_cuts(t, &recording, CUTS_PER_RECOVERY);
 
 	free(recording.history);
@@ -375,6 +381,7 @@ static int try_workload(struct tester *t)
 	struct recording recording = { .rig = rig, .first_clock = rig_clock(rig) };
 
 	rig->lie = t->lie;
+	recording.leap_step = t->nworkloads % 3 == 1 && !t->lie ? LEAP_STEP : 0;
 	err = err ?: record(t, &recording, &empty) ?: try_cuts(t, &recording, CUTS_PER_WORKLOAD);
 	for (unsigned i = 0; i < MIXTURES_PER_WORKLOAD && rig->ndevs > 1 && !t->lie && !err; i++)
 		err = try_mixture(t, &recording);
@@ -436,6 +443,7 @@ static bool summarize(const struct tester *t)
 		{ "states with a truncate to finish", t->ntruncating },
 		{ "states that then lost a first MiB, and were repaired", t->nrestored },
 		{ "cuts in the growth of a volume that was in use", t->ngrowing },
+		{ "cuts in such growth that added a group", t->nleaping },
 		{ "cuts in a change of label", t->nrelabelling },
 		{ "cuts in the migration of a version 1 image", t->on_images.nmigrating },
 		{ "cuts in a resize", t->on_images.nresizing },

@@ -111,14 +111,33 @@ static int measure(struct block_dev *dev, uint64_t *size_bytes, struct diag *dia
 	return 0;
 }
 
+static const char **extend(const char **blocks, size_t nold, size_t nblocks)
+{
+	blocks = reallocarray(blocks, nblocks, sizeof(*blocks));
+	if (!blocks)
+		abort();
+	memset(blocks + nold, 0, (nblocks - nold) * sizeof(*blocks));
+	return blocks;
+}
+
+static void make_room(struct rig_disk *disk, size_t nblocks)
+{
+	if (nblocks <= disk->nblocks)
+		return;
+	disk->start = extend(disk->start, disk->nblocks, nblocks);
+	disk->now = extend(disk->now, disk->nblocks, nblocks);
+	disk->nblocks = nblocks;
+}
+
 void rig_grow(struct rig *rig, unsigned disk, uint64_t nblocks)
 {
 	uint64_t end = rig->devs[disk]->size_bytes / BLOCK_BYTES;
 
 	pthread_mutex_lock(&rig->lock);
+	make_room(&rig->disks[disk], end + nblocks);
 	record(rig, (struct rig_event){ .op = BLOCK_READ, .disk = disk, .block = end });
 	pthread_mutex_unlock(&rig->lock);
-	rig->disks[disk].grown_bytes = MIN(end + nblocks, RIG_MAX_BLOCKS) * BLOCK_BYTES;
+	rig->disks[disk].grown_bytes = (end + nblocks) * BLOCK_BYTES;
 }
 
 struct rig *rig_create(unsigned ndevs)
@@ -134,6 +153,7 @@ struct rig *rig_create(unsigned ndevs)
 		struct rig_disk *disk = &rig->disks[rig->ndevs];
 
 		disk->rig = rig;
+		make_room(disk, RIG_DEVICE_BLOCKS + RIG_SPARE_BLOCKS);
 		disk->dev = (struct block_dev){
 			.ops = &ops,
 			.name = names[rig->ndevs],
@@ -155,6 +175,10 @@ void rig_destroy(struct rig *rig)
 		rig->memory = memory->next;
 		free(memory);
 	}
+	for (unsigned i = 0; i < rig->ndevs; i++) {
+		free(rig->disks[i].start);
+		free(rig->disks[i].now);
+	}
 	free(rig->events);
 	free(rig);
 }
@@ -174,21 +198,26 @@ static struct rig *copy_start(const struct rig *rig, size_t clock)
 	struct rig *copy = rig_create(rig->ndevs);
 
 	copy->lie = rig->lie;
-	for (unsigned i = 0; i < rig->ndevs; i++) {
-		memcpy(copy->disks[i].now, rig->disks[i].start, sizeof(copy->disks[i].now));
-		copy->disks[i].dev.size_bytes = rig->disks[i].dev.size_bytes;
-	}
+	for (unsigned i = 0; i < rig->ndevs; i++)
+		copy->devs[i]->size_bytes = rig->disks[i].dev.size_bytes;
 	for (size_t i = rig->nevents; i-- > clock;)
 		if (rig->events[i].op == BLOCK_READ)
 			copy->devs[rig->events[i].disk]->size_bytes =
 				rig->events[i].block * BLOCK_BYTES;
+	for (unsigned i = 0; i < rig->ndevs; i++) {
+		size_t nblocks = copy->devs[i]->size_bytes / BLOCK_BYTES;
+
+		make_room(&copy->disks[i], nblocks);
+		memcpy(copy->disks[i].now, rig->disks[i].start, nblocks * sizeof(char *));
+	}
 	return copy;
 }
 
 static void set_start(struct rig *rig)
 {
 	for (unsigned i = 0; i < rig->ndevs; i++)
-		memcpy(rig->disks[i].start, rig->disks[i].now, sizeof(rig->disks[i].start));
+		memcpy(rig->disks[i].start, rig->disks[i].now,
+		       rig->disks[i].nblocks * sizeof(char *));
 }
 
 bool rig_load(struct rig *rig, unsigned disk, const char *name)

@@ -9,7 +9,7 @@
 
 #define RIG_MAX_DEVICES 4
 #define RIG_DEVICE_BLOCKS 4096
-#define RIG_MAX_BLOCKS (RIG_DEVICE_BLOCKS + 256) /* a device may be made that large */
+#define RIG_SPARE_BLOCKS 256 /* by which a new disk's size may be raised without rig_grow() */
 
 /* A device may answer one of a commit's flushes without doing it. */
 enum rig_lie {
@@ -23,8 +23,9 @@ struct rig_disk {
 	struct rig *rig;
 	uint64_t grown_bytes; /* its size after rig_grow(), until dev.size_bytes follows */
 	bool header_written;  /* since the last flush */
-	const char *start[RIG_MAX_BLOCKS]; /* before the first event; NULL is zeros */
-	const char *now[RIG_MAX_BLOCKS];
+	size_t nblocks;       /* in each of the next two */
+	const char **start;   /* before the first event; NULL is zeros */
+	const char **now;
 };
 
 /* A BLOCK_READ stands for growth, and its `block` is where the disk ended before. */
@@ -58,7 +59,7 @@ void rig_destroy(struct rig *rig);
 /* Fills a disk from tests/data/`name`.img.gz. Tests run from the top of the source tree. */
 bool rig_load(struct rig *rig, unsigned disk, const char *name);
 
-/* Adds up to `nblocks` to a disk that is in use. */
+/* Adds `nblocks` to a disk that is in use. */
 void rig_grow(struct rig *rig, unsigned disk, uint64_t nblocks);
 
 /* Zeros a disk's first MiB, in a rig that has had no event. */

@@ -415,6 +415,18 @@ static int do_grow(struct workload *w)
 	return fs_grow_open(w->fs, NULL);
 }
 
+/* The new group needs a table, which goes in the new blocks or on the metadata device. */
+static int do_leap(struct workload *w)
+{
+	const struct volume *vol = &w->fs->vol;
+	unsigned nareas = vol->nareas;
+
+	w->step->what = "leap";
+	for (unsigned i = 0; i < vol->label.nmembers; i++)
+		rig_grow(w->rig, i, GROUP_BLOCKS / vol->label.nmembers);
+	return fs_grow_open(w->fs, NULL) ?: vol->nareas > nareas ? 0 : -ENOSPC;
+}
+
 static int do_label(struct workload *w)
 {
 	if (w->rig->lie)
@@ -459,6 +471,15 @@ static void set_budget(struct fs *fs, uint64_t limit_bytes)
 	fs_unlock(fs);
 }
 
+/* A workload is too small to reach a group that growth has added, so it is sent there. */
+static void aim_at_added_group(struct fs *fs)
+{
+	fs_lock(fs);
+	for (int kind = 0; kind < SPACE_KINDS && fs->vol.nareas > 1; kind++)
+		fs->space.rotors[kind] = (fs->vol.ngroups - 1) * GROUP_BLOCKS;
+	fs_unlock(fs);
+}
+
 /* With next to no memory there is a commit between any two parts of an operation, as there may be
  * in a much larger one. */
 static int run_operation(struct workload *w)
@@ -468,6 +489,8 @@ static int run_operation(struct workload *w)
 	int err = 0;
 
 	w->step->what = operation->name;
+	if (w->index % 4)
+		aim_at_added_group(w->fs);
 	if (operation->may_hurry && !below(w, 6))
 		set_budget(w->fs, TINY_BUDGET_BYTES);
 	if (operation->run)
@@ -492,7 +515,7 @@ static void begin_step(struct workload *w, struct history *history)
 }
 
 struct history *workload_run(struct fs *fs, struct rig *rig, const struct model *start,
-			     size_t nsteps, uint64_t *rng, struct diag *diag)
+			     size_t nsteps, size_t leap_step, uint64_t *rng, struct diag *diag)
 {
 	struct history *history = malloc(sizeof(*history) + (nsteps + 2) * sizeof(struct step));
 	struct workload w = { .fs = fs, .rig = rig, .rng = rng };
@@ -505,7 +528,7 @@ struct history *workload_run(struct fs *fs, struct rig *rig, const struct model 
 	memcpy(history->steps[0].label, fs->vol.label.name, sizeof(fs->vol.label.name));
 	while (history->nsteps <= nsteps && !err) {
 		begin_step(&w, history);
-		err = run_operation(&w);
+		err = w.index == leap_step ? do_leap(&w) : run_operation(&w);
 		w.step->ended = rig_clock(rig);
 	}
 	if (!err) {

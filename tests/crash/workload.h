@@ -19,9 +19,10 @@ struct history {
 	struct step steps[];
 };
 
-/* Runs `nsteps` operations and closes `fs`. The result is for free(); NULL, with `diag` set, means
- * that an operation failed. */
+/* Runs `nsteps` operations and closes `fs`. Step `leap_step`, unless that is 0, grows the volume by
+ * a whole group. The result is for free(); NULL, with `diag` set, means that an operation failed.
+ */
 struct history *workload_run(struct fs *fs, struct rig *rig, const struct model *start,
-			     size_t nsteps, uint64_t *rng, struct diag *diag);
+			     size_t nsteps, size_t leap_step, uint64_t *rng, struct diag *diag);
 
 #endif
