@@ -1,4 +1,4 @@
-/* What mkfs and a change of key have in common. */
+/* Gets a new passphrase or key, and what stretching it is to cost, for mkfs and a change of key. */
 #include "mkfs/new_key.h"
 
 #include <errno.h>

@@ -177,8 +177,8 @@ int fs_allow_writes(struct fs *fs, struct diag *diag);
 int fs_close(struct fs *fs);
 
 /* If another host takes the volume, every call gives -EIO from then on, every lease goes stale, and
- * `fn` is called with no lock held for each inode that is referenced. NULL
- * waits for such calls, and ends them. */
+ * `fn` is called with no lock held for each inode that is referenced. Setting it to NULL waits for
+ * such calls, and ends them. */
 typedef void fs_invalidate_fn(void *ctx, uint64_t ino);
 void fs_set_invalidate(struct fs *fs, fs_invalidate_fn *fn, void *ctx);
 

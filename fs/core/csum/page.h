@@ -21,7 +21,7 @@ static inline bool csum_page_is_clean(const struct csum_page *page)
 	return page->cached && !page->read && !page->dirty && !page->writing;
 }
 
-/* ---- csum_cache.c ---- */
+/* ---- cache.c ---- */
 
 struct csum_page *csum_page_find(const struct csums *csums, uint64_t index);
 
@@ -35,7 +35,7 @@ struct csum_page *csum_page_add(struct csums *csums, uint64_t index, struct csum
  * call, after its read has let go of it. */
 void csum_page_drop(struct csums *csums, struct csum_page *page);
 
-/* ---- csum_read.c ---- */
+/* ---- read.c ---- */
 
 /* Finds the page that has the entry of `run`'s first block. It may drop the lock meanwhile. */
 int csum_page_get(struct csums *csums, struct run run, struct csum_page **out);

@@ -153,6 +153,17 @@ int fs_create(struct fs *fs, uint64_t dir, const char *name, const struct fs_new
 	return err;
 }
 
+/* An inode that is being truncated stays among the orphans until that has ended. */
+static int add_link(struct fs *fs, struct inode *dir, const struct entry *entry,
+		    struct inode *inode)
+{
+	int err = 0;
+
+	if (!inode->disk.nlink++ && !(inode->disk.flags & INODE_TRUNCATING))
+		err = orphan_remove(fs, inode->ino);
+	return err ?: dir_set(fs, entry, inode) ?: inode_touch(fs, dir);
+}
+
 static int link_inode(struct fs *fs, uint64_t ino, uint64_t dir_ino, const char *name,
 		      struct stat *st)
 {
@@ -168,13 +179,7 @@ static int link_inode(struct fs *fs, uint64_t ino, uint64_t dir_ino, const char 
 		return -EPERM;
 	if (inode.disk.nlink >= FS_LINK_MAX)
 		return -EMLINK;
-	err = hold_take(fs, ino);
-	if (err)
-		return err;
-	if (!inode.disk.nlink++ && !(inode.disk.flags & INODE_TRUNCATING))
-		err = orphan_remove(fs, ino);
-	err = err ?: dir_set(fs, &entry, &inode) ?: inode_touch(fs, &dir);
-	return hand_out(fs, &inode, st, err);
+	return hold_take(fs, ino) ?: hand_out(fs, &inode, st, add_link(fs, &dir, &entry, &inode));
 }
 
 int fs_link(struct fs *fs, uint64_t ino, uint64_t dir, const char *name, struct stat *st)
@@ -225,17 +230,14 @@ static int install(struct fs *fs, uint64_t ino, uint64_t dir_ino, const char *na
 				     find_in_dir(fs, dir_ino, name, &dir, &entry)
 					     ?: inode_load_file(fs, ino, &inode));
 
-	if (!err && inode.disk.nlink)
-		err = -EINVAL;
-	err = err
-		      ?: entry.exists && replaces
-			 ? check_replaceable(fs, &dir, &entry.inode, &inode)
-			 : dir_check_free(&dir, &entry);
-	if (err)
-		return err;
-	inode.disk.nlink = 1;
-	err = entry.exists ? namei_drop_link(fs, &dir, &entry.inode) : 0;
-	err = err ?: orphan_remove(fs, ino) ?: dir_set(fs, &entry, &inode) ?: inode_touch(fs, &dir);
+	if (err || inode.disk.nlink)
+		return err ?: -EINVAL;
+	if (entry.exists && replaces)
+		err = check_replaceable(fs, &dir, &entry.inode, &inode)
+			      ?: namei_drop_link(fs, &dir, &entry.inode);
+	else
+		err = dir_check_free(&dir, &entry);
+	err = err ?: add_link(fs, &dir, &entry, &inode);
 	if (err)
 		return err;
 	hold_set_unlinked(fs, ino, false);

@@ -39,8 +39,8 @@ struct bitmap {
 	bool frozen;
 	uint8_t in_slot[2]; /* a bit for each block of `used` that the slot is known to have */
 	bool table_backed;
-	uint64_t backed[BITMAP_WORDS /
-			BACKING_CHUNK_BLOCKS]; /* chunks that an image is known to have */
+	/* Chunks that an image is known to have. */
+	uint64_t backed[BITMAP_WORDS / BACKING_CHUNK_BLOCKS];
 	uint64_t used[BITMAP_WORDS];
 	uint64_t busy[BITMAP_WORDS]; /* used, held, a table, or outside the zone */
 };

@@ -144,7 +144,7 @@ int node_make_dirty(struct btree *tree, struct node **node);
 /* Frees the node and its blocks. It can't fail for a dirty one. */
 int node_delete(struct btree *tree, struct node *node);
 
-/* ---- btree_walk.c ---- */
+/* ---- walk.c ---- */
 
 /* A result other than 0 ends the walk, and is its result. */
 typedef int btree_visit_fn(void *ctx, const struct btree_visit *visit);

@@ -8,6 +8,8 @@
 #include "common/util.h"
 #include "fs/core/volume/volume.h"
 
+#define MAX_DEVICE_BLOCKS (MAX_VOLUME_BLOCKS << 8) /* a volume may use only a part of a device */
+
 void seal_set(struct disk_seal *seal, const char *magic, size_t total_bytes)
 {
 	memcpy(seal->magic, magic, sizeof(seal->magic));
@@ -26,8 +28,7 @@ static bool label_makes_sense(const struct disk_label *label)
 	return label->nmembers && label->nmembers <= FS_MAX_MEMBERS && stripe &&
 	       !(stripe & (stripe - 1)) && stripe <= FS_MAX_STRIPE_BYTES / BLOCK_BYTES &&
 	       label->meta_blocks <= MAX_VOLUME_BLOCKS && !label->name[FS_LABEL_MAX] &&
-	       (!label->tail_block || label->tail_block - HEADER_BLOCKS <= MAX_VOLUME_BLOCKS
-										   << 8) &&
+	       (!label->tail_block || label->tail_block - HEADER_BLOCKS <= MAX_DEVICE_BLOCKS) &&
 	       (label->index < label->nmembers ||
 		(label->index == LABEL_META_INDEX && label->meta_blocks));
 }

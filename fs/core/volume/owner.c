@@ -18,11 +18,12 @@
 #define READER_POLL_NS (READER_TERM_NS / 2)
 #define WATCH_POLL_NS (50 * NS_PER_MS)
 
+/* In the order of their blocks. */
 enum {
 	CLAIM,
 	HOLDER,
 	NRECORDS
-}; /* in the order of their blocks */
+};
 
 _Static_assert(OWNER_BLOCK == CLAIM_BLOCK + HOLDER, "one read gets both");
 
