@@ -471,12 +471,16 @@ static void set_budget(struct fs *fs, uint64_t limit_bytes)
 	fs_unlock(fs);
 }
 
-/* A workload is too small to reach a group that growth has added, so it is sent there. */
-static void aim_at_added_group(struct fs *fs)
+/* A workload is too small to reach what growth has added. So its search for free blocks is sent to
+ * the new group, or to that group's table, which it must pass over. */
+static void aim_at_growth(struct fs *fs, bool at_table)
 {
+	const struct volume *vol = &fs->vol;
+
 	fs_lock(fs);
-	for (int kind = 0; kind < SPACE_KINDS && fs->vol.nareas > 1; kind++)
-		fs->space.rotors[kind] = (fs->vol.ngroups - 1) * GROUP_BLOCKS;
+	for (int kind = 0; kind < SPACE_KINDS && vol->nareas > 1; kind++)
+		fs->space.rotors[kind] =
+			at_table ? vol->areas[1].block : (vol->ngroups - 1) * GROUP_BLOCKS;
 	fs_unlock(fs);
 }
 
@@ -490,7 +494,7 @@ static int run_operation(struct workload *w)
 
 	w->step->what = operation->name;
 	if (w->index % 4)
-		aim_at_added_group(w->fs);
+		aim_at_growth(w->fs, w->index % 4 == 1);
 	if (operation->may_hurry && !below(w, 6))
 		set_budget(w->fs, TINY_BUDGET_BYTES);
 	if (operation->run)
