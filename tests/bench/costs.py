@@ -1,7 +1,13 @@
 """What a run costs, however fast the disk is: CPU time, system calls, messages and copies.
 
 A program calls perf_mark() of common/perf_mark.h around its timed parts. Only those are metered.
-CPU time is taken in every run. Counting slows system calls down, so it gets a run of its own."""
+CPU time is taken in every run. Counting slows system calls down, so it gets a run of its own.
+
+CPU time is that of the client and the daemon, with all their threads and their polling; fio's is
+from its own report. Neither has the kernel's threads, or interrupts on an idle core. Requests to
+the daemon are FUSE requests and round trips on the socket. Copies are the bytes that the library
+and the software controller staged or decrypted, over those delivered.
+"""
 
 import json
 import os

@@ -1,4 +1,15 @@
-"""Library calls on a volume, as `gpunvme bench` times them, beside fio on the same disk."""
+"""Library calls on a volume, as `gpunvme bench` times them, beside fio on the same disk.
+
+Each run is on a fresh mount, and its bytes are compared outside the timing. Making the first queue
+is not timed. fio uses io_uring and O_DIRECT on the part of the image that holds the file, since one
+disk serves two files at different speeds. The image was written whole first, and discard is off;
+the large and the encrypted volumes' images are sparse.
+
+Both sides' buffers are on transparent huge pages. In the bulk rows fio reuses 16 or 64 MiB and
+never looks at them, while ours is as large as the file. In the row of 1,024 threads each makes one
+read at a time, 65,536 in all, and making their further queues is timed. The large file's figure is
+its ratio to fio, divided by that of the smaller file.
+"""
 
 import json
 import os

@@ -1,4 +1,9 @@
-"""The Python package on a volume, beside the usual loaders on ext4. Every run starts cold."""
+"""The Python package on a volume, beside the usual loaders on ext4. Every run starts cold.
+
+The peers read a file on the disk's own ext4, dropped from the page cache, and ours is on a fresh
+mount. The checkpoint is shaped like a transformer's layers, and fastsafetensors runs without GDS.
+load_once.py does the timing.
+"""
 
 import shutil
 import zlib

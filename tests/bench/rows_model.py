@@ -1,5 +1,26 @@
 """The server model: the library and its device code on 1, 4 and 16 emulated SSDs whose time is
-virtual. No figure here is of hardware. server.cu takes each one."""
+virtual. No figure here is of hardware. server.cu takes each one.
+
+A command waits for its turn on its SSD, then for the latency, and then for its turn on the link,
+which charges its SQE, CQE and PRP list with its data, and 24 bytes for each packet of up to 256. A
+kernel's only time is its sleeps: __nanosleep(t) lasts from 0 to 2t, as PTX allows. A flush takes a
+command's full latency, and does not count as a read. GPUNVME_MODEL_THREADS_PER_SM=256 makes a run
+cheaper, with a quarter of the threads. Each row is one run on `direct`:
+
+random reads   Every resident thread calls gnv_read(), or gnv_view_gather() gets four rows for each.
+               A lap is the most commands that were out at once. After a lap and 4 latencies, the
+               rate is taken over 2 laps and 12 latencies. It counts rows delivered or commands
+               completed, whichever is less.
+bulk           128 MiB, by one stream call or by 128 blocks of 1,024 threads. The first latency
+               counts, so about 0.96 of the limit is the most on 4 or 16 SSDs.
+scatter        The same, staged, as files of 32 pages from 32 tensors. Every second border between
+               pages of 18 KiB lies inside a block, which takes a command of its own.
+one warp       The kernel's time for 32 random rows of 4 KiB, divided by the latency.
+mean command   Bytes over commands, into cudaMalloc() memory. Other paths run in real time.
+launches       Counted by the CUDA test double, over one gnv_pread().
+device memory  What a view adds once the queues exist. The sparse file has 64 pieces of 1 MiB.
+a range        The least real time of five, beside that for a file that is as long as the range.
+"""
 
 import os
 import subprocess

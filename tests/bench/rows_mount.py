@@ -1,4 +1,12 @@
-"""POSIX calls on a mount, beside the kernel's ext4 and fuse2fs."""
+"""POSIX calls on a mount, beside the kernel's ext4 and fuse2fs.
+
+The volume, ext4 on a direct-I/O loop device, and fuse2fs each have an image in the same folder,
+written whole first. Discard is off, and every other setting is the default for root. fuse2fs has no
+journal and no data checksums, and reads its image through the host's page cache.
+
+Sequential calls are buffered and move 1 MiB each. Random reads are by pread(), or at depth 64 by
+io_uring. Files are created in one folder, and then syncfs() and one fsync() follow.
+"""
 
 import os
 import shutil

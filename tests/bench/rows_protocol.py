@@ -1,4 +1,8 @@
-"""The queue protocol alone, and the software controller alone."""
+"""The queue protocol alone, and the software controller alone.
+
+The submitter bounds the first row: it waits to own each SQ entry's cache line, which the controller
+read last. So the rate follows the distance between the two cores, which a hypervisor may change.
+"""
 
 import os
 from functools import partial

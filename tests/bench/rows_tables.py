@@ -1,4 +1,16 @@
-"""Embedding tables on a volume, beside the usual ways on ext4. Every timed run starts cold."""
+"""Embedding tables on a volume, beside the usual ways on ext4. Every timed run starts cold.
+
+Rows have 256 bytes, and the table is twice the size of the other files. Timed ids are random
+multiples of 64, so no two rows share a command, as in a table of 100 GiB. Ids are on the host, ours
+has no row cache, and every row is checked. The peer is the better of a loop of preadv() with
+POSIX_FADV_RANDOM, and numpy.memmap with MADV_RANDOM. Its prefill has only 16,384 rows, since its
+rate does not depend on the count.
+
+The Zipf rows run the lookup kernel and gnv_view_gather() under the simulator, with the same ids and
+416 KiB of cache each, for 16,384 rows. Only the row cache's tags count towards that. Rank r is
+drawn in proportion to r^-1 or r^-1.2, and ranks are shuffled. Commands are counted over 12 batches
+of 1,024, after 32.
+"""
 
 import json
 import os

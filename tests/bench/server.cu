@@ -1,6 +1,6 @@
 /* server WORK FILE ARGS...: one measurement of the server model, through the library's public
- * calls, with every byte checked. rows_model.py runs it on a volume of emulated SSDs, and
- * docs/performance.md has the method. It prints numbers, which each work's comment names. */
+ * calls, with every byte checked. rows_model.py runs it on a volume of emulated SSDs, and has the
+ * method. It prints numbers, which each work's comment names. */
 #include <algorithm>
 #include <cstring>
 #include <future>
