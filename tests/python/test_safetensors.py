@@ -203,6 +203,26 @@ def test_a_save_that_fails_leaves_the_old_checkpoint_and_nothing_else(make_volum
     assert_same(gpunvme.load_safetensors(path, "cpu"), old)
 
 
+@pytest.mark.parametrize("renamed", [False, True])
+def test_new_shards_stay_only_if_their_index_took_its_name(scratch, monkeypatch, renamed):
+    path, replace = scratch / "model.safetensors.index.json", os.replace
+    old, new = {"a": torch.ones(3)}, {"a": torch.zeros(3)}
+    gpunvme.save_safetensors(old, path, max_shard_bytes=MIB)
+    before = sorted(os.listdir(scratch))
+
+    def interrupted(source, target):
+        if renamed or target != path:
+            replace(source, target)
+        if target == path:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(os, "replace", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        gpunvme.save_safetensors(new, path, max_shard_bytes=MIB)
+    assert_same(gpunvme.load_safetensors(path, "cpu"), new if renamed else old)
+    assert renamed or sorted(os.listdir(scratch)) == before
+
+
 def test_a_save_is_durable_and_keeps_the_files_mode(make_volume):
     volume = make_volume().format().mount("commit=3600")
     store(volume / "f", b"old").chmod(0o440)

@@ -162,14 +162,20 @@ def _save_shards(
         "metadata": {"total_size": sum(item.nbytes for items in shards for item in items)},
         "weight_map": {item.name: path.name for path, items in new.items() for item in items},
     }
-    with replacing(index, access, False) as index_file, contextlib.ExitStack() as undo:
-        for path, items in new.items():
-            with replacing(path, access, require_direct) as file:
-                _write_tensors(file, items, metadata, meter)
-            undo.callback(path.unlink, missing_ok=True)
-        sync_folder(index.parent)
-        index_file.write(json.dumps(listing, indent=2).encode() + b"\n")
-        undo.pop_all()
+    written = []
+    try:
+        with replacing(index, access, False) as index_file:
+            for path, items in new.items():
+                with replacing(path, access, require_direct) as file:
+                    _write_tensors(file, items, metadata, meter)
+                written.append(path)
+            sync_folder(index.parent)
+            index_file.write(json.dumps(listing, indent=2).encode() + b"\n")
+    except BaseException:
+        if _own_shards(index, stem) == old:  # an interrupt may come just after the rename
+            for path in written:
+                path.unlink(missing_ok=True)
+        raise
     sync_folder(index.parent)
     for path in old:
         path.unlink(missing_ok=True)
