@@ -8,6 +8,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <sys/mman.h>
 #include <vector>
 
 #include "gpu/sim/support.h"
@@ -19,6 +20,11 @@ struct CUctx_st {
 	unsigned retains;
 	CUresult fault;       /* a kernel's, which every later call returns */
 	bool dormant = false; /* reset, and not retained since */
+
+	bool is_active() const
+	{
+		return retains && !dormant;
+	}
 };
 
 namespace simt
@@ -26,6 +32,7 @@ namespace simt
 constexpr int MAX_DEVICES = 2;
 constexpr size_t DEVICE_BYTES = 16ull << 30;
 constexpr unsigned MAX_BLOCK_THREADS = 1024;
+constexpr int READ_WRITE = PROT_READ | PROT_WRITE;
 
 struct Driver {
 	std::mutex lock;
@@ -50,7 +57,6 @@ enum class Needs {
 
 /* Makes the checks that every call starts with. The lock is held. */
 CUresult admit(const char *name, Needs needs);
-CUcontext current_context();
 /* On a stream's thread, a CUDA call aborts. */
 extern thread_local bool on_stream_thread;
 
@@ -58,6 +64,11 @@ extern thread_local bool on_stream_thread;
 	std::lock_guard<std::mutex> hold(simt::driver().lock);                                     \
 	if (CUresult refusal = simt::admit(__func__, simt::Needs::needs))                          \
 	return refusal
+
+#define ENTER_DEVICE(device)                                                                       \
+	SIMT_ENTER(init);                                                                          \
+	if ((device) < 0 || (device) >= simt::driver().ndevices)                                   \
+	return CUDA_ERROR_INVALID_DEVICE
 
 template <class T, class Value> CUresult put(T *out, Value value)
 {
@@ -78,6 +89,9 @@ template <class Map> size_t erase_owned(Map &handles, CUcontext context)
 }
 
 /* context.cc */
+CUcontext current_context();
+
+/* device.cc. Returns -1 for a number that names no attribute. */
 int device_attribute(int attribute, int device);
 
 /* memory.cc */
@@ -110,11 +124,16 @@ const Memory *find_memory(uintptr_t address);
 bool is_mapped(const Memory &first, uintptr_t address, size_t size);
 void add_chunk(Range range, Range reservation, int fd, int device);
 void drop(const Memory &memory);
-int fresh_memfd(size_t size);
 std::vector<Range> host_only_ranges();
 void drop_memory(CUcontext context);
+/* Makes device memory fault when the CPU touches it, unless it is revealed. */
+void hide(Range pages);
 /* Lets the calling thread reach device memory, or ends that. The lock is held. */
 void reveal_device_memory(bool reveal);
+
+/* export.cc */
+int fresh_memfd(size_t size);
+void drop_exports(uint64_t memory_id);
 
 /* reserve.cc. Empty if the address is in none. */
 Range find_reservation(uintptr_t address);

@@ -1,10 +1,6 @@
-/* The test double's memory: allocation, registration, hiding from the CPU, and export. */
+/* The test double's memory: what is allocated or registered, and hiding it from the CPU. */
 #include <algorithm>
-#include <fcntl.h>
-#include <sstream>
-#include <string>
 #include <sys/mman.h>
-#include <sys/stat.h>
 
 #include "gpu/sim/driver.h"
 
@@ -14,10 +10,8 @@ constexpr size_t ARENA_BYTES = 4 * DEVICE_BYTES;
 constexpr size_t SMALL_ALIGN = 256, LARGE_ALIGN = 2 << 20;
 constexpr size_t POISON_BYTES = 1 << 20;
 constexpr int POISON = 0xa5;
-constexpr int READ_WRITE = PROT_READ | PROT_WRITE;
 
 static auto &memories = *new std::map<uintptr_t, Memory>; /* by range.start */
-static auto &bars = *new std::map<std::string, uint64_t>; /* the memory that each file holds */
 static uint64_t last_id;
 static unsigned nrevealed; /* threads that can reach device memory */
 
@@ -36,7 +30,7 @@ static bool hides()
 	return value;
 }
 
-static void hide(Range pages)
+void hide(Range pages)
 {
 	void *start = (void *)pages.start;
 
@@ -147,9 +141,7 @@ void drop(const Memory &memory)
 		map_fresh(memory.mapping.start, memory.mapping.size, PROT_NONE);
 	else if (memory.mapping.size)
 		munmap((void *)memory.mapping.start, memory.mapping.size);
-	for (auto &[path, id] : bars)
-		if (id == memory.id)
-			id = 0;
+	drop_exports(memory.id);
 	live_count(memory.kind)--;
 	memories.erase(start);
 }
@@ -229,92 +221,6 @@ static Range map_again(Range pages)
 	void *again = mremap(start, 0, pages.size, MREMAP_MAYMOVE);
 
 	return again == MAP_FAILED ? Range{} : Range{ (uintptr_t)again, pages.size };
-}
-
-/* A BAR can only be mapped, and takes plain loads and stores. */
-static CUresult move_to_file(Range pages, int fd)
-{
-	struct stat st;
-
-	if (fstat(fd, &st) || (size_t)st.st_size < pages.size)
-		return CUDA_ERROR_OUT_OF_MEMORY;
-	void *file = mmap(nullptr, pages.size, READ_WRITE, MAP_SHARED, fd, 0);
-
-	if (file == MAP_FAILED)
-		return CUDA_ERROR_OPERATING_SYSTEM;
-	reveal_device_memory(true);
-	for (size_t i = 0; i < pages.size / sizeof(uint64_t); i++)
-		static_cast<volatile uint64_t *>(file)[i] = ((const uint64_t *)pages.start)[i];
-	reveal_device_memory(false);
-	munmap(file, pages.size);
-	if (mmap((void *)pages.start, pages.size, READ_WRITE, MAP_SHARED | MAP_FIXED, fd, 0) ==
-	    MAP_FAILED)
-		die("cannot map GNV_SIMT_BAR over device memory: %s", strerror(errno));
-	hide(pages);
-	return CUDA_SUCCESS;
-}
-
-/* 0 if kernels of the current context can't reach it. There is no peer access. */
-static uintptr_t kernel_address(const Memory *memory, uintptr_t address)
-{
-	CUcontext context = current_context();
-
-	if (memory && memory->kind == Kind::device && context && memory->context != context)
-		return 0;
-	if (memory)
-		return memory->on_device(address);
-	return context && !find_reservation(address).size &&
-			       device_attribute(CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS,
-						context->device)
-		       ? address
-		       : 0;
-}
-
-/* Memory that CUDA doesn't know gets null values. The range of a reserved address is its whole
- * reservation, mapped or not, and its mapping is its chunk. */
-static CUresult pointer_attribute(void *value, CUpointer_attribute attribute, const Memory *known,
-				  uintptr_t address)
-{
-	const Memory memory = known ? *known : Memory{};
-	bool on_host = memory.kind == Kind::pinned || memory.kind == Kind::registered;
-	uintptr_t offset = known ? memory.on_device(address) - memory.device_start : 0;
-	Range reservation = find_reservation(address);
-	Range mapping = { known ? address - offset : 0, memory.range.size };
-	Range range = reservation.size ? reservation : mapping;
-
-	switch (attribute) {
-	case CU_POINTER_ATTRIBUTE_CONTEXT:
-		return put((CUcontext *)value,
-			   memory.pooled || reservation.size ? nullptr : memory.context);
-	case CU_POINTER_ATTRIBUTE_MEMORY_TYPE:
-		return put((unsigned *)value, !known    ? 0
-					      : on_host ? CU_MEMORYTYPE_HOST
-							: CU_MEMORYTYPE_DEVICE);
-	case CU_POINTER_ATTRIBUTE_DEVICE_POINTER:
-		return put((CUdeviceptr *)value, kernel_address(known, address));
-	case CU_POINTER_ATTRIBUTE_HOST_POINTER:
-		return put((void **)value, memory.kind == Kind::device
-						   ? nullptr
-						   : (void *)(memory.range.start + offset));
-	case CU_POINTER_ATTRIBUTE_BUFFER_ID:
-		return put((unsigned long long *)value, memory.id);
-	case CU_POINTER_ATTRIBUTE_IS_MANAGED:
-		return put((unsigned *)value, memory.kind == Kind::managed);
-	case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL:
-		return put((int *)value, known ? memory.context->device : CU_DEVICE_INVALID);
-	case CU_POINTER_ATTRIBUTE_RANGE_START_ADDR:
-		return put((CUdeviceptr *)value, range.start);
-	case CU_POINTER_ATTRIBUTE_RANGE_SIZE:
-		return put((size_t *)value, range.size);
-	case CU_POINTER_ATTRIBUTE_MAPPED:
-		return put((unsigned *)value, known != nullptr);
-	case CU_POINTER_ATTRIBUTE_MAPPING_BASE_ADDR:
-		return put((CUdeviceptr *)value, mapping.start);
-	case CU_POINTER_ATTRIBUTE_MAPPING_SIZE:
-		return put((size_t *)value, mapping.size);
-	default:
-		return CUDA_ERROR_INVALID_VALUE;
-	}
 }
 } // namespace simt
 
@@ -407,105 +313,4 @@ CUresult cuMemHostUnregister(void *host)
 {
 	SIMT_ENTER(context);
 	return release((uintptr_t)host, Kind::registered, CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED);
-}
-
-CUresult cuMemHostGetDevicePointer_v2(CUdeviceptr *address, void *host, unsigned flags)
-{
-	SIMT_ENTER(context);
-	const Memory *memory = find_memory((uintptr_t)host);
-	uintptr_t found = kernel_address(memory, (uintptr_t)host);
-
-	if (flags || !found ||
-	    (memory && (memory->kind == Kind::device || !memory->range.holds((uintptr_t)host))))
-		return CUDA_ERROR_INVALID_VALUE;
-	return put(address, found);
-}
-
-CUresult cuMemGetAddressRange_v2(CUdeviceptr *base, size_t *size, CUdeviceptr address)
-{
-	SIMT_ENTER(context);
-	const Memory *memory = find_memory(address);
-
-	if (!memory)
-		return CUDA_ERROR_NOT_FOUND;
-	put(base, memory->device_start);
-	put(size, memory->range.size);
-	return CUDA_SUCCESS;
-}
-
-/* The first file of a list with commas that holds nothing, or "". */
-static std::string free_bar(const char *list)
-{
-	std::istringstream paths(list);
-
-	for (std::string path; std::getline(paths, path, ',');)
-		if (!bars[path])
-			return path;
-	return "";
-}
-
-int simt::fresh_memfd(size_t size)
-{
-	int fd = memfd_create("bar", MFD_CLOEXEC);
-
-	if (fd >= 0 && ftruncate(fd, (off_t)size))
-		die("cannot size a memfd for device memory: %s", strerror(errno));
-	return fd;
-}
-
-CUresult cuMemGetHandleForAddressRange(void *handle, CUdeviceptr address, size_t size,
-				       CUmemRangeHandleType type, unsigned long long flags)
-{
-	SIMT_ENTER(context);
-	const Memory *memory = find_memory(address);
-	const char *bar = getenv("GNV_SIMT_BAR");
-
-	if (!bar ||
-	    !device_attribute(CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED, current_context()->device))
-		return CUDA_ERROR_NOT_SUPPORTED;
-	if (!handle || type != CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD || flags > 1 || !size ||
-	    (address | size) % page_bytes())
-		return CUDA_ERROR_INVALID_VALUE;
-	if (!memory || memory->kind != Kind::device || !is_mapped(*memory, address, size))
-		return CUDA_ERROR_INVALID_VALUE;
-	const std::string path = free_bar(bar);
-
-	if (path.empty())
-		return CUDA_ERROR_OUT_OF_MEMORY;
-	int fd = path == "memfd" ? fresh_memfd(size) : open(path.c_str(), O_RDWR | O_CLOEXEC);
-
-	if (fd < 0)
-		return CUDA_ERROR_OPERATING_SYSTEM;
-	if (CUresult error = move_to_file({ address, size }, fd)) {
-		close(fd);
-		return error;
-	}
-	bars[path] = path == "memfd" ? 0 : memory->id;
-	return put((int *)handle, fd);
-}
-
-CUresult cuPointerGetAttribute(void *value, CUpointer_attribute attribute, CUdeviceptr address)
-{
-	SIMT_ENTER(init);
-	const Memory *memory = find_memory(address);
-
-	if (!memory ||
-	    (memory->kind == Kind::device && attribute == CU_POINTER_ATTRIBUTE_HOST_POINTER))
-		return CUDA_ERROR_INVALID_VALUE;
-	return pointer_attribute(value, attribute, memory, address);
-}
-
-CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute *attributes, void **values,
-				CUdeviceptr address)
-{
-	SIMT_ENTER(init);
-	const Memory *memory = find_memory(address);
-
-	if (!count || !attributes || !values)
-		return CUDA_ERROR_INVALID_VALUE;
-	for (unsigned i = 0; i < count; i++) {
-		if (CUresult error = pointer_attribute(values[i], attributes[i], memory, address))
-			return error;
-	}
-	return CUDA_SUCCESS;
 }
