@@ -18,7 +18,7 @@ from . import _lib, _strided
 from ._buffers import Loan, iovecs, place, size_of
 from ._cuda import beside_captures
 from ._errors import RowIndexError
-from ._indices import Indices, take_indices
+from ._indices import take_indices
 from ._lib import check, lib
 from ._memory import Memory, borrow, is_tensor
 
@@ -252,77 +252,41 @@ class File(io.RawIOBase):
         row_bytes = _in_range("row_bytes", row_bytes, 1)
         if out is None:
             out = _new_rows(indices, (*taken.shape, row_bytes))
-        self._gather(taken, row_bytes, out, offset, row_bytes if stride is None else stride, nrows)
-        return out
-
-    def _gather(
-        self,
-        indices: Indices,
-        row_bytes: int,
-        out: Any,
-        offset: int,
-        stride: int,
-        nrows: int | None,
-    ) -> None:
-        with _strided.filling(out) as pieces:
-            if len(pieces) > 1:
-                raise ValueError("on a GPU, out must be contiguous, or be PyTorch's or CuPy's")
-            self._gather_into(indices, row_bytes, pieces[0], offset, stride, nrows)
-
-    def _gather_into(
-        self,
-        indices: Indices,
-        row_bytes: int,
-        memory: Memory,
-        offset: int,
-        stride: int,
-        nrows: int | None,
-    ) -> None:
-        count = math.prod(indices.shape)
-        if memory.nbytes != count * row_bytes:
-            raise ValueError(
-                f"out has {memory.nbytes:,} bytes, but {count:,} rows of {row_bytes:,} bytes need "
-                f"{count * row_bytes:,}"
-            )
-        if count and nrows == 0:  # to the library, 0 means all
-            raise RowIndexError(errno.ERANGE, "the table has no rows", self.name)
         rows = _lib.Rows(
             size=ctypes.sizeof(_lib.Rows),
-            index_bytes=indices.itemsize,
-            indices=indices.memory.address,
-            nindices=count,
-            dst=memory.address,
+            index_bytes=taken.itemsize,
+            indices=taken.memory.address,
             row_bytes=row_bytes,
-            stride_bytes=_in_range("stride", stride, 1),
+            stride_bytes=row_bytes if stride is None else _in_range("stride", stride, 1),
             first_off=_in_range("offset", offset),
             nrows=_in_range("nrows", nrows or 0),
         )
-        with self._use(os.O_WRONLY) as handle:
-            result = lib.gnv_gather(handle, rows)
-            if result == -errno.ERANGE:
-                raise RowIndexError(errno.ERANGE, _lib.last_error(), self.name)
-            check(result, self.name)
+        with _strided.filling(out) as pieces:
+            if len(pieces) > 1:
+                raise ValueError("on a GPU, out must be contiguous, or be PyTorch's or CuPy's")
+            rows.dst, rows.nindices = pieces[0].address, taken.count_for(pieces[0], row_bytes)
+            if rows.nindices and nrows == 0:  # to the library, 0 means all
+                raise RowIndexError(errno.ERANGE, "the table has no rows", self.name)
+            with self._use(os.O_WRONLY) as handle:
+                _lib.check_rows(lib.gnv_gather(handle, rows), self.name)
+        return out
+
+    def _report(self, function: Any, report: _lib.Report) -> dict[str, int]:
+        with self._use() as handle:
+            check(function(handle, report), self.name)
+        return report.as_dict()
 
     def stats(self) -> dict[str, int]:
         """The counters of `struct gnv_stats`, for the calls on this file."""
-        stats = _lib.Stats(ctypes.sizeof(_lib.Stats))
-        with self._use() as handle:
-            check(lib.gnv_get_stats(handle, stats), self.name)
-        return {name: getattr(stats, name) for name in _lib.COUNTERS}
+        return self._report(lib.gnv_get_stats, _lib.Stats())
 
     def volume_stats(self) -> dict[str, int]:
         """The counters of `struct gnv_volume_stats`, from the daemon."""
-        stats = _lib.VolumeStats(ctypes.sizeof(_lib.VolumeStats))
-        with self._use() as handle:
-            check(lib.gnv_get_volume_stats(handle, stats), self.name)
-        return {name: getattr(stats, name) for name in _lib.VOLUME_COUNTERS}
+        return self._report(lib.gnv_get_volume_stats, _lib.VolumeStats())
 
     def settings(self) -> dict[str, int]:
         """What the environment set when the file was opened."""
-        settings = _lib.Settings(ctypes.sizeof(_lib.Settings))
-        with self._use() as handle:
-            check(lib.gnv_get_settings(handle, settings), self.name)
-        return {"timeout_ms": settings.timeout_ms, "nbuffers": settings.nbuffers}
+        return self._report(lib.gnv_get_settings, _lib.Settings())
 
     def _alloc(self, nbytes: int, kind: int, wrap: Callable[[int], Any]) -> Any:
         nbytes, pointer = _in_range("nbytes", nbytes, 1), ctypes.c_void_p()

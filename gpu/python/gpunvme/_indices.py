@@ -2,6 +2,7 @@
 
 import array
 import errno
+import math
 import sys
 from typing import Any, NamedTuple
 
@@ -15,6 +16,16 @@ class Indices(NamedTuple):
     memory: Memory
     itemsize: int
     shape: tuple[int, ...]
+
+    def count_for(self, memory: Memory, row_bytes: int) -> int:
+        """How many there are, which must be how many rows `memory` holds."""
+        count = math.prod(self.shape)
+        if memory.nbytes != count * row_bytes:
+            raise ValueError(
+                f"out has {memory.nbytes:,} bytes, but {count:,} rows of {row_bytes:,} bytes need "
+                f"{count * row_bytes:,}"
+            )
+        return count
 
 
 def _too_large() -> RowIndexError:

@@ -1,6 +1,7 @@
 """libgpunvme, as gpunvme.h declares it. ctypes releases the GIL for every call."""
 
 import ctypes
+import errno
 import os
 from collections.abc import Iterable
 from ctypes import POINTER, c_char_p, c_int, c_int64, c_size_t, c_ssize_t, c_uint, c_void_p
@@ -8,6 +9,8 @@ from ctypes import c_uint32 as u32
 from ctypes import c_uint64 as u64
 from pathlib import Path
 from typing import Any
+
+from ._errors import RowIndexError
 
 SONAME = "libgpunvme.so.0"
 REQUIRE_DIRECT = 1
@@ -94,28 +97,37 @@ class Object(ctypes.Structure):
     )
 
 
-class Settings(ctypes.Structure):
+class Report(ctypes.Structure):
+    """Numbers that a gnv_*get_*() call fills in."""
+
+    def __init__(self) -> None:
+        super().__init__(size=ctypes.sizeof(self))
+
+    def as_dict(self) -> dict[str, int]:
+        names = (field[0] for field in self._fields_)
+        return {name: getattr(self, name) for name in names if name not in ("size", "reserved")}
+
+
+def _counters(*names: str) -> tuple[tuple[str, Any], ...]:
+    return ("size", u32), ("reserved", u32), *((name, u64) for name in names)
+
+
+class Settings(Report):
     _fields_ = (("size", u32), ("timeout_ms", u32), ("nbuffers", u32), ("reserved", u32))
 
 
-VOLUME_COUNTERS = (
-    *("connections", "leases", "queues", "mappings", "proxy_blocks", "daemon_commands", "resets"),
-)
+class VolumeStats(Report):
+    _fields_ = _counters(
+        "connections", "leases", "queues", "mappings", "proxy_blocks", "daemon_commands", "resets"
+    )
 
 
-class VolumeStats(ctypes.Structure):
-    _fields_ = (("size", u32), ("reserved", u32), *((name, u64) for name in VOLUME_COUNTERS))
-
-
-COUNTERS = (
-    *("commands", "bytes_in_place", "bytes_staged", "bytes_written", "doorbells", "polls"),
-    *("idle_polls", "completions", "slot_waits", "bank_waits", "errors", "resets", "cache_hits"),
-    *("cache_misses", "latency_p50_ns", "latency_p99_ns", "latency_p999_ns"),
-)
-
-
-class Stats(ctypes.Structure):
-    _fields_ = (("size", u32), ("reserved", u32), *((name, u64) for name in COUNTERS))
+class Stats(Report):
+    _fields_ = _counters(
+        *("commands", "bytes_in_place", "bytes_staged", "bytes_written", "doorbells", "polls"),
+        *("idle_polls", "completions", "slot_waits", "bank_waits", "errors", "resets"),
+        *("cache_hits", "cache_misses", "latency_p50_ns", "latency_p99_ns", "latency_p999_ns"),
+    )
 
 
 class View(ctypes.Structure):
@@ -144,11 +156,8 @@ class TableLayout(ctypes.Structure):
     )
 
 
-TABLE_COUNTERS = ("cache_hits", "cache_misses", "commands")
-
-
-class TableStats(ctypes.Structure):
-    _fields_ = (("size", u32), ("reserved", u32), *((name, u64) for name in TABLE_COUNTERS))
+class TableStats(Report):
+    _fields_ = _counters("cache_hits", "cache_misses", "commands")
 
 
 _TABLE_ROWS = (c_void_p, c_void_p, c_size_t, c_size_t, c_void_p)
@@ -234,6 +243,13 @@ def check(result: int, name: str | int | None = None) -> int:
         message = last_error().removeprefix(f"{name}: ")
         raise OSError(-result, message) if name is None else OSError(-result, message, name)
     return result
+
+
+def check_rows(result: int, name: str | int) -> None:
+    """The same for a call that takes indices."""
+    if result == -errno.ERANGE:
+        raise RowIndexError(errno.ERANGE, last_error(), name)
+    check(result, name)
 
 
 def outcome(result: int, name: str | int, message: str = "") -> int | OSError:

@@ -19,7 +19,7 @@ _BLOCK = 4096
 _KINDS = {"i": "int", "u": "uint", "f": "float", "c": "complex"}
 
 
-class Layout(NamedTuple):
+class NpyLayout(NamedTuple):
     stored: _bulk.Stored  # its shape is the array's, whatever the order
     fortran: bool
     swap_bytes: int  # the width of the words whose bytes are to be reversed, or 0
@@ -66,7 +66,7 @@ def _torch_dtype(descr: object, framework: Framework) -> tuple[Any, int]:
     return dtype, (width // 2 if kind == "c" else width) if order == ">" else 0
 
 
-def read_layout(file: File, framework: Framework) -> Layout:
+def read_layout(file: File, framework: Framework) -> NpyLayout:
     size, swap_bytes = file.size, 0
     try:
         text, offset = _read_text(file, size)
@@ -88,7 +88,7 @@ def read_layout(file: File, framework: Framework) -> Layout:
     if offset + nbytes > size:
         raise cut_off(file.name, size, offset + nbytes)
     align = getattr(dtype, "alignment", dtype.itemsize)
-    return Layout(_bulk.Stored(offset, nbytes, dtype, tuple(shape), align), fortran, swap_bytes)
+    return NpyLayout(_bulk.Stored(offset, nbytes, dtype, tuple(shape), align), fortran, swap_bytes)
 
 
 def build_npy_header(descr: object, shape: tuple[int, ...]) -> bytes:

@@ -87,7 +87,7 @@ class Transfer:
     def __init__(self, files: Iterable[File], results: Any, stream: int, held: object) -> None:
         self._files, self._results, self._held = list(files), results, held
         self._end: _cuda.Event | None = None
-        for _ in range(min(len(_running), 4)):
+        for _ in range(min(len(_running), 4)):  # lets go of a few that have ended
             with contextlib.suppress(IndexError):
                 if not (other := _running.popleft())._has_ended():
                     _running.append(other)
@@ -127,10 +127,8 @@ def enqueue(listed: ScatterList, stream: Any, held: object = ()) -> Transfer:
 
 def _enqueue_late(segment: tuple[File, Any, Any], direction: int, stream: Any) -> Transfer:
     file, buffer, offset = segment
-    loan, handle = (
-        Loan(writable=direction == _lib.READ, on_stream=True),
-        _cuda.stream_handle(stream),
-    )
+    loan = Loan(writable=direction == _lib.READ, on_stream=True)
+    handle = _cuda.stream_handle(stream)
     if len(spans := loan.spans(buffer)) != 2:
         raise ValueError("with an offset that is read later, the buffer must be contiguous")
     nbytes, results = ctypes.c_size_t(spans[1]), (ctypes.c_ssize_t * 1)(_lib.UNSET)

@@ -13,9 +13,8 @@ from typing import Any, NamedTuple
 
 from . import _lib
 from ._cuda import beside_captures
-from ._errors import RowIndexError
 from ._file import File, _in_range
-from ._frameworks import Framework, NumPy
+from ._frameworks import Framework, NumPy, dtype_name
 from ._indices import Indices, take_indices, take_key
 from ._lib import lib
 from ._memory import Memory, borrow, is_tensor
@@ -36,10 +35,6 @@ class Contents(NamedTuple):
     dtype: Any  # the framework's
     row_shape: tuple[int, ...]
     swap_bytes: int = 0  # the width of the words whose bytes are to be reversed
-
-
-def name_of(dtype: object) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 class _Handle(ctypes.c_void_p):
@@ -65,7 +60,7 @@ def _create(parts: Sequence[Part], row_bytes: int, cache_bytes: int) -> _Handle:
 
 def _reopen(opener: Callable[[], "Table"], shape: tuple[int, ...], dtype: str) -> "Table":
     table = opener()
-    if (table.shape, name_of(table.dtype)) != (shape, dtype):
+    if (table.shape, dtype_name(table.dtype)) != (shape, dtype):
         table.close()
         raise ValueError(f"{table.file.name}: it was {dtype} {shape} when pickled, but has changed")
     return table
@@ -95,13 +90,13 @@ class Table:
         self._handle: _Handle | None = _create(parts, self._row_bytes or 1, cache_bytes)
 
     def __repr__(self) -> str:
-        return f"<gpunvme.Table {name_of(self.dtype)} {self.shape} in {self.file.name!r}>"
+        return f"<gpunvme.Table {dtype_name(self.dtype)} {self.shape} in {self.file.name!r}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy opens the files again, by their names, and has a cache of its own."""
         if self._opener is None:
             raise TypeError("a table that was opened by a descriptor cannot be copied or pickled")
-        return _reopen, (self._opener, self.shape, name_of(self.dtype))
+        return _reopen, (self._opener, self.shape, dtype_name(self.dtype))
 
     def __enter__(self) -> "Table":
         return self
@@ -126,25 +121,17 @@ class Table:
         handle = self._handle
         if handle is None:
             raise ValueError("I/O operation on closed file")
-        result = function(handle, *arguments)
-        if result == -errno.ERANGE:
-            raise RowIndexError(errno.ERANGE, _lib.last_error(), self.file.name)
-        _lib.check(result, self.file.name)
+        _lib.check_rows(function(handle, *arguments), self.file.name)
 
     def _move(self, function: Any, indices: Indices, memory: Memory) -> None:
-        count = math.prod(indices.shape)
-        if memory.nbytes != count * self._row_bytes:
-            raise ValueError(
-                f"out has {memory.nbytes:,} bytes, but {count:,} rows of {self._row_bytes:,} bytes "
-                f"need {count * self._row_bytes:,}"
-            )
+        count = indices.count_for(memory, self._row_bytes)
         count = count if self._row_bytes else 0
         self._call(function, indices.memory.address, indices.itemsize, count, memory.address)
 
     def _read(self, indices: Indices, out: Any) -> Any:
         if out is None:
             out = self._framework.empty(self.dtype, (*indices.shape, *self.shape[1:]))
-        elif hasattr(out, "dtype") and name_of(out.dtype) != name_of(self.dtype):
+        elif hasattr(out, "dtype") and dtype_name(out.dtype) != dtype_name(self.dtype):
             raise TypeError(f"the table is {self.dtype}, but out is {out.dtype}")
         if self._swap_bytes > 1 and not is_tensor(out):
             raise TypeError("the table is big-endian, so out must be a PyTorch tensor")
@@ -219,6 +206,6 @@ class Table:
 
     def stats(self) -> dict[str, int]:
         """The counters of `struct gnv_table_stats`."""
-        stats = _lib.TableStats(ctypes.sizeof(_lib.TableStats))
+        stats = _lib.TableStats()
         self._call(lib.gnv_table_get_stats, stats)
-        return {name: getattr(stats, name) for name in _lib.TABLE_COUNTERS}
+        return stats.as_dict()

@@ -12,11 +12,11 @@ from typing import Any
 
 from ._errors import FormatError, brief
 from ._file import File, StrPath
-from ._frameworks import Framework, FrameworkName, NumPy, choose
+from ._frameworks import Framework, FrameworkName, NumPy, choose, dtype_name
 from ._header import CODES, DTYPES, build_header, is_shape, read_header
 from ._load import list_safetensors
 from ._npy import build_npy_header, read_layout
-from ._table import Contents, Part, Table, name_of
+from ._table import Contents, Part, Table
 
 Opener = Callable[[Any], File]
 
@@ -165,7 +165,7 @@ def open_npy(
 
 def _header(is_npy: bool, key: str, dtype: Any, shape: tuple[int, ...]) -> tuple[bytes, int]:
     """Gives it with the size of an element."""
-    name = name_of(dtype)
+    name = dtype_name(dtype)
     if is_npy and name.startswith(("bfloat", "float8", "float4")):
         raise TypeError(f"a .npy file cannot hold {name}; give the name the suffix .safetensors")
     if is_npy or name not in CODES:

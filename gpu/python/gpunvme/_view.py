@@ -85,9 +85,9 @@ class View:
 
     def stats(self) -> dict[str, int]:
         """The counters of `struct gnv_stats`, for what its kernels have done so far."""
-        stats = _lib.Stats(ctypes.sizeof(_lib.Stats))
+        stats = _lib.Stats()
         check(lib.gnv_view_get_stats(self._view(), stats))
-        return {name: getattr(stats, name) for name in _lib.COUNTERS}
+        return stats.as_dict()
 
     @property
     def words(self) -> tuple[Any, ...]:

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 
 from .._file import StrPath
+from .._frameworks import dtype_name
 from .._npy import swap_words
-from .._table import Table, name_of
+from .._table import Table
 from .._table_files import open_table
 
 # An operator takes no Python object, so a table goes by a number that is never used again.
@@ -25,7 +26,7 @@ def _look_up(ids: torch.Tensor, table: int, width: int, dtype: torch.dtype) -> t
     if ids.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"ids must be int32 or int64, not {ids.dtype}")
     found = _tables.get(table)
-    if found is None or (found.shape[1], name_of(found.dtype)) != (width, name_of(dtype)):
+    if found is None or (found.shape[1], dtype_name(found.dtype)) != (width, dtype_name(dtype)):
         raise RuntimeError("the graph's Embedding is gone, or is another process's; trace it again")
     rows = _new_rows(ids, table, width, dtype)
     if ids.is_cuda:
@@ -104,7 +105,7 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
             raise TypeError("the table is open already; give its options to open_table()")
         if len(table.shape) != 2:
             raise ValueError(f"an embedding has two dimensions, but the table is {table.shape}")
-        stored = getattr(torch, name_of(table.dtype), None)
+        stored = getattr(torch, dtype_name(table.dtype), None)
         if not isinstance(stored, torch.dtype):
             raise TypeError(f"PyTorch has no {table.dtype}; open the table with device='cpu'")
         self.table = table
