@@ -104,7 +104,8 @@ static int make_channel(struct gpu *gpu, struct channel_shape shape, struct chan
 	return err;
 }
 
-/* A route that CUDA forbids, or that fails its probe, is not tried again. A lack may pass. */
+/* A route that CUDA forbids, or that fails its probe, is not tried again. A shortage of queues or
+ * memory may pass, and so is not remembered. */
 static int make_best_channel(struct gpu *gpu, const struct gnv_view_options *options,
 			     struct channel **out)
 {

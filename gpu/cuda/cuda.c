@@ -246,7 +246,7 @@ int cuda_pin(struct cuda_pin *pin, void *ptr, size_t len_bytes, unsigned flags, 
 	return err;
 }
 
-/* If the registration has ended with its context, that may be no handle to push any more. */
+/* It asks first whether the range is still pinned: if not, its context may be gone too. */
 bool cuda_unpin(struct cuda_pin *pin, void *ptr)
 {
 	int result;

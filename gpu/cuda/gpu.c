@@ -57,7 +57,7 @@ static int scratch_take(struct gpu *gpu, size_t len_bytes, bool pinned, struct g
 	}
 	*out = calloc(1, sizeof(**out));
 	if (!*out)
-		return fail_errno(-ENOMEM, "cannot make a view");
+		return fail_errno(-ENOMEM, "cannot keep track of more GPU memory");
 	err = pinned ? memory_pinned_create(&(*out)->memory, size_bytes)
 		     : memory_device_create(&(*out)->memory, size_bytes, false);
 	err = err ?: memory_kernel_address(&(*out)->memory, &(*out)->address);
@@ -151,7 +151,7 @@ static int find_kernels(struct gpu *gpu, cuda_module module)
 	return err;
 }
 
-/* Early, and not at their first launch: loading lazily waits for kernels that are running. */
+/* Called early, and not at a first launch, since loading waits for kernels that are running. */
 int gpu_load_kernels(struct gpu *gpu)
 {
 	cuda_module module;
@@ -234,7 +234,6 @@ int gpu_get(struct session *session, cuda_context context, struct gpu **out)
 		/* The context was reset, but a buffer may still point here. */
 		gpu_drop_idle_channels(gpu);
 	}
-	/* A daemon that is stopped would fail the probe, and cost the GPU its direct access for
-	 * good. */
+	/* A stopped daemon would fail the probe, and cost the GPU its direct access for good. */
 	return session->ops->ping(session) ?: gpu_create(session, context, out);
 }

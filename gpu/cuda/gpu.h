@@ -52,7 +52,7 @@ void gpu_destroy_all(struct session *session);
 /* Whether its context has met a fatal error, or been reset. It needs no lock or context. */
 bool gpu_has_failed(const struct gpu *gpu);
 
-/* gpu_get() has tried already, but only the SSDs' own queues cannot do without the kernels. */
+/* gpu_get() has tried already, but it ignores a failure. Call this before a launch. */
 int gpu_load_kernels(struct gpu *gpu);
 
 int gpu_scratch_take(struct gpu *gpu, size_t len_bytes, struct gpu_scratch **out);

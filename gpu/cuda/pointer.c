@@ -56,7 +56,8 @@ static bool is_pageable(const struct facts *facts)
 	return !facts->context && !facts->id && !facts->range.len_bytes;
 }
 
-/* The kernel reads the mask before it looks at the first argument, which is never valid. */
+/* Has Linux read the address as a signal mask. The call always fails, since its first argument is
+ * invalid, but with EFAULT only if that read does. */
 static bool cpu_can_read(const void *ptr)
 {
 	syscall(SYS_rt_sigprocmask, -1, round_down((uintptr_t)ptr, 8), NULL, 8);

@@ -11,11 +11,11 @@
 
 /* The defaults are NVIDIA's, since clients size their requests by them. */
 static atomic_size_t sizes[DROPIN_NSIZES] = {
-	0,
-	128,
-	8,
-	1024,
-	4,
+	0,    /* DROPIN_STATS_LEVEL, which stats.c keeps */
+	128,  /* its thread pool's queue depth */
+	8,    /* that pool's threads */
+	1024, /* the KiB above which it splits a request */
+	4,    /* into so many parts at most */
 	[DROPIN_MAX_IO_KIB] = 16384,
 	[DROPIN_CACHE_KIB] = 131072,
 	[DROPIN_CACHE_BUFFER_KIB] = 1024,

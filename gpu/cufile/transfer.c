@@ -1,4 +1,4 @@
-/* cuFileRead() and cuFileWrite(), and their twins for lists of buffers. */
+/* cuFileRead() and cuFileWrite(), and their forms for lists of buffers. */
 #include <limits.h>
 
 #include "common/util.h"
@@ -63,6 +63,11 @@ static ssize_t move(const struct request *request, const struct handle *handle)
 	return MAX(result, -1);
 }
 
+static ssize_t refuse(const struct request *request, int code, int err, const char *why)
+{
+	return -dropin_refuse(request->call, code, err, why).code;
+}
+
 static ssize_t serve(const struct request *request)
 {
 	bool sound = is_sound(request);
@@ -73,12 +78,10 @@ static ssize_t serve(const struct request *request)
 	ssize_t result;
 
 	if (!sound)
-		result = -dropin_refuse(request->call, DROPIN_BAD_VALUE, EINVAL,
-					"a NULL buffer, a negative size or offset, or flags")
-				  .code;
+		result = refuse(request, DROPIN_BAD_VALUE, EINVAL,
+				"a NULL buffer, a negative size or offset, or flags");
 	else if (!handle)
-		result = -dropin_refuse(request->call, DROPIN_NO_HANDLE, EBADF, "no such handle")
-				  .code;
+		result = refuse(request, DROPIN_NO_HANDLE, EBADF, "no such handle");
 	else
 		result = move(request, handle);
 	stats_end(&counted, request->off, result);

@@ -58,8 +58,11 @@ int memory_host_create(struct memory *memory, struct session *session, size_t le
 int memory_pinned_create(struct memory *memory, size_t len_bytes)
 {
 	uint8_t *address;
-	int err = share(memory, len_bytes, cuda_nodes()) ?: memory_kernel_address(memory, &address);
+	int err = share(memory, len_bytes, cuda_nodes());
 
+	if (err)
+		return err;
+	err = memory_kernel_address(memory, &address);
 	return !err && len_bytes > MEMORY_TABLE_BYTES ? 0 : finish_sharing(memory, err);
 }
 

@@ -56,8 +56,7 @@ int memory_device_map(struct memory *memory, struct session *session);
 /* False once device memory has been freed behind our back, alone or with its context. */
 bool memory_is_intact(const struct memory *memory);
 
-/* The same for the part of it that a range overlaps. `id` is what cuda_identify() gives for `ptr`.
- */
+/* The same for the part of it that a range overlaps. `id` is cuda_identify()'s for `ptr`. */
 bool memory_is_intact_at(const struct memory *memory, const void *ptr, size_t len_bytes,
 			 unsigned long long id);
 

@@ -80,18 +80,19 @@ struct stream_job { /* NOLINT(clang-analyzer-optin.performance.Padding): in orde
 	uint32_t block_warps;
 	uint32_t most_lanes; /* that take a part, in each warp */
 
+	/* From its launch and its first step. */
 	bool launched;            /* its kernel is on the stream */
 	struct lease_want *wants; /* for each run of adjacent segments */
 	size_t nwants;
-	struct view_plan
-		plan;   /* its files are the runs that move, and a key's index is its file's */
+	/* Its files are the runs that move. A run's `key` is also the index of its file. */
+	struct view_plan plan;
 	size_t *firsts; /* the first segment of each want, and later of each of those runs */
 	bool packed;    /* and its kernel's results have not been seen */
 
 	_Atomic enum stream_job_state state;
-	/* The reaper frees a job once the enqueuing call and the stream are both done with it. */
-	bool enqueued;
-	bool ended;
+	/* The reaper's lock guards these. It frees a job once both flags are set. */
+	bool enqueued; /* the call that enqueued it is done with it */
+	bool ended;    /* and the stream is */
 	LIST_ENTRY(stream_job) link;
 	/* The poller's lock guards these. */
 	bool polled;

@@ -25,7 +25,7 @@ static struct table_snapshot *current(struct table_device *device)
 	return &device->board->snapshots[device->board->current];
 }
 
-/* Its kernels' errors are on the board already. */
+/* Releases a snapshot's leases. Its kernels' errors are on the board, so this reports none. */
 static void rest(struct table_device *device, uint32_t slot)
 {
 	struct table_snapshot *snapshot = &device->board->snapshots[slot];

@@ -11,8 +11,7 @@ static void rebase(void *device)
 	table_device_rebase(device); /* a failure turns the cache off */
 }
 
-/* On `local` no daemon tells of changes, so for a cache the graph itself must have the host look.
- */
+/* On `local` no daemon tells of changes, so with a cache the graph must have the host check. */
 static int prepare_for_replays(struct table_device *device, cuda_stream stream)
 {
 	const uint32_t *nchanges = device->table->files[0]->session->nchanges;

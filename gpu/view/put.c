@@ -18,8 +18,7 @@ static int download(const struct gnv_view_owner *owner, size_t len_bytes, void *
 }
 
 /* Waits for the view's kernels and commands, and returns the first error. Whatever happens, no
- * command is out afterwards; but -EBUSY means that a capture is in the way, and nothing was done.
- */
+ * command is out afterwards; but -EBUSY means that a capture is in the way, and nothing is done. */
 static int finish(struct gnv_view_owner *owner, cuda_stream stream, void **image)
 {
 	int drained = 0, err = view_enter(owner);

@@ -105,8 +105,9 @@ int view_tickets_drain(const struct view_plan *plan, const void *image)
 	int err = 0;
 
 	/* After a timeout the channel is about to be stopped anyway. */
-	for (uint32_t i = 0; i < plan->channel->nqueues && !state->timed_out && !err; i++)
-		err = drain_queue(plan->channel, i, &ports[i], plan->timeout_ms);
+	for (uint32_t i = 0; i < view_count_ports(plan) && !state->timed_out && !err; i++)
+		err = drain_queue(plan->channel, view_port_queue(plan, i), &ports[i],
+				  plan->timeout_ms);
 	if (err)
 		channel_stop(plan->channel);
 	return err;

@@ -23,7 +23,7 @@ struct wish {
 	off_t off_bytes; /* the range, of each file */
 	size_t len_bytes;
 	struct gnv_view_options options;
-	bool lasts;
+	bool lasts; /* see view_renew() */
 };
 
 static int read_options(struct wish *wish, const struct gnv_view_options *given)
@@ -298,7 +298,7 @@ int gnv_view_get(gnv_file *file, const struct gnv_view_options *options, gnv_vie
 int gnv_view_get_range(gnv_file *file, off_t off, size_t n, const struct gnv_view_options *options,
 		       gnv_view *out)
 {
-	struct wish wish = { &file, 1, false, off, n, { 0 }, false };
+	struct wish wish = { .files = &file, .nfiles = 1, .off_bytes = off, .len_bytes = n };
 
 	return take(&wish, options, out);
 }
@@ -314,7 +314,9 @@ int gnv_view_get_many(gnv_file *const *files, size_t nfiles, const struct gnv_vi
 int gnv_view_get_writable(gnv_file *file, off_t off, size_t n,
 			  const struct gnv_view_options *options, gnv_view *out)
 {
-	struct wish wish = { &file, 1, true, off, n, { 0 }, false };
+	struct wish wish = {
+		.files = &file, .nfiles = 1, .writable = true, .off_bytes = off, .len_bytes = n
+	};
 
 	return take(&wish, options, out);
 }

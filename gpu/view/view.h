@@ -29,9 +29,10 @@ int view_check(gnv_view view);
 /* Makes the view's context current, until cuda_leave(). */
 int view_enter(const struct gnv_view_owner *owner);
 
-/* A read view that lasts, and follows its files. Freeing memory waits for every kernel, and so may
- * whoever holds the gpu_lock. These two therefore free nothing, and lock only to grow, unless the
- * view fails. It fills no buffer in place, since it would keep that from being freed. */
+/* The next two are for a table's view, which lasts, and is renewed when its files change. A kernel
+ * may be waiting for them, and freeing memory waits for every kernel, perhaps with the gpu_lock
+ * held. So unless the view fails, they free nothing, and take that lock only to grow it. Such a
+ * view fills no buffer in place, since it would keep that buffer from being freed. */
 
 /* Gives the files' latest contents to a view that is zeroed or at rest. A failure zeroes it. */
 int view_renew(gnv_file *const *files, size_t nfiles, gnv_view *view);
