@@ -17,7 +17,7 @@ if "numpy" in sys.argv:
     gpunvme.save_safetensors({"w": np.frombuffer(data, "f4")}, folder / "model.safetensors")
     assert gpunvme.load_safetensors(folder)["w"].tobytes() == data
 assert Path(gpunvme.__file__).with_name("py.typed").exists()
-for name in ("gpunvme_device.cuh", "gpunvme/libc.h", "../torch/geometric.py"):
+for name in ("gpunvme_device.cuh", "gpunvme/libc.h", "../torch/geometric.py", "../kv/vllm.py"):
     assert Path(gpunvme.get_include(), name).exists(), name
 maps = Path("/proc/self/maps").read_text().splitlines()
 print(*{line.split(maxsplit=5)[5] for line in maps if "libgpunvme" in line})
