@@ -82,49 +82,51 @@ static bool describe(const struct mntent *line, struct mount_entry *out)
 	       !strcmp(line->mnt_type, "fuseblk." MOUNT_SUBTYPE);
 }
 
-int mount_table_find(const char *name, struct mount_entry *out, struct diag *diag)
+/* `path` has no link in it, and is not out->path. */
+static int find_on_top(const char *path, struct mount_entry *out)
 {
+	FILE *table = fdopen(open_own("mounts"), "r");
 	char text[LINE_BYTES];
 	struct mntent line;
 	bool found = false;
-	FILE *table;
 
-	if (!resolve(name, out->path))
-		return diag_set(diag, -errno, "%s: %m", name);
-	table = fdopen(open_own("mounts"), "r");
 	if (!table)
-		return diag_set(diag, -ENOENT, "cannot read /proc/self/mounts; mount /proc");
+		return -ENOENT;
+	snprintf(out->path, sizeof(out->path), "%s", path);
 	while (getmntent_r(table, &line, text, sizeof(text)))
-		if (!strcmp(line.mnt_dir, out->path))
+		if (!strcmp(line.mnt_dir, path))
 			found = describe(&line, out);
 	fclose(table);
-	return found ? 0 : diag_set(diag, -ENODEV, "%s: no gpunvme volume is mounted there", name);
-}
-
-static bool is_listed(const char *list, const char *name)
-{
-	size_t len = strlen(name);
-
-	for (const char *at = list; len && (at = strstr(at, name)); at++)
-		if ((at == list || at[-1] == ',') && (!at[len] || at[len] == ','))
-			return true;
-	return false;
-}
-
-int mount_table_find_volume(const char *name, struct mount_entry *out)
-{
-	char text[LINE_BYTES], path[PATH_MAX];
-	struct mntent line;
-	bool found = !mount_table_find(name, out, NULL);
-	FILE *table = found ? NULL : fdopen(open_own("mounts"), "r");
-
-	name = realpath(name, path) ?: name;
-	while (table && !found && getmntent_r(table, &line, text, sizeof(text)))
-		found = is_listed(line.mnt_fsname, name) &&
-			!mount_table_find(line.mnt_dir, out, NULL) && is_listed(out->source, name);
-	if (table)
-		fclose(table);
 	return found ? 0 : -ENODEV;
+}
+
+int mount_table_find(const char *name, struct mount_entry *out, struct diag *diag)
+{
+	char path[PATH_MAX];
+	int err;
+
+	if (!resolve(name, path))
+		return diag_set(diag, -errno, "%s: %m", name);
+	err = find_on_top(path, out);
+	if (err == -ENOENT)
+		return diag_set(diag, err, "cannot read /proc/self/mounts; mount /proc");
+	return err ? diag_set(diag, err, "%s: no gpunvme volume is mounted there", name) : 0;
+}
+
+bool mount_table_search(bool (*suits)(const struct mount_entry *entry, void *ctx), void *ctx,
+			struct mount_entry *out)
+{
+	FILE *table = fdopen(open_own("mounts"), "r");
+	char text[LINE_BYTES];
+	struct mntent line;
+	bool found = false;
+
+	if (!table)
+		return false;
+	while (!found && getmntent_r(table, &line, text, sizeof(text)))
+		found = describe(&line, out) && !find_on_top(line.mnt_dir, out) && suits(out, ctx);
+	fclose(table);
+	return found;
 }
 
 /* FUSE looks at the saved IDs too, so there is no way back from this. */

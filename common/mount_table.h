@@ -22,18 +22,17 @@ struct mount_entry {
  * none. */
 int mount_table_find(const char *name, struct mount_entry *out, struct diag *diag);
 
-/* The same, where `name` may also be a device that a mount's source names. */
-int mount_table_find_volume(const char *name, struct mount_entry *out);
+/* Finds the first volume's mount that no other covers, and that suits. */
+bool mount_table_search(bool (*suits)(const struct mount_entry *entry, void *ctx), void *ctx,
+			struct mount_entry *out);
 
-/* An ioctl on the mount's root. It is sent as the mount's owner, since FUSE admits not even root.
- */
+/* An ioctl on the mount's root, sent as the mount's owner, since FUSE admits not even root. */
 int mount_table_ioctl(const struct mount_entry *entry, unsigned long command, void *arg);
 
 /* Returns a descriptor of the caller's mount namespace, or -errno. */
 int mount_namespace_open(void);
 
-/* `name` is a process ID or a namespace's file, as for mount -N. Call it before any thread starts.
- */
+/* `name` is a process ID or a namespace's file, as for mount -N. No thread may have started. */
 int mount_namespace_enter(const char *name, struct diag *diag);
 
 #endif

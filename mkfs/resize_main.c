@@ -53,14 +53,13 @@ static int resize(char **words, int nwords, const char *key_file, struct diag *d
 {
 	struct admin_change change = { 0 };
 	struct device_names names;
-	struct mount_entry mount;
 	int err = device_names_parse(words, nwords, &names, diag);
 
-	if (err)
-		return err;
-	err = mount_table_find_volume(names.names[0], &mount)
-		      ? grow_devices(&names, key_file, &change, diag)
-		      : admin_ask(&mount, ADMIN_GROW_IOCTL, &change, diag);
+	if (!err)
+		err = admin_change_mounted(names.names, names.count, ADMIN_GROW_IOCTL, &change,
+					   diag);
+	if (err > 0)
+		err = grow_devices(&names, key_file, &change, diag);
 	if (err)
 		return err;
 	if (change.after.size_bytes > change.before.size_bytes)

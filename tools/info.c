@@ -1,5 +1,6 @@
 /* gpunvme info: what a device's header says about its volume, its place there, and who has it. */
 #include <blkid.h>
+#include <errno.h>
 #include <fcntl.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -52,43 +53,21 @@ static int read_controller(const char *address, struct fs_device_info *info, str
 	return err;
 }
 
-/* Only its daemon can reach a controller that is mounted. */
-static int ask_about_controller(struct device *device, const struct pci_address *address,
-				struct diag *diag)
-{
-	struct admin_device reply = { 0 };
-	struct pci_address other;
-	int err;
-
-	for (; !(err = mount_table_ioctl(&device->mount, ADMIN_DEVICE_IOCTL, &reply));
-	     reply.index++) {
-		device->info = reply.info;
-		if (pci_parse_address(reply.name, &other) && !strcmp(other.text, address->text))
-			return 0;
-	}
-	return diag_set(diag, err, "%s: cannot ask the daemon of %s: %s", device->name,
-			device->mount.path, strerror(-err));
-}
-
 static int examine(struct device *device, struct diag *diag)
 {
 	struct admin_device reply = { 0 };
-	struct pci_address address;
-	int err;
+	int err = 0, found = admin_find_device(device->name, &device->mount, &reply);
 
-	device->is_mounted_here = !mount_table_find_volume(device->name, &device->mount);
-	if (pci_parse_address(device->name, &address))
-		return device->is_mounted_here ? ask_about_controller(device, &address, diag)
-					       : read_controller(device->name, &device->info, diag);
-	err = read_file(device->name, &device->info, diag);
-	if (err || !device->is_mounted_here ||
-	    mount_table_ioctl(&device->mount, ADMIN_DEVICE_IOCTL, &reply))
-		return err;
-	/* The file may have been replaced since it was mounted. */
-	device->is_mounted_here = !uuid_compare(reply.info.volume.uuid, device->info.volume.uuid);
-	if (device->is_mounted_here)
+	device->is_mounted_here = found >= 0;
+	if (!pci_parse_address(device->name, NULL))
+		err = read_file(device->name, &device->info, diag);
+	else if (found) /* only its daemon can reach a controller that is mounted */
+		err = read_controller(device->name, &device->info, diag);
+	else
+		device->info = reply.info;
+	if (!found)
 		device->info.volume = reply.info.volume;
-	return 0;
+	return err;
 }
 
 /* Only one of a volume's devices may know its size and use. */

@@ -9,13 +9,12 @@ static int relabel(const char *label, const char *const *names, size_t count, st
 {
 	struct admin_change change = { 0 };
 	struct fs_devices devices;
-	struct mount_entry mount;
 	int err;
 
-	if (!mount_table_find_volume(names[0], &mount)) {
-		snprintf(change.label, sizeof(change.label), "%s", label);
-		return admin_ask(&mount, ADMIN_LABEL_IOCTL, &change, diag);
-	}
+	snprintf(change.label, sizeof(change.label), "%s", label);
+	err = admin_change_mounted(names, count, ADMIN_LABEL_IOCTL, &change, diag);
+	if (err <= 0)
+		return err;
 	err = fs_devices_find(names, count, BLOCK_OPEN_WRITE, &devices, diag);
 	err = err ?: fs_relabel(devices.devs, devices.count, label, diag);
 	fs_devices_close(&devices);

@@ -2,13 +2,13 @@
  * together, and a series outlasts a change of label or mount point. */
 #include "tools/prometheus.h"
 
-#include <stdlib.h>
+#include <errno.h>
+#include <string.h>
 #include <sys/statvfs.h>
 #include <uuid.h>
 
 #include "common/util.h"
 #include "fs/core/admin_ioctl.h"
-#include "tools/commands.h"
 #include "tools/json.h"
 #include "tools/sample.h"
 
@@ -72,12 +72,13 @@ static void print_volume(struct reading *r, const char *path)
 	print_single(r, "free_bytes", "Its free space.", space->f_bavail * space->f_frsize);
 	print_single(r, "inodes", "Inodes in use.", space->f_files - space->f_ffree);
 	print_single(r, "read_only", "1 if it is mounted so, or a commit has failed.",
-		     volume->read_only || space->f_flag & ST_RDONLY);
+		     volume->read_only);
 	print_single(r, "connections", "Library clients.", volume->held.connections);
 	print_single(r, "leases", "Leases that clients hold.", volume->held.leases);
 	print_single(r, "queues", "Queue pairs that clients hold.", volume->held.queues);
 	print_single(r, "damaged_blocks_total",
-		     "Blocks that failed their checksums when the mount or a scrub read them.",
+		     "Blocks that failed their checksums in the daemon: for the mount, a scrub "
+		     "or a proxy client.",
 		     volume->damaged_blocks);
 }
 
@@ -93,16 +94,13 @@ static void print_traffic(struct reading *r)
 	for (size_t i = 0; i < ARRAY_SIZE(families); i++) {
 		begin_family(r, families[i][0], families[i][1]);
 		for (enum stats_scope scope = STATS_VOLUME; scope <= STATS_MOUNT; scope++) {
-			struct gnv_stats sum =
-				counters_digest(&r->sample.scopes[scope].rows->counters);
+			const struct stats_row *row = r->sample.scopes[scope].rows;
+			struct gnv_stats sum = counters_digest(&row->counters);
 			uint64_t moved = sum.bytes_in_place + sum.bytes_staged;
-			/* The volume's errors include the damage that the mount has met. */
-			uint64_t others =
-				scope == STATS_VOLUME ? r->sample.volume.damaged_blocks : 0;
 			const uint64_t values[] = { sum.commands,
 						    moved - MIN(moved, sum.bytes_written),
 						    sum.bytes_written,
-						    sum.errors - MIN(sum.errors, others) };
+						    sum.errors - row->mount_errors };
 
 			print_series(r, "by", scope == STATS_MOUNT ? "mount" : "library",
 				     (double)values[i]);

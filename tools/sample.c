@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <sys/statvfs.h>
 #include <sys/vfs.h>
 
 #include "common/diag.h"
@@ -49,6 +50,7 @@ int sample_take(int fd, struct sample *sample)
 		return -ENOTTY;
 	if (ioctl(fd, STATS_VOLUME_IOCTL, &sample->volume))
 		return errno == ENOSYS || errno == EINVAL ? -ENOTTY : -errno;
+	sample->volume.read_only |= fs.f_flags & ST_RDONLY; /* a remount is the kernel's affair */
 	for (enum stats_scope scope = 0; scope <= STATS_QUEUES && !err; scope++)
 		if (scope != STATS_FILE || S_ISREG(st.st_mode))
 			err = take_rows(fd, scope, &sample->scopes[scope]);

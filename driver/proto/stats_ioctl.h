@@ -25,7 +25,8 @@ struct stats_row {
 	uint32_t pid;
 	uint32_t depth;
 	uint32_t for_kernels;
-	uint32_t reserved;
+
+	uint32_t mount_errors; /* those of the volume's errors that are no client's */
 };
 
 /* The caller sets the first two, and asks again while a page comes back full. */

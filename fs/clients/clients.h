@@ -63,6 +63,7 @@ void clients_attach_template(struct clients *clients, uint64_t dir, const struct
 /* Ends a folder's tokens, those of templates that exist too. Call it after a change to the folder's
  * permissions, and before the reply. */
 void clients_revoke_folder(struct clients *clients, uint64_t dir);
+void clients_revoke_folders(struct clients *clients); /* every one's */
 
 /* Answers CONNECT_IOCTL, while the thread `tid` waits for the answer. The daemon's part of `call`
  * is zeroed. Returns true if it failed only because the caller's socket is out of reach. */

@@ -88,11 +88,13 @@ void clients_get_stats(struct clients *clients, struct gnv_volume_stats *stats)
 /* Each of these five needs the lock, and has a zeroed page. */
 static void list_volume(struct clients *clients, struct stats_page *page)
 {
-	struct gnv_counters *sum = &page->rows[page->nrows++].counters;
+	struct stats_row *row = &page->rows[page->nrows++];
+	struct gnv_counters *sum = &row->counters;
 	const struct tally *tally;
 
 	*sum = clients->past.volume;
-	sum->count[GNV_ERRORS] += damage_count(clients->config.fs, 0);
+	row->mount_errors = (uint32_t)damage_count(clients->config.fs, 0);
+	sum->count[GNV_ERRORS] += row->mount_errors;
 	TAILQ_FOREACH(tally, &clients->queue_tallies, link)
 		counters_sum(sum, tally->counters);
 }

@@ -126,6 +126,12 @@ void clients_revoke_folder(struct clients *clients, uint64_t dir)
 	pthread_mutex_unlock(&tokens->lock);
 }
 
+void clients_revoke_folders(struct clients *clients)
+{
+	for (unsigned hash = 0; hash < REVOCATIONS; hash++)
+		clients_revoke_folder(clients, hash);
+}
+
 int tokens_redeem(struct clients *clients, const struct attach_token *token, struct grant *out)
 {
 	struct tokens *tokens = &clients->tokens;

@@ -28,7 +28,7 @@ void ops_reply_writable(fuse_req_t req);
 void ops_reply_trim(fuse_req_t req, const void *in);
 
 /* Answer those of admin_ioctl.h. */
-void ops_reply_device(fuse_req_t req, const void *in);
+void ops_reply_device(fuse_req_t req, unsigned command, const void *in);
 void ops_reply_change(fuse_req_t req, unsigned command, const void *in);
 
 /* Gives the kernel a handle on a regular file. Returns -ENOMEM or 0. */

@@ -1,12 +1,4 @@
-/* The handlers about the mount as a whole: the terms agreed with the kernel, statfs, trimming, and
- * the commits that umount and remount ask for. */
-#include <errno.h>
-#include <linux/fs.h>
-#include <string.h>
-
-#include "driver/proto/commit_ioctl.h"
-#include "fs/clients/caller.h"
-#include "fs/core/data/lease.h"
+/* The handlers about the mount as a whole: the terms agreed with the kernel, and statfs. */
 #include "fs/fuse/ops.h"
 #include "fs/fuse/workers.h"
 
@@ -49,75 +41,6 @@ static void op_statfs(fuse_req_t req, fuse_ino_t ino)
 		fuse_reply_err(req, -err);
 	else
 		fuse_reply_statfs(req, &usage);
-}
-
-int ops_check_owner(fuse_req_t req)
-{
-	const struct fuse_ctx *ctx = fuse_req_ctx(req);
-	struct caller caller;
-
-	return caller_identify(ctx->pid, ctx->uid, &caller)
-		       ?: (caller_owns_volume(&caller) ? 0 : -EPERM);
-}
-
-void ops_reply_commit(fuse_req_t req, const void *in)
-{
-	struct server *server = server_of(req);
-	const struct options *options = server->options;
-	struct commit_request asked;
-	struct commit_request reply = {
-		.cache_bytes = options->cache_bytes,
-		.commit_ms = options->commit_ms,
-		.direct_group = options->direct_group,
-		.no_discard = options->no_discard,
-		.no_direct = options->no_direct,
-	};
-
-	memcpy(&asked, in, sizeof(asked));
-	if (asked.purpose == COMMIT_REMOUNT_SYNC || asked.purpose == COMMIT_REMOUNT_ASYNC) {
-		if (ops_check_owner(req)) {
-			fuse_reply_err(req, EPERM);
-			return;
-		}
-		server->sync = asked.purpose == COMMIT_REMOUNT_SYNC;
-	}
-	if (asked.purpose == COMMIT_UNMOUNT && !ops_check_owner(req))
-		unmounters_add(server->unmounters, asked.socket_id);
-	reply.result = fs_sync(server->fs);
-	fuse_reply_ioctl(req, 0, &reply, sizeof(reply));
-}
-
-void ops_reply_writable(fuse_req_t req)
-{
-	struct writable_reply reply = { 0 };
-
-	if (ops_check_owner(req)) {
-		fuse_reply_err(req, EPERM);
-		return;
-	}
-	reply.result = fs_allow_writes(server_of(req)->fs, &reply.why);
-	fuse_reply_ioctl(req, 0, &reply, sizeof(reply));
-}
-
-/* On an encrypted volume a discard shows which blocks are free, and many systems run fstrim weekly.
- */
-void ops_reply_trim(fuse_req_t req, const void *in)
-{
-	struct server *server = server_of(req);
-	struct fstrim_range range;
-	int64_t result = ops_check_owner(req);
-
-	memcpy(&range, in, sizeof(range));
-	if (!result && server->options->no_discard && lease_key(server->fs))
-		result = -EOPNOTSUPP;
-	if (!result)
-		result = fs_sync(server->fs)
-				 ?: fs_trim(server->fs, range.start, range.len, range.minlen);
-	range.len = (uint64_t)result;
-	if (result < 0)
-		fuse_reply_err(req, (int)-result);
-	else
-		fuse_reply_ioctl(req, 0, &range, sizeof(range));
 }
 
 void ops_add_connection(struct fuse_lowlevel_ops *ops)

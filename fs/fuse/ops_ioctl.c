@@ -26,9 +26,9 @@ static void reply_attach(fuse_req_t req, uint64_t ino, struct handle *handle)
 
 	if (!handle) {
 		clients_attach_folder(clients, ino, fuse_req_ctx(req)->uid, &attach);
-	} else if (handle->template.dir) {
-		clients_attach_template(clients, handle->template.dir, &handle->template.like,
-					handle->template.made_ns, &attach);
+	} else if (handle->made_as.dir) {
+		clients_attach_template(clients, handle->made_as.dir, &handle->made_as.like,
+					handle->made_as.made_ns, &attach);
 	} else {
 		handle->attached = true;
 		err = clients_attach_file(clients, ino, handle->oflags, &handle->pass, &attach);
@@ -123,7 +123,7 @@ static void reply_volume(fuse_req_t req)
 	struct server *server = server_of(req);
 	const struct options *options = server->options;
 	struct stats_volume volume = {
-		.damaged_blocks = damage_count(server->fs, 0),
+		.damaged_blocks = damage_total(server->fs),
 		.cache_bytes = options->cache_bytes,
 		.stripe_bytes = (uint64_t)lease_layout(server->fs)->stripe_blocks * BLOCK_BYTES,
 		.commit_ms = options->commit_ms,
@@ -183,10 +183,10 @@ static void op_ioctl(fuse_req_t req, fuse_ino_t ino, unsigned command, void *arg
 		reply_extents(req, ino);
 	else if (command == COMMIT_IOCTL)
 		ops_reply_commit(req, in);
-	else if (command == WRITABLE_IOCTL && out_bytes >= sizeof(struct writable_reply))
+	else if (command == WRITABLE_IOCTL)
 		ops_reply_writable(req);
-	else if (command == ADMIN_DEVICE_IOCTL)
-		ops_reply_device(req, in);
+	else if (command == ADMIN_DEVICE_IOCTL || command == ADMIN_FIND_IOCTL)
+		ops_reply_device(req, command, in);
 	else if (command == ADMIN_LABEL_IOCTL || command == ADMIN_GROW_IOCTL)
 		ops_reply_change(req, command, in);
 	else if (command == FITRIM)

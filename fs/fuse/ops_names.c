@@ -20,9 +20,9 @@ static int settle(fuse_req_t req, int err, const struct stat *made)
 {
 	struct server *server = server_of(req);
 
-	if (err || !(server->sync || server->options->dirsync))
+	if (err)
 		return err;
-	err = fs_sync(server->fs);
+	err = server_settle_names(server);
 	if (err && made)
 		fs_forget(server->fs, made->st_ino, 1);
 	return err;
@@ -120,7 +120,7 @@ static void op_create(fuse_req_t req, fuse_ino_t dir, const char *name, mode_t m
 		return;
 	}
 	if ((fi->flags & (O_ACCMODE | TEMPLATE_OFLAGS)) == TEMPLATE_OFLAGS)
-		handle_of(fi)->template = (struct template){ dir, what, asked_ns };
+		handle_of(fi)->made_as = (struct file_template){ dir, what, asked_ns };
 	entry = entry_for(&st);
 	fuse_reply_create(req, &entry, fi);
 }

@@ -47,9 +47,14 @@ static int start_reading(struct server *server, size_t memory_bytes)
 	return server->reads && server->readahead ? 0 : -ENOMEM;
 }
 
-static bool begin_names(void *server)
+static bool begin_names(void *ctx)
 {
-	return server_begin_errand(server);
+	struct server *server = ctx;
+
+	if (!server_begin_errand(server))
+		return false;
+	pthread_rwlock_rdlock(&server->naming);
+	return true;
 }
 
 static void forget_name(void *ctx, uint64_t dir, const char *name)
@@ -66,8 +71,16 @@ static int end_names(void *ctx)
 {
 	struct server *server = ctx;
 
+	pthread_rwlock_unlock(&server->naming);
 	server_end_errand(server);
-	return server->sync || server->options->dirsync ? fs_sync(server->fs) : 0;
+	return server_settle_names(server);
+}
+
+void server_revoke_names(struct server *server)
+{
+	clients_revoke_folders(server->clients);
+	pthread_rwlock_wrlock(&server->naming);
+	pthread_rwlock_unlock(&server->naming);
 }
 
 int server_open(struct server *server, const struct fs_devices *devices, const struct fs_key *key,
@@ -96,6 +109,7 @@ int server_open(struct server *server, const struct fs_devices *devices, const s
 	*server = (struct server){
 		.options = options,
 		.sync = options->sync,
+		.naming = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP,
 		.lock = PTHREAD_MUTEX_INITIALIZER,
 		.errands_ended = PTHREAD_COND_INITIALIZER,
 	};
@@ -130,6 +144,11 @@ int server_close(struct server *server)
 int server_settle(struct server *server, uint64_t ino, int oflags, int err)
 {
 	return !err && (server->sync || oflags & O_DSYNC) ? fs_fsync(server->fs, ino) : err;
+}
+
+int server_settle_names(struct server *server)
+{
+	return server->sync || server->options->dirsync ? fs_sync(server->fs) : 0;
 }
 
 int server_open_sync_flag(struct server *server, uint64_t ino)
@@ -184,12 +203,7 @@ struct handle *server_open_handle(struct server *server, uint64_t ino, int oflag
 
 	if (!handle)
 		return NULL;
-	handle->ino = ino;
-	handle->oflags = oflags;
-	handle->parallel = false;
-	handle->attached = false;
-	handle->pass = 0;
-	handle->template.dir = 0;
+	*handle = (struct handle){ .ino = ino, .oflags = oflags };
 	readahead_open(&handle->scan);
 	if (is_writer(handle))
 		clients_count_writer(server->clients, ino, 1);

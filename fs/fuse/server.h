@@ -10,6 +10,13 @@
 #include "fs/fuse/readahead.h"
 #include "fs/fuse/unmounters.h"
 
+/* How a template was created: see ATTACH_IOCTL. */
+struct file_template {
+	uint64_t dir; /* 0 for a file that is none */
+	struct fs_new like;
+	uint64_t made_ns;
+};
+
 /* An open regular file. */
 struct handle {
 	uint64_t ino;
@@ -17,13 +24,7 @@ struct handle {
 	bool parallel;        /* the kernel lets its writes overlap, and leaves setuid to us */
 	atomic_bool attached; /* the library uses it */
 	uint32_t pass;        /* see clients_attach_file() */
-	struct template
-	{
-		uint64_t dir; /* 0 unless it is one: see ATTACH_IOCTL */
-		struct fs_new like;
-		uint64_t made_ns;
-	}
-	template;
+	struct file_template made_as;
 	struct readahead_scan scan;
 	LIST_ENTRY(handle) link;
 };
@@ -39,7 +40,8 @@ struct server {
 	const struct mount *mount;
 	struct fuse_session *session;
 	struct unmounters *unmounters;
-	bool maps_direct_files; /* the kernel can map a file that bypasses its cache */
+	bool maps_direct_files;  /* the kernel can map a file that bypasses its cache */
+	pthread_rwlock_t naming; /* shared while a client installs names; taken before any other */
 
 	pthread_mutex_t lock;        /* guards the rest */
 	LIST_HEAD(, handle) handles; /* an unmount may drop the last RELEASEs */
@@ -65,6 +67,13 @@ void server_close_handle(struct server *server, struct handle *handle);
 /* Follows a change to an inode, with its result: commits if the mount is `sync`, or `oflags` has
  * O_DSYNC. The kernel follows only some of those changes with an FSYNC. */
 int server_settle(struct server *server, uint64_t ino, int oflags, int err);
+
+/* The same after a change to a directory, for `sync` and `dirsync`. */
+int server_settle_names(struct server *server);
+
+/* A client that writes files by name has none open, so the kernel lets a remount to `ro` pass it.
+ * Once this returns, such a client installs no file without asking the kernel again. */
+void server_revoke_names(struct server *server);
 
 /* O_DSYNC if the inode is open with that flag anywhere, or else 0. */
 int server_open_sync_flag(struct server *server, uint64_t ino);

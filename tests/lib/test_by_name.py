@@ -19,7 +19,7 @@ from contextlib import contextmanager
 import pytest
 from probes import BLOCK, find_block, flip_bit, held
 from ssd.ssd import CLIENTS
-from volume import BUILD, KIB, MIB, run, wait_until
+from volume import BUILD, KIB, MIB, MOUNT, run, wait_until
 
 LIB = ctypes.CDLL(str(BUILD / "lib/libgpunvme.so"))
 LIB.gnv_last_error.restype = ctypes.c_char_p
@@ -332,6 +332,16 @@ def test_a_folder_that_is_closed_during_a_write_gets_no_file(path, mounted, need
     assert results == [-errno.EACCES] and not os.listdir(mounted / "dir")
 
 
+@pytest.mark.parametrize("path", ["direct"], indirect=True)
+def test_a_volume_that_turns_read_only_during_a_write_gets_no_file(path, mounted, needs_root):
+    (mounted / "keeper").touch()
+    results = []
+    with stalled_write(mounted, mounted.path, {"f": bytes(BLOCK)}, results):
+        run(MOUNT, mounted.source, mounted.path, "-o", "remount,ro")
+    assert results == [-errno.EROFS] and os.listdir(mounted.path) == ["keeper"]
+    assert held(mounted.path)["read_only"]
+
+
 def test_a_plain_name_does_not_pass_through_the_kernel(volume):
     """It would see the file opened, and tell whoever watches."""
     libc = ctypes.CDLL(None)
@@ -400,7 +410,7 @@ def test_the_limit_on_a_files_size_holds(folder):
     assert in_child(work) == [-errno.EFBIG, 1] and os.listdir(folder) == ["under"]
 
 
-def test_mounts_hold(volume, scratch, own_mounts):
+def test_mounts_hold(own_mounts, volume, scratch):
     (volume / "dir").mkdir()
     write(volume.path, {"file": b"hidden", "dir/file": b"hidden"})
     (scratch / "cover").mkdir()

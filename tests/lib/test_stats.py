@@ -60,6 +60,7 @@ def test_a_views_work_and_errors_are_counted_for_its_gpu_queue(path, mounted, st
         assert row["commands"] >= 64 and moved(row) == 63 * BLOCK and row["errors"] == 1
         assert row["slot_waits"] > 0 and row["doorbells"] > 0 and row["latency_p50_ns"] > 0
     assert stats["volume"]["errors"] == stats["devices"][0]["errors"] == 1
+    assert held(mounted.path)["damaged_blocks"] == (path == "proxy")
 
 
 def test_damage_that_the_mount_meets_counts_once_for_each_block(make_volume):

@@ -5,7 +5,7 @@ import os
 
 import pytest
 from support import NOBODY
-from volume import BUILD, ENCRYPTED, MIB, MOUNT, run
+from volume import BUILD, ENCRYPTED, MIB, MKFS, MOUNT, RESIZE, run
 
 GPUNVME = BUILD / "bin/gpunvme"
 
@@ -66,6 +66,31 @@ def test_the_label_changes_mounted_or_not_and_stays_text(striped):
         assert labels(striped) == {label}
     striped.kill()
     assert labels(striped) == {"new"}
+
+
+def test_a_mount_is_found_by_any_device_under_any_name(make_volume, scratch):
+    volume, other = (make_volume(members=2).format("-L", "old", size="16M") for _ in range(2))
+    first, second = volume.members
+    volume.members = [first]
+    volume.mount(f"device={second}")
+    volume.members = [first, second]
+    other.mount()
+    os.link(second, scratch / "link")
+    for name in (second, scratch / "link"):
+        assert info(name)[0]["mounted_on"] == str(volume.path)
+        run(GPUNVME, "label", name.name, name)
+        assert labels(volume) == {name.name}
+        assert run(RESIZE, name).stdout.startswith("still")
+    for words in ([GPUNVME, "label", "both"], [RESIZE]):
+        assert "one volume at a time" in run(*words, volume.path, other.path, check=False).stderr
+
+    first.rename(scratch / "moved")
+    run(MKFS, "--size", "16M", first)
+    run(GPUNVME, "label", "newcomer", first)
+    newcomer, moved = info(first, scratch / "moved")
+    (scratch / "moved").replace(first)
+    assert newcomer["label"] == "newcomer" and "mounted_on" not in newcomer
+    assert (moved["label"], moved["mounted_on"]) == ("link", str(volume.path))
 
 
 def test_a_refused_label_changes_nothing(striped):

@@ -362,12 +362,16 @@ int lease_verify(struct fs *fs, const struct lease *lease, const struct lease_ex
 	for (uint64_t done = 0; done < run->nblocks; done += VERIFY_BLOCKS) {
 		struct lease_extent part = { run->file_block + done, run->block + done,
 					     MIN(run->nblocks - done, VERIFY_BLOCKS) };
+		const char *data = (const char *)buf + done * BLOCK_BYTES;
 		int err = lease_checksums(fs, lease, &part, crcs);
 		uint64_t ngood;
 
 		if (err)
 			return err;
-		ngood = crc32c_matching((const char *)buf + done * BLOCK_BYTES, crcs, part.nblocks);
+		ngood = crc32c_matching(data, crcs, part.nblocks);
+		for (uint64_t i = ngood; i < part.nblocks; i++)
+			if (!crc32c_matching(data + i * BLOCK_BYTES, crcs + i, 1))
+				damage_note_for_client(&fs->vol.damage, part.block + i);
 		if (ngood < part.nblocks) {
 			read_report_mismatch(fs, lease->ino, part.file_block + ngood,
 					     part.block + ngood);
