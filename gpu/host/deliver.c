@@ -9,7 +9,8 @@
 /* What is copied between two refills of the window, so that the device stays busy meanwhile. */
 #define BATCH_BYTES MIB
 #define BATCH_COPIES 8U
-#define UNCACHED_BYTES (8 * MIB) /* a read this long would not stay in the cache anyway */
+#define UNCACHED_BYTES (8 * MIB)          /* a read this long would not stay in the cache anyway */
+#define UNCACHED_SEGMENT_BYTES (64 * KIB) /* each such copy ends with a fence */
 
 void reader_fail(struct reader *reader, struct host_segment *segment, int err)
 {
@@ -81,8 +82,15 @@ static int check_status(const struct host_call *call, const struct host_command 
 		    command->piece.len_bytes, command->off_bytes, status);
 }
 
-static int copy_out(struct host_call *call, const struct host_command *command)
+static bool bypasses_cache(const struct reader *reader, const struct host_segment *segment)
 {
+	return segment->len_bytes >= UNCACHED_SEGMENT_BYTES &&
+	       MAX(segment->len_bytes, reader->supply->total_bytes) >= UNCACHED_BYTES;
+}
+
+static int copy_out(struct reader *reader, const struct host_command *command)
+{
+	struct host_call *call = &reader->call;
 	const uint8_t *src = host_staging(command) + command->piece.skip_bytes;
 	uint64_t len_bytes = command->piece.len_bytes;
 	int err = 0;
@@ -91,7 +99,7 @@ static int copy_out(struct host_call *call, const struct host_command *command)
 		call->visit.pending = true;
 		err = CUDA(cuMemcpyHtoDAsync_v2, (uintptr_t)command->ptr, src, len_bytes,
 			   call->visit.stream);
-	} else if (command->segment->len_bytes >= UNCACHED_BYTES) {
+	} else if (bypasses_cache(reader, command->segment)) {
 		uncached_copy(command->ptr, src, len_bytes);
 	} else {
 		memcpy(command->ptr, src, len_bytes);
@@ -139,7 +147,7 @@ static int begin_delivery(struct reader *reader, const struct host_command *comm
 		return 0;
 	}
 	if (command->by_kernel || (command->on_device && !staged)) {
-		err = staged ? copy_out(call, command) : 0;
+		err = staged ? copy_out(reader, command) : 0;
 		if (!err)
 			add_pass(reader, command, command->ptr);
 		return err;
@@ -147,7 +155,7 @@ static int begin_delivery(struct reader *reader, const struct host_command *comm
 	if (!host_cipher_open(command->segment->lease, &command->piece, command->off_bytes,
 			      staged ? host_staging(command) : command->ptr))
 		return bad_checksum(command->piece.len_bytes, command->off_bytes);
-	return staged ? copy_out(call, command) : 0;
+	return staged ? copy_out(reader, command) : 0;
 }
 
 /* Marks the commands whose delivery it has begun, and returns whether there was one. */

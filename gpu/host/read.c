@@ -156,11 +156,16 @@ static struct host_segment *next_in_list(struct host_supply *supply)
 void host_read(const struct host_terms *terms, struct host_segment *segments, size_t count)
 {
 	struct host_keys keys;
+	uint64_t total_bytes = 0;
 	int ntries = 0, err;
 
+	for (size_t i = 0; i < count; i++)
+		total_bytes += segments[i].len_bytes;
 	host_keys_load(terms, segments, count, &keys);
 	do {
-		struct list list = { { .next = next_in_list }, segments, segments + count };
+		struct list list = { { .next = next_in_list, .total_bytes = total_bytes },
+				     segments,
+				     segments + count };
 
 		segments_change(segments, ntries ? count : 0, -ECONNRESET, HOST_PENDING);
 		err = host_read_from(terms, &keys, &list.supply);

@@ -17,6 +17,8 @@ struct host_supply {
 	void (*failed)(struct host_supply *supply, int err);
 	void (*ended)(struct host_supply *supply, struct host_segment *segment);
 	void (*settle)(struct host_supply *supply);
+
+	uint64_t total_bytes; /* of its segments; or 0 if that is not known beforehand */
 };
 
 /* Reads until the supply is dry and all has ended. After an error, which every segment in flight
