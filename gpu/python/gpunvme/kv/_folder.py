@@ -1,4 +1,8 @@
-"""An open folder of objects: its bound, and eviction."""
+"""An open folder of objects, which admits new files within its bound and evicts the oldest.
+
+A new object is pinned, gets its row in the index, and only then gets its file. A draft is a file
+that is still being written; its writer pins it, so one with no pin is a dead process's.
+"""
 
 import contextlib
 import errno
@@ -15,18 +19,18 @@ from ._crew import Crew
 from ._index import Index, Rows, charge
 from ._pins import PIN_FILES, Pins
 
-# Takes names, each with whether its file may exist already.
+# Writes a file for each name, and gives its count or error. The flag: the file may exist already.
 Write = Callable[[dict[str, bool]], Sequence[int | OSError]]
 
-OWN = ".gpunvme"
-LOCK = f"{OWN}/lock"
-_DRAFTS = f"{OWN}/drafts"
+_OWN = ".gpunvme"
+_LOCK = f"{_OWN}/lock"
+_DRAFTS = f"{_OWN}/drafts"
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 _ROOM_FOR_INDEX_BYTES = 2 << 20
 
 
 def is_on_volume(path: Path) -> bool:
-    """Whether it is, or would be if it were made. Every path to a volume checks its checksums."""
+    """Whether `path`, which need not exist yet, is on a volume, and so is guarded by checksums."""
     device = next(place for place in (path, *path.parents) if place.exists()).stat().st_dev
     mount = rb"^\d+ \d+ %d:%d .* - fuse(blk)?\.gpunvme " % (os.major(device), os.minor(device))
     return bool(re.search(mount, Path("/proc/self/mountinfo").read_bytes(), re.MULTILINE))
@@ -61,15 +65,15 @@ class Folder:
             self.fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
             undo.callback(os.close, self.fd)
             fds = []
-            for name in [LOCK, *(f"{LOCK}.{i}" for i in range(PIN_FILES))]:
+            for name in [_LOCK, *(f"{_LOCK}.{i}" for i in range(PIN_FILES))]:
                 fds.append(os.open(name, os.O_RDWR | os.O_CREAT, 0o666, dir_fd=self.fd))
                 undo.callback(os.close, fds[-1])
             self._identity = os.fstat(fds[0])
             # While a file is open, the library keeps its connection and its queues.
-            self.file = undo.enter_context(File(path / LOCK))
+            self.file = undo.enter_context(File(path / _LOCK))
             self.path_name = self.file.path_name
             self.pins = Pins(fds[0], fds[1:])
-            self.index = Index(path / OWN / "index", self.pins, self._survey, self.on_volume)
+            self.index = Index(path / _OWN / "index", self.pins, self._survey, self.on_volume)
             undo.callback(self.index.disconnect)
             self._sweep_drafts()
             with _unless_full():
@@ -79,7 +83,7 @@ class Folder:
     def is_at_its_path(self) -> bool:
         """Not if it has been deleted, or its volume has been mounted again."""
         try:
-            return os.path.samestat(self._identity, os.stat(self.path / LOCK))
+            return os.path.samestat(self._identity, os.stat(self.path / _LOCK))
         except FileNotFoundError:
             return False
 
@@ -159,7 +163,7 @@ class Folder:
                     os.unlink(f"{_DRAFTS}/{name}", dir_fd=self.fd)
 
     def _sweep_drafts(self) -> None:
-        """Those of writers that have died."""
+        """Removes the drafts of writers that have died."""
         self._remove_drafts(lambda owner: owner not in self.pins)
 
     def touch(self, names: Sequence[str]) -> None:
@@ -181,7 +185,7 @@ class Folder:
                 self.index.run(self._record_uses)
 
     def _settle(self, rows: Rows, names: Iterable[str]) -> None:
-        """Makes their rows agree with their files, except where a writer may be at work."""
+        """Makes the names' rows agree with their files, except where a writer may be at work."""
         for name in names:
             if name in self.pins and rows.size(name) is not None:
                 continue
@@ -243,7 +247,7 @@ class Folder:
         return olds
 
     def _make_room(self, sizes: Mapping[str, int]) -> bool:
-        """The file system is full. Returns whether anything was evicted, which it is not for
+        """For a full file system. Returns whether it evicted anything; it evicts nothing for
         objects that could never fit."""
 
         def evict(rows: Rows) -> None:
@@ -258,16 +262,20 @@ class Folder:
         with _unless_full():
             self.index.run(evict)
             return self.nevicted > before
-        left_bytes = _ROOM_FOR_INDEX_BYTES if self.nevicted == before else 0
-        for name, _ in self._walk() if left_bytes else ():  # in no order, since that is unreadable
-            if (size := self.size(name)) and self._evict_file(name):
-                left_bytes -= size
-                if left_bytes <= 0:
-                    break
+        if self.nevicted == before:
+            self._evict_unordered(_ROOM_FOR_INDEX_BYTES)
         return self.nevicted > before
 
+    def _evict_unordered(self, nbytes: int) -> None:
+        """For a file system so full that the index, which has the order, cannot be opened."""
+        for name, _ in self._walk():
+            if (size := self.size(name)) and self._evict_file(name):
+                nbytes -= size
+                if nbytes <= 0:
+                    break
+
     def _store(self, sizes: Mapping[str, int], write: Write) -> tuple[list[str], list[str]]:
-        """Returns the names that it has stored, and those whose rows are right."""
+        """Returns the names that it has stored, and those of them whose rows have their sizes."""
         left = dict(sizes)
         stored, exact = [], []
         while left:

@@ -24,7 +24,7 @@ AnyShelf = TypeVar("AnyShelf", bound="Shelf")
 
 SEAL_BYTES = 16
 
-_USES_WAIT_S = 0.2  # a read is not held up while the index hears of it
+_USES_WAIT_S = 0.2  # a timer records uses this much later, so that no read waits for the index
 _log = logging.getLogger("gpunvme.kv")
 _shelves: weakref.WeakSet["Shelf"] = weakref.WeakSet()
 _forking = threading.Lock()  # guards that set too

@@ -16,7 +16,7 @@ from ._shelf import SEAL_BYTES, Shelf, seal
 
 Key = str | bytes
 
-_AT_ONCE = 1024  # the kernel keeps pins in a list
+_AT_ONCE = 1024  # objects that a put pins together; the kernel searches a list for each new pin
 
 
 def _name(key: Key) -> str:

@@ -37,7 +37,7 @@ def _bitmap(flags: list[bool]) -> Any:
 
 
 class _Tasks:
-    """Those of one kind, with their threads, their results and their descriptor."""
+    """LMCache's tasks of one kind: their threads, their results, and the descriptor it polls."""
 
     def __init__(self) -> None:
         self.notifier = create_event_notifier()
@@ -135,10 +135,10 @@ class Adapter(L2AdapterInterface):  # type: ignore[misc]
         super().submit_touch(keys)
 
     def delete(self, keys: list[Any]) -> None:
-        sizes = self.store.sizes(_texts(keys))
-        deleted = self.store.delete(_texts(keys))
-        sizes = list(itertools.compress(sizes, deleted))
-        self._notify_keys_deleted(list(itertools.compress(keys, deleted)), [n or 0 for n in sizes])
+        texts = _texts(keys)
+        sizes, deleted = self.store.sizes(texts), self.store.delete(texts)
+        freed = [nbytes or 0 for nbytes in itertools.compress(sizes, deleted)]
+        self._notify_keys_deleted(list(itertools.compress(keys, deleted)), freed)
 
     def get_memory_tags(self) -> Any:
         return MemoryTags(MemorySegment.STORAGE, MemoryResidency.LOCAL)
