@@ -34,9 +34,11 @@ def pytest_make_collect_report():
 
 
 @pytest.fixture
-def scratch():
+def scratch(request):
     """An empty folder on a real disk (/tmp may be a tmpfs), which any user may enter."""
-    folder = Path(tempfile.mkdtemp(prefix="gpunvme-", dir=os.environ.get("TMPDIR", "/var/tmp")))
+    in_memory = request.node.get_closest_marker("in_memory")
+    parent = "/dev/shm" if in_memory else os.environ.get("TMPDIR", "/var/tmp")
+    folder = Path(tempfile.mkdtemp(prefix="gpunvme-", dir=parent))
     folder.chmod(0o755)
     yield folder.resolve()
     shutil.rmtree(folder)

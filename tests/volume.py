@@ -1,5 +1,6 @@
 """Formats, mounts and checks a volume with the programs in $GPUNVME_BUILD (default: build)."""
 
+import contextlib
 import os
 import re
 import select
@@ -90,6 +91,34 @@ def wait_until(condition, what, timeout=30):
     while not condition():
         assert time.monotonic() < deadline, f"timed out waiting until {what}"
         time.sleep(0.002)
+
+
+def threads(pid):
+    """The text of each thread's /proc status, by its ID. Threads may end meanwhile."""
+    found = {}
+    for task in Path(f"/proc/{pid}/task").iterdir():
+        with contextlib.suppress(OSError):
+            found[int(task.name)] = (task / "status").read_text()
+    return found
+
+
+def threads_named(pid, prefix):
+    return [tid for tid, status in threads(pid).items() if status.startswith(f"Name:\t{prefix}")]
+
+
+def wait_until_asleep(pid, seconds=0.5):
+    """Waits until no thread of the process has run, or waited for a disk, for that long."""
+
+    def states():
+        facts = r"(?:State|ctxt_switches):\s+(\w+)"
+        return [re.findall(facts, status) for status in threads(pid).values()]
+
+    def stays_asleep():
+        before = states()
+        time.sleep(seconds)
+        return states() == before and all(facts[0] == "S" for facts in before)
+
+    wait_until(stays_asleep, f"process {pid} sleeps for {seconds} s")
 
 
 def mount_entry(path):
@@ -197,6 +226,16 @@ class Volume:
         self.daemon.kill()
         self.wait(-signal.SIGKILL)
         run("fusermount3", "-u", "-z", self.path)
+
+    @contextlib.contextmanager
+    def stopped(self):
+        """Runs the body once every thread of the daemon has stopped."""
+        self.daemon.send_signal(signal.SIGSTOP)
+        try:
+            os.waitpid(self.pid, os.WUNTRACED)
+            yield
+        finally:
+            self.daemon.send_signal(signal.SIGCONT)
 
     def check(self):
         """Asserts that fsck finds nothing wrong, in metadata or data."""

@@ -177,6 +177,28 @@ inline Bytes read_bytes(gnv_file *file, size_t n, off_t off)
 	return bytes;
 }
 
+/* Gives another thread or process time to do what it has been told to. */
+template <class Condition> void eventually(const char *what, Condition condition)
+{
+	for (int i = 0; !condition(); i++) {
+		ck_assert_msg(i < 60000, "never happened: %s", what);
+		usleep(1000);
+	}
+}
+
+inline size_t count_threads(const std::string &wanted)
+{
+	size_t count = 0;
+
+	for (const auto &task : std::filesystem::directory_iterator("/proc/self/task")) {
+		std::string name;
+
+		std::ifstream(task.path() / "comm") >> name;
+		count += name == wanted;
+	}
+	return count;
+}
+
 /* What is open, in the process's descriptor table and in the one that the library keeps apart. */
 inline std::vector<std::filesystem::path> open_descriptors()
 {
@@ -196,8 +218,10 @@ inline std::vector<std::filesystem::path> open_descriptors()
 	return targets;
 }
 
+/* A controller that was busy has extra threads for a while, each with descriptors of its own. */
 inline size_t count_descriptors()
 {
+	eventually("the extra threads end", [] { return count_threads("gnv-ctl") <= 1; });
 	return open_descriptors().size();
 }
 
@@ -259,6 +283,14 @@ template <class = void> __global__ void crash()
 	__trap();
 }
 
+inline cudaStream_t make_stream(unsigned flags = cudaStreamNonBlocking)
+{
+	cudaStream_t stream;
+
+	CUDA_OK(cudaStreamCreateWithFlags(&stream, flags));
+	return stream;
+}
+
 /* Holds a stream up until it is opened. */
 struct Gate {
 	std::atomic<bool> open{ false };
@@ -274,14 +306,5 @@ struct Gate {
 			this));
 	}
 };
-
-/* Gives another thread or process time to do what it has been told to. */
-template <class Condition> void eventually(const char *what, Condition condition)
-{
-	for (int i = 0; !condition(); i++) {
-		ck_assert_msg(i < 60000, "never happened: %s", what);
-		usleep(1000);
-	}
-}
 
 #endif

@@ -184,19 +184,6 @@ START_TEST(a_source_that_changes_under_a_write_leaves_blocks_that_can_be_read)
 }
 END_TEST
 
-static size_t count_threads(const std::string &wanted)
-{
-	size_t count = 0;
-
-	for (const auto &task : std::filesystem::directory_iterator("/proc/self/task")) {
-		std::string name;
-
-		std::ifstream(task.path() / "comm") >> name;
-		count += name == wanted;
-	}
-	return count;
-}
-
 /* Each file's entries overlap, and write the same bytes where they do. */
 START_TEST(a_batch_has_a_thread_for_each_direction_however_many_files_it_has)
 {
@@ -244,6 +231,8 @@ START_TEST(a_crowd_spreads_over_queues_and_each_read_sleeps_only_a_few_times)
 	gnv_file *file = open_pattern(0, size);
 
 	read_bytes(file, size, 0);
+	eventually("the daemon lets the last test's process go",
+		   [&] { return spread || volume_stats(file).connections == 1; });
 	const uint64_t nqueues = spread ? 0 : volume_stats(file).queues;
 
 	pthread_barrier_init(&barrier, NULL, nthreads);

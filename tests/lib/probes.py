@@ -5,8 +5,6 @@ import json
 import os
 import random
 import shutil
-import time
-from pathlib import Path
 
 from volume import BUILD, ENCRYPTED, as_stored, run
 
@@ -90,19 +88,3 @@ def held(path):
 def holds_nothing(path):
     counts = held(path)
     return not any(counts[name] for name in ("connections", "leases", "queues", "mappings"))
-
-
-def switches(pid):
-    """How often any thread of a process has been given a CPU."""
-    return sum(
-        int(line.split()[1])
-        for status in Path(f"/proc/{pid}/task").glob("*/status")
-        for line in status.read_text().splitlines()
-        if "ctxt_switches" in line
-    )
-
-
-def is_still(pid):
-    before = switches(pid)
-    time.sleep(0.3)
-    return switches(pid) == before

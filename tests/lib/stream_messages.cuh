@@ -8,14 +8,6 @@
 
 #include "tests/lib/views.cuh"
 
-static cudaStream_t make_stream()
-{
-	cudaStream_t stream;
-
-	CUDA_OK(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
-	return stream;
-}
-
 #ifdef GNV_SIMULATED
 static __global__ void read_byte(gnv_view view, uint8_t *out)
 {

@@ -18,7 +18,7 @@ from subprocess import PIPE, Popen
 import pytest
 from probes import BLOCK, GPUNVME, WRITING, crc32c, holds_nothing, store
 from ssd.ssd import CLIENTS
-from volume import BUILD, ENCRYPTED, KEY, run, wait_until
+from volume import BUILD, ENCRYPTED, KEY, run, threads_named, wait_until
 
 SIZE = 3 * BLOCK
 ATTACH_IOCTL, CONNECT_IOCTL = 0x805047B7, 0xC45847B6
@@ -136,11 +136,7 @@ def behind_door(make_volume, needs_root):
 
 
 def has_door(volume):
-    for name in Path(f"/proc/{volume.pid}/task").glob("*/comm"):
-        with contextlib.suppress(OSError):  # the thread has ended
-            if name.read_text() == "gpunvme-door\n":
-                return True
-    return False
+    return bool(threads_named(volume.pid, "gpunvme-door"))
 
 
 def test_many_containers_come_through_doors_at_once(behind_door):

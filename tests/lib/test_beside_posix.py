@@ -6,11 +6,10 @@ import mmap
 import os
 import signal
 import time
-from pathlib import Path
 
 import pytest
 from probes import WRITING, crc32c, store
-from volume import BUILD, KIB, MIB, run
+from volume import BUILD, KIB, MIB, run, threads_named
 
 COHERENCE = BUILD / "tests/lib/coherence"
 RACES = BUILD / "tests/lib/races"
@@ -88,13 +87,12 @@ def test_a_kernel_on_local_outwaits_a_controller_that_is_stopped(scratch, start)
     data = store(scratch / "file", 10000)
     client = start(scratch / "file", GPUNVME_TIMEOUT_MS=1000)
     assert client("view")[:2] == [0, "local"]
-    tasks = Path(f"/proc/{client.process.pid}/task").iterdir()
-    tids = [int(task.name) for task in tasks if (task / "comm").read_text().startswith("gnv-")]
+    tids = threads_named(client.process.pid, "gnv-")
     try:
         for tid in tids:
-            assert LIBC.ptrace(PTRACE_SEIZE, tid, None, None) == 0
-            LIBC.ptrace(PTRACE_INTERRUPT, tid, None, None)
-            os.waitpid(tid, WAIT_ALL)
+            if LIBC.ptrace(PTRACE_SEIZE, tid, None, None) == 0:  # an extra engine may have ended
+                LIBC.ptrace(PTRACE_INTERRUPT, tid, None, None)
+                os.waitpid(tid, WAIT_ALL)
         client.send("kernel", 0, 10000)
         assert not client.answers_within(2)
     finally:
@@ -107,13 +105,9 @@ def test_a_kernel_on_local_still_times_out_if_its_file_system_hangs(volume, star
     store(volume / "file", 10000)
     client = start(volume / "file", GPUNVME_PATH="local", GPUNVME_TIMEOUT_MS=1000)
     assert client("view")[:2] == [0, "local"]
-    volume.daemon.send_signal(signal.SIGSTOP)
-    try:
-        os.waitpid(volume.pid, os.WUNTRACED)
+    with volume.stopped():
         client.send("kernel", 0, 10000)
         assert client.answers_within(60)
-    finally:
-        volume.daemon.send_signal(signal.SIGCONT)
     assert client.receive()[0] == client("put")[0] == -errno.ETIMEDOUT
 
 
@@ -147,9 +141,7 @@ def test_a_call_that_was_stopped_while_it_waited_keeps_the_rest_of_its_time(volu
     data = store(volume / "file", 10000)
     host, kernel, tickets = (start(volume / "file", GPUNVME_TIMEOUT_MS=4000) for _ in range(3))
     assert host("read", 0, 1)[0] == 1 and kernel("view")[0] == 0 and tickets("view")[0] == 0
-    volume.daemon.send_signal(signal.SIGSTOP)
-    try:
-        os.waitpid(volume.pid, os.WUNTRACED)
+    with volume.stopped():
         assert tickets("leak", 2) == [0]
         host.send("read", 0, 10000)
         kernel.send("kernel", 0, 10000)
@@ -158,7 +150,5 @@ def test_a_call_that_was_stopped_while_it_waited_keeps_the_rest_of_its_time(volu
             for client in host, kernel, tickets:
                 client.process.send_signal(sent)
             time.sleep(seconds)
-    finally:
-        volume.daemon.send_signal(signal.SIGCONT)
     answers = [client.receive()[:2] for client in (host, kernel, tickets)]
     assert answers == [[10000, crc32c(data)], [0, crc32c(data)], [0]]

@@ -313,9 +313,8 @@ def test_a_long_list_times_out_on_a_stopped_daemon(path, mounted, monkeypatch):
     monkeypatch.setenv("GPUNVME_TIMEOUT_MS", "1000")
     files, results = {str(i): bytes(BLOCK) for i in range(1000)}, []
     with stalled_write(mounted, mounted.path, files, results) as answer:
-        mounted.daemon.send_signal(signal.SIGSTOP)
-        answered = select.select([answer], [], [], 30)[0]
-        mounted.daemon.send_signal(signal.SIGCONT)
+        with mounted.stopped():
+            answered = select.select([answer], [], [], 30)[0]
     assert answered and set(results) == {-errno.ETIMEDOUT}
     assert os.listdir(mounted.path) == ["keeper"]
 
@@ -501,8 +500,8 @@ def test_the_kernel_agrees_with_the_daemon_after_races_on_names(volume):
 @pytest.mark.parametrize("path", ["direct"], indirect=True)
 def test_queues_outlast_the_last_file_for_a_moment_and_keep_no_mount_busy(path, mounted):
     def work():
-        write(mounted.path, {"f": bytes(BLOCK)})
         start = time.monotonic()
+        write(mounted.path, {"f": bytes(BLOCK)})
         assert held(mounted.path)["queues"] or time.monotonic() - start > 0.9
         wait_until(lambda: not held(mounted.path)["queues"], "the queues to go")
         assert read(mounted.path, ["f"], 1) == [b"\0"]

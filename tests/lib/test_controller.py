@@ -349,9 +349,11 @@ def test_threads_that_sleep_for_slots_and_commands_all_learn_the_outcome(ending,
     client = start(file, GPUNVME_TIMEOUT_MS=400 if ending == "timeout" else 30000)
     ssd.stall = 1
     client.send("crowd", 40, BLOCK)
-    wait_until(lambda: ssd.commands_held == 3, "the SSD holds a queue's worth of reads")
     if ending == "timeout":
-        assert set(client.receive()) <= {-errno.ETIMEDOUT, -errno.EIO}
+        results = set(client.receive())
+        assert -errno.ETIMEDOUT in results and results <= {-errno.ETIMEDOUT, -errno.EIO}
+    else:
+        wait_until(lambda: ssd.commands_held == 3, "the SSD holds a queue's worth of reads")
     if ending == "reset":
         reset(ssd, file)
     ssd.stall = 0

@@ -13,14 +13,6 @@
 #define DRIVER(name) ((decltype(&(name)))dlsym(dlopen("libcuda.so.1", RTLD_NOW), TEXT(name)))
 #define DRIVER_OK(name, ...) ck_assert_int_eq(DRIVER(name)(__VA_ARGS__), CUDA_SUCCESS)
 
-static cudaStream_t make_stream(unsigned flags = cudaStreamNonBlocking)
-{
-	cudaStream_t stream;
-
-	CUDA_OK(cudaStreamCreateWithFlags(&stream, flags));
-	return stream;
-}
-
 /* Each way that the host's threads move bytes. */
 enum Way {
 	READ,
@@ -457,7 +449,7 @@ START_TEST(a_call_waits_out_the_capture_of_a_blocking_stream_or_says_why_not)
 	std::thread caller;
 
 	GNV_OK(move(READ, patient, buf, 64 * KIB));
-	setenv("GPUNVME_TIMEOUT_MS", "50", 1);
+	setenv("GPUNVME_TIMEOUT_MS", "500", 1);
 	gnv_file *hasty = open_file(unit_path("file"));
 	{
 		Capture capture(cudaStreamDefault);

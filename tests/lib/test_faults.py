@@ -1,6 +1,5 @@
 """What clients and the daemon do when the other, or the medium, lets them down."""
 
-import contextlib
 import errno
 import os
 import signal
@@ -15,10 +14,9 @@ from probes import (
     flip_bit,
     held,
     holds_nothing,
-    is_still,
     store,
 )
-from volume import BUILD, MIB, run, wait_until
+from volume import BUILD, MIB, run, wait_until, wait_until_asleep
 
 
 def test_a_damaged_block_fails_only_the_reads_that_touch_it(path, mounted, start):
@@ -103,22 +101,12 @@ def test_a_killed_daemon_is_an_error_and_no_hang(path, mounted, start):
     client.exit()
 
 
-@contextlib.contextmanager
-def stopped(volume):
-    volume.daemon.send_signal(signal.SIGSTOP)
-    os.waitpid(volume.pid, os.WUNTRACED)
-    try:
-        yield
-    finally:
-        volume.daemon.send_signal(signal.SIGCONT)
-
-
 def test_a_stopped_daemon_is_a_timeout_and_then_recovers(volume, start):
     data = store(volume / "file", 10000)
     client = start(volume / "file", GPUNVME_TIMEOUT_MS=1500)
-    wait_until(lambda: is_still(volume.pid), "the daemon has seen the writer go")
+    wait_until_asleep(volume.pid, 0.3)  # it has seen the writer go
     assert client("read", 0, 10000) == [10000, crc32c(data)]
-    with stopped(volume):
+    with volume.stopped():
         assert client("read", 0, 10000)[0] == -errno.ETIMEDOUT
     assert client("read", 0, 10000) == [10000, crc32c(data)]
     assert held(volume / "file")["queues"] == 1
@@ -128,7 +116,7 @@ def test_a_new_view_works_while_one_that_timed_out_is_still_held(volume, start):
     data = store(volume / "file", 10000)
     client = start(volume / "file", GPUNVME_TIMEOUT_MS=1000)
     assert client("view")[0] == 0
-    with stopped(volume):
+    with volume.stopped():
         assert client("kernel", 0, 10000)[0] == -errno.ETIMEDOUT
     assert client("view")[0] == 0
     assert client("kernel", 0, 10000) == [0, crc32c(data)]
@@ -145,9 +133,9 @@ def test_nothing_runs_while_a_client_is_idle(path, mounted, start):
     client = start(mounted / "file")
     assert client("read", 0, MIB)[0] == MIB
     assert client("view")[0] == 0 and client("kernel", 0, MIB)[0] == 0 and client("put") == [0]
-    wait_until(lambda: is_still(client.process.pid), "the client's threads sleep")
+    wait_until_asleep(client.process.pid, 0.3)
     if path == "proxy":  # an emulated SSD has to poll its registers
-        wait_until(lambda: is_still(mounted.pid), "the daemon sleeps")
+        wait_until_asleep(mounted.pid, 0.3)
 
 
 def test_the_reason_names_what_is_missing(volume, scratch, start):

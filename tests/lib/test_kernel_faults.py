@@ -59,6 +59,7 @@ def test_a_killed_daemon_leaves_the_old_contents(path, rig, start):
     assert file.read_bytes() == old
 
 
+@pytest.mark.in_memory
 def test_a_failed_lost_or_reset_write_publishes_nothing(rig, start):
     ssd, volume, file, old = rig(timeout_ms=2000, mdts=4)  # so a write is several commands
     client = start(file, GPUNVME_TIMEOUT_MS=700, **WRITING)

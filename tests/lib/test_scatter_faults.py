@@ -41,6 +41,7 @@ def test_a_wrong_checksum_fails_its_file_alone(mounted, start):
 
 @pytest.mark.parametrize("path", ["direct"], indirect=True)
 @pytest.mark.parametrize("n", [SMALL, LARGE])
+@pytest.mark.in_memory
 def test_a_failed_or_lost_write_publishes_nothing_of_its_file(mounted, start, n):
     old, ssd = make_files(mounted, n), mounted.ssd
     client = start(mounted / "file", GPUNVME_TIMEOUT_MS=700, **WRITING)
@@ -64,7 +65,7 @@ def test_a_failed_or_lost_write_publishes_nothing_of_its_file(mounted, start, n)
 def test_a_kill_leaves_each_file_all_of_one_list(mounted, start, victim):
     old = make_files(mounted, SMALL)
     for turn in range(3):
-        client = start(mounted / "file", GPUNVME_TIMEOUT_MS=700, **WRITING)
+        client = start(mounted / "file", **WRITING)
         assert client("scatter", NFILES, SMALL, "rewrite") == ["looping"]
         time.sleep(turn * 0.0013)
         if victim == "daemon":

@@ -1,26 +1,15 @@
 """A daemon that is stopped: calls time out, nothing is freed early, and all goes on afterwards."""
 
 import errno
-import os
 import signal
 import time
-from contextlib import contextmanager
 
 import pytest
 from probes import WRITING, crc32c, held, store
 from volume import KIB, MIB, wait_until
 
 TIMEOUT_MS = 500
-
-
-@contextmanager
-def stopped(volume):
-    volume.daemon.send_signal(signal.SIGSTOP)
-    try:
-        os.waitpid(volume.pid, os.WUNTRACED)
-        yield
-    finally:
-        volume.daemon.send_signal(signal.SIGCONT)
+pytestmark = pytest.mark.in_memory
 
 
 def answers(clients):
@@ -34,7 +23,7 @@ def test_every_kind_of_call_times_out_twice_and_then_works(path, mounted, start)
     for index in range(len(calls)):
         data = store(mounted / str(index), MIB)
         clients.append(start(mounted / str(index), GPUNVME_TIMEOUT_MS=TIMEOUT_MS, **WRITING))
-    with stopped(mounted):
+    with mounted.stopped():
         for _ in range(2):
             for client, call in zip(clients, calls, strict=True):
                 client.send(*call)
@@ -52,7 +41,7 @@ def test_a_read_under_a_kept_lease_times_out_and_so_does_the_next(path, mounted,
     data = store(mounted / "file", MIB)
     client = start(mounted / "file", GPUNVME_TIMEOUT_MS=TIMEOUT_MS)
     assert client("read", 0, MIB)[0] == MIB
-    with stopped(mounted):
+    with mounted.stopped():
         for call in [("read", 0, MIB), ("read", 0, MIB), ("view",)]:
             client.send(*call)
             assert answers([client]) == [-errno.ETIMEDOUT]
@@ -62,7 +51,7 @@ def test_a_read_under_a_kept_lease_times_out_and_so_does_the_next(path, mounted,
 def test_time_in_which_the_caller_was_stopped_too_is_no_timeout(volume, start):
     data = store(volume / "file", 100)
     client = start(volume / "file", GPUNVME_TIMEOUT_MS=2000)
-    with stopped(volume):
+    with volume.stopped():
         client.send("read", 0, 100)
         for sent, seconds in [(0, 0.2), (signal.SIGSTOP, 2.2), (signal.SIGCONT, 0.2)]:
             client.process.send_signal(sent)

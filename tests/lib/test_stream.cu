@@ -165,8 +165,8 @@ START_TEST(many_streams_copy_a_file_that_is_closed_at_once_and_leave_nothing)
 		gnv_close(to);
 		ck_assert(!is_open("to"));
 	}
-	if (on_volume())
-		ck_assert_uint_eq(volume_stats(keeper).leases, 0);
+	if (on_volume()) /* the count may still include the last test's process */
+		eventually("no lease", [&] { return volume_stats(keeper).leases == 0; });
 	gnv_close(keeper);
 }
 END_TEST

@@ -12,7 +12,8 @@ test-mount: $(MOUNT_PROGRAMS) $(if $(SANITIZE),,$(B)/bin/gpunvme $(B)/bin/umount
 	@$(MOUNT_PYTEST) tests/mount $(MOUNT_TESTS)
 
 .PHONY: test-mount-tsan
-test-mount-tsan: ## run the daemon's concurrent tests under ThreadSanitizer
+test-mount-tsan: export GPUNVME_TEST_COMMAND := $(B)/bin/gpunvme
+test-mount-tsan: $(B)/bin/gpunvme ## run the daemon's concurrent tests under ThreadSanitizer
 	@$(MAKE) B=$(B)/tsan SANITIZE=thread CFLAGS='-O1 -g' MOUNT_TESTS='-m threads' test-mount
 
 .PHONY: test-soak

@@ -5,15 +5,13 @@ import ctypes
 import errno
 import hashlib
 import os
-import re
 import stat
 import subprocess
-import time
 from pathlib import Path
 
 import numpy as np
 import pytest
-from volume import BUILD, run, wait_until
+from volume import BUILD, run
 
 MODEL = BUILD / "tests/mount/model"
 NOBODY = 65534
@@ -93,26 +91,8 @@ def daemons_with(argument):
     return found
 
 
-def context_switches(pid):
-    """By thread. One that has just ended has none."""
-    counts = {}
-    for task in Path(f"/proc/{pid}/task").iterdir():
-        try:
-            status = (task / "status").read_text()
-        except OSError:
-            continue
-        counts[task.name] = re.findall(r"(?:State|ctxt_switches):\s+(\w+)", status)
-    return counts
-
-
-def stays_asleep(pid, seconds):
-    before = context_switches(pid)
-    time.sleep(seconds)
-    return context_switches(pid) == before and all(facts[0] == "S" for facts in before.values())
-
-
-def wait_until_asleep(pid):
-    wait_until(lambda: stays_asleep(pid, 0.5), "the daemon sleeps")
+def allocated(path):
+    return path.stat().st_blocks * 512
 
 
 def now_and_after_remount(volume):

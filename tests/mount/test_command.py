@@ -93,6 +93,7 @@ def test_it_returns_once_mounted_and_takes_relative_paths(small):
     run("fusermount3", "-u", small.path)
     run(MOUNT, small.source, small.path)  # at once: it waits for the last commit
     assert (small / "file").read_bytes() == pattern(MIB)
+    wait_until(lambda: len(daemons_with(small.path)) == 1, "the first daemon exits")
     [pid] = daemons_with(small.path)
     assert os.getsid(pid) == pid
     assert os.readlink(f"/proc/{pid}/cwd") == "/"

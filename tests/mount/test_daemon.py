@@ -1,14 +1,20 @@
 """The daemon as a process: crashes, signals, idleness and memory."""
 
 import ctypes
+import json
 import mmap
 import os
 import signal
+import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import MODEL, digest, opened, pattern, stays_asleep, sync, wait_until_asleep
-from volume import KIB, MIB, mount_entry, run, wait_until
+from support import MODEL, digest, opened, pattern, sync
+from volume import BUILD, KIB, MIB, mount_entry, run, threads_named, wait_until, wait_until_asleep
+
+# A build with a sanitizer has no command of its own.
+GPUNVME = os.environ.get("GPUNVME_TEST_COMMAND", BUILD / "bin/gpunvme")
 
 
 def test_a_kill_keeps_what_was_synced(make_volume):
@@ -40,6 +46,7 @@ def test_a_file_that_was_unlinked_and_open_at_a_kill_is_reclaimed(volume):
     wait_until(lambda: volume.free_bytes() > free - MIB, "its space is free")
 
 
+@pytest.mark.in_memory
 def test_the_timer_commits(make_volume):
     volume = make_volume().format(size="16M").mount("commit=0.05")
     (volume / "f").write_text("never synced")
@@ -78,7 +85,7 @@ def test_an_idle_daemon_never_wakes(make_volume):
     with opened(volume / "f", os.O_RDONLY | os.O_DIRECT) as fd:
         for _ in range(4):
             os.read(fd, MIB)
-        wait_until(lambda: stays_asleep(volume.pid, 2), "it sleeps for 20 commit periods")
+        wait_until_asleep(volume.pid, 2)  # which is 20 commit periods
 
 
 def test_memory_stays_near_the_cache_size(make_volume):
@@ -123,3 +130,24 @@ def test_parallel_users_each_agree_with_their_model(make_volume):
     with ThreadPoolExecutor(6) as threads:
         results = threads.map(lambda seed: run(MODEL, volume.path, seed, 1000), range(6))
         assert {result.stdout for result in results} == {"1000 operations agree\n"}
+
+
+@pytest.mark.threads
+@pytest.mark.in_memory
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
+def test_a_busy_client_gets_right_bytes_from_several_of_the_controllers_threads(make_volume):
+    def count_engines():
+        return len(threads_named(volume.pid, "gnv-ctl"))
+
+    def bench_spreads():
+        wait_until(lambda: not count_engines(), "the last client's controller has gone")
+        command, most = [GPUNVME, "bench", "--json", "--size=8M", volume.path], 0
+        with subprocess.Popen(command, stdout=subprocess.PIPE) as bench:
+            while bench.poll() is None:
+                most = max(most, count_engines())
+                time.sleep(0.01)
+            assert bench.returncode == 0 and json.load(bench.stdout)["bytes_compared"]
+        return most > 1
+
+    volume = make_volume().format(size="64M").mount()
+    wait_until(bench_spreads, "the controller starts a second thread", 90)

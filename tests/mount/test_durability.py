@@ -6,8 +6,8 @@ import signal
 from pathlib import Path
 
 import pytest
-from support import KEEP_SIZE, PUNCH_HOLE, fallocate, opened, pattern, sync, wait_until_asleep
-from volume import KIB, MIB, run
+from support import KEEP_SIZE, PUNCH_HOLE, fallocate, opened, pattern, sync
+from volume import KIB, MIB, run, wait_until_asleep
 
 OLD, NEW = pattern(256 * KIB), pattern(256 * KIB, salt=1)
 
@@ -110,6 +110,7 @@ def test_a_sync_mount_keeps_a_change_to_attributes(prepared, name):
     assert holds(after_kill(volume))
 
 
+@pytest.mark.in_memory
 def test_a_quiet_volume_commits_without_waiting_for_the_timer(make_volume):
     volume = make_volume().format(size="16M").mount()
     (volume / "f").write_text("never synced")

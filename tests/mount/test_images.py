@@ -8,12 +8,8 @@ import resource
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import fails_with, fallocate, opened, pattern, sync
+from support import allocated, fails_with, fallocate, opened, pattern, sync
 from volume import KIB, MIB, run, wait_until
-
-
-def allocated(path):
-    return path.stat().st_blocks * 512
 
 
 @contextlib.contextmanager

@@ -2,7 +2,6 @@
 
 import mmap
 import os
-import signal
 import struct
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -40,17 +39,13 @@ def count_overlapping_writes(volume, fd):
     os.ftruncate(fd, MIB)
     writers = [threading.Thread(target=os.pwrite, args=(fd, b"x", off)) for off in (0, 64 * KIB)]
     states = []
-    volume.daemon.send_signal(signal.SIGSTOP)
-    try:
-        os.waitpid(volume.daemon.pid, os.WUNTRACED)
+    with volume.stopped():
         for writer in writers:
             writer.start()
             task = Path(f"/proc/self/task/{writer.native_id}")
             call = task / "syscall"
             wait_until(lambda call=call: call.read_text().split()[1:2] == [hex(fd)], "it waits")
             states.append((task / "stat").read_text().rpartition(")")[2].split()[0])
-    finally:
-        volume.daemon.send_signal(signal.SIGCONT)
     for writer in writers:
         writer.join()
     return states.count("S")

@@ -3,10 +3,10 @@
 import errno
 import json
 import os
-import signal
 import socket
 
 import pytest
+from lib.probes import crc32c
 from support import loop_device, opened
 from volume import BUILD, FSCK, KIB, MIB, MKFS, MOUNT, run, wait_until
 
@@ -38,12 +38,7 @@ def lengthen_beat(device):
     with open(device, "r+b", buffering=0) as file:
         record = bytearray(os.pread(file.fileno(), 512, 8 * KIB))
         record[64:68] = (60_000).to_bytes(4, "little")
-        crc = 0xFFFFFFFF
-        for byte in record[12:]:
-            crc ^= byte
-            for _ in range(8):
-                crc = crc >> 1 ^ 0x82F63B78 * (crc & 1)
-        record[8:12] = (crc ^ 0xFFFFFFFF).to_bytes(4, "little")
+        record[8:12] = crc32c(record[12:]).to_bytes(4, "little")
         os.pwrite(file.fileno(), record, 8 * KIB)
         os.fsync(file.fileno())
 
@@ -127,11 +122,10 @@ def test_a_stopped_daemon_that_was_replaced_writes_nothing(hosts, image):
     near, far = hosts
     near.mount("commit=1000")
     (near / "unsynced").write_bytes(b"x" * 100_000)
-    os.kill(near.pid, signal.SIGSTOP)
-    (far.mount() / "theirs").write_bytes(b"y" * MIB)
-    far.unmount()
-    before = image.members[0].read_bytes()
-    os.kill(near.pid, signal.SIGCONT)
+    with near.stopped():
+        (far.mount() / "theirs").write_bytes(b"y" * MIB)
+        far.unmount()
+        before = image.members[0].read_bytes()
     with pytest.raises(OSError, match="Input/output"):
         (near / "more").write_bytes(b"z")
     near.daemon.terminate()

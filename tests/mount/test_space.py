@@ -6,12 +6,17 @@ import mmap
 import os
 
 import pytest
-from support import assert_refused, fails_with, loop_device, opened, pattern, run_model, sync
+from support import (
+    allocated,
+    assert_refused,
+    fails_with,
+    loop_device,
+    opened,
+    pattern,
+    run_model,
+    sync,
+)
 from volume import GIB, KIB, MIB, MOUNT, wait_until
-
-
-def allocated(path):
-    return path.stat().st_blocks * 512
 
 
 def test_statfs_follows_the_files(volume):

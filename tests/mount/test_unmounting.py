@@ -37,18 +37,16 @@ def written(own_mounts, make_volume):
     return volume
 
 
-def is_bound(loop):
-    """Another mount may take the device at once, so `loop` names the file that backed it."""
-    device, inode = loop
+def loops():
+    """Each is a device and the inode that backs it, since another mount may take the device."""
     losetup = run("losetup", "--list", "--noheadings", "--output=MAJ:MIN,BACK-INO").stdout
-    return [device, inode] in [line.split() for line in losetup.splitlines()]
+    return [line.split() for line in losetup.splitlines()]
 
 
 def loop_of(path):
     number = os.stat(path).st_dev
-    device = f"{os.major(number)}:{os.minor(number)}"
-    losetup = run("losetup", "--list", "--noheadings", "--output=MAJ:MIN,BACK-INO").stdout
-    return device, dict(line.split() for line in losetup.splitlines())[device]
+    [loop] = (loop for loop in loops() if loop[0] == f"{os.major(number)}:{os.minor(number)}")
+    return loop
 
 
 def test_syncfs_commits_what_was_written_and_what_is_mapped(written):
@@ -76,19 +74,16 @@ def test_an_unmount_by_root_returns_once_the_image_is_final(written, make_volume
     written.wait()
     assert digest(copy.members[0]) == digest(written.members[0])
     assert (copy.mount() / "f").read_bytes() == DATA
-    wait_until(lambda: not is_bound(loop), "its loop device is free")
+    wait_until(lambda: loop not in loops(), "its loop device is free")
 
 
 def test_an_unmount_by_root_waits_for_a_daemon_that_is_held_up(written):
-    written.daemon.send_signal(signal.SIGSTOP)
-    with subprocess.Popen(["umount", "-i", "--no-canonicalize", written.path]) as umount:
-        try:
-            wait_until(lambda: not mount_entry(written.path), "the mount has left the table")
-            with pytest.raises(subprocess.TimeoutExpired):
-                umount.wait(0.2)
-        finally:
-            written.daemon.send_signal(signal.SIGCONT)
-    assert umount.returncode == 0
+    with written.stopped():
+        umount = subprocess.Popen(["umount", "-i", "--no-canonicalize", written.path])
+        wait_until(lambda: not mount_entry(written.path), "the mount has left the table")
+        with pytest.raises(subprocess.TimeoutExpired):
+            umount.wait(0.2)
+    assert umount.wait() == 0
     written.wait()
 
 
@@ -101,7 +96,7 @@ def test_a_killed_daemon_holds_up_no_sync_and_leaves_no_loop_device(written):
         assert run("python3", "-c", syncfs, stdin=fd, check=False).returncode == 1
     assert "had died" in run(GPUNVME, "umount", f"{written.path}/").stderr
     assert not mount_entry(written.path)
-    wait_until(lambda: not is_bound(loop), "its loop device is free")
+    wait_until(lambda: loop not in loops(), "its loop device is free")
 
 
 def test_a_daemon_that_is_killed_alone_in_its_mount_namespace_ends(make_volume, needs_root):
@@ -119,7 +114,7 @@ def test_a_daemon_that_is_killed_alone_in_its_mount_namespace_ends(make_volume, 
         abort = f"mount -t fusectl none /mnt; echo 1 >/mnt/{major << 20 | minor}/abort"
         run("unshare", "--mount", "sh", "-ec", abort)
     assert ended
-    wait_until(lambda: not is_bound(loop), "its loop device is free")
+    wait_until(lambda: loop not in loops(), "its loop device is free")
 
 
 def test_unmounting_one_of_two_mounts_commits_and_returns(written, scratch):
@@ -329,7 +324,7 @@ def test_no_process_or_loop_device_outlives_a_mount(written, end):
         getattr(written, end)()
     assert select.select([aborter], [], [], 30)[0]
     os.close(aborter)
-    wait_until(lambda: not is_bound(loop), "its loop device is free")
+    wait_until(lambda: loop not in loops(), "its loop device is free")
     if end == "lazy":
         assert (written.mount() / "f").read_bytes() == b"late" + DATA[4:]
 

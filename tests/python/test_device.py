@@ -12,18 +12,14 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import torch
+from double import cuda
 from gpunvme import _dlpack
 from samples import pattern, store
 from volume import BUILD, MIB
 
 DATA = pattern(50_000)
 FILL = 0x5A
-driver = ctypes.CDLL(BUILD / "simt/libcuda.so.1")
 libc = ctypes.CDLL(None)
-
-
-def cuda(name, *arguments):
-    assert getattr(driver, name)(*arguments) == 0, name
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -188,19 +188,17 @@ def test_a_call_in_progress_frees_the_gil_holds_its_buffer_and_outlasts_close(vo
     file, buffer = gpunvme.open(store(volume / "f", DATA)), bytearray(len(DATA))
     file.read(1, 0)
     rescue = threading.Timer(60, os.kill, (volume.pid, signal.SIGCONT))
-    os.kill(volume.pid, signal.SIGSTOP)
+    rescue.daemon = True
     rescue.start()
     with ThreadPoolExecutor(1) as pool:
-        try:
+        with volume.stopped():
             reading = pool.submit(file.readinto, buffer, 0)
             wait_until(lambda: file._users, "it reads")
             with pytest.raises(BufferError):
                 buffer.clear()
             file.close()
             assert not reading.done()
-        finally:
-            os.kill(volume.pid, signal.SIGCONT)
-            rescue.cancel()
+        rescue.cancel()
         assert reading.result() == len(DATA) and buffer == DATA
     buffer.clear()
 

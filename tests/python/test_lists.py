@@ -128,10 +128,14 @@ def test_a_batch_holds_its_buffers_until_they_are_out_of_use(scratch):
 def test_a_cancelled_entry_is_no_failure_of_the_batch(scratch):
     memories = [Allocation(800) for _ in range(300)]
     with gpunvme.open(store(scratch / "f", DATA)) as file, gpunvme.Batch() as batch:
-        cuda("cuLaunchHostFunc", None, libc.usleep, ctypes.c_void_p(300_000))
-        for memory in memories:
-            batch.read([(file, cuda_array(memory, stream=None), 0)])
-        batch.cancel()
+        file.readinto(cuda_array(memories[0]))  # the first call of all may wait for every stream
+        go = hold_up(None)
+        try:
+            for memory in memories:
+                batch.read([(file, cuda_array(memory, stream=None), 0)])
+            batch.cancel()
+        finally:
+            go()
         ended = [getattr(result, "errno", result) for result in batch.wait(300).values()]
     assert len(ended) == 300 and {errno.ECANCELED} <= set(ended) <= {errno.ECANCELED, 800}
 

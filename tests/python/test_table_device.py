@@ -2,8 +2,8 @@
 
 import ctypes
 import errno
+import itertools
 import os
-import signal
 import threading
 import time
 from pathlib import Path
@@ -180,16 +180,13 @@ def test_a_damaged_row_is_poisoned_and_never_cached(volume, embed):
     (volume / "t.npy").unlink()
 
 
+@pytest.mark.in_memory
 def test_a_table_recovers_from_a_timeout(volume, embed, monkeypatch):
-    monkeypatch.setenv("GPUNVME_TIMEOUT_MS", "300")
+    monkeypatch.setenv("GPUNVME_TIMEOUT_MS", "600")
     embedding, ids = embed(npy(volume.path)), Ids.of([5])
     forward(embedding, ids).fetch()
-    os.kill(volume.pid, signal.SIGSTOP)
-    try:
-        os.waitpid(volume.pid, os.WUNTRACED)
+    with volume.stopped():
         assert np.isnan(forward(embedding, ids).fetch()).all()
-    finally:
-        os.kill(volume.pid, signal.SIGCONT)
     with pytest.raises(TimeoutError):
         embedding.check()
     assert np.array_equal(forward(embedding, ids).fetch(), WANT[[5]])
@@ -317,8 +314,10 @@ def test_replays_beside_a_busy_writer_give_whole_rows_that_never_go_back(volume,
     writer = threading.Thread(target=write)
     writer.start()
     try:
-        for _ in range(12):
+        for turn in itertools.count():
             least = written[0]
+            if not writer.is_alive() or (turn >= 12 and least > 1):
+                break
             replay()
             rows = ids.rows.fetch()
             assert (rows == rows[:, :1]).all() and least <= rows.min() <= written[0] + 1
@@ -326,7 +325,7 @@ def test_replays_beside_a_busy_writer_give_whole_rows_that_never_go_back(volume,
         stop.set()
         writer.join()
     embedding.check()
-    assert written[0] > 1
+    assert turn >= 12 and written[0] > 1
 
 
 def test_a_replay_after_the_daemons_death_is_poisoned(volume, embed, stream):

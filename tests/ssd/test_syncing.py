@@ -1,15 +1,13 @@
 """sync and umount on a volume that is named by PCI addresses."""
 
-import contextlib
 import os
 import re
 import signal
 import subprocess
 import time
-from pathlib import Path
 
 import pytest
-from volume import MIB, MOUNT, mount_entry, run
+from volume import MIB, MOUNT, mount_entry, run, threads
 
 from ssd.ssd import OWN
 
@@ -46,12 +44,11 @@ def test_a_read_only_mount_turns_writable(own_mounts, make_ssd, make_volume):
 
 def waiting_threads(pid):
     """Those that no signal can wake, each with how often it has run."""
-    found = set()
-    for path in Path(f"/proc/{pid}/task").glob("*/status"):
-        with contextlib.suppress(OSError):
-            if "(disk sleep)" in (status := path.read_text()):
-                found.add((path, *re.findall(r"ctxt_switches:\s+(\d+)", status)))
-    return found
+    return {
+        (tid, *re.findall(r"ctxt_switches:\s+(\d+)", status))
+        for tid, status in threads(pid).items()
+        if "(disk sleep)" in status
+    }
 
 
 def comes_to_wait(pid):
