@@ -46,17 +46,11 @@ static int add_device(const struct iovec *iov, cuda_context context, uint64_t si
 
 static int add(const struct iovec *iov, uint64_t since_ns, uint32_t *crc)
 {
-	struct cuda_memory memory = cuda_identify(iov->iov_base, iov->iov_len);
-	const struct target target = {
-		.context = memory.context,
-		.room_bytes = memory.room_bytes,
-		.unreachable = memory.unreachable,
-		.unmapped = memory.unmapped,
-	};
+	const struct target target = target_of(cuda_identify(iov->iov_base, iov->iov_len));
 	int err = target_check(&target, iov->iov_len);
 
-	if (err || memory.context)
-		return err ?: add_device(iov, memory.context, since_ns, crc);
+	if (err || target.context)
+		return err ?: add_device(iov, target.context, since_ns, crc);
 	add_host(iov->iov_base, iov->iov_len, crc);
 	return 0;
 }

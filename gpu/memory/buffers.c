@@ -128,12 +128,7 @@ static struct gnv_region region_of(const struct memory *memory)
 static struct target identify(const struct session *session, const void *ptr, size_t len_bytes,
 			      struct cuda_memory device)
 {
-	struct target target = {
-		.context = device.context,
-		.room_bytes = device.room_bytes,
-		.unreachable = device.unreachable,
-		.unmapped = device.unmapped,
-	};
+	struct target target = target_of(device);
 	const struct buffer *buffer;
 
 	if (session->path == PATH_LOCAL) {

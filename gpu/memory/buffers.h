@@ -2,6 +2,7 @@
 #ifndef GPU_MEMORY_BUFFERS_H
 #define GPU_MEMORY_BUFFERS_H
 
+#include "gpu/cuda/pointer.h"
 #include "gpu/session/channel.h"
 #include "gpunvme/view.h"
 
@@ -14,6 +15,15 @@ struct target {
 	bool unreachable;
 	bool unmapped;
 };
+
+/* With no region, so it must be staged. */
+static inline struct target target_of(struct cuda_memory memory)
+{
+	return (struct target){ .context = memory.context,
+				.room_bytes = memory.room_bytes,
+				.unreachable = memory.unreachable,
+				.unmapped = memory.unmapped };
+}
 
 /* The result is good for a transfer of up to `len_bytes`. */
 struct target buffers_identify(const struct session *session, const void *ptr, size_t len_bytes);
