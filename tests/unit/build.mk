@@ -12,7 +12,7 @@ $(UNIT_TESTS): $(B)/%: $(B)/obj/%.o $(UNIT_LIB) $(MKFS_LIB) $(CORE_LIB) $(DRIVER
 
 $(B)/tests/unit/test_line: $(call objects,gpu/session/line.c)
 $(B)/tests/unit/test_keys: $(call objects,tests/crash/rig.c)
-$(B)/tests/unit/test_clients: $(CLIENTS_OBJECTS)
+$(filter $(B)/tests/unit/test_clients%,$(UNIT_TESTS)): $(CLIENTS_OBJECTS)
 
 .PHONY: test-unit test-sanitize $(UNIT_TESTS:%=%.run)
 test-unit: $(UNIT_TESTS:%=%.run) ## run the unit tests
