@@ -55,8 +55,7 @@ enum proto_op {
 	PROTO_OUTCOME, /* id: an offer, withdraw -> how it ended; -EAGAIN if it has not begun */
 	PROTO_INSTALL, /* list, and transfer.offer: a new file's lease and its name in each piece */
 	PROTO_CANCEL,  /* lets go of what the last request with a reply made, which came too late */
-	PROTO_LABELS, /* -> transfer.crcs: of each SSD's block 0, the known bytes that a probe reads
-		       */
+	PROTO_LABELS,  /* -> transfer.crcs: of each SSD's block 0, which a probe reads */
 	PROTO_PING,
 	PROTO_STATS, /* -> stats */
 };
@@ -116,7 +115,7 @@ struct proto_offered {
 	int32_t err;
 	uint32_t id;
 	uint64_t end_bytes;  /* of what was written; with 0 there is nothing to publish */
-	uint64_t parked_ino; /* if not 0, an installed file has this name instead: */
+	uint64_t parked_ino; /* if not 0, an installed file has PROTO_PARKED_NAME instead */
 };
 
 #define PROTO_PARKED_NAME ".gnv-%" PRIx64

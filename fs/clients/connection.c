@@ -333,8 +333,8 @@ static void serve(struct connection *conn)
 		[WATCH_REQUEST] = { conn->sock, POLLIN, 0 },
 		[WATCH_STALE] = { conn->stale_fd, POLLIN, 0 },
 		[WATCH_STOP] = { conn->clients->stop_fd, POLLIN, 0 },
-		[WATCH_EXIT] = { conn->pidfd, POLLIN,
-				 0 }, /* a child may have inherited the socket */
+		/* A child may have inherited the socket. */
+		[WATCH_EXIT] = { conn->pidfd, POLLIN, 0 },
 	};
 	int err = 0;
 
@@ -359,6 +359,29 @@ static void serve(struct connection *conn)
 	}
 }
 
+/* Nothing is released until no command can name it. The client hears of the end only then, since it
+ * takes that as leave to reuse its buffers. An SSD's queue is only stopped: the client may still
+ * ring it, so its ID stays taken until the route is closed. */
+static void release_all(struct connection *conn)
+{
+	for (uint32_t id = 0; id < PROTO_MAX_QUEUES; id++)
+		if (conn->queue_tallies[id])
+			(conn->ssd ? conn->route->queue_stop : conn->route->queue_delete)(conn, id);
+	gnv_store_release(&conn->shared->fenced, 1);
+	shutdown(conn->sock, SHUT_RDWR);
+	publish_abandon(conn);
+	offers_drop_unfinished(conn);
+	leases_put_all(conn);
+	for (struct client_mapping *mapping = LIST_FIRST(&conn->mappings), *next; mapping;
+	     mapping = next) {
+		next = LIST_NEXT(mapping, link);
+		drop_mapping(conn, mapping);
+	}
+	conn->route->close(conn);
+	for (uint32_t id = 0; id < PROTO_MAX_QUEUES; id++)
+		forget_queue(conn, id);
+}
+
 void *connection_run(void *arg)
 {
 	struct connection *conn = arg;
@@ -368,25 +391,8 @@ void *connection_run(void *arg)
 	conn->stray_fd = -1;
 	if (conn->sock >= 0)
 		serve(conn);
-	if (conn->route) {
-		struct client_mapping *mapping, *next;
-
-		/* Nothing is released until no command can name it. The client hears of the end
-		 * only then, since it takes that as leave to reuse its buffers. */
-		conn->route->fence(conn);
-		gnv_store_release(&conn->shared->fenced, 1);
-		shutdown(conn->sock, SHUT_RDWR);
-		publish_abandon(conn);
-		offers_drop_unfinished(conn);
-		leases_put_all(conn);
-		for (mapping = LIST_FIRST(&conn->mappings); mapping; mapping = next) {
-			next = LIST_NEXT(mapping, link);
-			drop_mapping(conn, mapping);
-		}
-		conn->route->close(conn);
-		for (uint32_t id = 0; id < PROTO_MAX_QUEUES; id++)
-			forget_queue(conn, id);
-	}
+	if (conn->route)
+		release_all(conn);
 	set_shared(conn, NULL);
 	dma_release(&conn->shared_region);
 	free(conn->leases);

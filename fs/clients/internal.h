@@ -64,7 +64,7 @@ struct tokens {
 	struct issued *issued;
 	size_t count, capacity;
 	uint32_t next;
-	uint32_t first_free;              /* pass, or 0 */
+	uint32_t first_free;              /* the first free pass, or 0 */
 	uint64_t revoked_ns[REVOCATIONS]; /* by a folder's hash: grants that end by then are over */
 };
 
@@ -218,8 +218,6 @@ struct route_ops {
 	/* Optional. After detach, no command of ours names the lease's blocks. */
 	int (*add_lease)(struct connection *conn, struct client_lease *lease);
 	void (*detach)(struct connection *conn, struct client_lease *lease);
-	/* Ends all DMA, so that mappings and leases can go; then close follows. */
-	void (*fence)(struct connection *conn);
 	void (*close)(struct connection *conn);
 };
 
@@ -309,10 +307,10 @@ int table_fetch_checksums(struct connection *conn, const struct proto_request *r
 int table_fill(struct connection *conn, const struct proto_request *request,
 	       const struct proto_fds *fds);
 
-/* lease.c. Creating gives an ID with one user, or NULL. The second call then gives it a lease. */
+/* lease.c. Creating gives an ID with one user, or NULL. Adopting then gives it a lease. */
 struct client_lease *leases_create(struct connection *conn, enum proto_lease_kind kind);
 int leases_adopt(struct client_lease *held, struct lease *lease);
-/* Ends all that the second call began, but leaves the lease itself to the caller. */
+/* Ends all that adopting began, but leaves the lease itself to the caller. */
 void leases_disown(struct client_lease *held);
 void leases_note_stale(void *held);
 /* How many more extents the client may have, once its idle leases have made way; or -1. */

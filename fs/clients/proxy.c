@@ -227,12 +227,6 @@ static void set_polling(struct connection *conn, bool polling)
 	soft_set_polling(conn->soft, polling);
 }
 
-static void fence(struct connection *conn)
-{
-	for (uint32_t id = 1; id <= SOFT_MAX_QUEUES; id++)
-		soft_queue_delete(conn->soft, id);
-}
-
 static void close_route(struct connection *conn)
 {
 	soft_destroy(conn->soft);
@@ -249,7 +243,6 @@ int proxy_route_open(struct connection *conn, struct proto_hello *hello)
 		.set_polling = set_polling,
 		.add_lease = add_lease,
 		.detach = detach,
-		.fence = fence,
 		.close = close_route,
 	};
 	const struct lease_layout *layout = lease_layout(conn->clients->config.fs);

@@ -182,12 +182,6 @@ static void set_polling(struct connection *conn, bool polling)
 	relay_set_polling(conn->ssd->relay, polling);
 }
 
-static void fence(struct connection *conn)
-{
-	for (uint32_t id = 0; id < PROTO_MAX_QUEUES; id++)
-		queue_stop(conn, id);
-}
-
 /* A kernel of the client's may still ring a queue that it never deleted. If that ID were someone
  * else's by then, the old tail would run their old commands again. When the daemon stops instead,
  * the client's copy of the lock keeps the next one away. */
@@ -285,7 +279,6 @@ int ssd_route_open(struct connection *conn, struct proto_hello *hello, struct di
 		.queue_stop = queue_stop,
 		.queue_delete = queue_delete,
 		.set_polling = set_polling,
-		.fence = fence,
 		.close = close_route,
 	};
 	const struct lease_layout *layout = lease_layout(conn->clients->config.fs);

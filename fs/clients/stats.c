@@ -85,7 +85,7 @@ void clients_get_stats(struct clients *clients, struct gnv_volume_stats *stats)
 	}
 }
 
-/* Each of these five needs the lock, and has a zeroed page. */
+/* Each list_ function needs the lock, and has a zeroed page. */
 static void list_volume(struct clients *clients, struct stats_page *page)
 {
 	struct stats_row *row = &page->rows[page->nrows++];

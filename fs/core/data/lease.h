@@ -37,9 +37,8 @@ typedef void lease_stale_fn(void *ctx);
 struct lease_wish {
 	uint64_t off_bytes;
 	uint64_t len_bytes; /* may pass the end of the file, or UINT64_MAX. With 0, it is a watch */
-	uint64_t from_bytes,
-		to_bytes;      /* if it costs few extents, the lease grows as far as these */
-	lease_stale_fn *stale; /* may be NULL. A watch hears of every change */
+	uint64_t from_bytes, to_bytes; /* it grows as far as these, if that costs few extents */
+	lease_stale_fn *stale;         /* may be NULL. A watch hears of every change */
 	void *ctx;
 	struct lease *lease; /* out; NULL if the last one before it covers this wish too */
 };
