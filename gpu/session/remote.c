@@ -174,6 +174,8 @@ static void close_session(struct session *session)
 {
 	struct remote *remote = remote_of(session);
 
+	for (struct unsent *unsent; (unsent = remote->unsent); free(unsent))
+		remote->unsent = unsent->next;
 	remote_unmap_doorbells(session);
 	dma_release(&remote->shared_region);
 	dma_release(&remote->public_region);

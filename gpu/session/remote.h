@@ -14,9 +14,15 @@ struct remote {
 	int pidfd; /* the daemon's; may be -1 on `proxy`, in a container */
 	int sock;
 
-	pthread_mutex_t lock;     /* one request at a time; also guards shared->transfer */
-	atomic_bool overdue;      /* a reply is; changed under the lock */
-	pthread_mutex_t put_lock; /* guards the ring of puts */
+	pthread_mutex_t lock;          /* one request at a time; also guards shared->transfer */
+	atomic_bool overdue;           /* a reply is; changed under the lock */
+	pthread_mutex_t put_lock;      /* guards the ring of puts, and changes to the next */
+	struct unsent *_Atomic unsent; /* unmaps that a stopped daemon's socket had no room for */
+};
+
+struct unsent {
+	struct proto_request request;
+	struct unsent *next;
 };
 
 static inline struct remote *remote_of(struct session *session)

@@ -5,6 +5,7 @@
  * overdue, and the shared transfer stays the daemon's until that has come. */
 #include <errno.h>
 #include <poll.h>
+#include <stdlib.h>
 
 #include "common/backoff.h"
 #include "common/crypto/secret.h"
@@ -88,41 +89,6 @@ void remote_send(struct remote *remote, struct proto_request request)
 	send_request(remote, request, -1);
 }
 
-static int lock(struct remote *remote, bool patient)
-{
-	struct wait wait = { patient,
-			     .watchdog.nap_ns = watchdog_nap_ns(remote->session.timeout_ms) };
-	int err = 0;
-
-	for (int busy = pthread_mutex_trylock(&remote->lock); busy;) {
-		struct timespec until;
-
-		clock_gettime(CLOCK_REALTIME, &until);
-		until = timespec_from_ns((uint64_t)until.tv_sec * NS_PER_S +
-					 (uint64_t)until.tv_nsec + wait.watchdog.nap_ns);
-		busy = pthread_mutex_timedlock(&remote->lock, &until);
-		err = busy ? check_wait(remote, &wait) : 0;
-		if (err)
-			return err;
-	}
-	if (!remote->overdue)
-		return 0;
-	wait.watchdog.nap_ns = 0;
-	err = await_reply(remote, &wait, NULL);
-	if (err) {
-		remote_unlock(remote);
-		return err;
-	}
-	recv(remote->sock, NULL, 0, 0);
-	remote->overdue = false;
-	return 0;
-}
-
-int remote_lock(struct remote *remote)
-{
-	return lock(remote, false);
-}
-
 int remote_refused(int err, struct diag *text)
 {
 	text->text[sizeof(text->text) - 1] = '\0';
@@ -158,6 +124,67 @@ static int exchange(struct remote *remote, const struct proto_request *request, 
 	else
 		proto_close_fds(&in);
 	return reply->err >= 0 ? 0 : remote_refused(reply->err, &reply->text);
+}
+
+/* Needs the lock. */
+static int await_overdue(struct remote *remote, struct wait *wait)
+{
+	int err;
+
+	if (!remote->overdue)
+		return 0;
+	wait->watchdog.nap_ns = 0;
+	err = await_reply(remote, wait, NULL);
+	if (err)
+		return err;
+	recv(remote->sock, NULL, 0, 0);
+	remote->overdue = false;
+	return 0;
+}
+
+/* Needs the lock. They come before any other request, which may map the same address again. */
+static int send_unsent(struct remote *remote, bool patient)
+{
+	while (remote->unsent && !remote->overdue) {
+		struct proto_reply reply;
+		struct unsent *unsent;
+
+		pthread_mutex_lock(&remote->put_lock);
+		unsent = remote->unsent;
+		remote->unsent = unsent->next;
+		pthread_mutex_unlock(&remote->put_lock);
+		exchange(remote, &unsent->request, -1, patient, &reply, NULL, NULL);
+		free(unsent);
+	}
+	return remote->overdue ? -ETIMEDOUT : 0;
+}
+
+static int lock(struct remote *remote, bool patient)
+{
+	struct wait wait = { patient,
+			     .watchdog.nap_ns = watchdog_nap_ns(remote->session.timeout_ms) };
+	int err = 0;
+
+	for (int busy = pthread_mutex_trylock(&remote->lock); busy;) {
+		struct timespec until;
+
+		clock_gettime(CLOCK_REALTIME, &until);
+		until = timespec_from_ns((uint64_t)until.tv_sec * NS_PER_S +
+					 (uint64_t)until.tv_nsec + wait.watchdog.nap_ns);
+		busy = pthread_mutex_timedlock(&remote->lock, &until);
+		err = busy ? check_wait(remote, &wait) : 0;
+		if (err)
+			return err;
+	}
+	err = await_overdue(remote, &wait) ?: send_unsent(remote, patient);
+	if (err)
+		remote_unlock(remote);
+	return err;
+}
+
+int remote_lock(struct remote *remote)
+{
+	return lock(remote, false);
 }
 
 int remote_call_locked(struct remote *remote, const struct proto_request *request,
@@ -208,16 +235,36 @@ void remote_fence(struct remote *remote, struct proto_request request)
 	*error_diag() = before;
 }
 
+/* Pings and unmaps may come by the thousand, and a stopped daemon's socket would fill and block.
+ * It counts as writable until it is a quarter full, so the other requests still find room. */
+static void tell_later(struct remote *remote, struct proto_request request)
+{
+	struct unsent *unsent = NULL;
+
+	if (request.op == PROTO_PING)
+		return;
+	if (request.op == PROTO_UNMAP &&
+	    poll(&(struct pollfd){ remote->sock, POLLOUT, 0 }, 1, 0) < 1)
+		unsent = malloc(sizeof(*unsent));
+	if (!unsent) {
+		remote_send(remote, request);
+		return;
+	}
+	pthread_mutex_lock(&remote->put_lock);
+	*unsent = (struct unsent){ request, remote->unsent };
+	remote->unsent = unsent;
+	pthread_mutex_unlock(&remote->put_lock);
+}
+
 void remote_tell(struct remote *remote, struct proto_request request)
 {
 	struct diag before = *error_diag();
 	int err = remote->overdue ? -ETIMEDOUT : remote_lock(remote);
 	struct proto_reply reply;
 
-	/* Pings may come by the thousand, and a stopped daemon's socket would fill and block. */
-	if (err && request.op != PROTO_PING) {
-		remote_send(remote, request);
-	} else if (!err) {
+	if (err) {
+		tell_later(remote, request);
+	} else {
 		err = remote_call_locked(remote, &request, &reply, NULL);
 		remote_unlock(remote);
 	}
