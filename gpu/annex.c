@@ -183,24 +183,36 @@ int annex_call(int (*run)(void *arg), void *arg)
 	return job.result;
 }
 
-static void *run_apart(void *arg)
+static void *run_job(void *arg)
 {
 	struct job *job = arg;
 
-	job->result = thread_keep_only(annex.outer_sock) ?: job->run(job->arg);
+	job->result = job->run(job->arg);
 	return NULL;
 }
 
-int annex_call_apart(int (*run)(void *arg), void *arg)
+int annex_call_on_new_thread(int (*run)(void *arg), void *arg)
 {
 	struct job job = { .run = run, .arg = arg };
 	int cancel_state, err;
 	pthread_t thread;
 
 	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
-	err = thread_start(&thread, "gnv-apart", run_apart, &job) ?: -pthread_join(thread, NULL);
+	err = thread_start(&thread, "gnv-apart", run_job, &job) ?: -pthread_join(thread, NULL);
 	pthread_setcancelstate(cancel_state, NULL);
 	return err ?: job.result;
+}
+
+static int run_apart(void *arg)
+{
+	const struct job *job = arg;
+
+	return thread_keep_only(annex.outer_sock) ?: job->run(job->arg);
+}
+
+int annex_call_apart(int (*run)(void *arg), void *arg)
+{
+	return annex_call_on_new_thread(run_apart, &(struct job){ .run = run, .arg = arg });
 }
 
 static int this_end(void)

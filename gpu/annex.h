@@ -15,6 +15,9 @@ unsigned annex_generation(void);
 
 bool annex_is_this_thread(void);
 
+/* Calls `run` on a new thread, which starts with the caller's credentials, sandbox and table. */
+int annex_call_on_new_thread(int (*run)(void *arg), void *arg);
+
 /* The rest need it started. */
 
 /* Has one of its threads call `run`, and returns the result. Calls may overlap, and block.

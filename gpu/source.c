@@ -11,6 +11,7 @@
 #include <unistd.h>
 
 #include "common/backoff.h"
+#include "common/thread.h"
 #include "gpu/annex.h"
 #include "gpu/error.h"
 
@@ -55,6 +56,15 @@ void source_own(struct source *source, int fd, int oflags, const struct stat *st
 		.oflags = oflags & KEPT_FLAGS,
 		.mounted_sync = -1,
 	};
+}
+
+void source_of_folder(struct source *source, int fd, dev_t dev)
+{
+	source_own(source, -1, O_RDONLY, &(struct stat){ .st_dev = dev, .st_mode = S_IFDIR });
+	if (fcntl(fd, F_GETFL) & O_PATH)
+		source->path_fd = fd;
+	else
+		source->own.fd = fd;
 }
 
 /* In the annex. A description of our own, so that O_DIRECT does not change the caller's. Opening
@@ -209,12 +219,43 @@ static int run_annexed(const struct source *source, int (*run)(int fd, void *arg
 	return call.fd < 0 ? call.fd : annex_call(make_call, &call);
 }
 
+struct folder_call {
+	struct call call;
+	pid_t tid; /* whose table has the folder's O_PATH descriptor */
+};
+
+/* On a new thread. Keeping a descriptor costs a copy and a close of each one before it, so that is
+ * only for want of /proc. */
+static int run_in_folder(void *arg)
+{
+	const struct folder_call *in = arg;
+	int fd, result, kept = -1;
+	char path[64];
+
+	snprintf(path, sizeof(path), "/proc/self/task/%d/fd/%d", in->tid, in->call.fd);
+	if (readlink(path, &(char){ 0 }, 1) < 0) {
+		kept = in->call.fd;
+		snprintf(path, sizeof(path), ".");
+	}
+	fd = thread_keep_only(kept) ?: or_errno(openat(kept, path, O_RDONLY | O_DIRECTORY));
+	if (fd < 0)
+		return fd;
+	result = in->call.run(fd, in->call.arg);
+	close(fd); /* the thread is joined before its table goes */
+	close_if_open(kept);
+	return result;
+}
+
 int source_run(const struct source *source, int (*run)(int fd, void *arg), void *arg)
 {
 	_Atomic uint64_t *nusers = (_Atomic uint64_t *)&source->nusers;
 	uint64_t count = *nusers;
 	int fd, result;
 
+	if (source->is_folder && source->path_fd >= 0)
+		return annex_call_on_new_thread(
+			run_in_folder,
+			&(struct folder_call){ { run, source->path_fd, arg }, gettid() });
 	/* Counted before the look at the descriptor; pairs with source_hand_over(). */
 	while (!atomic_compare_exchange_weak(nusers, &count, MAX(count, no_users()) + 1))
 		continue;

@@ -53,6 +53,10 @@ int source_reopen(int fd, int oflags);
 /* Takes `fd` over, whose flags and status these are. */
 void source_own(struct source *source, int fd, int oflags, const struct stat *st);
 
+/* For a folder whose descriptor stays the caller's, so the source is not closed. If that is O_PATH,
+ * each system call opens the folder in a table of its own, with the caller's credentials. */
+void source_of_folder(struct source *source, int fd, dev_t dev);
+
 /* Opens the file of a descriptor that stays the caller's. Sets the message if it fails. */
 int source_borrow(struct source *source, int fd, int oflags, const struct stat *st);
 

@@ -7,6 +7,8 @@
 #include <sys/sysmacros.h>
 #include <unistd.h>
 
+#include "gpu/host/landlock.h"
+
 #define ROUND_BYTES GIB /* which files that replace others need free */
 
 void named_end(struct named_round *round, const struct named_entry *entry, ssize_t result)
@@ -38,7 +40,8 @@ bool named_may_have_daemon(const struct named_round *round, const struct named_f
 	struct statfs fs;
 	struct stat st = { 0 };
 
-	if (round->settings.best_path == PATH_LOCAL || folder->fd < 0 || describe(folder->fd, &st))
+	if (round->settings.best_path == PATH_LOCAL || round->is_confined || folder->fd < 0 ||
+	    describe(folder->fd, &st) || !S_ISDIR(st.st_mode))
 		return false;
 	return session_knows_device(st.st_dev) ||
 	       (!fstatfs(folder->fd, &fs) && fs.f_type == FUSE_SUPER_MAGIC);
@@ -53,11 +56,14 @@ void named_attach(struct named_round *round, struct named_folder *folder, int fd
 	folder->has_token = false;
 	if (describe(fd, &st))
 		return;
-	source_own(&folder->source, fd, O_RDONLY, &st);
+	if (S_ISDIR(st.st_mode))
+		source_of_folder(&folder->source, fd, st.st_dev);
+	else
+		source_own(&folder->source, fd, O_RDONLY, &st);
 	folder->source.verify = !(round->flags & GNV_NO_VERIFY);
 	if (session_acquire(&folder->source, &round->settings, &session, &reason))
 		return;
-	folder->source.own.fd = -1;
+	folder->source.own.fd = folder->source.path_fd = -1;
 	if (!round->terms.session && session->path != PATH_LOCAL &&
 	    (session->path == PATH_DIRECT || !(round->flags & GNV_REQUIRE_DIRECT))) {
 		round->terms.session = session;
@@ -209,6 +215,7 @@ static int prepare(struct named_round *round, size_t count)
 	int err = settings_read(&round->settings);
 
 	count = MIN(count, PROTO_MAX_NAMES);
+	round->is_confined = landlock_confines_thread();
 	round->terms = (struct host_terms){
 		.timeout_ms = round->settings.timeout_ms,
 		.depth = HOST_LIST_DEPTH,

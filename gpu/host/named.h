@@ -29,6 +29,7 @@ struct named_entry {
 struct named_round {
 	int dirfd;
 	unsigned flags;
+	bool is_confined; /* by Landlock, which must then see every file */
 	struct settings settings;
 	struct host_terms terms; /* its session is NULL until a folder has a token */
 	struct named_folder folders[NAMED_FOLDERS];

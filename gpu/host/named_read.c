@@ -1,24 +1,9 @@
-/* gnv_read_files(). */
+/* gnv_read_files(). The daemon leases the files that it can find, and the rest are opened. */
 #include <limits.h>
 #include <stdlib.h>
 #include <sys/sysmacros.h>
-#include <unistd.h>
 
 #include "gpu/host/named.h"
-
-static void attach(struct named_round *round, struct named_folder *folder)
-{
-	int fd = folder->fd;
-
-	if (!named_may_have_daemon(round, folder))
-		return;
-	if (fd != round->dirfd || fcntl(fd, F_GETFL) & O_PATH)
-		fd = openat(fd, ".", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-	if (fd >= 0)
-		named_attach(round, folder, fd);
-	if (fd != folder->fd)
-		close_if_open(fd);
-}
 
 static bool suits_daemon(const struct named_entry *entry)
 {
@@ -37,8 +22,7 @@ static bool is_covered(const struct named_entry *entry, uint64_t ino)
 	       makedev(found.stx_dev_major, found.stx_dev_minor) != entry->folder->source.dev;
 }
 
-/* Any refusal but these two leaves its object pending, and the kernel then gives the true answer.
- */
+/* Any refusal but -ENOENT and -ETIMEDOUT leaves its object pending, for the kernel to judge. */
 static void read_by_daemon(struct named_round *round, size_t count, struct lease_hint *hints)
 {
 	struct session *session = round->terms.session;
@@ -106,7 +90,8 @@ static void read_round(struct named_round *round)
 	size_t count, next = 0;
 
 	for (size_t i = 0; i < round->nfolders && hints; i++)
-		attach(round, &round->folders[i]);
+		if (named_may_have_daemon(round, &round->folders[i]))
+			named_attach(round, &round->folders[i], round->folders[i].fd);
 	count = named_pick(round, &next, round->count, suits_daemon);
 	if (count && hints)
 		read_by_daemon(round, count, hints);

@@ -1,5 +1,4 @@
-/* gnv_write_files(). Each file is written while it has no name, and then takes its own in one step.
- */
+/* gnv_write_files(). Each file is written with no name, and then takes its own in one step. */
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -224,10 +223,15 @@ static void write_as_usual(struct named_round *round, size_t count)
 /* On a volume, that commits its files too. */
 static void sync_folder(struct named_round *round, const struct named_folder *folder)
 {
-	int fd = openat(folder->fd, ".", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-	int err = fd < 0 || fsync(fd) ? fail_errno(-errno, "cannot make its folder durable") : 0;
+	struct source source;
+	int err;
 
-	close_if_open(fd);
+	if (folder->fd < 0)
+		return;
+	source_of_folder(&source, folder->fd, 0);
+	err = source_fsync(&source);
+	if (err)
+		fail_errno(err, "cannot make its folder durable");
 	for (const struct named_entry *entry = round->entries;
 	     err && entry < round->entries + round->count; entry++)
 		if (entry->folder == folder && entry->object->result >= 0)
