@@ -8,9 +8,9 @@
 #include "common/option.h"
 #include "common/progress.h"
 #include "common/units.h"
+#include "fs/core/device_names.h"
 #include "fs/core/volume/key.h"
 #include "gpunvme.h"
-#include "mkfs/device_names.h"
 #include "mkfs/fsck/fsck.h"
 #include "mkfs/mkfs_signatures.h"
 

@@ -5,8 +5,8 @@
 #include <string.h>
 
 #include "common/option.h"
+#include "fs/core/device_names.h"
 #include "gpunvme.h"
-#include "mkfs/device_names.h"
 #include "mkfs/new_key.h"
 
 #define EXIT_USAGE 2

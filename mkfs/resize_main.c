@@ -5,9 +5,9 @@
 #include "common/option.h"
 #include "common/units.h"
 #include "fs/core/admin_ioctl.h"
+#include "fs/core/device_names.h"
 #include "fs/core/volume/key.h"
 #include "gpunvme.h"
-#include "mkfs/device_names.h"
 
 static const char help[] =
 	"usage: resize.gpunvme [--key-file FILE] MOUNT|DEV...\n"

@@ -47,6 +47,7 @@ BELOW = {
         "driver",
         "fs/core/fs.h",
         "fs/core/admin_ioctl.h",
+        "fs/core/device_names.h",
         "gpu/write_whole.h",
     ],
     "examples": ["include"],

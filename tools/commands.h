@@ -44,8 +44,8 @@ struct command_syntax {
 int command_parse(int argc, char **argv, const struct command_syntax *syntax, void *ctx,
 		  const char **path);
 
-/* The same, for `[--json] PATH`. */
-int command_parse_report(int argc, char **argv, bool *as_json, const char **path);
+/* Takes the options of a command that has only --json. Returns -1 to go on, or else the status. */
+int command_parse_json(int argc, char **argv, bool *as_json);
 
 /* Opens a file or a directory, for ioctls. Returns -1 once it has said why not. */
 int command_open(const char *path);

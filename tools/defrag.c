@@ -143,24 +143,15 @@ static int defrag_and_report(const char *path, bool as_json)
 
 int command_defrag(int argc, char **argv)
 {
-	static const struct option options[] = {
-		{ "json", no_argument, NULL, 'j' },
-		{ "help", no_argument, NULL, 'h' },
-		{ 0 },
-	};
-	bool as_json = false;
-	int option, worst = 0;
+	bool as_json;
+	int worst = 0, status = command_parse_json(argc, argv, &as_json);
 
-	while ((option = command_next_option(argc, argv, ":h", options))) {
-		if (option != 'j')
-			return option < 0 ? EXIT_USAGE : command_help(*argv);
-		as_json = true;
-	}
+	if (status >= 0)
+		return status;
 	if (optind == argc)
 		return command_fail(EXIT_USAGE, "defrag: name a file; see `gpunvme defrag --help`");
 	for (int i = optind; i < argc; i++) {
-		int status = defrag_and_report(argv[i], as_json);
-
+		status = defrag_and_report(argv[i], as_json);
 		worst = MAX(worst, status);
 	}
 	return worst;

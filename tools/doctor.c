@@ -47,19 +47,13 @@ void doctor_report_path(struct doctor *doctor, const char *key, const char *name
 
 int command_doctor(int argc, char **argv)
 {
-	static const struct option options[] = { { "json", no_argument, NULL, 'j' },
-						 { "help", no_argument, NULL, 'h' },
-						 { 0 } };
 	struct doctor doctor = { .root = bind_system_root() };
 	const char *path = getenv("TMPDIR");
-	bool json = false;
-	int option;
+	bool json;
+	int status = command_parse_json(argc, argv, &json);
 
-	while ((option = command_next_option(argc, argv, ":h", options))) {
-		if (option != 'j')
-			return option == 'h' ? command_help(*argv) : EXIT_USAGE;
-		json = true;
-	}
+	if (status >= 0)
+		return status;
 	if (argc - optind > 1)
 		return command_fail(EXIT_USAGE, "doctor: name one path at most");
 	if (optind < argc)

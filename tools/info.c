@@ -10,12 +10,13 @@
 #include "driver/block/file.h"
 #include "driver/nvme/pci.h"
 #include "fs/core/admin_ioctl.h"
+#include "fs/core/device_names.h"
 #include "tools/commands.h"
 #include "tools/json.h"
 
 struct device {
 	const char *name;
-	bool is_known, is_mounted_here;
+	bool is_mounted_here;
 	struct fs_device_info info;
 	struct mount_entry mount;
 };
@@ -123,10 +124,8 @@ static void print_all(const struct device *devices, int count, bool as_json)
 	size_t index;
 
 	for (int i = 0; i < count; i++)
-		if (devices[i].is_known)
-			json_array_append_new(
-				reports,
-				describe(&devices[i], find_sizes(&devices[i], devices, count)));
+		json_array_append_new(
+			reports, describe(&devices[i], find_sizes(&devices[i], devices, count)));
 	if (as_json)
 		json_print(reports, true);
 	for (index = 0; !as_json && (report = json_array_get(reports, index)); index++) {
@@ -136,20 +135,33 @@ static void print_all(const struct device *devices, int count, bool as_json)
 	json_decref(reports);
 }
 
-static int report_on(char **names, int count, bool as_json)
+static int report_on(char **words, int nwords, bool as_json)
 {
-	struct device *devices = calloc((size_t)count, sizeof(*devices));
-	int status = 0;
+	struct device *devices = NULL, *grown;
+	int count = 0, status = 0;
 
-	if (!devices)
-		return command_fail(EXIT_FAILURE, "out of memory");
-	for (int i = 0; i < count; i++) {
+	/* A word at a time, since they may be more devices than one volume has. */
+	for (int i = 0; i < nwords; i++) {
+		struct device_names names;
 		struct diag diag;
 
-		devices[i].name = names[i];
-		devices[i].is_known = !examine(&devices[i], &diag);
-		if (!devices[i].is_known)
+		if (device_names_parse(words + i, 1, &names, &diag)) {
 			status = command_fail(EXIT_FAILURE, "%s", diag.text);
+			continue;
+		}
+		grown = reallocarray(devices, (size_t)count + names.count, sizeof(*devices));
+		if (!grown) {
+			status = command_fail(EXIT_FAILURE, "out of memory");
+			break;
+		}
+		devices = grown;
+		for (size_t j = 0; j < names.count; j++) {
+			devices[count] = (struct device){ .name = names.names[j] };
+			if (examine(&devices[count], &diag))
+				status = command_fail(EXIT_FAILURE, "%s", diag.text);
+			else
+				count++;
+		}
 	}
 	print_all(devices, count, as_json);
 	free(devices);

@@ -11,8 +11,7 @@ json_t *json_text(const char *text);
 
 void json_set_count(json_t *object, const char *key, uint64_t count);
 
-/* Prints an object as JSON; or, if it holds only strings, integers and booleans, a line for each.
- */
+/* Prints JSON; or a line for each field of an object that has only strings, integers and flags. */
 void json_print(json_t *report, bool as_json);
 
 #endif

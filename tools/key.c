@@ -1,4 +1,4 @@
-/* gpunvme key: hands over to the program that has the file system in it. */
+/* gpunvme key: hands over to key.gpunvme, which lies beside this program. */
 #include <libgen.h>
 #include <limits.h>
 #include <stdio.h>

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "fs/core/admin_ioctl.h"
+#include "fs/core/device_names.h"
 #include "tools/commands.h"
 
 static int relabel(const char *label, const char *const *names, size_t count, struct diag *diag)
@@ -25,6 +26,7 @@ int command_label(int argc, char **argv)
 {
 	static const struct option options[] = { { "help", no_argument, NULL, 'h' }, { 0 } };
 	int option = command_next_option(argc, argv, ":h", options);
+	struct device_names names;
 	struct diag diag;
 
 	if (option)
@@ -32,8 +34,8 @@ int command_label(int argc, char **argv)
 	if (argc - optind < 2)
 		return command_fail(EXIT_USAGE, "label: give the label, and then a mount point or "
 						"the volume's devices");
-	if (relabel(argv[optind], (const char *const *)argv + optind + 1,
-		    (size_t)(argc - optind - 1), &diag))
+	if (device_names_parse(argv + optind + 1, argc - optind - 1, &names, &diag) ||
+	    relabel(argv[optind], names.names, names.count, &diag))
 		return command_fail(EXIT_FAILURE, "%s", diag.text);
 	return 0;
 }

@@ -93,23 +93,19 @@ int command_parse(int argc, char **argv, const struct command_syntax *syntax, vo
 	return 0;
 }
 
-static int take_json(int option, void *as_json)
-{
-	*(bool *)as_json = option == 'j';
-	return 0;
-}
-
-int command_parse_report(int argc, char **argv, bool *as_json, const char **path)
+int command_parse_json(int argc, char **argv, bool *as_json)
 {
 	static const struct option options[] = {
 		{ "json", no_argument, NULL, 'j' },
 		{ "help", no_argument, NULL, 'h' },
 		{ 0 },
 	};
-	static const struct command_syntax syntax = { options, "mount or file", take_json };
+	int option;
 
 	*as_json = false;
-	return command_parse(argc, argv, &syntax, as_json, path);
+	while ((option = command_next_option(argc, argv, ":h", options)) == 'j')
+		*as_json = true;
+	return !option ? -1 : option < 0 ? EXIT_USAGE : command_help(*argv);
 }
 
 int command_open(const char *path)

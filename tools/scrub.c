@@ -111,10 +111,14 @@ int command_scrub(int argc, char **argv)
 {
 	struct scrub scrub = { 0 };
 	bool as_json;
-	int fd, err, status = command_parse_report(argc, argv, &as_json, &scrub.path);
+	int fd, err, status = command_parse_json(argc, argv, &as_json);
 
-	if (!scrub.path)
+	if (status >= 0)
 		return status;
+	if (optind != argc - 1)
+		return command_fail(EXIT_USAGE,
+				    "scrub: name one mount or file; see `gpunvme scrub --help`");
+	scrub.path = argv[optind];
 	fd = command_open(scrub.path);
 	if (fd < 0)
 		return EXIT_FAILURE;

@@ -44,10 +44,11 @@ struct block_req {
 struct block_ops {
 	/* Starts `req`, from any thread. Calls block_complete() once, now or later. */
 	void (*submit)(struct block_dev *dev, struct block_req *req);
-	void (*announce_closing)(struct block_dev *dev);               /* may be NULL */
-	int (*allow_writes)(struct block_dev *dev, struct diag *diag); /* likewise */
-	int (*measure)(struct block_dev *dev, uint64_t *size_bytes,
-		       struct diag *diag); /* likewise */
+	/* These three may be NULL. */
+	void (*announce_closing)(struct block_dev *dev);
+	int (*allow_writes)(struct block_dev *dev, struct diag *diag);
+	int (*measure)(struct block_dev *dev, uint64_t *size_bytes, struct diag *diag);
+
 	void (*close)(struct block_dev *dev);
 };
 

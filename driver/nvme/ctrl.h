@@ -46,8 +46,7 @@ struct nvme_piece {
 	uint32_t nstalls; /* resets that it was in flight for, and may have caused */
 	uint32_t retries; /* gnv_retry_delay_ms()'s */
 	uint64_t sent_ns;
-	uint64_t resend_ns; /* not 0: it has failed, and keeps its slot until it is sent again then
-			     */
+	uint64_t resend_ns;      /* when to retry it, or 0; it keeps its slot meanwhile */
 	uint64_t nwrites_before; /* completed when it was sent: what a flush covers */
 };
 

@@ -117,6 +117,9 @@ int admin_change_mounted(const char *const *names, size_t count, unsigned long c
 					"%s: not of the volume on %s; name one volume at a time",
 					names[i], mount.path);
 	err = mount.read_only ? -EROFS : mount_table_ioctl(&mount, command, change);
+	if (err == -ENOTCONN || err == -ECONNABORTED)
+		return diag_set(diag, err, "%s: its daemon has died; unmount it, and try again",
+				mount.path);
 	if (err)
 		return diag_set(diag, err, "%s: %s", mount.path,
 				err == -EROFS    ? "is mounted read-only; remount it with rw"

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 
 import pytest
 from support import NOBODY
@@ -54,7 +55,8 @@ def test_a_missing_devices_error_gives_the_uuid(striped):
 
 def test_the_label_changes_mounted_or_not_and_stays_text(striped):
     odd = 'é "a"\n/b' + "x" * 54
-    run(GPUNVME, "label", odd, *striped.devices)
+    run(GPUNVME, "label", odd, striped.source)
+    assert info(striped.source) == info(*striped.devices)
     assert labels(striped) == {odd}
     properties = run(GPUNVME, "info", "--udev", striped.meta).stdout.splitlines()
     assert len(properties) == 7 and properties[-1].startswith(
@@ -104,6 +106,9 @@ def test_a_refused_label_changes_nothing(striped):
     assert "64 bytes" in refusal("x" * 64, *striped.devices)
     assert "limit is 63" in refusal("x" * 5000, striped.mount().path)
     assert "read-only" in refusal("new", striped.remount("ro").path)
+    striped.remount("rw").daemon.kill()
+    striped.wait(-signal.SIGKILL)
+    assert "daemon has died" in refusal("new", striped.path)
 
 
 def test_another_user_may_neither_label_nor_grow(needs_root, striped):

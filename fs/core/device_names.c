@@ -1,5 +1,5 @@
 /* Splits a command line's words into device names. */
-#include "mkfs/device_names.h"
+#include "fs/core/device_names.h"
 
 #include <errno.h>
 #include <string.h>

@@ -1,6 +1,6 @@
 /* A volume's devices, as a command line names them. */
-#ifndef MKFS_DEVICE_NAMES_H
-#define MKFS_DEVICE_NAMES_H
+#ifndef FS_CORE_DEVICE_NAMES_H
+#define FS_CORE_DEVICE_NAMES_H
 
 #include "fs/core/fs.h"
 
