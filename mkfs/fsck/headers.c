@@ -18,8 +18,8 @@ static void check_label(struct checker *ck, struct block_dev *dev)
 		problem(ck, "%s: a copy of its label is damaged", dev->name);
 	else if (state == LABEL_HALF_CHANGED && !ck->quiet)
 		remark(ck,
-		       "%s: a change of key or label was interrupted between the label's copies; "
-		       "the next mount writes the others",
+		       "%s: a change of key, label or size was interrupted between the label's "
+		       "copies; the next mount writes the others",
 		       dev->name);
 }
 

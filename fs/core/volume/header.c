@@ -39,7 +39,7 @@ static int check_label(struct volume *vol, struct block_dev *dev, bool heal)
 	if (state == LABEL_DAMAGED)
 		header_report(vol, dev, "label", healed);
 	else
-		volume_log(vol, "%s: a change of key or label was interrupted; %s", dev->name,
+		volume_log(vol, "%s: a change of key, label or size was interrupted; %s", dev->name,
 			   healed ? "it has now been finished"
 				  : "a copy of the label has the old one until a writable mount");
 	return state == LABEL_DAMAGED;
