@@ -247,6 +247,27 @@ def test_reading_drops_no_lock(folder):
     assert not in_child(is_locked)
 
 
+@pytest.mark.parametrize("has_proc", [True, False])
+def test_a_folder_keeps_its_lock(volume, own_mounts, has_proc):
+    def is_locked(fd):
+        query = struct.pack("hhqqi4x", fcntl.F_WRLCK, 0, 0, 0, 0)
+        found = fcntl.fcntl(fd, fcntl.F_OFD_GETLK, query)
+        return struct.unpack_from("h", found)[0] == fcntl.F_RDLCK
+
+    def work():
+        if not has_proc:
+            libc, new_mounts, detach, recursive_private = ctypes.CDLL(None), 0x20000, 2, 0x44000
+            assert not libc.unshare(new_mounts)
+            assert not libc.mount(None, b"/", None, ctypes.c_ulong(recursive_private), None)
+            assert not libc.umount2(b"/proc", detach)
+        with descriptor(volume.path) as fd:
+            fcntl.lockf(fd, fcntl.LOCK_SH)
+            results = write(fd, {"f": b"x", "./g": b"y"}, flags=SYNC) + read(fd, ["f", "./g"])
+            return results, is_locked(fd)
+
+    assert in_child(work) == ([1, 1, b"x", b"y"], True)
+
+
 def test_a_threads_own_user_is_the_one_that_counts(folder, needs_root):
     def work(fd):
         before = read(fd, ["link"])  # the library's own threads start as root
@@ -260,10 +281,14 @@ def test_a_threads_own_user_is_the_one_that_counts(folder, needs_root):
         assert in_child(lambda: work(fd)) == [b"root's"] + [-errno.EACCES] * 4
 
 
-def test_a_sandbox_that_forbids_writing_holds(volume):
+@pytest.mark.parametrize("forbidden", ["writing", "creating", "reading"])
+def test_a_sandbox_holds(volume, forbidden):
     libc = ctypes.CDLL(None)
-    create_ruleset, restrict_self, no_new_privs, write_file = 444, 446, 38, 2
-    ruleset = libc.syscall(create_ruleset, struct.pack("Q", write_file), ctypes.c_size_t(8), 0)
+    create_ruleset, restrict_self, no_new_privs, get_seccomp = 444, 446, 38, 21
+    right = {"writing": 1 << 1, "reading": 1 << 2, "creating": 1 << 8}[forbidden]
+    if forbidden != "writing" and libc.prctl(get_seccomp) > 0:
+        pytest.skip("under a seccomp filter, the library does not look for a sandbox")
+    ruleset = libc.syscall(create_ruleset, struct.pack("Q", right), ctypes.c_size_t(8), 0)
     if ruleset < 0:
         pytest.skip("this kernel has no Landlock")
 
@@ -275,7 +300,8 @@ def test_a_sandbox_that_forbids_writing_holds(volume):
     write(volume.path, {"f": b"old"})
     results = in_child(work)
     os.close(ruleset)
-    assert results == [-errno.EACCES, -errno.EACCES, b"old"]
+    no = -errno.EACCES
+    assert results == ([1, 1, no] if forbidden == "reading" else [no, no, b"old"])
 
 
 @contextmanager
@@ -347,7 +373,13 @@ def test_a_plain_name_does_not_pass_through_the_kernel(volume):
     watch = libc.inotify_init1(os.O_NONBLOCK)
     in_open = 0x20
     libc.inotify_add_watch(watch, os.fsencode(volume.path), in_open)
-    assert write(volume.path, {"quiet": b"x"}) == [1] and read(volume.path, ["quiet"]) == [b"x"]
+
+    def work():
+        no_new_privs = 38  # which is no sandbox yet
+        assert not libc.prctl(no_new_privs, *map(ctypes.c_ulong, [1, 0, 0, 0]))
+        return write(volume.path, {"quiet": b"x"}) + read(volume.path, ["quiet", "./quiet"])
+
+    assert in_child(work) == [1, b"x", b"x"]
     (volume / "loud").touch()
     events = os.read(watch, 4096)
     os.close(watch)

@@ -1,12 +1,16 @@
 """A daemon that is stopped: calls time out, nothing is freed early, and all goes on afterwards."""
 
 import errno
+import os
+import select
 import signal
+import sys
 import time
+from subprocess import PIPE, Popen
 
 import pytest
 from probes import WRITING, crc32c, held, store
-from volume import KIB, MIB, wait_until
+from volume import BUILD, KIB, MIB, wait_until
 
 TIMEOUT_MS = 500
 pytestmark = pytest.mark.in_memory
@@ -46,6 +50,39 @@ def test_a_read_under_a_kept_lease_times_out_and_so_does_the_next(path, mounted,
             client.send(*call)
             assert answers([client]) == [-errno.ETIMEDOUT]
     assert client("read", 0, MIB)[:2] == [MIB, crc32c(data)]
+
+
+FREE_BUFFERS = """
+import ctypes, os, sys
+lib, file, buffers = ctypes.CDLL(sys.argv[1]), ctypes.c_void_p(), []
+assert not lib.gnv_open(os.fsencode(sys.argv[2]), os.O_CREAT, 0, ctypes.byref(file))
+for count in (1000, 1):
+    for _ in range(count):
+        buffers.append(ctypes.c_void_p())
+        assert not lib.gnv_mem_alloc(file, ctypes.c_size_t(4096), 0, ctypes.byref(buffers[-1]))
+    input("allocated\\n")
+    while buffers:
+        assert not lib.gnv_mem_free(buffers.pop())
+    input("freed\\n")
+"""
+
+
+def test_freeing_more_buffers_than_a_socket_holds_does_not_block(volume):
+    command = [sys.executable, "-c", FREE_BUFFERS, BUILD / "lib/libgpunvme.so", volume / "file"]
+    env = os.environ | {"GPUNVME_TIMEOUT_MS": str(TIMEOUT_MS)}
+    with Popen(command, stdin=PIPE, stdout=PIPE, bufsize=0, env=env) as client:
+        try:
+            assert client.stdout.readline() == b"allocated\n"
+            before = held(volume.path)["mappings"]
+            with volume.stopped():
+                client.stdin.write(b"\n")
+                assert select.select([client.stdout], [], [], 30)[0]
+                assert client.stdout.readline() == b"freed\n"
+            client.stdin.write(b"\n")
+            assert client.stdout.readline() == b"allocated\n"
+            assert held(volume.path)["mappings"] == before - 999
+        finally:
+            client.kill()
 
 
 def test_time_in_which_the_caller_was_stopped_too_is_no_timeout(volume, start):
