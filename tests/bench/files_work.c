@@ -5,7 +5,8 @@
  *
  *   create, read   COUNT files of BYTES in the folder PATH
  *   overwrite      COUNT pieces of BYTES in the open file PATH, in order; then reads them back
- *   age            COUNT writes of a random block, in batches, once the file PATH has got BYTES
+ *   scatter        COUNT writes of a random block, in batches, to the first BYTES of the file PATH
+ *   age            the same, to a file that it first fills
  *   pairs          COUNT writes of a random block of the file PATH, each followed by a read of it
  *   stat           COUNT stats of PATH that the kernel's cache may not answer; prints 1 / p99 */
 #include <err.h>
@@ -227,6 +228,12 @@ static void scatter(void)
 	require(!gnv_fsync(the_file), "fsync");
 }
 
+static double time_scatter(void)
+{
+	the_file = open_file(path, O_RDWR);
+	return timed(scatter);
+}
+
 static double age(void)
 {
 	the_file = open_file(path, O_RDWR | O_CREAT | O_TRUNC);
@@ -293,9 +300,13 @@ int main(int argc, char **argv)
 	static const struct {
 		const char *name;
 		double (*run)(void);
-	} works[] = { { "create", time_files },         { "read", time_files },
-		      { "overwrite", time_overwrites }, { "age", age },
-		      { "pairs", time_pairs },          { "stat", time_stats } };
+	} works[] = { { "create", time_files },
+		      { "read", time_files },
+		      { "overwrite", time_overwrites },
+		      { "scatter", time_scatter },
+		      { "age", age },
+		      { "pairs", time_pairs },
+		      { "stat", time_stats } };
 
 	for (size_t i = 0; argc == 7 && i < ARRAY_SIZE(works); i++) {
 		if (strcmp(argv[1], works[i].name) != 0)

@@ -1,6 +1,6 @@
 """Measures how a volume copes with size: `make bench-scale [ARGS=PART...]`.
 
-It needs 16 GiB free in $TMPDIR."""
+It needs 18 GiB free in $TMPDIR."""
 
 import os
 import random
@@ -11,7 +11,7 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
-from rows_files import OVERWRITES_PER_GIB, PAIRS, stats_beside_pairs, work
+from rows_files import OVERWRITES_PER_GIB, PAIRS, WORKER, stats_beside_pairs, work
 from rows_library import cold_read, ours
 from volume import BUILD, GIB, KIB, MIB, Volume, run
 
@@ -128,44 +128,46 @@ def cpu_us(rate):
     return (rate.usage.client_s + rate.usage.daemon_s) * 1e6 / rate.noperations
 
 
-def tenfold(folder, size, unit, measure, rounds):
-    """`measure` gives microseconds by name, on a new volume. The two sizes take turns."""
-    costs = defaultdict(lambda: ([], []))
-    for turn in range(2 * rounds):
-        with tempfile.TemporaryDirectory(dir=folder) as inner, Volume(inner) as volume:
-            volume.format(size="64G").mount()
-            for what, cost in measure(volume, size * 10 ** (turn % 2), turn).items():
-                costs[what][turn % 2].append(cost)
-    for what, values in costs.items():
-        few, many = map(statistics.median, values)
-        report(f"{what}, at {size:,} {unit}", few, "us")
-        report(f"{what}, at {10 * size:,}", many, "us")
-        report(f"{what}, ratio", many / few, "", 2)
+def tenfold(folder, size, unit, measure, rounds=1):
+    """`measure` works on a new volume, and yields names and microseconds. The two sizes take turns
+    at each yield, since a thread that polls turns a slow spell of the disk into CPU time."""
+    costs = defaultdict(list)
+    for _ in range(rounds):
+        with (
+            tempfile.TemporaryDirectory(dir=folder) as inner,
+            Volume(f"{inner}/few") as few,
+            Volume(f"{inner}/many") as many,
+        ):
+            runs = [
+                measure(volume.format(size="64G").mount(), n)
+                for volume, n in [(few, size), (many, 10 * size)]
+            ]
+            for (what, small), (_, large) in zip(*runs, strict=True):
+                costs[what].append((small, large))
+    for what, pairs in costs.items():
+        small, large = map(statistics.median, zip(*pairs, strict=True))
+        report(f"{what}, at {size:,} {unit}", small, "us")
+        report(f"{what}, at {10 * size:,}", large, "us")
+        report(f"{what}, ratio", large / small, "", 2)
 
 
 def files_singly(folder):
-    def measure(volume, count, seed):
-        return {
-            f"CPU to {verb} a file of 64 KiB": cpu_us(
-                work(volume, verb, "library", volume.path, seed, count, 64 * KIB)
-            )
-            for verb in ("create", "read")
-        }
+    def measure(volume, count):
+        for verb in ("create", "read"):
+            rate = work(volume, verb, "library", volume.path, 1, count, 64 * KIB)
+            yield f"CPU to {verb} a file of 64 KiB", cpu_us(rate)
 
-    tenfold(folder, 2048, "files", measure, rounds=1)
+    tenfold(folder, 2048, "files", measure)
 
 
 def files_by_name(folder):
     """The files are of one block, so that their bytes hide no other cost."""
 
-    def measure(volume, count, seed):
-        steps = {"create": ("create", 0), "replace": ("create", seed), "read": ("read", seed)}
-        return {
-            f"CPU to {what} a file by name": cpu_us(
-                work(volume, verb, "by-name", volume.path, salt, count, 4 * KIB)
-            )
-            for what, (verb, salt) in steps.items()
-        }
+    def measure(volume, count):
+        steps = {"create": ("create", 1), "replace": ("create", 2), "read": ("read", 2)}
+        for what, (verb, seed) in steps.items():
+            rate = work(volume, verb, "by-name", volume.path, seed, count, 4 * KIB)
+            yield f"CPU to {what} a file by name", cpu_us(rate)
 
     tenfold(folder, 5000, "files", measure, rounds=3)
 
@@ -173,39 +175,42 @@ def files_by_name(folder):
 def threads(folder):
     """Each makes 16 reads, so that its start and its end weigh the same in both sizes."""
 
-    def measure(volume, count, seed):
+    def measure(volume, count):
         ours("bulk-write", volume, "--size", 640 * MIB)
         options = ["--threads", count, "--memory", count * 16 * 4 * KIB]
-        return {"CPU for a 4 KiB read": cpu_us(ours("random-1", volume, *options, seed=seed))}
+        for seed in range(3):
+            yield "CPU for a 4 KiB read", cpu_us(ours("random-1", volume, *options, seed=seed))
 
-    tenfold(folder, 1024, "threads", measure, rounds=2)
+    tenfold(folder, 1024, "threads", measure)
 
 
 def overwrites(folder):
     """The file grows with their count, and so ten times as many make ten times the extents."""
 
-    def measure(volume, count, seed):
+    def measure(volume, count):
         aged, size_bytes = volume / "aged", count // OVERWRITES_PER_GIB * GIB
-        aging = work(volume, "age", "library", aged, seed, count, size_bytes)
-        pairs = work(volume, "pairs", "library", aged, seed + 1, 5 * PAIRS, 4 * KIB)
-        return {
-            "CPU for an overwrite": cpu_us(aging),
-            "CPU for a write and a read": cpu_us(pairs),
-            "another process's p99 stat": 1e6 / stats_beside_pairs(volume, seed + 2),
-        }
+        run(WORKER, "age", "library", aged, 0, 0, size_bytes, timeout=3600)
+        for seed in range(5):
+            rate = work(volume, "scatter", "library", aged, seed, count // 5, size_bytes)
+            yield "CPU for an overwrite", cpu_us(rate)
+        for seed in range(5, 8):
+            rate = work(volume, "pairs", "library", aged, seed, PAIRS, 4 * KIB)
+            yield "CPU for a write and a read", cpu_us(rate)
+        for seed in range(8, 11):
+            yield "another process's p99 stat", 1e6 / stats_beside_pairs(volume, seed)
 
-    tenfold(folder, OVERWRITES_PER_GIB, "overwrites", measure, rounds=1)
+    tenfold(folder, OVERWRITES_PER_GIB, "overwrites", measure)
 
 
 def large_file(folder):
     """The daemon's cache starts empty, and both files get 65,536 reads."""
 
-    def measure(volume, size_gib, seed):
+    def measure(volume, size_gib):
         ours("bulk-write", volume, "--size", size_gib * GIB)
-        reads = cold_read("random-64", volume, seed=seed)
-        return {"CPU for a random read at depth 64": cpu_us(reads)}
+        for seed in range(3):
+            yield "CPU for a random read", cpu_us(cold_read("random-64", volume, seed=seed))
 
-    tenfold(folder, 1, "GiB", measure, rounds=1)
+    tenfold(folder, 1, "GiB", measure)
 
 
 def main():
