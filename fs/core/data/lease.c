@@ -3,16 +3,12 @@
 
 #include <stdlib.h>
 
-#include "common/crypto/crc32c.h"
 #include "fs/core/data/file_op.h"
-#include "fs/core/data/read.h"
 #include "fs/core/names/acl.h"
 #include "fs/core/names/dir.h"
 #include "fs/core/space/release.h"
 #include "fs/core/tree/fetch.h"
-#include "fs/core/volume/owner.h"
 
-#define VERIFY_BLOCKS 256
 #define GROWTH_EXTENTS 64 /* that a lease may add on each side of its wish */
 
 struct extent_list {
@@ -169,13 +165,13 @@ static bool covers(const struct lease *lease, const struct lease_wish *wish)
 	       end_block_of(wish) <= lease->end_block;
 }
 
-/* May wait. Makes each wish's lease, but pins nothing. */
+/* May wait. Makes each wish's lease, but pins nothing. The inode has just been loaded. */
 static int walk_wishes(struct walk *walk, struct lease_wish *wishes, size_t count,
 		       uint64_t most_extents)
 {
 	const struct lease none = { 0 }, *last = &none;
 	uint64_t ino = walk->inode.ino, nextents = 0;
-	int err = fetching(walk->fs, inode_load_file(walk->fs, ino, &walk->inode));
+	int err = 0;
 
 	walk->nchanges = walk->live->nchanges;
 	for (struct lease_wish *wish = wishes; wish < wishes + count && !err && !is_overtaken(walk);
@@ -216,7 +212,8 @@ static int walk_one_version(struct walk *walk, struct lease_wish *wishes, size_t
 	if (err)
 		return err;
 	walk->frozen = true;
-	err = walk_wishes(walk, wishes, count, most_extents);
+	err = fetching(walk->fs, inode_load_file(walk->fs, op.ino, &walk->inode));
+	err = err ?: walk_wishes(walk, wishes, count, most_extents);
 	file_end(&op);
 	return err;
 }
@@ -320,78 +317,4 @@ void lease_put(struct fs *fs, struct lease *lease)
 	pin_drop(fs, &held_of(lease)->pin);
 	fs_unlock(fs);
 	free_lease(lease);
-}
-
-/* Checksum pages have come in with no lookup in the tree, which is what evicts nodes. */
-static void keep_budget(struct fs *fs)
-{
-	const struct budget *budget = &fs->vol.budget;
-
-	if (budget->used_bytes + budget->wanted_bytes <= budget->limit_bytes ||
-	    pthread_mutex_trylock(&fs->lock))
-		return;
-	btree_trim(&fs->tree);
-	fs_unlock(fs);
-}
-
-int lease_checksums(struct fs *fs, const struct lease *lease, const struct lease_extent *run,
-		    uint32_t *crcs)
-{
-	int err = csum_load(&fs->csums, lease->ino, run, crcs);
-
-	keep_budget(fs);
-	return err;
-}
-
-void lease_prefetch(struct fs *fs, struct block_queue *queue, uint64_t block, uint64_t nblocks)
-{
-	csum_prefetch(&fs->csums, queue, (struct run){ block, nblocks });
-}
-
-bool lease_checksums_are_coming(struct fs *fs, const struct block_queue *queue, uint64_t block,
-				uint64_t nblocks)
-{
-	return csum_is_coming(&fs->csums, queue, (struct run){ block, nblocks });
-}
-
-int lease_verify(struct fs *fs, const struct lease *lease, const struct lease_extent *run,
-		 const void *buf)
-{
-	uint32_t crcs[VERIFY_BLOCKS];
-
-	for (uint64_t done = 0; done < run->nblocks; done += VERIFY_BLOCKS) {
-		struct lease_extent part = { run->file_block + done, run->block + done,
-					     MIN(run->nblocks - done, VERIFY_BLOCKS) };
-		const char *data = (const char *)buf + done * BLOCK_BYTES;
-		int err = lease_checksums(fs, lease, &part, crcs);
-		uint64_t ngood;
-
-		if (err)
-			return err;
-		ngood = crc32c_matching(data, crcs, part.nblocks);
-		for (uint64_t i = ngood; i < part.nblocks; i++)
-			if (!crc32c_matching(data + i * BLOCK_BYTES, crcs + i, 1))
-				damage_note_for_client(&fs->vol.damage, part.block + i);
-		if (ngood < part.nblocks) {
-			read_report_mismatch(fs, lease->ino, part.file_block + ngood,
-					     part.block + ngood);
-			return -EIO;
-		}
-	}
-	return 0;
-}
-
-const struct lease_layout *lease_layout(const struct fs *fs)
-{
-	return &fs->vol.layout;
-}
-
-int lease_may_write(struct fs *fs)
-{
-	return owner_check(fs->vol.owner);
-}
-
-const struct fs_key *lease_key(const struct fs *fs)
-{
-	return fs->vol.key;
 }

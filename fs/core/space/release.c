@@ -283,12 +283,13 @@ static int64_t trim_batch(struct fs *fs, struct run *range, uint64_t min_blocks)
 
 int64_t fs_trim(struct fs *fs, uint64_t off_bytes, uint64_t len_bytes, uint64_t min_bytes)
 {
-	uint64_t first = MIN(off_bytes / BLOCK_BYTES, fs->vol.end_block);
 	uint64_t min_blocks = MAX(div_round_up(MIN(min_bytes, GIB), BLOCK_BYTES), 1);
-	struct run range = { first, MIN(len_bytes / BLOCK_BYTES, fs->vol.end_block - first) };
 	int64_t nblocks = 0, total = 0;
+	struct run range;
 
 	fs_lock(fs);
+	range.block = MIN(off_bytes / BLOCK_BYTES, fs->vol.end_block);
+	range.nblocks = MIN(len_bytes / BLOCK_BYTES, fs->vol.end_block - range.block);
 	if (fs->options.read_only)
 		nblocks = -EROFS;
 	for (; range.nblocks && nblocks >= 0; total += nblocks)
