@@ -1,4 +1,9 @@
-"""torch.distributed.checkpoint on two ranks: ours on a volume, and PyTorch's storage on ext4."""
+"""torch.distributed.checkpoint on two ranks: ours on a volume, and PyTorch's storage on ext4.
+
+Each tensor is sharded by rows. A run is a dcp.save() into a new folder, and then a cold dcp.load()
+by two new ranks into tensors that exist, whose values are compared. Each is timed from one barrier
+to the next, planning included. The peer syncs its files, and has its CRC-32 turned off.
+"""
 
 import shutil
 import subprocess

@@ -1,4 +1,10 @@
-"""Small files, small writes and aged files, beside O_DIRECT on the file system under the volume."""
+"""Small files, small writes and aged files, beside O_DIRECT on the file system under the volume.
+
+Beside batches the peer gets its best count of threads, and ours has one thread and 256 files in a
+call. Each round creates its files and then reads them, so both sides have their metadata in memory.
+Writes are durable before the clock stops. The fresh file is made anew each round. `stat` is of
+another file, past the kernel's cache, 2,000 times a second.
+"""
 
 import shutil
 import subprocess

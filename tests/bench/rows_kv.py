@@ -1,4 +1,9 @@
-"""The KV store on a volume, beside LMCache's adapters and a pool of threads on ext4."""
+"""The KV store on a volume, beside LMCache's adapters and a pool of threads on ext4.
+
+LMCache's own `bench l2` runs in its default shape, one task of 32 objects of 256 KiB at a time,
+into an empty folder and then cold. The last row gets every object once, in a random order and 64
+to a call, into pages of 64 KiB that are chosen at random. Loaded bytes are checked.
+"""
 
 import json
 import shutil
