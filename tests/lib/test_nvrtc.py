@@ -19,6 +19,7 @@ extern "C" __global__ void kernel(gnv_view view, float *out) { *out = gnv::array
 
 def compile_log(source, *options):
     toolkit = Path(NVCC).resolve().parents[1]
+    ctypes.CDLL(min(toolkit.glob("lib*/libnvrtc-builtins.so.*")))  # NVRTC opens it by name alone
     nvrtc = ctypes.CDLL(min(toolkit.glob("lib*/libnvrtc.so.*")))
     program, log = ctypes.c_void_p(), ctypes.create_string_buffer(1 << 20)
     assert not nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"k.cu", 0, 0, 0)
