@@ -41,11 +41,11 @@ def by_hand(header, data=b"", pad=0):
     return len(text).to_bytes(8, "little") + text + data
 
 
-def python(script, *args, **env):
+def python(script, *args, interpreter=sys.executable, **env):
     """Runs a script in a new process, and gives its output."""
     env |= {"PYTHONPATH": ROOT / "gpu/python", "LD_LIBRARY_PATH": BUILD / "lib"}
     env = os.environ | {name: str(value) for name, value in env.items()}
-    return run(sys.executable, "-c", script, *args, env=env).stdout
+    return run(interpreter, "-c", script, *args, env=env).stdout
 
 
 def settle(path):

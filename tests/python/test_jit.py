@@ -18,7 +18,6 @@ NVCC = os.environ.get("NVCC", shutil.which("nvcc"))
 COMPILE = """
 import runpy, sys
 from types import SimpleNamespace
-import _numba_cuda_redirector  # its .pth file is in the tools' folder, where this Python reads none
 from cuda.bindings import nvjitlink
 from cupy.cuda import compiler
 from numba import cuda
@@ -63,7 +62,9 @@ except Exception as error:
 @pytest.mark.skipif(not NVCC, reason="needs the CUDA toolkit")
 def test_cupy_and_numba_compile_the_examples():
     toolkit = Path(NVCC).resolve().parents[1]
-    said = python(COMPILE, ROOT / "examples", CUDA_HOME=toolkit, CUDA_PATH=toolkit)
+    # Numba looks for NVIDIA's packages only in the running Python's own site-packages.
+    options = dict(interpreter=ROOT / ".venv/bin/python", CUDA_HOME=toolkit, CUDA_PATH=toolkit)
+    said = python(COMPILE, ROOT / "examples", **options)
     assert "read() needs a contiguous array" in said
 
 
