@@ -14,7 +14,7 @@
 #include "tools/commands.h"
 #include "tools/json.h"
 
-/* On a full volume, each pass frees places for the next. A writer could keep that up for ever. */
+/* On a full volume, each pass frees places for the next. */
 #define MAX_PASSES 32
 
 struct outcome {
@@ -50,7 +50,16 @@ static int run_pass(int fd, uint64_t size_bytes, struct outcome *outcome)
 	return err ?: count_extents(fd, &outcome->nextents);
 }
 
-static int run_passes(int fd, uint64_t size_bytes, struct outcome *outcome)
+/* A writer leaves new strays behind each pass, and each pass may copy the whole file for them. */
+static bool is_chasing_writer(int fd, const struct stat *first, const struct outcome *outcome)
+{
+	struct stat st;
+
+	return outcome->moved_bytes >= (uint64_t)first->st_blocks * S_BLKSIZE && !fstat(fd, &st) &&
+	       memcmp(&st.st_mtim, &first->st_mtim, sizeof(st.st_mtim)) != 0;
+}
+
+static int run_passes(int fd, const struct stat *st, struct outcome *outcome)
 {
 	int nfruitless = 0, err = count_extents(fd, &outcome->nextents);
 
@@ -58,8 +67,9 @@ static int run_passes(int fd, uint64_t size_bytes, struct outcome *outcome)
 	for (int i = 0; !err && i < MAX_PASSES && nfruitless < 2 && outcome->nextents > 1; i++) {
 		struct outcome before = *outcome;
 
-		err = run_pass(fd, size_bytes, outcome);
-		if (outcome->moved_bytes == before.moved_bytes)
+		err = run_pass(fd, (uint64_t)st->st_size, outcome);
+		if (outcome->moved_bytes == before.moved_bytes ||
+		    is_chasing_writer(fd, st, outcome))
 			break;
 		nfruitless = outcome->nextents < before.nextents ? 0 : nfruitless + 1;
 	}
@@ -82,7 +92,7 @@ static int defrag(const char *path, struct outcome *outcome)
 	fd = open(path, O_WRONLY | O_NONBLOCK | O_NOCTTY | O_CLOEXEC);
 	if (fd < 0)
 		return -errno;
-	err = run_passes(fd, (uint64_t)st.st_size, outcome);
+	err = run_passes(fd, &st, outcome);
 	close(fd);
 	return err;
 }

@@ -100,6 +100,26 @@ def test_no_write_or_store_is_lost_meanwhile(volume):
     assert (volume.remount() / "file").read_bytes() == data
 
 
+def test_a_writer_does_not_make_it_copy_the_file_over_and_over(volume):
+    path, stop = volume / "file", threading.Event()
+    size = len(age(path))
+
+    def overwrite(file):
+        rng = random.Random(3)
+        while not stop.wait(0.0005):
+            os.pwrite(file.fileno(), bytes(BLOCK), rng.randrange(0, size, BLOCK))
+
+    with open(path, "r+b") as file:
+        writer = threading.Thread(target=overwrite, args=(file,))
+        writer.start()
+        try:
+            reports, _ = defrag(*[path] * 4)
+        finally:
+            stop.set()
+            writer.join()
+    assert 0 < max(report["moved_bytes"] for report in reports) <= 2 * size
+
+
 @pytest.mark.parametrize("victim", ["command", "daemon"])
 def test_a_kill_halfway_loses_neither_bytes_nor_space(victim, volume):
     path = volume / "file"
