@@ -122,17 +122,37 @@ void named_move(struct named_round *round, size_t count,
 	}
 }
 
-static int open_folder(int dirfd, const char *path, size_t path_bytes)
+/* Linux gives system calls on the mount no timeout, so ask the daemon before making any. */
+static bool has_stopped_daemon(struct named_round *round, int fd)
+{
+	struct stat st = { 0 };
+
+	if (describe(fd, &st) || !session_knows_device(st.st_dev))
+		return false;
+	if (st.st_dev != round->pinged_dev)
+		round->is_stopped = session_finds_stopped(st.st_dev, round->settings.timeout_ms);
+	round->pinged_dev = st.st_dev;
+	return round->is_stopped;
+}
+
+static int open_folder(struct named_round *round, const char *path, size_t path_bytes)
 {
 	char copy[PATH_MAX] = ".";
-	int fd;
+	int fd, dirfd = round->dirfd;
 
+	if (*path != '/' && has_stopped_daemon(round, dirfd))
+		return -ETIMEDOUT;
 	if (!path_bytes && dirfd != AT_FDCWD)
 		return dirfd < 0 ? -EBADF : dirfd;
 	if (path_bytes)
 		*(char *)mempcpy(copy, path, path_bytes) = '\0';
 	fd = openat(dirfd, copy, O_PATH | O_DIRECTORY | O_CLOEXEC);
-	return fd < 0 ? -errno : fd;
+	if (fd < 0)
+		return -errno;
+	if (!has_stopped_daemon(round, fd))
+		return fd;
+	close(fd);
+	return -ETIMEDOUT;
 }
 
 /* NULL if the round has no room for another. */
@@ -148,7 +168,7 @@ static struct named_folder *find_folder(struct named_round *round, const char *p
 		return NULL;
 	round->nfolders++;
 	*folder = (struct named_folder){ path, path_bytes,
-					 .fd = open_folder(round->dirfd, path, path_bytes) };
+					 .fd = open_folder(round, path, path_bytes) };
 	return folder;
 }
 
@@ -162,6 +182,12 @@ static ssize_t check_object(const struct gnv_object *object)
 	if (object->off < 0)
 		return fail(-EINVAL, "the offset is negative");
 	return buffers_check_list(object->iov, object->niov);
+}
+
+static int explain_folder(int err)
+{
+	return err == -ETIMEDOUT ? fail(err, "its folder's daemon does not answer; is it stopped?")
+				 : fail_errno(err, "cannot open its folder");
 }
 
 /* Returns how many of the objects it took, or refused. */
@@ -188,8 +214,7 @@ static size_t fill_round(struct named_round *round, struct gnv_object *objects, 
 		if (!entry->folder)
 			break;
 		if (entry->folder->fd < 0) {
-			named_end(round, entry,
-				  fail_errno(entry->folder->fd, "cannot open its folder"));
+			named_end(round, entry, explain_folder(entry->folder->fd));
 			continue;
 		}
 		objects[index].result = HOST_PENDING;

@@ -30,6 +30,8 @@ struct named_round {
 	int dirfd;
 	unsigned flags;
 	bool is_confined; /* by Landlock, which must then see every file */
+	dev_t pinged_dev; /* whose daemon this call asked last */
+	bool is_stopped;  /* that daemon */
 	struct settings settings;
 	struct host_terms terms; /* its session is NULL until a folder has a token */
 	struct named_folder folders[NAMED_FOLDERS];

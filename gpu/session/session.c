@@ -245,6 +245,7 @@ int session_acquire(struct source *source, const struct settings *settings, stru
 	err = step_down(source, err ? "" : attach.socket, allowed, out, reason);
 	if (!err) {
 		(*out)->nrefs++;
+		(*out)->dev = *(*out)->socket ? source->dev : 0;
 		(*out)->timeout_ms = settings->timeout_ms;
 	}
 	pthread_mutex_unlock(&sessions_lock);
@@ -257,6 +258,26 @@ int session_acquire(struct source *source, const struct settings *settings, stru
 		diag_format(reason, "%s; also, without O_DIRECT, reads go through the page cache",
 			    reason->text);
 	return 0;
+}
+
+bool session_finds_stopped(dev_t dev, uint32_t timeout_ms)
+{
+	struct session *session;
+	int err;
+
+	pthread_mutex_lock(&sessions_lock);
+	LIST_FOREACH(session, &sessions, link)
+		if (session->dev == dev)
+			break;
+	if (session)
+		session->nrefs++;
+	pthread_mutex_unlock(&sessions_lock);
+	if (!session)
+		return false;
+	session->timeout_ms = timeout_ms;
+	err = session->ops->ping(session);
+	session_release(session);
+	return err == -ETIMEDOUT;
 }
 
 void session_hold(struct session *session)

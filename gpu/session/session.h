@@ -90,7 +90,8 @@ struct session {
 
 	_Atomic uint32_t timeout_ms; /* of requests: that of the file that was opened last */
 
-	unsigned nrefs; /* this and the next need the list's lock */
+	unsigned nrefs; /* this and the next three need the list's lock */
+	dev_t dev;      /* of its daemon's mount; 0 for `local` */
 	uint64_t idle_since_ns;
 	LIST_ENTRY(session) link;
 
@@ -114,6 +115,9 @@ int session_acquire(struct source *source, const struct settings *settings, stru
 
 /* Whether a file of that device has been found to be on a volume. It may since have gone. */
 bool session_knows_device(dev_t dev);
+
+/* Whether that device's daemon lets a ping time out. False if no session with it is open. */
+bool session_finds_stopped(dev_t dev, uint32_t timeout_ms);
 
 void session_hold(struct session *session);
 void session_release(struct session *session);

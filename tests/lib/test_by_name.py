@@ -14,6 +14,7 @@ import stat
 import struct
 import time
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
@@ -332,6 +333,18 @@ def stalled_write(mounted, folder, files, results, uid=0):
         os.waitpid(pid, 0)
         for fd in ready + go:
             os.close(fd)
+
+
+def test_a_call_times_out_if_the_daemon_has_stopped_since_the_last(volume, monkeypatch):
+    (volume / "dir").mkdir()
+    with descriptor(volume.path) as fd, ThreadPoolExecutor() as pool:
+        assert write(fd, {"dir/old": b"old"}) == [3]
+        monkeypatch.setenv("GPUNVME_TIMEOUT_MS", "300")
+        with volume.stopped():
+            calls = [pool.submit(read, fd, ["dir/old"]), pool.submit(write, fd, {"new": b"new"})]
+            assert [done.result(30) for done in calls] == [[-errno.ETIMEDOUT]] * 2
+        monkeypatch.delenv("GPUNVME_TIMEOUT_MS")
+        assert read(fd, ["dir/old", "new"]) == [b"old", -errno.ENOENT]
 
 
 @pytest.mark.parametrize("path", ["direct"], indirect=True)
