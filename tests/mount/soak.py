@@ -19,7 +19,7 @@ STRESSORS = """
 
 def require(program):
     if not shutil.which(program):
-        pytest.fail(f"{program} is missing; run: apt-get install {program}")
+        pytest.fail(f"{program} is missing; run: make setup test-soak")
 
 
 @pytest.fixture
