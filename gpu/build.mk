@@ -5,7 +5,7 @@ GPU_SOURCES := $(wildcard gpu/*.c $(patsubst %,gpu/%/*.c,session memory cuda hos
 PRODUCTS += $(GPU_LIB)
 
 NVCC ?= $(firstword $(shell command -v nvcc) $(wildcard /usr/local/cuda/bin/nvcc \
-	.venv/lib/python*/site-packages/nvidia/cu*/bin/nvcc))
+	$(CURDIR)/.venv/lib/python*/site-packages/nvidia/cu*/bin/nvcc))
 NVCC_KNOWS := $(if $(NVCC),$(shell $(NVCC) --list-gpu-arch | sed s/compute_//))
 # This machine's GPUs, such as 90.
 FOUND_GPUS := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | \
