@@ -1,13 +1,18 @@
 # shellcheck shell=dash
 # kernel: iomem=strict
-# With the distribution's defaults sysfs refuses to map the doorbells, so clients get the relay.
+# With Debian's defaults sysfs refuses to map the doorbells, so clients get the relay. Ubuntu's
+# kernel is built without that check.
 to_vfio "$SSD1" "$SSD2"
-export STRICT_IOMEM=1
+path=direct
+if grep -qx CONFIG_IO_STRICT_DEVMEM=y "/boot/config-$(uname -r)"; then
+	export STRICT_IOMEM=1
+	path='relay .*iomem=relaxed'
+fi
 "$BUILD/tests/vm/test_vfio"
 mkfs.gpunvme -f "$SSD1"
 mount.gpunvme "$SSD1" /mnt
 head -c 100001 /dev/urandom | tee original >/mnt/file
-gpunvme stat /mnt/file | tr -s ' \n' ' ' | grep 'path relay .*iomem=relaxed'
+gpunvme stat /mnt/file | tr -s ' \n' ' ' | grep "path $path"
 gpunvme cat /mnt/file | cmp - original
 umount /mnt
 fsck.gpunvme -n "$SSD1"
