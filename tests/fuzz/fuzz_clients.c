@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "fs/clients/internal.h"
 #include "fs/core/fs.h"
 #include "tests/unit/raw_client.h"
 
@@ -189,6 +190,16 @@ static void change_file(struct input *input)
 	require(result == 1 || result == -ENOSPC);
 }
 
+/* The search for leaks follows each input, and can miss the pointers of a thread that is ending. */
+static void await_threads(void)
+{
+	for (bool joined = false; !joined; sleep_ns(NS_PER_US)) {
+		pthread_mutex_lock(&clients->lock);
+		joined = LIST_EMPTY(&clients->connections);
+		pthread_mutex_unlock(&clients->lock);
+	}
+}
+
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
 	struct input input = { data, MIN(size, 512) };
@@ -224,6 +235,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 	}
 	raw_close(&raw);
 	require(raw_await_nothing_held(clients));
+	await_threads();
 	/* What was published must not fill the volume for the next input. */
 	fs_unlink(fs, FS_ROOT_INO, "new");
 	require(!fs_setattr(fs, ino, &(struct stat){ .st_size = MIB }, FS_SET_SIZE, NULL));
