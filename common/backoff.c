@@ -16,6 +16,11 @@ bool backoff_may_poll(uint64_t since_ns)
 	return time_ns - since_ns < POLL_BEFORE_SLEEP_NS && time_ns >= crowded_until_ns;
 }
 
+uint32_t backoff_cpu(void)
+{
+	return (uint32_t)sched_getcpu() + 2; /* a failure, which is -1, must not become 0 */
+}
+
 /* One loss may be a passing job's, or a hypervisor's. So the pause starts short, and grows only
  * while losses follow each other sooner than it lasts. */
 void backoff_yield(void)

@@ -12,6 +12,11 @@
 bool backoff_may_poll(uint64_t since_ns);
 void backoff_yield(void);
 
+/* Names this thread's CPU; 0 is left to mean "unknown". A yield does not hand a CPU to a thread
+ * that has had more than its share, so a thread that knows where its peer runs does not poll there.
+ */
+uint32_t backoff_cpu(void);
+
 /* A nap in proportion to the wait so far adds little to it, however fast the device is. */
 static inline void backoff_nap(uint64_t waited_ns)
 {

@@ -245,7 +245,10 @@ struct proto_shared {
 	uint32_t fenced;   /* the daemon's; it has ended the connection, and all DMA of it */
 	uint32_t nchanges; /* the daemon's; a futex, which moves after a watch has gone stale */
 
-	/* The client puts a lease by adding its ID to this ring. It then clears `asleep`, and if
+	/* Where each side last ran. Neither polls for the other on that CPU: see backoff_cpu(). */
+	uint32_t client_cpu, daemon_cpu;
+
+	/* The client puts leases by adding their IDs to this ring. It then clears `asleep`, and if
 	 * that was set sends a ping. Both sides use sequentially consistent accesses. */
 	uint32_t asleep;
 	uint32_t nputs;

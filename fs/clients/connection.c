@@ -313,9 +313,12 @@ static uint32_t count_puts(const struct connection *conn)
 static void await_work(struct connection *conn, struct pollfd *watch, uint32_t *nputs)
 {
 	for (uint64_t since_ns = now_ns();; backoff_yield()) {
-		bool sleeps = !backoff_may_poll(since_ns);
+		uint32_t cpu = backoff_cpu();
+		bool sleeps = !backoff_may_poll(since_ns) ||
+			      cpu == gnv_load_relaxed(&conn->shared->client_cpu);
 		int nready;
 
+		gnv_store_relaxed(&conn->shared->daemon_cpu, cpu);
 		if (sleeps)
 			__atomic_store_n(&conn->shared->asleep, 1, __ATOMIC_SEQ_CST);
 		*nputs = count_puts(conn);

@@ -145,8 +145,7 @@ static inline struct pass host_pass_of(const struct host_command *command)
 /* From wait.c. Rings the queues that have entries ready, and wakes whoever watches them. */
 void host_publish(struct host_call *call, uint64_t members);
 
-/* Takes completions, anyone's, and wakes the threads that sleep for them. False if it found none.
- */
+/* Takes anyone's completions, and wakes the threads that sleep for them. False if none came. */
 bool host_reap(struct host_call *call, uint64_t members);
 
 /* Both return an error when the wait is hopeless. The first returns once there is something to do,

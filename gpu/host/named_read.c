@@ -43,7 +43,7 @@ static void read_by_daemon(struct named_round *round, size_t count, struct lease
 			named_end(round, picked[i], want->err);
 		} else if (want->err || (hints[i].referenced_ino &&
 					 is_covered(picked[i], hints[i].referenced_ino))) {
-			lease_release(want->lease);
+			lease_drop(want->lease);
 		} else {
 			round->segments[nleased] = named_segment(picked[i], NULL, want->lease);
 			picked[nleased++] = picked[i];
@@ -53,8 +53,9 @@ static void read_by_daemon(struct named_round *round, size_t count, struct lease
 		host_read(&round->terms, round->segments, nleased);
 	for (size_t i = 0; i < nleased; i++) {
 		named_end(round, picked[i], round->segments[i].result);
-		lease_release(round->segments[i].lease);
+		lease_drop(round->segments[i].lease);
 	}
+	session->ops->announce_puts(session);
 }
 
 static void read_as_usual(struct named_round *round, size_t count)

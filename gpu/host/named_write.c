@@ -139,13 +139,14 @@ static void install_written(struct named_round *round, size_t count)
 
 static void write_by_daemon(struct named_round *round, size_t count)
 {
+	struct session *session = round->terms.session;
 	struct named_entry **picked = round->picked;
 	size_t nleased = 0;
 
 	for (size_t i = 0; i < count; i++)
 		round->wants[i] = (struct lease_want){ &picked[i]->folder->source,
 						       .len_bytes = picked[i]->len_bytes };
-	leases_take(round->terms.session, LEASE_WRITE, round->wants, count);
+	leases_take(session, LEASE_WRITE, round->wants, count);
 	for (size_t i = 0; i < count; i++) {
 		if (round->wants[i].err) {
 			end_by_daemon(round, picked[i], round->wants[i].err);
@@ -159,9 +160,10 @@ static void write_by_daemon(struct named_round *round, size_t count)
 	host_write(&round->terms, round->segments, nleased);
 	install_written(round, nleased);
 	for (size_t i = 0; i < nleased; i++) {
-		lease_release(round->segments[i].lease);
+		lease_drop(round->segments[i].lease);
 		free(round->segments[i].kept);
 	}
+	session->ops->announce_puts(session);
 }
 
 static int link_as(int fd, int dirfd, const char *name)

@@ -96,10 +96,22 @@ static inline void lease_set_span(struct lease *lease, uint64_t off_bytes, uint6
 	lease->whole = (struct gnv_extent){ span.first_block, span.first_block, span.nblocks, 0 };
 }
 
+/* Releases one of many, and returns whether it was put. Call announce_puts() after the last. */
+static inline bool lease_drop(struct lease *lease)
+{
+	bool is_last = lease && lease->nrefs-- == 1;
+
+	if (is_last)
+		lease->session->ops->lease_put(lease);
+	return is_last;
+}
+
 static inline void lease_release(struct lease *lease)
 {
-	if (lease && lease->nrefs-- == 1)
-		lease->session->ops->lease_put(lease);
+	struct session *session = lease ? lease->session : NULL;
+
+	if (lease_drop(lease))
+		session->ops->announce_puts(session);
 }
 
 /* Even a want of no bytes needs the size there. */

@@ -275,6 +275,11 @@ static int ping(struct session *session)
 	return 0;
 }
 
+static void announce_puts(struct session *session)
+{
+	(void)session;
+}
+
 static void lease_put(struct lease *lease)
 {
 	soft_detach(controller(lease->session), lease->nsid);
@@ -340,6 +345,7 @@ int local_open(const struct settings *settings, struct session **out)
 		.publish = publish,
 		.catch_up = catch_up,
 		.lease_put = lease_put,
+		.announce_puts = announce_puts,
 		.ping = ping,
 		.is_alive = is_alive,
 		.abandon = abandon,

@@ -255,6 +255,7 @@ int remote_open(const struct source *source, const char *socket, const struct se
 		.publish = remote_publish,
 		.catch_up = catch_up,
 		.lease_put = remote_lease_put,
+		.announce_puts = remote_announce_puts,
 		.ping = ping,
 		.is_alive = is_alive,
 		.abandon = abandon,

@@ -90,7 +90,8 @@ int remote_refused(int err, struct diag *text);
 void remote_fence(struct remote *remote, struct proto_request request);
 void remote_tell(struct remote *remote, struct proto_request request);
 void remote_send(struct remote *remote, struct proto_request request);
-void remote_put(struct remote *remote, uint32_t id);
+void remote_put(struct remote *remote, uint32_t id); /* call the next afterwards */
+void remote_announce_puts(struct session *session);
 
 /* From remote_lease.c: see struct session_ops. */
 void remote_take(struct session *session, enum lease_kind kind, struct lease_want *wants,

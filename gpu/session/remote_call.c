@@ -41,6 +41,11 @@ static int explain(int err)
 	return err ? fail_errno(err, "cannot talk to the volume's daemon") : 0;
 }
 
+static bool shares_cpu(const struct remote *remote)
+{
+	return remote->shared && gnv_load_relaxed(&remote->shared->daemon_cpu) == backoff_cpu();
+}
+
 /* Returns the length of the next message, which stays in the socket. */
 static ssize_t await_message(struct remote *remote, struct wait *wait)
 {
@@ -53,7 +58,7 @@ static ssize_t await_message(struct remote *remote, struct wait *wait)
 		if (len >= 0 || errno != EAGAIN)
 			return len > 0 ? len
 				       : explain(len && errno != ECONNRESET ? -errno : -ENOTCONN);
-		if (backoff_may_poll(since_ns))
+		if (backoff_may_poll(since_ns) && !shares_cpu(remote))
 			backoff_yield();
 		else if (poll(&watch, 1, wait->patient ? -1 : PROTO_PULSE_MS) <= 0)
 			err = check_wait(remote, wait);
@@ -78,7 +83,10 @@ static int await_reply(struct remote *remote, struct wait *wait, struct remote_k
 
 static int send_request(struct remote *remote, struct proto_request request, int fd)
 {
-	request.nputs = remote->shared ? gnv_load_acquire(&remote->shared->nputs) : 0;
+	if (remote->shared) {
+		request.nputs = gnv_load_acquire(&remote->shared->nputs);
+		gnv_store_relaxed(&remote->shared->client_cpu, backoff_cpu());
+	}
 	return proto_send(remote->sock, &request, sizeof(request),
 			  &(struct proto_fds){ { fd }, fd >= 0 });
 }
@@ -281,6 +289,12 @@ void remote_put(struct remote *remote, uint32_t id)
 	gnv_store_relaxed(&shared->puts[shared->nputs % PROTO_MAX_LEASES], id);
 	__atomic_store_n(&shared->nputs, shared->nputs + 1, __ATOMIC_SEQ_CST);
 	pthread_mutex_unlock(&remote->put_lock);
-	if (__atomic_exchange_n(&shared->asleep, 0, __ATOMIC_SEQ_CST))
+}
+
+void remote_announce_puts(struct session *session)
+{
+	struct remote *remote = remote_of(session);
+
+	if (__atomic_exchange_n(&remote->shared->asleep, 0, __ATOMIC_SEQ_CST))
 		remote_send(remote, (struct proto_request){ .op = PROTO_PING });
 }

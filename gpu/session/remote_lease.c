@@ -132,6 +132,7 @@ static int make_lease(struct remote *remote, enum lease_kind kind, struct lease_
 	if (!held) {
 		secret_free(key);
 		remote_put(remote, granted->id);
+		remote_announce_puts(&remote->session);
 		return fail_errno(-ENOMEM, "cannot take a lease");
 	}
 	lease = want->lease = &held->lease;

@@ -193,6 +193,7 @@ static int finish(struct remote *remote, const struct source *source, struct pro
 	err = err ?: remote_deliver_mapped_pages(&remote->session, source);
 	__atomic_store_n(&remote->shared->leases[offered.id].nusers, 0, __ATOMIC_SEQ_CST);
 	remote_put(remote, offered.id);
+	remote_announce_puts(&remote->session);
 	if (err || !source_is_synchronous(source))
 		return err;
 	err = source_fsync(source);

@@ -55,6 +55,8 @@ struct session_ops {
 	int (*catch_up)(struct session *session, const struct source *source, uint64_t *size_bytes);
 	/* Of a write lease too, none of whose commands may be out. */
 	void (*lease_put)(struct lease *lease);
+	/* Wakes the daemon, if it sleeps, to see the puts so far. */
+	void (*announce_puts)(struct session *session);
 
 	/* -ETIMEDOUT if the daemon is stopped. For use before a wait that nothing could end. */
 	int (*ping)(struct session *session);

@@ -15,7 +15,7 @@ import struct
 import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import pytest
 from probes import BLOCK, find_block, flip_bit, held
@@ -378,6 +378,18 @@ def test_a_volume_that_turns_read_only_during_a_write_gets_no_file(path, mounted
         run(MOUNT, mounted.source, mounted.path, "-o", "remount,ro")
     assert results == [-errno.EROFS] and os.listdir(mounted.path) == ["keeper"]
     assert held(mounted.path)["read_only"]
+
+
+def test_a_call_gives_its_leases_back_to_a_daemon_that_sleeps(volume):
+    files = {str(i): bytes(BLOCK) for i in range(40)}
+    for work in (write, lambda *args: read(*args, BLOCK)):
+        for cpus in ({min(os.sched_getaffinity(0))}, os.sched_getaffinity(0)):
+            for task in os.listdir(f"/proc/{volume.pid}/task"):
+                with suppress(ProcessLookupError):
+                    os.sched_setaffinity(int(task), cpus)
+            with ThreadPoolExecutor(1, initializer=os.sched_setaffinity, initargs=(0, cpus)) as one:
+                assert set(one.submit(work, volume.path, files).result()) <= {BLOCK, bytes(BLOCK)}
+            wait_until(lambda: not held(volume.path)["leases"], "the leases are put")
 
 
 def test_a_plain_name_does_not_pass_through_the_kernel(volume):
