@@ -17,6 +17,7 @@ import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import gpunvme
 import numpy as np
@@ -35,8 +36,8 @@ def content(key, nbytes=SIZE):
     return pattern(nbytes, key)
 
 
-def put(store, *keys, nbytes=SIZE):
-    return store.put(keys, [content(key, nbytes) for key in keys])
+def put(store, *keys, nbytes=SIZE, replace=True):
+    return store.put(keys, [content(key, nbytes) for key in keys], replace=replace)
 
 
 def present(store, keys, nbytes=SIZE):
@@ -268,6 +269,10 @@ def test_threads_share_a_large_call(folder, small_parts, monkeypatch):
         assert store.put(["b", "h"], [want[1], buffers[5]]) == [True, True]
         assert store.get(["h"], [got := bytearray(30_000)]) == [True] and got == want[5]
         assert store.stats()["damaged"] == 1
+        kept = store._folder  # as by a cycle, until the next collection
+    others = threads - {threading.get_ident()}
+    wait_until(lambda: not others & {t.ident for t in threading.enumerate()}, "the threads end")
+    del kept
 
 
 def test_many_callers_share_the_queues_of_striped_ssds(make_ssd, make_volume, small_parts):
@@ -295,6 +300,36 @@ def test_an_interrupted_call_waits_until_its_buffers_are_out_of_use(small_parts)
     assert ended
 
 
+def test_work_that_got_no_thread_is_never_done_after_its_call(small_parts, monkeypatch):
+    """As under a container's limit on processes."""
+    crew, runs = gpunvme.kv._crew.Crew(), []
+
+    def work(run):
+        runs.append(run.start)
+        return [run.start]
+
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", mock.Mock(side_effect=RuntimeError))
+        assert crew.share(work, [SIZE, SIZE]) == [0, 1] and crew._threads._work_queue.empty()
+    assert crew.share(lambda run: [run.start], [SIZE, SIZE]) == [0, 1]
+    crew._threads.shutdown()
+    assert runs == [0, 1]
+
+
+def test_a_draft_is_swept_although_its_folder_was_long_empty(folder):
+    with Store(folder / "kv", MIB) as store:
+        time.sleep(0.05)
+        put(store, "a")
+        with mock.patch.object(os, "listdir", None):
+            put(store, "b")
+        draft = folder / "kv/.gpunvme/drafts/job.0"
+        with store._folder.pins.holding([".gpunvme/drafts/job"]):
+            gpunvme.write_files(draft.parent, {draft.name: b"x"})
+            time.sleep(0.05)
+            assert put(store, "c") and draft.exists()
+        assert put(store, "d") and not draft.exists()
+
+
 def test_a_large_put_works_while_python_exits(scratch):
     program = """import atexit, sys, gpunvme.kv
 store = gpunvme.kv.Store(sys.argv[1], "1GB")
@@ -307,7 +342,7 @@ atexit.register(lambda: print(store.put(["a", "b"], [bytes(16 << 20)] * 2)))"""
 def churn(store, seed, nrounds=10**9):
     rng = random.Random(seed)
     for _ in range(nrounds):
-        put(store, *(str(rng.randrange(60)) for _ in range(4)))
+        put(store, *(str(rng.randrange(60)) for _ in range(4)), replace=rng.random() < 0.5)
         present(store, [str(rng.randrange(60)) for _ in range(4)])
     assert store.stats()["damaged"] == 0
 
@@ -466,7 +501,8 @@ def test_a_full_volume_is_a_bound_too(make_volume):
     fill(volume / "other")
     with Store(volume / "kv", "1TB") as store:
         assert present(store, kept[-1:], 2 * MIB)
-        assert all(put(store, "x", "y", nbytes=2 * MIB)) and len(present(store, kept, 2 * MIB)) >= 8
+        assert all(put(store, "x", "y", nbytes=2 * MIB))
+        assert len(present(store, kept, 2 * MIB)) >= 8
 
 
 def test_no_call_does_more_in_a_larger_store(scratch, monkeypatch):

@@ -1,7 +1,7 @@
 """Threads that share a large call, since one can check and copy less than a few SSDs can move."""
 
 import concurrent.futures
-import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -34,24 +34,43 @@ def _wait_out(futures: list[Future[Any]]) -> None:
 
 
 class Crew:
-    """Its threads start when they are needed, and end when it is dropped."""
+    """Its threads start when they are needed."""
 
     def __init__(self) -> None:
+        self.dismiss()
+
+    def dismiss(self) -> None:
+        """The threads end once they have done what they were given."""
         self._threads = ThreadPoolExecutor(2 * _MOST_PARTS, "gpunvme")
+
+    def _offer(self, future: Future[T], work: Callable[[], T]) -> None:
+        """The caller supplies the future, since submit() may raise after it has queued the work."""
+
+        def run() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(work())
+                except BaseException as error:
+                    future.set_exception(error)
+
+        try:
+            self._threads.submit(run)
+        except RuntimeError:  # no thread can start, or Python is shutting down
+            future.cancel()
+            self.dismiss()  # or the queue would grow, with nobody to empty it
 
     def share(self, work: Callable[[slice], list[T]], sizes: Sequence[int]) -> list[T]:
         """Joins what `work` gives for each run of the objects. None is running on return."""
         first, *others = _divide(sizes)
         if not others:
             return work(first)
-        futures: list[Future[list[T]]] = []
+        futures: list[Future[list[T]]] = [Future() for _ in others]
         try:
-            with contextlib.suppress(RuntimeError):  # Python is shutting down
-                for run in others:
-                    futures.append(self._threads.submit(work, run))
+            for run, future in zip(others, futures, strict=True):
+                self._offer(future, functools.partial(work, run))
             results = work(first)
-            for i, run in enumerate(others):
-                results += futures[i].result() if i < len(futures) else work(run)
+            for run, future in zip(others, futures, strict=True):
+                results += work(run) if future.cancelled() else future.result()
             return results
         finally:
             _wait_out(futures)

@@ -10,6 +10,7 @@ import functools
 import os
 import re
 import threading
+import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -27,6 +28,7 @@ _LOCK = f"{_OWN}/lock"
 _DRAFTS = f"{_OWN}/drafts"
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 _ROOM_FOR_INDEX_BYTES = 2 << 20
+_TIMESTAMP_GRAIN_NS = 20_000_000  # two changes within a kernel's tick may get one timestamp
 
 
 def is_on_volume(path: Path) -> bool:
@@ -57,11 +59,13 @@ class Folder:
         self._levels = [re.compile(level) for level in levels]
         self._uses_lock = threading.Lock()
         self._uses: dict[str, None] = {}  # that the index has yet to hear of, oldest first
+        self._draftless_ns: int | None = None  # a ctime with which the drafts' folder was empty
         self.nevicted = 0
         self.crew = Crew()
         self.on_volume = is_on_volume(path)
         (path / _DRAFTS).mkdir(parents=True, exist_ok=True)
         with contextlib.ExitStack() as undo:
+            undo.callback(self.crew.dismiss)
             self.fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
             undo.callback(os.close, self.fd)
             fds = []
@@ -156,15 +160,23 @@ class Folder:
                     if (self.path / parent).is_symlink():  # to nowhere, it would hold us for ever
                         os.stat(parent, dir_fd=self.fd)
 
-    def _remove_drafts(self, is_over: Callable[[str], bool]) -> None:
-        for name in os.listdir(self.path / _DRAFTS):
+    def _remove_drafts(self, is_over: Callable[[str], bool]) -> bool:
+        """Returns whether it saw any draft."""
+        names = os.listdir(self.path / _DRAFTS)
+        for name in names:
             with contextlib.suppress(FileNotFoundError):
                 if is_over(f"{_DRAFTS}/{name.partition('.')[0]}"):
                     os.unlink(f"{_DRAFTS}/{name}", dir_fd=self.fd)
+        return bool(names)
 
     def _sweep_drafts(self) -> None:
-        """Removes the drafts of writers that have died."""
-        self._remove_drafts(lambda owner: owner not in self.pins)
+        """Removes the drafts of writers that have died. On a volume a listing is five requests,
+        while Linux knows by itself that a folder has not changed."""
+        changed_ns = os.stat(_DRAFTS, dir_fd=self.fd).st_ctime_ns
+        if changed_ns != self._draftless_ns:
+            is_settled = time.time_ns() - changed_ns > _TIMESTAMP_GRAIN_NS
+            if not self._remove_drafts(lambda owner: owner not in self.pins) and is_settled:
+                self._draftless_ns = changed_ns
 
     def touch(self, names: Sequence[str]) -> None:
         """Notes uses, in memory. The first name is the last to be evicted, since the later parts
@@ -189,10 +201,9 @@ class Folder:
         for name in names:
             if name in self.pins and rows.size(name) is not None:
                 continue
-            if (nbytes := self.size(name)) is None:
+            if (nbytes := self.size(name)) != rows.size(name):
                 rows.remove([name])
-            elif nbytes != rows.size(name):
-                rows.add([(name, nbytes)])
+                rows.add([] if nbytes is None else [(name, nbytes)])
 
     def settle(self, names: Sequence[str]) -> None:
         if names:
@@ -215,13 +226,15 @@ class Folder:
 
     def _evict(self, rows: Rows, nbytes: int, *, on_disk: bool = False) -> None:
         """Takes `nbytes` off the index. With `on_disk`, rows that have no file do not count."""
+        gone = []
         for name, size in rows.oldest() if nbytes > 0 else ():
             if (existed := self._evict_file(name)) is None:
                 continue
-            rows.remove([name])
+            gone.append(name)
             nbytes -= charge(size) if existed or not on_disk else 0
             if nbytes <= 0:
                 break
+        rows.remove(gone)
 
     def _fit(self, rows: Rows, nbytes: int) -> int:
         """Evicts to make room for `nbytes`, and returns the room that there is."""
@@ -243,6 +256,7 @@ class Folder:
                 room_bytes -= growth
             else:
                 del olds[name]
+        rows.remove(name for name, old in olds.items() if old is not None)
         rows.add((name, max(sizes[name], old or 0)) for name, old in reversed(olds.items()))
         return olds
 

@@ -69,10 +69,8 @@ class Rows:
         return next((nbytes for (nbytes,) in row.fetchall()), None)
 
     def add(self, sizes: Iterable[tuple[str, int]]) -> None:
-        """The last becomes the most recently used."""
-        new = dict(sizes)
-        self.remove(new)
-        rows = ((*_sought(name), nbytes) for name, nbytes in new.items())
+        """None of them may have a row. The last becomes the most recently used."""
+        rows = [(*_sought(name), nbytes) for name, nbytes in sizes]
         self._db.executemany("INSERT INTO objects (hash, name, nbytes) VALUES (?, ?, ?)", rows)
 
     def touch(self, name: str) -> bool:
@@ -84,7 +82,6 @@ class Rows:
         self._db.executemany(f"DELETE FROM objects {_NAMED}", map(_sought, names))
 
     def oldest(self) -> Iterator[tuple[str, int]]:
-        """Rows may be removed meanwhile."""
         query, used = "SELECT * FROM objects WHERE used > ? ORDER BY used LIMIT 64", -1
         while rows := self._db.execute(query, (used,)).fetchall():
             used = rows[-1][0]
