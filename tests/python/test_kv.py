@@ -2,7 +2,9 @@
 
 import contextlib
 import errno
+import functools
 import hashlib
+import itertools
 import os
 import pickle
 import random
@@ -300,6 +302,50 @@ def test_an_interrupted_call_waits_until_its_buffers_are_out_of_use(small_parts)
     assert ended
 
 
+def interrupt(work, nsteps):
+    """A signal's handler can run at a Python function's start, and after a call to C. This raises
+    KeyboardInterrupt after `nsteps` such places in `work`, and returns it; or None if it ends."""
+    error = KeyboardInterrupt()
+
+    def count(frame, event, arg):
+        nonlocal nsteps
+        nsteps -= event in ("call", "c_return")
+        if nsteps < 0:
+            raise error
+
+    with contextlib.suppress(KeyboardInterrupt):
+        sys.setprofile(count)
+        work()
+        sys.setprofile(None)
+    return error if nsteps < 0 else None
+
+
+def test_an_interrupt_anywhere_in_a_put_blocks_nobody(scratch):
+    """A traceback keeps every generator that the call had begun, and so any lock of theirs."""
+
+    def work():
+        keys, other, one = map(str, itertools.count()), Store(scratch, 4096), ThreadPoolExecutor(1)
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        for nsteps in itertools.count():
+            signal.alarm(60)
+            other.put([victim := next(keys)], [b""])
+            with Store(scratch, 4096) as store:
+                error = interrupt(functools.partial(store.put, [next(keys)], [b""]), nsteps)
+                for each in (store, other):
+                    one.submit(each.stats).result()
+                    one.submit(each.pin, [victim]).result()
+                    each.unpin([victim])
+            if not error:
+                assert nsteps > 100 and other.contains([victim]) == [False]
+                return
+            error.__traceback__ = None
+
+    with child(work) as wait:
+        assert wait() == 0
+    Store(scratch, 0).close()
+    assert bytes_in(scratch) == 0
+
+
 def test_work_that_got_no_thread_is_never_done_after_its_call(small_parts, monkeypatch):
     """As under a container's limit on processes."""
     crew, runs = gpunvme.kv._crew.Crew(), []
@@ -463,6 +509,54 @@ def test_an_index_that_is_lost_is_made_again(folder, its_volume, harm):
     with Store(folder / "kv", 20 * ROOM) as store:
         assert put(store, "0") == [True] and store.stats()["objects"] == 20
     assert_sound(folder / "kv", 20 * ROOM)
+
+
+@pytest.mark.parametrize("same_handle", [True, False])
+def test_a_put_that_outlives_its_index_gets_rows_in_the_next(folder, monkeypatch, same_handle):
+    write = gpunvme.kv._store._write
+    with Store(folder / "kv", MIB) as store, Store(folder / "kv", MIB) as other:
+
+        def write_late(*args):
+            for path in (folder / "kv/.gpunvme").glob("index*"):
+                path.unlink()
+            assert (store if same_handle else other).stats()["objects"] == 0
+            return write(*args)
+
+        monkeypatch.setattr(gpunvme.kv._store, "_write", write_late)
+        assert put(store, "a", "b") == [True, True] and other.stats()["objects"] == 2
+
+
+def test_an_error_that_passes_costs_the_index_nothing(scratch):
+    """So SQLite reports a full disk, which may have room again by the time that we look."""
+    with Store(scratch, 2 * ROOM) as store:
+        assert put(store, "a") == put(store, "b") == [True] and present(store, ["a"])
+    errors, connect = [sqlite3.OperationalError("disk I/O error")], sqlite3.connect
+
+    def fail_once(*args, **kwargs):
+        if errors:
+            raise errors.pop()
+        return connect(*args, **kwargs)
+
+    os.utime(path_of(scratch, "a"), (0, 0))
+    with mock.patch.object(sqlite3, "connect", fail_once), Store(scratch, ROOM) as store:
+        assert not errors and present(store, ["a", "b"]) == ["a"]
+
+
+@pytest.mark.parametrize("words", ["disk I/O error", "database or disk is full"])
+def test_a_use_outlasts_a_transaction_that_fails(scratch, monkeypatch, words):
+    errors, touch = [sqlite3.OperationalError(words)], gpunvme.kv._index.Rows.touch
+
+    def fail_once(*args):
+        if errors:
+            raise errors.pop()
+        return touch(*args)
+
+    with Store(scratch, 3 * ROOM) as store:
+        assert put(store, "c", "b", "a") == [True] * 3
+        monkeypatch.setattr(gpunvme.kv._index.Rows, "touch", fail_once)
+        store.touch(["a"])
+        assert put(store, "d") == [True] and not errors
+        assert present(store, list("abcd")) == ["a", "c", "d"]
 
 
 def test_after_a_reboot_files_whose_rows_were_lost_are_found(scratch):

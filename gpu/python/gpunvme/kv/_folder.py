@@ -14,11 +14,14 @@ import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 from .._file import File
 from ._crew import Crew
 from ._index import Index, Rows, charge
 from ._pins import PIN_FILES, Pins
+
+T = TypeVar("T")
 
 # Writes a file for each name, and gives its count or error. The flag: the file may exist already.
 Write = Callable[[dict[str, bool]], Sequence[int | OSError]]
@@ -186,15 +189,28 @@ class Folder:
                 self._uses.pop(name, None)
                 self._uses[name] = None
 
-    def _record_uses(self, rows: Rows) -> None:
-        with self._uses_lock:
-            uses, self._uses = self._uses, {}
-        self._settle(rows, [name for name in uses if not rows.touch(name)])
+    def _after_uses(self, work: Callable[[Rows], T]) -> T:
+        """Runs `work` in a transaction that first records the uses. If that fails they are kept."""
+        uses: dict[str, None] = {}
+
+        def run(rows: Rows) -> T:
+            with self._uses_lock:
+                uses.update(self._uses)
+                self._uses = {}
+            self._settle(rows, [name for name in uses if not rows.touch(name)])
+            return work(rows)
+
+        try:
+            return self.index.run(run)
+        except BaseException:
+            with self._uses_lock:
+                self._uses = {name: None for name in uses if name not in self._uses} | self._uses
+            raise
 
     def record_uses(self) -> None:
         if self._uses:
             with _unless_full():
-                self.index.run(self._record_uses)
+                self._after_uses(lambda rows: None)
 
     def _settle(self, rows: Rows, names: Iterable[str]) -> None:
         """Makes the names' rows agree with their files, except where a writer may be at work."""
@@ -217,12 +233,13 @@ class Folder:
 
     def _evict_file(self, name: str) -> bool | None:
         """Returns whether there was such a file, or None if it is pinned."""
-        with self.pins.barring(name) as is_free:
-            if not is_free:
-                return None
+
+        def evict() -> bool:
             existed = self._unlink(name)
             self.nevicted += existed
-        return existed
+            return existed
+
+        return self.pins.if_free(name, evict)
 
     def _evict(self, rows: Rows, nbytes: int, *, on_disk: bool = False) -> None:
         """Takes `nbytes` off the index. With `on_disk`, rows that have no file do not count."""
@@ -244,7 +261,6 @@ class Folder:
     def _admit(self, rows: Rows, sizes: Mapping[str, int]) -> dict[str, int | None]:
         """Gives rows to those that fit, and returns their old sizes. Until a file is replaced,
         either size may be the true one, so its row has the larger."""
-        self._record_uses(rows)
         olds = {name: rows.size(name) for name in sizes}
         growths = {
             name: max(charge(sizes[name]) - (0 if old is None else charge(old)), 0)
@@ -265,7 +281,6 @@ class Folder:
         objects that could never fit."""
 
         def evict(rows: Rows) -> None:
-            self._record_uses(rows)
             own = (charge(size) for size in map(rows.size, sizes) if size is not None)
             usage, held_bytes = os.statvfs(self.fd), rows.totals()[1] - sum(own)
             most_bytes = usage.f_bavail * usage.f_frsize + held_bytes
@@ -274,7 +289,7 @@ class Folder:
 
         before = self.nevicted
         with _unless_full():
-            self.index.run(evict)
+            self._after_uses(evict)
             return self.nevicted > before
         if self.nevicted == before:
             self._evict_unordered(_ROOM_FOR_INDEX_BYTES)
@@ -290,11 +305,11 @@ class Folder:
 
     def _store(self, sizes: Mapping[str, int], write: Write) -> tuple[list[str], list[str]]:
         """Returns the names that it has stored, and those of them whose rows have their sizes."""
-        left = dict(sizes)
+        left, epoch = dict(sizes), self.index.epoch()
         stored, exact = [], []
         while left:
             with _unless_full():
-                olds = self.index.run(functools.partial(self._admit, sizes=left))
+                olds = self._after_uses(functools.partial(self._admit, sizes=left))
                 outcomes = write({name: old is not None for name, old in olds.items()})
                 left = {}
                 for (name, old), outcome in zip(olds.items(), outcomes, strict=True):
@@ -307,7 +322,8 @@ class Folder:
                         exact += [name] if sizes[name] >= (old or 0) else []
             if left and not self._make_room(left):
                 break
-        return stored, exact
+        # A new index has rows only for the files that existed when it was made.
+        return stored, exact if epoch == self.index.epoch() else []
 
     def store(self, sizes: Mapping[str, int], write: Write, at_once: int) -> set[str]:
         """Makes room for files of those sizes, has them written, and returns those that were.

@@ -94,22 +94,30 @@ class Index:
         self._path, self._pins, self._survey, self._on_volume = path, pins, survey, on_volume
         self.lock = threading.Lock()
         self._db: sqlite3.Connection | None = None
-        self._inode = 0
+        self._inode = self._ndisconnects = 0
 
     def run(self, work: Callable[[Rows], T]) -> T:
         """In a transaction. After damage it is run again, on a new index."""
-        with self.lock, self._pins.alone():
+        with self.lock:
+            return self._pins.alone(lambda: self._run(work))
+
+    def _run(self, work: Callable[[Rows], T]) -> T:
+        for _ in range(2):  # a full disk that has room again looks like damage, but passes
             try:
                 return self._try(work)
             except sqlite3.DatabaseError as error:
                 self._raise_unless_damage(error)
-            for suffix in ("-wal", "-shm", ""):
-                Path(f"{self._path}{suffix}").unlink(missing_ok=True)
-            try:
-                return self._try(work)
-            except sqlite3.DatabaseError as error:
-                self._raise_unless_damage(error)
-                raise OSError(errno.EIO, str(error), str(self._path)) from None
+        for suffix in ("-wal", "-shm", ""):
+            Path(f"{self._path}{suffix}").unlink(missing_ok=True)
+        try:
+            return self._try(work)
+        except sqlite3.DatabaseError as error:
+            self._raise_unless_damage(error)
+            raise OSError(errno.EIO, str(error), str(self._path)) from None
+
+    def epoch(self) -> tuple[int, int]:
+        """Changes if the index is made again. An inode's number is not reused while it is open."""
+        return self._find_inode(), self._ndisconnects
 
     def _raise_unless_damage(self, error: sqlite3.DatabaseError) -> None:
         """SQLite hides errno, and reports a lack of room for its log as any other I/O error."""
@@ -162,6 +170,7 @@ class Index:
 
     def disconnect(self) -> None:
         """Needs the lock. The next transaction connects again."""
-        if self._db:
-            self._db.close()
-        self._db = None
+        self._ndisconnects += 1
+        db, self._db = self._db, None
+        if db:
+            db.close()

@@ -6,8 +6,11 @@ import os
 import struct
 import threading
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import TypeVar
+
+T = TypeVar("T")
 
 # The kernel searches all of a file's locks for each new one: 16,000 on one file take seconds.
 PIN_FILES = 64
@@ -24,6 +27,17 @@ def _byte_of(name: str) -> int:
 def _lock_byte(fd: int, command: int, kind: int, byte: int) -> int:
     answer = fcntl.fcntl(fd, command, _FLOCK.pack(kind, os.SEEK_SET, byte, 1, 0))
     return int(_FLOCK.unpack(answer)[0])
+
+
+def _excluding(fd: int, command: int, byte: int, work: Callable[[], T]) -> T:
+    """A signal's exception can come at the start of any Python function, so the unlock calls none.
+    That is also why this is no context manager."""
+    unlock = _FLOCK.pack(fcntl.F_UNLCK, os.SEEK_SET, byte, 1, 0)
+    try:
+        _lock_byte(fd, command, fcntl.F_WRLCK, byte)
+        return work()
+    finally:
+        fcntl.fcntl(fd, _OFD_SETLK, unlock)
 
 
 class Pins:
@@ -57,22 +71,13 @@ class Pins:
         byte = _byte_of(name)
         return byte in self._counts or self._call(_OFD_GETLK, fcntl.F_WRLCK, byte) != fcntl.F_UNLCK
 
-    @contextmanager
-    def barring(self, name: str) -> Iterator[bool]:
-        """Gives whether the name has no pin. If so, a new one waits for the block's end."""
+    def if_free(self, name: str, work: Callable[[], T]) -> T | None:
+        """Does `work` unless the name has a pin. A new one waits until it is done."""
         byte = _byte_of(name)
-        with self._lock:
-            is_free = byte not in self._counts
-            try:
-                if is_free:
-                    self._call(_OFD_SETLK, fcntl.F_WRLCK, byte)
-            except BlockingIOError:
-                is_free = False
-            try:
-                yield is_free
-            finally:
-                if is_free:
-                    self._call(_OFD_SETLK, fcntl.F_UNLCK, byte)
+        with self._lock, suppress(BlockingIOError):
+            if byte not in self._counts:
+                return _excluding(self._fds[byte % PIN_FILES], _OFD_SETLK, byte, work)
+        return None
 
     @contextmanager
     def holding(self, names: list[str]) -> Iterator[None]:
@@ -82,11 +87,6 @@ class Pins:
         finally:
             self.remove(names)
 
-    @contextmanager
-    def alone(self) -> Iterator[None]:
-        """Keeps other handles out of the index, but not this one's other threads."""
-        _lock_byte(self._index_fd, _OFD_SETLKW, fcntl.F_WRLCK, 0)
-        try:
-            yield
-        finally:
-            _lock_byte(self._index_fd, _OFD_SETLK, fcntl.F_UNLCK, 0)
+    def alone(self, work: Callable[[], T]) -> T:
+        """Keeps other handles out of the index meanwhile, but not this one's other threads."""
+        return _excluding(self._index_fd, _OFD_SETLKW, 0, work)

@@ -42,7 +42,10 @@ class Shelf:
         self.path = Path(os.fsdecode(folder)).absolute()
         self.max_bytes = int(min(parse_size("max_bytes", max_bytes), 1 << 62))
         self._levels = levels
-        self._lock = threading.Condition()  # guards all that follows
+        # It guards all that follows. A Condition's own `with` is in Python, and can be interrupted.
+        self._lock = threading.RLock()
+        self._left = threading.Condition(self._lock)
+        self._calls: collections.Counter[int] = collections.Counter()  # by thread
         self._counts: collections.Counter[str] = collections.Counter()
         self._users: collections.Counter[Folder] = collections.Counter()
         self._timer: threading.Timer | None = None
@@ -90,12 +93,14 @@ class Shelf:
                 self._users[self._folder] += 1
             folder = self._folder
             self._users[folder] += 1
+            self._calls[thread := threading.get_ident()] += 1
         try:
             yield folder
         finally:
             with self._lock:
+                self._calls -= collections.Counter([thread])
                 self._release(folder)
-                self._lock.notify_all()
+                self._left.notify_all()
 
     def _count(self, **counts: int) -> None:
         with self._lock:
@@ -150,7 +155,8 @@ class Shelf:
             self._closed = True
             if self._timer:
                 self._timer.cancel()
-            self._lock.wait_for(lambda: self._users.total() <= bool(self._folder))
+            # An interrupted call of this thread's may seem to last as long as its traceback.
+            self._left.wait_for(lambda: self._calls.keys() <= {threading.get_ident()})
             with contextlib.suppress(OSError):
                 if self._folder:
                     self._folder.record_uses()
@@ -179,6 +185,7 @@ def _in_child() -> None:
             with contextlib.suppress(OSError):
                 folder.close()
         shelf._users.clear()
+        shelf._calls.clear()
         shelf._folder = shelf._timer = None
     _after_fork()
 
