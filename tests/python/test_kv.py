@@ -246,7 +246,8 @@ def test_the_umask_decides_who_may_share_the_folder(folder):
             modes = {p.name: p.stat().st_mode for p in (folder / "kv").rglob("*")}
     finally:
         os.umask(before)
-    assert "index-wal" in modes and all(mode & stat.S_IWGRP for mode in modes.values())
+    assert {"index-wal", "index-journal"} & modes.keys()
+    assert all(mode & stat.S_IWGRP for mode in modes.values())
 
 
 @pytest.fixture
@@ -559,12 +560,26 @@ def test_a_use_outlasts_a_transaction_that_fails(scratch, monkeypatch, words):
         assert present(store, list("abcd")) == ["a", "c", "d"]
 
 
-def test_after_a_reboot_files_whose_rows_were_lost_are_found(scratch):
-    with Store(scratch, 20 * ROOM) as store:
-        churn(store, 1, 8)
-    with contextlib.closing(sqlite3.connect(scratch / ".gpunvme/index")) as db:
-        db.executescript("DELETE FROM objects WHERE used % 2; UPDATE totals SET boot = 'other'")
-    assert_sound(scratch, 20 * ROOM)
+def test_after_a_reboot_any_page_of_the_index_may_be_an_old_one(scratch):
+    index, reboot = scratch / "kv/.gpunvme/index", "UPDATE totals SET boot = 'other'"
+    versions = []
+    for seed in range(2):
+        with Store(scratch / "kv", 20 * ROOM) as store:
+            churn(store, seed, 3)
+        with contextlib.closing(sqlite3.connect(index)) as db:
+            db.executescript(reboot)
+        versions.append([*map(bytes, np.frombuffer(index.read_bytes(), "u1").reshape(-1, 4096))])
+    for i, pages in enumerate(itertools.product(*zip(*versions, strict=True))):
+        folder = shutil.copytree(scratch / "kv", scratch / str(i))
+        (folder / ".gpunvme/index").write_bytes(b"".join(pages))
+        with Store(folder, 20 * ROOM) as store:
+            assert store.stats()["bytes"] >= bytes_in(folder)
+        assert_sound(folder, 20 * ROOM)
+
+
+def test_off_a_volume_nothing_is_mapped_since_a_full_disk_could_make_that_a_sigbus(scratch):
+    with Store(scratch, MIB) as store:
+        assert put(store, "a") and str(scratch) not in Path("/proc/self/maps").read_text()
 
 
 def test_the_folder_may_be_deleted_while_it_is_in_use(folder):

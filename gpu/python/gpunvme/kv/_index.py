@@ -2,7 +2,8 @@
 
 A file gets its row before it exists, and loses it after it has gone. So a kill leaves at worst a
 row with no file, which is evicted in its turn. A volume's commits keep that order too. Other file
-systems may lose it with the power, so there each boot begins with a search for files with no row.
+systems may lose any writes with the power, so there each boot begins with a check of the index, and
+a search for files with no row.
 
 Reads never need the index, and one that is damaged or missing is made again from the files.
 """
@@ -26,6 +27,11 @@ _BLOCK = 4096
 _NEARLY_FULL_BYTES = 1 << 20
 _NOT_DAMAGE = ("unable to open", "readonly", "locked")
 _NAMED = "WHERE hash = ? AND name = ?"
+_CHARGE = f"(max({{}}.nbytes, 1) + {_BLOCK - 1}) / {_BLOCK} * {_BLOCK}"  # charge(), of a row
+_RECOUNT = (
+    "UPDATE totals SET (nobjects, nbytes) = "
+    f"(SELECT count(*), coalesce(sum({_CHARGE.format('objects')}), 0) FROM objects)"
+)
 _SCHEMA = (
     "CREATE TABLE objects (used INTEGER PRIMARY KEY, name BLOB, nbytes INTEGER, hash INTEGER)",
     # Names are random, so each change rewrites a page of this. Hashes take a sixth of the pages.
@@ -34,8 +40,7 @@ _SCHEMA = (
     "INSERT INTO totals VALUES (0, 0, NULL)",
     *(
         f"CREATE TRIGGER on_{event} AFTER {event} ON objects BEGIN UPDATE totals SET nobjects = "
-        f"nobjects {sign} 1, nbytes = nbytes {sign} (max({row}.nbytes, 1) + {_BLOCK - 1}) "
-        f"/ {_BLOCK} * {_BLOCK}; END"
+        f"nobjects {sign} 1, nbytes = nbytes {sign} {_CHARGE.format(row)}; END"
         for event, row, sign in (("insert", "new", "+"), ("delete", "old", "-"))
     ),
     "PRAGMA user_version = 1",
@@ -107,7 +112,7 @@ class Index:
                 return self._try(work)
             except sqlite3.DatabaseError as error:
                 self._raise_unless_damage(error)
-        for suffix in ("-wal", "-shm", ""):
+        for suffix in ("-wal", "-shm", "-journal", ""):
             Path(f"{self._path}{suffix}").unlink(missing_ok=True)
         try:
             return self._try(work)
@@ -150,8 +155,10 @@ class Index:
         with contextlib.ExitStack() as undo:
             db = sqlite3.connect(self._path, isolation_level=None, check_same_thread=False)
             undo.callback(db.close)
-            db.execute(f"PRAGMA synchronous = {'OFF' if self._on_volume else 'NORMAL'}")
-            db.execute("PRAGMA journal_mode = WAL")
+            db.execute("PRAGMA synchronous = OFF")
+            # WAL has the fewest writes. But it stores through a mapping, and on some other file
+            # systems that is a SIGBUS when they are full.
+            db.execute(f"PRAGMA journal_mode = {'WAL' if self._on_volume else 'PERSIST'}")
             db.execute("PRAGMA secure_delete = OFF")
             with db:
                 db.execute("BEGIN IMMEDIATE")
@@ -165,6 +172,9 @@ class Index:
                 db.execute(statement)
         boot = "" if self._on_volume else Path("/proc/sys/kernel/random/boot_id").read_text()
         if db.execute("UPDATE totals SET boot = ? WHERE boot IS NOT ?", (boot, boot)).rowcount:
+            if db.execute("PRAGMA integrity_check").fetchall() != [("ok",)]:
+                raise sqlite3.DatabaseError("the index is damaged")
+            db.execute(_RECOUNT)
             rows = Rows(db)
             rows.add(self._survey(lambda name: rows.size(name) is None))
 
