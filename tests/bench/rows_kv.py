@@ -1,8 +1,9 @@
 """The KV store on a volume, beside LMCache's adapters and a pool of threads on ext4.
 
 LMCache's own `bench l2` runs in its default shape, one task of 32 objects of 256 KiB at a time,
-into an empty folder and then cold. The last row gets every object once, in a random order and 64
-to a call, into pages of 64 KiB that are chosen at random. Loaded bytes are checked.
+into an empty folder and then cold. One row's peers are those of bare_adapters.py. The last row gets
+every object once, in a random order and 64 to a call, into pages of 64 KiB that are chosen at
+random. Loaded bytes are checked.
 """
 
 import json
@@ -20,6 +21,7 @@ from volume import MIB, run
 STORE = "`lmcache bench l2`: store"
 SYNCED = "`lmcache bench l2`: store, and then sync"
 LOAD = "`lmcache bench l2`: load, cold"
+BESIDE_BARE = "`lmcache bench l2`: the same, beside one checked read with no files"
 GET = "get 2 MiB objects into 32 pages each, cold"
 ADAPTERS = {
     "fs": {"type": "fs"},
@@ -32,7 +34,8 @@ ADAPTERS = {
         "num_workers": 16,
     },
 }
-PLUGIN = {"type": "plugin", "module_path": "gpunvme.kv.lmcache", "class_name": "Adapter"}
+BARE = {"in place": ("bare_adapters", "InPlace"), "staged": ("bare_adapters", "Staged")}
+PLUGINS = {"ours": ("gpunvme.kv.lmcache", "Adapter"), **BARE}
 
 Ask = Callable[..., float]
 
@@ -42,15 +45,22 @@ def cool(folder: Path) -> None:
         drop_from_cache(file)
 
 
+def spec_of(name: str, folder: Path, max_bytes: int) -> dict[str, object]:
+    if name in ADAPTERS:
+        return {**ADAPTERS[name], "base_path": str(folder)}
+    module, kind = PLUGINS[name]
+    params = {"folder": str(folder), "max_bytes": max_bytes}
+    return {"type": "plugin", "module_path": module, "class_name": kind, "adapter_params": params}
+
+
 def measure_lmcache(bench: Bench, mount: Gpunvme, ask: Ask) -> None:
     """A store that does not use O_DIRECT ends in the page cache, so one row waits for the disk."""
     nbytes = max(bench.size_bytes // 4, 16 * MIB)
-    synced, loads = ({name: Rates(name) for name in ["ours", *ADAPTERS]} for _ in range(2))
+    synced, loads = ({name: Rates(name) for name in [*PLUGINS, *ADAPTERS]} for _ in range(2))
 
     def store_then_load(name: str, seed: int) -> float:
         folder = (mount.path if name == "ours" else bench.folder) / "l2"
-        spec = PLUGIN | {"adapter_params": {"folder": str(folder), "max_bytes": 2 * nbytes}}
-        spec = spec if name == "ours" else ADAPTERS[name] | {"base_path": str(folder)}
+        spec = spec_of(name, folder, 2 * nbytes)
         rate = ask("lmcache", "store", spec, nbytes)
         start = time.perf_counter()
         run("sync", *([] if name == "ours" else ["--file-system"]), folder)
@@ -63,7 +73,8 @@ def measure_lmcache(bench: Bench, mount: Gpunvme, ask: Ask) -> None:
 
     stores = bench.take_turns({name: partial(store_then_load, name) for name in loads})
     for work, rates in ((STORE, stores), (SYNCED, synced), (LOAD, loads)):
-        bench.add(Row(work, "MB/s", 1.2, rates.pop("ours"), fastest(*rates.values())))
+        bench.add(Row(work, "MB/s", 1.2, rates["ours"], fastest(*(rates[n] for n in ADAPTERS))))
+    bench.add(Row(BESIDE_BARE, "MB/s", None, loads["ours"], fastest(*(loads[n] for n in BARE))))
 
 
 def measure_gets(bench: Bench, mount: Gpunvme, ask: Ask) -> None:
@@ -81,7 +92,7 @@ def measure_gets(bench: Bench, mount: Gpunvme, ask: Ask) -> None:
 
 
 def measure(bench: Bench) -> None:
-    if not bench.wants(STORE, SYNCED, LOAD, GET):
+    if not bench.wants(STORE, SYNCED, LOAD, BESIDE_BARE, GET):
         return
     command = [TORCH_PYTHON, Path(__file__).with_name("kv_worker.py")]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
@@ -95,7 +106,7 @@ def measure(bench: Bench) -> None:
             print(json.dumps(words), file=worker.stdin, flush=True)
             return float(worker.stdout.readline())
 
-        if bench.wants(STORE, SYNCED, LOAD):
+        if bench.wants(STORE, SYNCED, LOAD, BESIDE_BARE):
             measure_lmcache(bench, mount, ask)
         if bench.wants(GET):
             measure_gets(bench, mount, ask)
