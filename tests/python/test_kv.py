@@ -25,6 +25,7 @@ import gpunvme
 import numpy as np
 import pytest
 from gpunvme.kv import Store
+from gpunvme.kv._index import Index, Rows
 from lib import probes
 from samples import pattern
 from test_device import Allocation, context, cuda_array  # noqa: F401
@@ -32,6 +33,7 @@ from volume import BUILD, KIB, MIB, ROOT, as_stored, wait_until
 
 SIZE = 60 * KIB - 16  # so that a file takes 60 KiB, with a seal or without
 ROOM = 60 * KIB
+ENV = os.environ | {"PYTHONPATH": f"{ROOT}/gpu/python", "LD_LIBRARY_PATH": f"{BUILD}/lib"}
 
 
 def content(key, nbytes=SIZE):
@@ -169,6 +171,8 @@ def test_the_least_recently_used_goes_first_whoever_used_it(folder):
 def test_a_use_reaches_other_handles_while_its_own_is_idle(scratch):
     with Store(scratch, 2 * ROOM) as idle, Store(scratch, 2 * ROOM) as busy:
         put(busy, "b", "a")
+        with mock.patch.object(threading.Thread, "start", side_effect=RuntimeError):
+            present(idle, ["a"])
         present(idle, ["a"])
         wait_until(lambda: not idle._folder._uses, "the use is recorded")
         put(busy, "c")
@@ -326,6 +330,7 @@ def test_an_interrupt_anywhere_in_a_put_blocks_nobody(scratch):
 
     def work():
         keys, other, one = map(str, itertools.count()), Store(scratch, 4096), ThreadPoolExecutor(1)
+        nfds = len(os.listdir("/proc/self/fd"))
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         for nsteps in itertools.count():
             signal.alarm(60)
@@ -340,6 +345,7 @@ def test_an_interrupt_anywhere_in_a_put_blocks_nobody(scratch):
                 assert nsteps > 100 and other.contains([victim]) == [False]
                 return
             error.__traceback__ = None
+            assert len(os.listdir("/proc/self/fd")) < nfds + 10, "the folder is closed"
 
     with child(work) as wait:
         assert wait() == 0
@@ -381,8 +387,7 @@ def test_a_large_put_works_while_python_exits(scratch):
     program = """import atexit, sys, gpunvme.kv
 store = gpunvme.kv.Store(sys.argv[1], "1GB")
 atexit.register(lambda: print(store.put(["a", "b"], [bytes(16 << 20)] * 2)))"""
-    env = os.environ | {"PYTHONPATH": f"{ROOT}/gpu/python", "LD_LIBRARY_PATH": f"{BUILD}/lib"}
-    output = subprocess.check_output([sys.executable, "-c", program, scratch], env=env, text=True)
+    output = subprocess.check_output([sys.executable, "-c", program, scratch], env=ENV, text=True)
     assert output == "[True, True]\n"
 
 
@@ -527,6 +532,35 @@ def test_a_put_that_outlives_its_index_gets_rows_in_the_next(folder, monkeypatch
         assert put(store, "a", "b") == [True, True] and other.stats()["objects"] == 2
 
 
+@pytest.mark.parametrize("files", ["index", "index-*"])
+@pytest.mark.parametrize("step", ["connecting", "in a transaction", "idle"])
+def test_the_index_may_be_deleted_at_any_step(folder, monkeypatch, files, step):
+    paths = []
+
+    def delete():
+        paths.extend((folder / "kv/.gpunvme").glob(files))
+        for path in paths:
+            path.unlink()
+        monkeypatch.undo()
+
+    with Store(folder / "kv", 20 * ROOM) as store:
+        churn(store, 0, 3)
+        if step == "connecting":
+            with child(lambda: None) as wait:  # a fork ends the connection
+                wait()
+        if step == "idle":
+            delete()
+        else:
+            owner, name = (Index, "_complete") if step == "connecting" else (Rows, "totals")
+            real = getattr(owner, name)
+            monkeypatch.setattr(owner, name, lambda *args: (real(*args), delete())[0])
+        churn(store, 1, 1)
+        assert paths
+        program = "import sys, gpunvme.kv; gpunvme.kv.Store(*sys.argv[1:]).put(['new'], [b''])"
+        subprocess.run([sys.executable, "-c", program, store.path, "1GB"], env=ENV, check=True)
+        assert store.stats()["objects"] == len(list(store.path.glob("*.kv")))
+
+
 def test_an_error_that_passes_costs_the_index_nothing(scratch):
     """So SQLite reports a full disk, which may have room again by the time that we look."""
     with Store(scratch, 2 * ROOM) as store:
@@ -545,7 +579,7 @@ def test_an_error_that_passes_costs_the_index_nothing(scratch):
 
 @pytest.mark.parametrize("words", ["disk I/O error", "database or disk is full"])
 def test_a_use_outlasts_a_transaction_that_fails(scratch, monkeypatch, words):
-    errors, touch = [sqlite3.OperationalError(words)], gpunvme.kv._index.Rows.touch
+    errors, touch = [sqlite3.OperationalError(words)], Rows.touch
 
     def fail_once(*args):
         if errors:
@@ -554,7 +588,7 @@ def test_a_use_outlasts_a_transaction_that_fails(scratch, monkeypatch, words):
 
     with Store(scratch, 3 * ROOM) as store:
         assert put(store, "c", "b", "a") == [True] * 3
-        monkeypatch.setattr(gpunvme.kv._index.Rows, "touch", fail_once)
+        monkeypatch.setattr(Rows, "touch", fail_once)
         store.touch(["a"])
         assert put(store, "d") == [True] and not errors
         assert present(store, list("abcd")) == ["a", "c", "d"]
@@ -587,6 +621,8 @@ def test_the_folder_may_be_deleted_while_it_is_in_use(folder):
         put(store, "a")
         shutil.rmtree(folder / "kv")
         assert put(store, "b") == [True] and present(store, ["a", "b"]) == ["b"]
+        (folder / "kv/.gpunvme/drafts").rmdir()  # as by a cleaner of empty folders
+        assert put(store, "b") == [True] and present(store, ["b"])
 
 
 def fill(path):

@@ -174,8 +174,12 @@ class Folder:
 
     def _sweep_drafts(self) -> None:
         """Removes the drafts of writers that have died. On a volume a listing is five requests,
-        while Linux knows by itself that a folder has not changed."""
-        changed_ns = os.stat(_DRAFTS, dir_fd=self.fd).st_ctime_ns
+        while Linux answers a stat() from its cache."""
+        try:
+            changed_ns = os.stat(_DRAFTS, dir_fd=self.fd).st_ctime_ns
+        except FileNotFoundError:  # some cleaners remove empty folders
+            (self.path / _DRAFTS).mkdir(exist_ok=True)
+            return
         if changed_ns != self._draftless_ns:
             is_settled = time.time_ns() - changed_ns > _TIMESTAMP_GRAIN_NS
             if not self._remove_drafts(lambda owner: owner not in self.pins) and is_settled:
@@ -190,7 +194,7 @@ class Folder:
                 self._uses[name] = None
 
     def _after_uses(self, work: Callable[[Rows], T]) -> T:
-        """Runs `work` in a transaction that first records the uses. If that fails they are kept."""
+        """Runs `work` in a transaction that first records the uses. A failure keeps them queued."""
         uses: dict[str, None] = {}
 
         def run(rows: Rows) -> T:

@@ -25,6 +25,7 @@ Survey = Callable[[Callable[[str], bool]], Iterable[tuple[str, int]]]
 
 _BLOCK = 4096
 _NEARLY_FULL_BYTES = 1 << 20
+_LOG = ("-wal", "-shm")
 _NOT_DAMAGE = ("unable to open", "readonly", "locked")
 _NAMED = "WHERE hash = ? AND name = ?"
 _CHARGE = f"(max({{}}.nbytes, 1) + {_BLOCK - 1}) / {_BLOCK} * {_BLOCK}"  # charge(), of a row
@@ -100,6 +101,7 @@ class Index:
         self.lock = threading.Lock()
         self._db: sqlite3.Connection | None = None
         self._inode = self._ndisconnects = 0
+        self._log_inodes: list[int] = []
 
     def run(self, work: Callable[[Rows], T]) -> T:
         """In a transaction. After damage it is run again, on a new index."""
@@ -107,51 +109,73 @@ class Index:
             return self._pins.alone(lambda: self._run(work))
 
     def _run(self, work: Callable[[Rows], T]) -> T:
-        for _ in range(2):  # a full disk that has room again looks like damage, but passes
-            try:
-                return self._try(work)
-            except sqlite3.DatabaseError as error:
-                self._raise_unless_damage(error)
-        for suffix in ("-wal", "-shm", "-journal", ""):
-            Path(f"{self._path}{suffix}").unlink(missing_ok=True)
         try:
             return self._try(work)
         except sqlite3.DatabaseError as error:
-            self._raise_unless_damage(error)
+            self._raise_if_full(error)
+        try:  # the disk may have been full for a moment, or somebody may have deleted the index
+            return self._try(work)
+        except sqlite3.DatabaseError as error:
+            self._raise_if_full(error)
+            if any(words in str(error) for words in _NOT_DAMAGE):
+                raise OSError(errno.EIO, str(error), str(self._path)) from None
+        self._delete()
+        try:
+            return self._try(work)
+        except sqlite3.DatabaseError as error:
+            self._raise_if_full(error)
             raise OSError(errno.EIO, str(error), str(self._path)) from None
 
     def epoch(self) -> tuple[int, int]:
-        """Changes if the index is made again. An inode's number is not reused while it is open."""
+        """Changes if the index is made again, and at each disconnection: until then, the number of
+        the open inode cannot be reused."""
         return self._find_inode(), self._ndisconnects
 
-    def _raise_unless_damage(self, error: sqlite3.DatabaseError) -> None:
+    def _raise_if_full(self, error: sqlite3.DatabaseError) -> None:
         """SQLite hides errno, and reports a lack of room for its log as any other I/O error."""
         self.disconnect()
         usage = os.statvfs(self._path.parent)
         if "full" in str(error) or usage.f_bavail * usage.f_frsize < _NEARLY_FULL_BYTES:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(self._path)) from None
-        if any(words in str(error) for words in _NOT_DAMAGE):
-            raise OSError(errno.EIO, str(error), str(self._path)) from None
+
+    def _delete(self) -> None:
+        for suffix in (*_LOG, "-journal", ""):
+            Path(f"{self._path}{suffix}").unlink(missing_ok=True)
 
     def _try(self, work: Callable[[Rows], T]) -> T:
         os.statvfs(self._path.parent)  # with the daemon gone, SQLite's mapping could be a SIGBUS
-        if self._db is None or self._inode != self._find_inode():
+        if self._db and self._inode != self._find_inode():
             self.disconnect()
+        if self._db and (0 in self._log_inodes or self._log_inodes != self._find_log()):
+            self._delete()  # or each process would have a log of its own
+            self.disconnect()
+        if not self._db:
+            self._inode = self._find_inode() or self._create()
             self._db = self._connect()
-            self._inode = self._find_inode()
+            self._log_inodes = self._find_log()
         with self._db:
             self._db.execute("BEGIN IMMEDIATE")
             return work(Rows(self._db))
 
-    def _find_inode(self) -> int:
+    def _find_inode(self, suffix: str = "") -> int:
         try:
-            return os.stat(self._path).st_ino
+            return os.stat(f"{self._path}{suffix}").st_ino
         except FileNotFoundError:
             return 0
 
+    def _find_log(self) -> list[int]:
+        return list(map(self._find_inode, _LOG if self._on_volume else ()))
+
+    def _create(self) -> int:
+        """Returns its inode. A file of SQLite's making would let no other user write to it."""
+        self._delete()
+        fd = os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o666)
+        try:
+            return os.fstat(fd).st_ino
+        finally:
+            os.close(fd)
+
     def _connect(self) -> sqlite3.Connection:
-        with contextlib.suppress(FileExistsError):  # SQLite would let no other user write to it
-            self._path.touch(exist_ok=False)
         with contextlib.ExitStack() as undo:
             db = sqlite3.connect(self._path, isolation_level=None, check_same_thread=False)
             undo.callback(db.close)

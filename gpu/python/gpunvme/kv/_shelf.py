@@ -9,6 +9,7 @@ import logging
 import os
 import struct
 import threading
+import time
 import weakref
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -25,6 +26,7 @@ AnyShelf = TypeVar("AnyShelf", bound="Shelf")
 SEAL_BYTES = 16
 
 _USES_WAIT_S = 0.2  # a timer records uses this much later, so that no read waits for the index
+_CLOSE_POLL_S = 0.005  # a call that is interrupted could fail to wake a waiter
 _log = logging.getLogger("gpunvme.kv")
 _shelves: weakref.WeakSet["Shelf"] = weakref.WeakSet()
 _forking = threading.Lock()  # guards that set too
@@ -42,12 +44,10 @@ class Shelf:
         self.path = Path(os.fsdecode(folder)).absolute()
         self.max_bytes = int(min(parse_size("max_bytes", max_bytes), 1 << 62))
         self._levels = levels
-        # It guards all that follows. A Condition's own `with` is in Python, and can be interrupted.
-        self._lock = threading.RLock()
-        self._left = threading.Condition(self._lock)
-        self._calls: collections.Counter[int] = collections.Counter()  # by thread
+        self._lock = threading.RLock()  # guards all that follows
         self._counts: collections.Counter[str] = collections.Counter()
-        self._users: collections.Counter[Folder] = collections.Counter()
+        self._calls: dict[object, tuple[int, Folder]] = {}  # each one's thread and folder
+        self._folders: set[Folder] = set()  # that are open: the current one, and any still in use
         self._timer: threading.Timer | None = None
         self._folder: Folder | None = None
         self._on_volume = self._closed = False
@@ -66,41 +66,41 @@ class Shelf:
         if getattr(self, "_folder", None):
             self._retire()
 
-    def _release(self, folder: Folder) -> None:
-        self._users[folder] -= 1
-        if not self._users[folder]:
-            del self._users[folder]
+    def _close_unused(self) -> None:
+        for folder in self._folders - {self._folder, *(f for _, f in self._calls.values())}:
+            self._folders.discard(folder)
             self._counts["evicted"] += folder.nevicted
             with contextlib.suppress(OSError):  # its daemon may be gone
                 folder.close()
 
     def _retire(self) -> None:
-        if self._folder:
-            self._release(self._folder)
         self._folder = None
+        self._close_unused()
 
     @contextlib.contextmanager
     def _use(self) -> Iterator[Folder]:
-        with self._lock:
-            if self._closed:
-                raise ValueError("the store is closed")
-            if self._folder is None or not self._folder.is_at_its_path():
-                self._retire()
-                if self._on_volume and not is_on_volume(self.path):
-                    raise OSError(errno.ENOTCONN, "its volume is not mounted", str(self.path))
-                self._folder = Folder(self.path, self.max_bytes, self._levels)
-                self._on_volume = self._folder.on_volume
-                self._users[self._folder] += 1
-            folder = self._folder
-            self._users[folder] += 1
-            self._calls[thread := threading.get_ident()] += 1
+        call = object()
         try:
+            with self._lock:
+                folder = self._open()
+                self._calls[call] = threading.get_ident(), folder
             yield folder
         finally:
             with self._lock:
-                self._calls -= collections.Counter([thread])
-                self._release(folder)
-                self._left.notify_all()
+                self._calls.pop(call, None)  # before any Python function, which Ctrl-C could end
+                self._close_unused()
+
+    def _open(self) -> Folder:
+        if self._closed:
+            raise ValueError("the store is closed")
+        if self._folder is None or not self._folder.is_at_its_path():
+            self._retire()
+            if self._on_volume and not is_on_volume(self.path):
+                raise OSError(errno.ENOTCONN, "its volume is not mounted", str(self.path))
+            self._folder = Folder(self.path, self.max_bytes, self._levels)
+            self._folders.add(self._folder)
+            self._on_volume = self._folder.on_volume
+        return self._folder
 
     def _count(self, **counts: int) -> None:
         with self._lock:
@@ -110,9 +110,10 @@ class Shelf:
         folder.touch(names)
         with self._lock:
             if names and not self._timer and not self._closed:
-                self._timer = threading.Timer(_USES_WAIT_S, self._record_uses)
-                with contextlib.suppress(RuntimeError):  # Python is shutting down
-                    self._timer.start()
+                timer = threading.Timer(_USES_WAIT_S, self._record_uses)
+                with contextlib.suppress(RuntimeError):  # no thread can start, or Python is ending
+                    timer.start()
+                    self._timer = timer
 
     def _record_uses(self) -> None:
         """An error is left for the next call to meet."""
@@ -137,7 +138,7 @@ class Shelf:
             with self._lock:
                 names = ("hits", "misses", "damaged", "stored", "refused", "evicted")
                 counts = {name: self._counts[name] for name in names}
-                counts["evicted"] += sum(each.nevicted for each in self._users)
+                counts["evicted"] += sum(each.nevicted for each in self._folders)
         return {"objects": nobjects, "bytes": nbytes, **counts}
 
     def sync(self) -> None:
@@ -155,8 +156,10 @@ class Shelf:
             self._closed = True
             if self._timer:
                 self._timer.cancel()
-            # An interrupted call of this thread's may seem to last as long as its traceback.
-            self._left.wait_for(lambda: self._calls.keys() <= {threading.get_ident()})
+        # Not for this thread's: the traceback of an interrupted call may keep _use() suspended.
+        while {thread for thread, _ in self._calls.copy().values()} - {threading.get_ident()}:
+            time.sleep(_CLOSE_POLL_S)
+        with self._lock:
             with contextlib.suppress(OSError):
                 if self._folder:
                     self._folder.record_uses()
@@ -168,7 +171,7 @@ def _before_fork() -> None:
     _forking.acquire()
     for shelf in list(_shelves):
         _held_over_fork.enter_context(shelf._lock)
-        for folder in shelf._users:
+        for folder in shelf._folders:
             _held_over_fork.enter_context(folder.index.lock)
             folder.index.disconnect()
 
@@ -181,10 +184,10 @@ def _after_fork() -> None:
 def _in_child() -> None:
     """A copy of the lock's descriptor would share the parent's pins, and outlive them."""
     for shelf in list(_shelves):
-        for folder in shelf._users:
+        for folder in shelf._folders:
             with contextlib.suppress(OSError):
                 folder.close()
-        shelf._users.clear()
+        shelf._folders.clear()
         shelf._calls.clear()
         shelf._folder = shelf._timer = None
     _after_fork()
