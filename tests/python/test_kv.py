@@ -12,7 +12,6 @@ import shutil
 import signal
 import sqlite3
 import stat
-import subprocess
 import sys
 import threading
 import time
@@ -27,13 +26,12 @@ import pytest
 from gpunvme.kv import Store
 from gpunvme.kv._index import Index, Rows
 from lib import probes
-from samples import pattern
+from samples import pattern, python
 from test_device import Allocation, context, cuda_array  # noqa: F401
-from volume import BUILD, KIB, MIB, ROOT, as_stored, wait_until
+from volume import KIB, MIB, as_stored, wait_until
 
 SIZE = 60 * KIB - 16  # so that a file takes 60 KiB, with a seal or without
 ROOM = 60 * KIB
-ENV = os.environ | {"PYTHONPATH": f"{ROOT}/gpu/python", "LD_LIBRARY_PATH": f"{BUILD}/lib"}
 
 
 def content(key, nbytes=SIZE):
@@ -242,7 +240,7 @@ def test_pins_are_spread_since_the_kernel_searches_a_files_locks(scratch):
         assert sum(counts) == len(keys) and max(counts) < 30
 
 
-def test_the_umask_decides_who_may_share_the_folder(folder):
+def test_the_umask_decides_who_may_share_the_folder(folder, its_volume):
     before = os.umask(0o002)
     try:
         with Store(folder / "kv", MIB) as store:
@@ -250,7 +248,7 @@ def test_the_umask_decides_who_may_share_the_folder(folder):
             modes = {p.name: p.stat().st_mode for p in (folder / "kv").rglob("*")}
     finally:
         os.umask(before)
-    assert {"index-wal", "index-journal"} & modes.keys()
+    assert ("index-wal" if its_volume else "index-journal") in modes
     assert all(mode & stat.S_IWGRP for mode in modes.values())
 
 
@@ -387,8 +385,7 @@ def test_a_large_put_works_while_python_exits(scratch):
     program = """import atexit, sys, gpunvme.kv
 store = gpunvme.kv.Store(sys.argv[1], "1GB")
 atexit.register(lambda: print(store.put(["a", "b"], [bytes(16 << 20)] * 2)))"""
-    output = subprocess.check_output([sys.executable, "-c", program, scratch], env=ENV, text=True)
-    assert output == "[True, True]\n"
+    assert python(program, scratch) == "[True, True]\n"
 
 
 def churn(store, seed, nrounds=10**9):
@@ -557,41 +554,49 @@ def test_the_index_may_be_deleted_at_any_step(folder, monkeypatch, files, step):
         churn(store, 1, 1)
         assert paths
         program = "import sys, gpunvme.kv; gpunvme.kv.Store(*sys.argv[1:]).put(['new'], [b''])"
-        subprocess.run([sys.executable, "-c", program, store.path, "1GB"], env=ENV, check=True)
+        python(program, store.path, "1GB")
         assert store.stats()["objects"] == len(list(store.path.glob("*.kv")))
+
+
+def failing_first(errors, function):
+    """It takes each error from the list as it raises it."""
+
+    def call(*args, **kwargs):
+        if errors:
+            raise errors.pop()
+        return function(*args, **kwargs)
+
+    return call
 
 
 def test_an_error_that_passes_costs_the_index_nothing(scratch):
     """So SQLite reports a full disk, which may have room again by the time that we look."""
     with Store(scratch, 2 * ROOM) as store:
         assert put(store, "a") == put(store, "b") == [True] and present(store, ["a"])
-    errors, connect = [sqlite3.OperationalError("disk I/O error")], sqlite3.connect
-
-    def fail_once(*args, **kwargs):
-        if errors:
-            raise errors.pop()
-        return connect(*args, **kwargs)
-
+    errors = [sqlite3.OperationalError("disk I/O error")]
+    connect = failing_first(errors, sqlite3.connect)
     os.utime(path_of(scratch, "a"), (0, 0))
-    with mock.patch.object(sqlite3, "connect", fail_once), Store(scratch, ROOM) as store:
+    with mock.patch.object(sqlite3, "connect", connect), Store(scratch, ROOM) as store:
         assert not errors and present(store, ["a", "b"]) == ["a"]
 
 
 @pytest.mark.parametrize("words", ["disk I/O error", "database or disk is full"])
 def test_a_use_outlasts_a_transaction_that_fails(scratch, monkeypatch, words):
-    errors, touch = [sqlite3.OperationalError(words)], Rows.touch
-
-    def fail_once(*args):
-        if errors:
-            raise errors.pop()
-        return touch(*args)
-
+    errors = [sqlite3.OperationalError(words)]
     with Store(scratch, 3 * ROOM) as store:
         assert put(store, "c", "b", "a") == [True] * 3
-        monkeypatch.setattr(Rows, "touch", fail_once)
+        monkeypatch.setattr(Rows, "touch", failing_first(errors, Rows.touch))
         store.touch(["a"])
         assert put(store, "d") == [True] and not errors
         assert present(store, list("abcd")) == ["a", "c", "d"]
+
+
+def test_after_a_reboot_files_whose_rows_were_lost_are_found(scratch):
+    with Store(scratch, 20 * ROOM) as store:
+        churn(store, 1, 8)
+    with contextlib.closing(sqlite3.connect(scratch / ".gpunvme/index")) as db:
+        db.executescript("DELETE FROM objects WHERE used % 2; UPDATE totals SET boot = 'other'")
+    assert_sound(scratch, 20 * ROOM)
 
 
 def test_after_a_reboot_any_page_of_the_index_may_be_an_old_one(scratch):

@@ -101,7 +101,7 @@ class Loan(contextlib.ExitStack):
         """`value` is a buffer, some pages, or a list of those."""
         if isinstance(value, Chosen):
             return self._pages(value)
-        if not isinstance(value, Memory) and isinstance(value, list | tuple):
+        if isinstance(value, list | tuple) and not isinstance(value, Memory):
             return [word for item in value for word in self.spans(item)]
         memory = self._examine(value)
         if not memory.layout:
